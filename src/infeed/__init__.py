@@ -1,0 +1,34 @@
+"""Variable-length examples in, batches on devices out.
+
+Names are imported on first use, so that `import infeed` and `infeed --help` do not wait for Numba and Arrow.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from infeed.sources.load import load
+    from infeed.sources.source import Source
+
+__version__ = "0.1.0"
+
+__all__ = ["Source", "load"]
+
+_HOMES = {
+    "Source": "sources.source",
+    "load": "sources.load",
+}
+
+if not TYPE_CHECKING:  # A type checker that saw __getattr__ would accept any misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name in ("ops", "integrations"):
+            return import_module(f"infeed.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'infeed' has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(f"infeed.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Ragged values, the one padding routine, and random bits."""

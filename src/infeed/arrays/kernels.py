@@ -1,0 +1,83 @@
+"""The decorator for compiled loops, and the raw memory operations that they can call.
+
+Kernels that move data work on bytes at addresses, so one compiled version serves every dtype and any number
+of Arrow buffers. Nothing checks an address: callers validate first, and keep the memory's owner alive.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from infeed.arrays.types import Array
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_BYTES = ir.IntType(8).as_pointer()
+_INT32 = ir.IntType(32)
+
+
+def kernel(function: F) -> F:
+    """Compile `function` on first use, to run without the GIL."""
+    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    try:
+        return cast(F, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # Numba found no folder that it may write to, so each process compiles anew.
+        return cast(F, numba.njit(**options)(function))
+
+
+def address_of(array: Array) -> int:
+    """Where the first element of `array` lies."""
+    return int(array.__array_interface__["data"][0])
+
+
+def _operation(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make a function for kernels out of one that takes an LLVM builder and the arguments' values."""
+
+    def define(emit: Callable[..., Any]) -> Callable[..., Any]:
+        def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+            result = emit(builder, *arguments)
+            return context.get_dummy_value() if result is None else result
+
+        typers = {
+            1: lambda _, a: (signature, generate),
+            3: lambda _, a, b, c: (signature, generate),
+        }
+        return cast(Callable[..., Any], intrinsic(typers[len(signature.args)]))
+
+    return define
+
+
+@_operation(types.void(types.int64, types.int64, types.int64))
+def copy_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
+    """memcpy."""
+    cgutils.raw_memcpy(builder, builder.inttoptr(target, _BYTES), builder.inttoptr(source, _BYTES), count, 1)
+
+
+@_operation(types.void(types.int64, types.uint8, types.int64))
+def set_bytes(builder: Any, target: Any, value: Any, count: Any) -> None:
+    """memset."""
+    cgutils.memset(builder, builder.inttoptr(target, _BYTES), count, value)
+
+
+@_operation(types.int32(types.int64))
+def read_int32(builder: Any, address: Any) -> Any:
+    return builder.load(builder.inttoptr(address, _INT32.as_pointer()), align=1)
+
+
+@_operation(types.int64(types.int64))
+def read_int64(builder: Any, address: Any) -> Any:
+    return builder.load(builder.inttoptr(address, ir.IntType(64).as_pointer()), align=1)
+
+
+@_operation(types.void(types.int64))
+def prefetch(builder: Any, address: Any) -> None:
+    """Start loading the cache line at `address`, which need not be valid."""
+    kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT32, _INT32, _INT32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    for_reading, keep_close, is_data = _INT32(0), _INT32(3), _INT32(1)
+    builder.call(function, [builder.inttoptr(address, _BYTES), for_reading, keep_close, is_data])

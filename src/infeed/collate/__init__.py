@@ -1,0 +1,1 @@
+"""Planned shards and their examples in, NumPy arrays out."""

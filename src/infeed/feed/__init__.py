@@ -1,0 +1,1 @@
+"""The Loader: ranks, state, background work and devices."""

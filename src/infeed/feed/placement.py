@@ -1,0 +1,65 @@
+"""The one path from NumPy arrays to a framework's arrays on a device.
+
+A framework is imported only when `to` names it. An object that belongs to one shows that the user has imported
+it already, so `sys.modules` is enough to recognise it.
+"""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The shape and dtype of an array in an item."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+def is_numeric(value: object) -> bool:
+    """Whether `value` goes to a device. Text, objects and Python scalars stay as they are."""
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OUSMm"
+
+
+class Placement:
+    """Leaves arrays on the host; subclasses move them.
+
+    `send` may run on a background thread, ahead of time. `receive` runs on the thread that will use the arrays.
+    The arrays given to `send` must be writable and not be changed afterwards: the result may share their memory.
+    """
+
+    def send(self, item: dict[Any, Any]) -> Any:
+        return item
+
+    def receive(self, sent: Any) -> dict[Any, Any]:
+        return sent  # type: ignore[no-any-return]
+
+    def spec(self, name: str, array: Any) -> Any:
+        """Describe what `array` would become."""
+        return Spec(np.shape(array), np.asarray(array).dtype)
+
+    def owned_shards(self) -> tuple[list[int], int] | None:
+        """If the target decides it: which shards of a global item this process holds, and of how many."""
+        return None
+
+
+def placement_for(to: Any, *, stacked: int = 0) -> Placement:
+    """The placement that `to` asks for. `stacked` is the size of a leading device axis, if arrays have one."""
+    jax, torch = sys.modules.get("jax"), sys.modules.get("torch")
+    if to is None:
+        return Placement()
+    if (isinstance(to, str) and to == "jax") or (jax and isinstance(to, jax.Device | jax.sharding.Sharding)):
+        from infeed.feed.to_jax import jax_placement
+
+        return jax_placement(to, stacked)
+    if isinstance(to, str) or (torch and isinstance(to, torch.device)):
+        from infeed.feed.to_torch import torch_placement
+
+        return torch_placement(to)
+    raise TypeError(
+        f'to={to!r} is not a place for arrays. Use None, "torch", a torch device such as "cuda", "jax", '
+        "a JAX device or a jax.sharding.Sharding."
+    )

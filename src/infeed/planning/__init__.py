@@ -1,0 +1,1 @@
+"""Sizes in, steps out. Knows nothing of data or frameworks."""

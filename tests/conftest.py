@@ -1,0 +1,30 @@
+"""Settings that must be in place before Numba, JAX or a Hugging Face library is imported."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.update(
+    NUMBA_BOUNDSCHECK="1",
+    # Numba's cache does not record whether bounds are checked, so checked kernels are kept apart.
+    NUMBA_CACHE_DIR=str(Path(__file__).parents[1] / "build" / "checked-kernels"),
+    JAX_PLATFORMS="cpu",
+    JAX_NUM_CPU_DEVICES="8",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    OMP_NUM_THREADS="1",
+)
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    """Give each test, and the processes it starts, an empty cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("INFEED_CACHE", str(folder))
+    return folder
