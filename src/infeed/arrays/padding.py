@@ -29,9 +29,7 @@ class Places:
 
 
 @kernel
-def _scatter(
-    out: int, cells: int, width: int, fill: Array, sources: Ints, targets: Ints, counts: Ints
-) -> bool:
+def _scatter(out: int, cells: int, width: int, fill: Array, sources: Ints, targets: Ints, counts: Ints) -> bool:
     """Copy run i, `counts[i]` cells of `width` bytes at `sources[i]`, to cell `targets[i]` of `out`.
 
     Every byte is written once. `fill` is one byte, or a pattern to repeat. False if runs overlap or overflow.
@@ -100,9 +98,7 @@ def pad(ragged: Ragged, places: Places, fill: Any = None) -> Array:
     pattern = pattern[:1] if len(set(pattern)) == 1 else pattern * 256
     out = np.empty((places.cells, *ragged.cell), ragged.dtype)
     runs = [np.ascontiguousarray(part, np.int64) for part in _runs(ragged, places)]
-    if not _scatter(
-        address_of(out), places.cells, ragged.cell_bytes, np.frombuffer(pattern, np.uint8), *runs
-    ):
+    if not _scatter(address_of(out), places.cells, ragged.cell_bytes, np.frombuffer(pattern, np.uint8), *runs):
         raise IndexError("Parts to be copied overlap, or reach beyond the output.")
     return out
 

@@ -15,9 +15,11 @@ def starts_of(lengths: Ints) -> Ints:
 def ranges(firsts: Ints | int, lengths: Ints) -> Ints:
     """Join `range(first, first + length)` for each run: [10, 20] and [2, 3] give [10, 11, 20, 21, 22]."""
     starts = starts_of(lengths)
-    return np.arange(starts[-1]) + np.repeat(firsts - starts[:-1], lengths)
+    joined: Ints = np.repeat(firsts - starts[:-1], lengths)
+    joined += np.arange(len(joined))
+    return joined
 
 
 def even_split(totals: Ints | int, parts: int) -> Ints:
     """Cut each total into `parts` that differ by at most one, larger first, along a new last axis."""
-    return (np.asarray(totals)[..., None] + np.arange(parts - 1, -1, -1)) // parts
+    return np.asarray((np.asarray(totals)[..., None] + np.arange(parts - 1, -1, -1)) // parts)

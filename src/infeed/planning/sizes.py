@@ -14,15 +14,11 @@ def as_sizes(values: Any) -> Ints:
     try:
         sizes = np.asarray(values)
     except ValueError:
-        raise ValueError(
-            "Every example needs the same number of sizes: pass an array [n] or [n, k]."
-        ) from None
+        raise ValueError("Every example needs the same number of sizes: pass an array [n] or [n, k].") from None
     if sizes.ndim not in (1, 2) or sizes.shape[1:] == (0,):
         raise ValueError(f"sizes must have the shape [n] or [n, k], got {list(sizes.shape)}.")
     if len(sizes) > MAX_SIZE:
-        raise ValueError(
-            f"{len(sizes):,} examples are more than the limit of {MAX_SIZE:,}. Use infeed.stream."
-        )
+        raise ValueError(f"{len(sizes):,} examples are more than the limit of {MAX_SIZE:,}. Use infeed.stream.")
     sizes = sizes[:, None] if sizes.ndim == 1 else sizes
 
     def refuse(bad: Any, cause: str) -> None:

@@ -1,0 +1,101 @@
+"""One field of many examples, left in the memory where it was found."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from infeed.arrays.kernels import address_of, kernel, read_int32, read_int64
+from infeed.arrays.runs import starts_of
+from infeed.arrays.types import Array, Ints
+
+UNKNOWN = -1  # a size that the data does not show, such as the width of an empty list of lists
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Row `i` is `values[offsets[i] : offsets[i + 1]]`. Without offsets, the rows share the values equally."""
+
+    rows: int
+    offsets: Ints | None  # contiguous, int32 or int64
+    values: Array  # contiguous, flat
+
+
+@kernel
+def _locate(chunks: Ints, guide: Ints, shift: int, rows: Ints, addresses: Ints, counts: Ints) -> int:
+    """Find the address and value count of each of `rows`. Returns the index of a damaged one, or -1."""
+    for i in range(len(rows)):
+        c = guide[rows[i] >> shift]
+        while chunks[c + 1, 0] <= rows[i]:
+            c += 1
+        row, offsets, width = rows[i] - chunks[c, 0], chunks[c, 1], chunks[c, 2]
+        if offsets == 0:
+            start, end = row * width, (row + 1) * width
+        elif width == 4:
+            start, end = read_int32(offsets + 4 * row), read_int32(offsets + 4 * row + 4)
+        else:
+            start, end = read_int64(offsets + 8 * row), read_int64(offsets + 8 * row + 8)
+        if start < 0 or end < start or end > chunks[c, 4]:
+            return i
+        addresses[i], counts[i] = chunks[c, 3] + start * chunks[c, 5], end - start
+    return -1
+
+
+class Numbers:
+    """Rows of numbers in chunks, such as the record batches of memory-mapped Arrow files."""
+
+    def __init__(self, chunks: Sequence[Chunk], dtype: np.dtype[Any]) -> None:
+        self.dtype = dtype
+        self._chunks = [chunk for chunk in chunks if chunk.rows]
+        firsts = starts_of(np.array([chunk.rows for chunk in self._chunks], np.int64))
+        self._firsts: list[int] = firsts.tolist()
+        # For each chunk: first row, offsets, their width (or the values in a row), values, their count and width.
+        self._table = np.zeros((len(firsts), 6), np.int64)
+        self._table[:, 0] = firsts
+        for line, chunk in zip(self._table, self._chunks, strict=False):
+            if chunk.offsets is None:
+                line[1:3] = 0, len(chunk.values) // chunk.rows
+            else:
+                line[1:3] = address_of(chunk.offsets), chunk.offsets.itemsize
+            line[3:] = address_of(chunk.values), len(chunk.values), dtype.itemsize
+        # The chunk of every (1 << shift)-th row, which spares a binary search for each example.
+        self._shift = (len(self) // (2 * len(firsts))).bit_length()
+        self._guide = np.searchsorted(firsts, np.arange(0, len(self), 1 << self._shift), side="right") - 1
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def locate(self, rows: Ints) -> tuple[Ints, Ints]:
+        """The address of each of `rows`, and its number of values."""
+        if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):
+            raise IndexError(f"Rows {rows.min()} to {rows.max()} are not all among the {len(self)} stored.")
+        addresses, counts = np.empty((2, len(rows)), np.int64)
+        rows = np.ascontiguousarray(rows, np.int64)
+        if (bad := _locate(self._table, self._guide, self._shift, rows, addresses, counts)) >= 0:
+            raise ValueError(f"Row {rows[bad]} points outside its data, which is damaged. Write it anew.")
+        return addresses, counts
+
+    def row(self, row: int) -> Array:
+        """A flat view of one row."""
+        c = bisect_right(self._firsts, row) - 1
+        chunk, row = self._chunks[c], row - self._firsts[c]
+        if chunk.offsets is None:
+            width = len(chunk.values) // chunk.rows
+            return chunk.values[row * width : (row + 1) * width]
+        return chunk.values[chunk.offsets[row] : chunk.offsets[row + 1]]
+
+
+@dataclass(frozen=True, slots=True)
+class Objects:
+    """Strings, or other values that are not numbers. They pass through whole."""
+
+    take: Callable[[Ints], Array]  # rows -> an array of objects
+    blank: Any  # stands for filler
+
+
+Column: TypeAlias = Numbers | Objects
+
+# A column with the size of each axis: an int where the schema fixes it, else each example's, or UNKNOWN.
+Measured: TypeAlias = tuple[Column, list[int | Ints]]
