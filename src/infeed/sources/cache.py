@@ -1,6 +1,7 @@
-"""The one cache: folders that appear whole or not at all, built by one process while the others wait."""
+"""The one cache: folders that are built by one process while the others wait."""
 
 import os
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,10 @@ from filelock import FileLock
 
 T = TypeVar("T")
 
+MARKER = ".infeed"  # an empty file in every folder that we build
+PARTIAL = ".partial"
+_LOCK = ".lock"
+
 
 class Damaged(ValueError):
     """Stored data is not what was written."""
@@ -18,14 +23,15 @@ class Damaged(ValueError):
 
 def cache_root() -> Path:
     """Where converted files are kept: `INFEED_CACHE`, or the user's cache folder."""
-    return Path(os.environ.get("INFEED_CACHE") or platformdirs.user_cache_dir("infeed"))
+    return Path(os.environ.get("INFEED_CACHE") or platformdirs.user_cache_dir("infeed")).expanduser()
 
 
 def cached(folder: Path, build: Callable[[Path], None], read: Callable[[Path], T]) -> T:
-    """Return `read(folder)`, building the folder first if it is missing or `read` raises Damaged.
+    """Return `read(folder)`, building the folder first if `read` raises Damaged or FileNotFoundError.
 
-    `build` writes into a sibling folder that is renamed when it returns. That folder may hold what a killed
-    build left, for `build` to continue from or overwrite.
+    `build` writes files into a folder of its own, which may hold what a killed build left, to continue from or
+    overwrite. When it returns they are moved into `folder`, each whole. `folder` itself stays where it is: it
+    may be a mount point.
     """
 
     def read_if_sound() -> list[T]:
@@ -36,14 +42,31 @@ def cached(folder: Path, build: Callable[[Path], None], read: Callable[[Path], T
 
     if found := read_if_sound():  # Reading takes no lock, so a read-only cache works.
         return found[0]
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(folder.name + ".lock")):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / MARKER).touch()
+    with FileLock(folder / _LOCK):
         if found := read_if_sound():
             return found[0]
-        partial = folder.with_name(folder.name + ".partial")
+        partial = folder / PARTIAL
         partial.mkdir(exist_ok=True)
         build(partial)
-        if folder.exists():
-            shutil.rmtree(folder)
-        partial.rename(folder)
+        for path in sorted(partial.iterdir(), key=lambda path: path.suffix == ".json"):  # A manifest goes last.
+            path.replace(folder / path.name)
+        partial.rmdir()
         return read(folder)
+
+
+def entries() -> list[Path]:
+    """The folders that we made in the cache, which may be a folder that holds other things too."""
+    markers = [marker for depth in ("*", "*/*") for marker in cache_root().glob(f"{depth}/{MARKER}")]
+    return sorted(marker.parent for marker in markers if re.search(r"[0-9a-f]{16}", marker.parent.name))
+
+
+def remove(entry: Path) -> bool:
+    """Delete one of `entries`, unless it is being built."""
+    try:
+        with FileLock(entry / _LOCK, timeout=0):
+            shutil.rmtree(entry)
+    except TimeoutError:
+        return False
+    return True

@@ -67,6 +67,9 @@ class Numbers:
     def __len__(self) -> int:
         return self._firsts[-1]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Numbers, (self._chunks, self.dtype)  # The addresses mean nothing to a copy.
+
     def locate(self, rows: Ints) -> tuple[Ints, Ints]:
         """The address of each of `rows`, and its number of values."""
         if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):

@@ -1,13 +1,13 @@
 """Which axes of which fields vary together. Decided from the schema, never from values that happen to agree."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self, TypeAlias
 
 TOKENS = "input_ids"
 
 # Fields with one entry for each token.
-_KIN = frozenset(
+KIN = frozenset(
     {
         "assistant_masks",
         "attention_mask",
@@ -25,7 +25,7 @@ _KIN = frozenset(
 Axes: TypeAlias = tuple[str | None, ...]  # for each axis of a field, its dimension or None
 
 
-def _as_list(names: str | Iterable[str]) -> list[str]:
+def as_list(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
@@ -38,6 +38,7 @@ class Dimensions:
     names: tuple[str, ...] | None = None  # all the dimensions, once that is settled
     count: int | None = None  # how many there are, if an array of sizes says so
     sized: tuple[str, ...] = ()  # dimensions with declared sizes, which need no field
+    separate: frozenset[str] = frozenset()  # fields that have their own dimension, whatever their name
 
     @classmethod
     def parse(cls, dims: Mapping[str, str | Iterable[str]] | None, fixed: str | Iterable[str]) -> Self:
@@ -45,14 +46,18 @@ class Dimensions:
             raise TypeError(f'dims maps names to fields, as in {{"frames": ["audio"]}}; got {dims!r}.')
         declared: dict[tuple[str, int], str] = {}
         for dim, members in (dims or {}).items():
-            if not _as_list(members):
+            if not as_list(members):
                 raise ValueError(f"dims[{dim!r}] is empty. List the fields that have this dimension.")
-            for member in _as_list(members):
+            for member in as_list(members):
                 name, colon, axis = member.rpartition(":")
                 key = (name, int(axis)) if colon and axis.isdecimal() else (member, 0)
                 if declared.setdefault(key, dim) != dim:
                     raise ValueError(f"dims puts {member!r} in both {declared[key]!r} and {dim!r}. Choose one.")
-        return cls(declared, frozenset(_as_list(fixed)))
+        return cls(declared, frozenset(as_list(fixed)))
+
+    def apart(self, names: Iterable[str]) -> Self:
+        """Keep these fields from joining the dimension of `input_ids`, unless `dims` says that they do."""
+        return replace(self, separate=self.separate | set(names))
 
     @property
     def declared_names(self) -> tuple[str, ...]:
@@ -76,7 +81,7 @@ class Dimensions:
         def dimension(name: str, axis: int) -> str | None:
             if (name, axis) in self.declared or axis > 0 or name not in lists or name in self.fixed:
                 return self.declared.get((name, axis))
-            return dimension(TOKENS, 0) if name in _KIN and TOKENS in lists else name
+            return dimension(TOKENS, 0) if name in KIN - self.separate and TOKENS in lists else name
 
         return {name: tuple(dimension(name, a) for a in range(len(flags))) for name, flags in varies.items()}
 

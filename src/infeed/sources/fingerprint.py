@@ -1,47 +1,72 @@
-"""Digests that tell one dataset from another, whatever its file format and chunking.
+"""Digests that tell one dataset from another, whatever its path, file format, chunking and width of numbers.
 
-Loader states store these digests, so what goes into them must stay as it is.
+Loader states and prepared data store these digests, so what goes into them must stay as it is.
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from infeed.arrays.padding import concatenate
+from infeed.arrays.ragged import Ragged
 from infeed.arrays.types import Ints
-from infeed.sources.table import Table
+from infeed.sources.column import Column, Numbers, Objects
 
-_BYTES = 256 << 20  # of a numeric field; beyond this, evenly spaced examples stand for the rest
+_VALUES = 1 << 25  # of a numeric field; beyond this, evenly spaced examples stand for the rest
 _OBJECTS = 1 << 18  # of another field, likewise
-_BLOCK = 256  # examples gathered at a time
+_BLOCK = 1 << 18  # values gathered at a time
 
 
-def _plain(value: Any) -> str:
-    return value.hex() if isinstance(value, bytes) else type(value).__name__
+def _plain(value: Any) -> Any:
+    """What JSON cannot hold. An arbitrary object's text may hold its address, so only its type counts."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, bytes):
+        return value.hex()
+    return value.isoformat() if hasattr(value, "isoformat") else type(value).__name__
 
 
-def digest(sizes: Ints, *tables: Table | None) -> str:
-    """Cover every size, and the names and content of the fields."""
+def _numbers(column: Numbers, count: int, rows: Ints | None) -> str:
+    def stored(examples: Ints) -> Ints:
+        return examples if rows is None else rows[examples]
+
+    counts = column.locate(stored(np.arange(0, count, 1 + count // 1024)))[1]
+    mean = 1 + int(counts.sum()) // max(1, len(counts))
+    stride = 1 + count * mean // _VALUES
+    step = stride * max(1, _BLOCK // mean)
+    wide = {"b": "<i8", "i": "<i8", "u": "<i8", "f": "<f8"}.get(column.dtype.kind, column.dtype)
+    hasher = xxhash.xxh3_128()
+    for first in range(0, count, step):
+        addresses, counts = column.locate(stored(np.arange(first, min(count, first + step), stride)))
+        values = concatenate(Ragged(addresses, counts[:, None], (), column.dtype, column))[0]
+        hasher.update(values.astype(wide).tobytes())
+    return str(hasher.hexdigest())
+
+
+def _objects(column: Objects, count: int, rows: Ints | None) -> str:
+    stride = 1 + count // _OBJECTS
+    hasher = xxhash.xxh3_128()
+    for first in range(0, count, stride * 256):
+        examples = np.arange(first, min(count, first + stride * 256), stride)
+        values = column.take(examples if rows is None else rows[examples]).tolist()
+        hasher.update(json.dumps(values, default=_plain, skipkeys=True).encode())
+    return str(hasher.hexdigest())
+
+
+def column_digests(columns: Mapping[str, Column], count: int, rows: Ints | None = None) -> dict[str, str]:
+    """A digest of the values of each column, or of those `rows` of it."""
+    return {
+        name: _numbers(column, count, rows) if isinstance(column, Numbers) else _objects(column, count, rows)
+        for name, column in columns.items()
+    }
+
+
+def digest(sizes: Ints, *columns: Mapping[str, str]) -> str:
+    """Cover every size, and the names and digests of the columns."""
     hasher = xxhash.xxh3_128(str(sizes.shape).encode())
     hasher.update(np.ascontiguousarray(sizes, "<i4").data)
-    for table in tables:
-        if table is None:
-            continue
-        count = len(table)
-        for name, field in sorted(table.fields.items()):
-            hasher.update(f"{name}/{field.dtype.name}".encode())
-            if field.dtype.hasobject:
-                stride = 1 + count // _OBJECTS
-            else:
-                sample = table.ragged(name, np.arange(0, count, 1 + count // 1024))
-                mean_cells = int(sample.sizes.prod(axis=1).sum()) // max(1, len(sample.sizes))
-                stride = 1 + count * mean_cells * sample.cell_bytes // _BYTES
-            for first in range(0, count, stride * _BLOCK):
-                examples = np.arange(first, min(count, first + stride * _BLOCK), stride)
-                if field.dtype.hasobject:
-                    hasher.update(json.dumps(table.objects(name, examples)[0].tolist(), default=_plain).encode())
-                else:
-                    hasher.update(concatenate(table.ragged(name, examples))[0].tobytes())
+    hasher.update(json.dumps([sorted((str(name), value) for name, value in c.items()) for c in columns]).encode())
     return str(hasher.hexdigest())

@@ -1,11 +1,14 @@
 """Arrow columns as our columns, over the same buffers."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from infeed.arrays.padding import concatenate
 from infeed.arrays.ragged import Ragged
@@ -34,10 +37,46 @@ def table_from_arrow(
     place: Callable[[int], str] = example_number,
 ) -> Table:
     """Our view of `table`, or of those `rows` of it. Only the rows in use need be sound."""
-    if len(set(table.column_names)) < table.num_columns:
-        raise ValueError(f"Two columns share a name in {table.column_names}. Rename one.")
-    measured = {name: _measure(name, table[name], rows, place) for name in table.column_names}
+    table = plain_types(table)
+    measured = {name: measure(name, table[name], rows, place) for name in table.column_names}
     return Table(measured, table.num_rows if rows is None else len(rows), dimensions, rows=rows, place=place)
+
+
+def plain_types(table: pa.Table) -> pa.Table:
+    """`table` without dictionaries, views or run-end encoding. Only the columns that have these are copied."""
+    for index, column in enumerate(table.columns):
+        if (kind := _plain_type(column.type)) != column.type:
+            chunks = [_plain_array(chunk) for chunk in column.chunks]
+            table = table.set_column(index, table.column_names[index], pa.chunked_array(chunks, kind))
+    return table
+
+
+def _is_view(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind))
+
+
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
+        return _plain_type(kind.value_type)
+    if _is_view(kind) or (_is_list(kind) and _plain_type(kind.value_type) != kind.value_type):
+        return pa.large_list(_plain_type(kind.value_type))
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
+
+
+def _plain_array(array: pa.Array) -> pa.Array:
+    kind = _plain_type(array.type)
+    if kind == array.type:
+        return array
+    if pa.types.is_dictionary(array.type):
+        return _plain_array(array.dictionary).take(array.indices)
+    if pa.types.is_run_end_encoded(array.type):
+        return _plain_array(pc.run_end_decode(array))
+    if not pa.types.is_large_list(kind):
+        return array.cast(kind)
+    starts = starts_of(pc.list_value_length(array).fill_null(0).to_numpy())
+    return pa.LargeListArray.from_arrays(starts, _plain_array(array.flatten()), mask=array.is_null())
 
 
 def _storage(kind: pa.DataType) -> pa.DataType:
@@ -65,7 +104,7 @@ def _buffer(array: pa.Array, index: int, dtype: Any) -> Array:
 
 
 def _offsets(array: pa.Array) -> Ints:
-    large = pa.types.is_large_list(array.type) or array.type in _WIDE_TEXT.values()
+    large = pa.types.is_large_list(array.type) or array.type in (pa.large_string(), pa.large_binary())
     if len(array) == 0:
         return np.zeros(1, np.int64)
     return _buffer(array, 1, np.int64 if large else np.int32)[array.offset : array.offset + len(array) + 1]
@@ -120,17 +159,20 @@ class _Descent:
         while _is_list(self.level.type):
             self.enter_fixed_list() if pa.types.is_fixed_size_list(self.level.type) else self.enter_list()
             self.note_nulls()
-        leaf = self.level
-        if pa.types.is_null(leaf.type):
-            values = np.zeros(len(leaf), dtype)
-        elif pa.types.is_boolean(leaf.type):  # Arrow packs these into bits, so they are the one copy made.
-            values = leaf.fill_null(False).to_numpy(zero_copy_only=False)
-        else:
-            values = _buffer(leaf, 1, dtype)[leaf.offset : leaf.offset + len(leaf)]
-        return Chunk(self.rows, self.offsets, values)
+        return Chunk(self.rows, self.offsets, _values(self.level, dtype))
 
 
-def _measure(name: str, column: pa.ChunkedArray, rows: Ints | None, place: Callable[[int], str]) -> Measured:
+def _values(leaf: pa.Array, dtype: np.dtype[Any]) -> Array:
+    if pa.types.is_null(leaf.type):
+        return np.zeros(len(leaf), dtype)
+    if pa.types.is_boolean(leaf.type):  # Arrow packs these into bits, so they are the one copy made.
+        return np.asarray(leaf.fill_null(False).to_numpy(zero_copy_only=False))
+    return _buffer(leaf, 1, dtype)[leaf.offset : leaf.offset + len(leaf)]
+
+
+def measure(name: str, column: pa.ChunkedArray, rows: Ints | None, place: Callable[[int], str]) -> Measured:
+    """Our view of a column of `plain_types`, checked for nulls and for lists that are not arrays."""
+
     def selected(parts: list[Array]) -> Array:
         joined = np.concatenate(parts)
         return joined if rows is None else joined[rows]
@@ -140,14 +182,17 @@ def _measure(name: str, column: pa.ChunkedArray, rows: Ints | None, place: Calla
             raise ValueError(f"{place(int(found.argmax()))}: field {name!r} has {cause}.")
 
     kind = column.type
-    if pa.types.is_dictionary(kind):
-        column = column.cast(kind.value_type)
+    if isinstance(kind, pa.FixedShapeTensorType) and (kind.permutation or []) != sorted(kind.permutation or []):
+        raise ValueError(
+            f"Field {name!r} holds tensors with permuted axes. Store them in row-major order, as from "
+            "numpy.ascontiguousarray."
+        )
     arrays = column.chunks or [pa.nulls(0, column.type)]
     dtype = _number_type(column.type)
     if dtype is None:
         if column.null_count:
             refuse(_NULL, [array.is_null().to_numpy(zero_copy_only=False) for array in arrays])
-        return (_text(column) if column.type in _WIDE_TEXT else _opaque(column)), []
+        return _objects(column), []
     walks = [_Descent(array, len(array)) for array in arrays]
     chunks = [walk.finish(dtype) for walk in walks]
     for cause in (_NULL, _JAGGED):
@@ -166,19 +211,40 @@ def _measure(name: str, column: pa.ChunkedArray, rows: Ints | None, place: Calla
     return Numbers(chunks, dtype), shape
 
 
-def _text(column: pa.ChunkedArray) -> Objects:
+def premeasured(column: pa.ChunkedArray, shape: list[int | Ints]) -> Measured:
+    """What `measure` gave for a column that we have since written to a file. Reads none of its offsets."""
+    if (dtype := _number_type(column.type)) is None:
+        return _objects(column), []
+    chunks, first = [], 0
+    for array in column.chunks:
+        sizes = [size if isinstance(size, int) else size[first : first + len(array)] for size in shape]
+        first, leaf, offsets = first + len(array), array, None
+        if len(sizes) == 1 and not isinstance(sizes[0], int) and _is_list(array.type):
+            offsets = _offsets(array)
+        elif not all(isinstance(size, int) for size in sizes):
+            offsets = starts_of(np.asarray(math.prod(np.maximum(size, 0, dtype=np.int64) for size in sizes)))
+        while _is_list(_storage(leaf.type)):
+            leaf = getattr(leaf, "storage", leaf).values
+        chunks.append(Chunk(len(array), offsets, _values(getattr(leaf, "storage", leaf), dtype)))
+    return Numbers(chunks, dtype), shape
+
+
+def _objects(column: pa.ChunkedArray) -> Objects:
     """Strings are gathered as bytes by our kernels: Arrow's `take` would first join all the chunks."""
+    if not any(column.type == kind for kind in _WIDE_TEXT):
+        return Objects(partial(_take_any, column), None)
     chunks = [Chunk(len(array), _offsets(array), _buffer(array, 2, np.uint8)) for array in column.chunks]
-    encoded, kind = Numbers(chunks, np.dtype(np.uint8)), _WIDE_TEXT[column.type]
-
-    def take(rows: Ints) -> Array:
-        addresses, counts = encoded.locate(rows)
-        data, offsets = concatenate(Ragged(addresses, counts[:, None], (), encoded.dtype, encoded))
-        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-        return np.asarray(pa.Array.from_buffers(kind, len(rows), buffers).to_numpy(zero_copy_only=False))
-
+    kind = _WIDE_TEXT[column.type]
+    take = partial(_take_text, Numbers(chunks, np.dtype(np.uint8)), kind)
     return Objects(take, "" if kind == pa.large_string() else b"")
 
 
-def _opaque(column: pa.ChunkedArray) -> Objects:
-    return Objects(lambda rows: np.fromiter((column[r].as_py() for r in rows.tolist()), object, len(rows)), None)
+def _take_text(encoded: Numbers, kind: pa.DataType, rows: Ints) -> Array:
+    addresses, counts = encoded.locate(rows)
+    data, offsets = concatenate(Ragged(addresses, counts[:, None], (), encoded.dtype, encoded))
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return np.asarray(pa.Array.from_buffers(kind, len(rows), buffers).to_numpy(zero_copy_only=False))
+
+
+def _take_any(column: pa.ChunkedArray, rows: Ints) -> Array:
+    return np.fromiter((column[row].as_py() for row in rows.tolist()), object, len(rows))

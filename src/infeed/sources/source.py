@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.types import Ints
-from infeed.sources.column import UNKNOWN
+from infeed.sources.column import UNKNOWN, Chunk, Numbers
 from infeed.sources.dimensions import Dimensions
 from infeed.sources.fingerprint import digest
 from infeed.sources.from_python import Record, as_record, table_from_records
@@ -27,6 +27,12 @@ class Tokens:
     # The tokens of responses and assistant turns: one field "spans", which holds start, end, start, end, ...
     # for each example. None for plain text.
     targets: Table | None = None
+
+
+def targets_table(cuts: Ints, starts: Ints) -> Table:
+    """`Tokens.targets`, given the starts and ends of all spans in turn, and where each example's begin."""
+    column = Numbers([Chunk(len(starts) - 1, starts, cuts)], cuts.dtype)
+    return Table({"spans": (column, [np.diff(starts)])}, len(column), Dimensions())
 
 
 class Source(ABC):
@@ -79,12 +85,15 @@ class Stored(Source):
     """Examples in columns, which kernels gather with no Python for each example."""
 
     def __init__(
-        self, table: Table, dimensions: Dimensions, declared: Mapping[str, Ints], tokens: Tokens | None = None
+        self, table: Table, dimensions: Dimensions, declared: Ints | None = None, tokens: Tokens | None = None
     ) -> None:
-        """`declared` holds the sizes that the user gave, by dimension. They replace the measured ones."""
-        sizes = table.sizes.copy() if declared else table.sizes
-        for dim, values in declared.items():
-            sizes[:, table.dims.index(dim)] = values
+        """`declared` holds the sizes that the user gave, which replace the measured ones."""
+        if unknown := dimensions.fixed - table.fields.keys():
+            raise ValueError(f"fixed names {sorted(unknown)}, but the fields are {list(table.fields)}.")
+        sizes = table.sizes
+        if declared is not None:
+            sizes = sizes.copy()
+            sizes[:, [table.dims.index(dim) for dim in dimensions.sized or table.dims]] = declared
         # If no field has a dimension yet, the fields that a transform makes are free to name them.
         super().__init__(sizes, replace(dimensions, names=table.dims) if table.measured_dims else dimensions)
         self._table, self._tokens = table, tokens
@@ -98,10 +107,14 @@ class Stored(Source):
         return self._table
 
     def _read(self, index: int) -> Record:
-        return self._table.example(index)
+        return self._table_for(np.array([index])).example(index)
+
+    def _column_digests(self) -> list[dict[str, str]]:
+        tables = [self._table, self._tokens.targets if self._tokens else None]
+        return [table.column_digests() for table in tables if table is not None]
 
     def _digest(self) -> str:
-        return digest(self._sizes, self._table, self._tokens.targets if self._tokens else None)
+        return digest(self._sizes, *self._column_digests())
 
 
 class OnDemand(Source):

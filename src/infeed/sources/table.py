@@ -12,6 +12,7 @@ from infeed.arrays.ragged import Ragged
 from infeed.arrays.types import Array, Ints
 from infeed.sources.column import UNKNOWN, Measured, Numbers, Objects
 from infeed.sources.dimensions import Dimensions
+from infeed.sources.fingerprint import column_digests
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,12 @@ class Table:
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_place": example_number}
+
+    def column_digests(self) -> dict[str, str]:
+        return column_digests(self._columns, len(self), self._rows)
 
     def _stored(self, examples: Ints) -> Ints:
         return examples if self._rows is None else self._rows[examples]

@@ -1,0 +1,166 @@
+"""Blocks: a few thousand examples by column, on their way from a reader to the store."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+
+from infeed.arrays.types import Ints
+from infeed.sources.dimensions import KIN, TOKENS
+from infeed.sources.from_python import Place, Record
+
+BLOCK_BYTES = 1 << 20
+BLOCK_ROWS = 1 << 14
+MAX_RECORD = 64 << 20  # characters
+MAX_DEPTH = 32  # lists and dicts inside one another
+
+TOO_LONG = f"is longer than the limit of {MAX_RECORD:,} characters. Cut it into several records"
+TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it"
+
+TEXT_NAMES = frozenset(
+    {"completion", "context", "conversations", "input", "instruction", "messages", "output", "prompt", "response"}
+    | {"system", "text", "tools"}
+)
+KNOWN_NAMES = TEXT_NAMES | KIN | {TOKENS}
+
+Values: TypeAlias = "list[Any] | pa.Array | pa.ChunkedArray"
+
+_UNSTORABLE = (pa.ArrowException, OverflowError, TypeError, ValueError)
+
+
+@dataclass(frozen=True)
+class Block:
+    columns: dict[str, Values]
+    rows: int
+    place: Place  # names a row in a message
+    done: float = 0.0  # the share of the input that has been read
+
+    @classmethod
+    def of_records(cls, records: list[Record], place: Place, done: float = 0.0) -> "Block":
+        """A field that a record lacks is None there."""
+        names = dict.fromkeys(name for record in records for name in record)
+        return cls({name: [record.get(name) for record in records] for name in names}, len(records), place, done)
+
+    def values(self, name: str) -> list[Any]:
+        column = self.columns.get(name, [None] * self.rows)
+        return column if isinstance(column, list) else list(column.to_pylist())
+
+    def named(self, columns: Mapping[str, str] | None) -> "Block":
+        """Keep and rename `columns`."""
+        names = choose_names(list(self.columns), columns, self.place)
+        return replace(self, columns={new: self.columns[old] for new, old in names.items()})
+
+    def to_arrow(self) -> pa.Table:
+        arrays = {n: self._array(n, v) if isinstance(v, list) else v for n, v in self.columns.items()}
+        for name, array in arrays.items():
+            if _too_deep(array.type, MAX_DEPTH, lambda kind: [kind.field(i).type for i in range(kind.num_fields)]):
+                index = _first(self.values(name), lambda value: _too_deep(value, MAX_DEPTH, _entries))
+                raise ValueError(f"{self.place(index)}: field {name!r} {TOO_DEEP}.")
+        return pa.table(arrays)
+
+    def _array(self, name: str, values: list[Any]) -> pa.Array:
+        try:
+            array = pa.array(values)
+            # Arrow takes True for 1.0 without a word.
+            if not (pa.types.is_floating(array.type) and any(isinstance(value, bool) for value in values)):
+                return array
+            index, cause = _first(values, lambda value: isinstance(value, bool)), "numbers and true or false"
+        except _UNSTORABLE as error:
+            index, cause = _first_unstorable(values), str(error)[:200]
+        raise ValueError(
+            f"{self.place(index)}: field {name!r} changes type, or has a value too large for its type ({cause}). "
+            "Give it one type in every record, or leave it out with columns= (--column)."
+        )
+
+
+def _first(values: list[Any], test: Callable[[Any], bool]) -> int:
+    return next((i for i, value in enumerate(values) if test(value)), 0)
+
+
+def _first_unstorable(values: list[Any]) -> int:
+    good, bad = 0, len(values)
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        try:
+            pa.array(values[:middle])
+            good = middle
+        except _UNSTORABLE:
+            bad = middle
+    return good
+
+
+def _entries(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+
+
+def _too_deep(node: Any, levels: int, children: Callable[[Any], Iterable[Any]]) -> bool:
+    return levels < 0 or any(_too_deep(child, levels - 1, children) for child in children(node))
+
+
+def plain_name(name: str) -> str:
+    return name.strip().lower()
+
+
+def choose_names(found: list[str], columns: Mapping[str, str] | None, place: Place) -> dict[str, str]:
+    """Map the names to use to those `found`. Names that we know or are asked for match in any letter case."""
+    if len(set(found)) < len(found):
+        raise ValueError(f"{place(0)}: two columns share a name in {found}. Rename one.")
+    loose = {plain_name(name): name for name in reversed(found) if isinstance(name, str)}
+    if columns is None:
+        known = {old: new for new, old in loose.items() if new in KNOWN_NAMES and new not in found}
+        return {known.get(name, name): name for name in found}
+    if missing := [old for old in columns.values() if old not in found and plain_name(old) not in loose]:
+        raise ValueError(f"{place(0)}: columns names {missing}, but the fields there are {found}.")
+    return {new: old if old in found else loose[plain_name(old)] for new, old in columns.items()}
+
+
+def arrow_blocks(table: pa.Table, rows: Ints | None, place: Place) -> Iterator[Block]:
+    """Cut `table`, or those `rows` of it, into blocks."""
+    count = table.num_rows if rows is None else len(rows)
+    step = max(1, min(BLOCK_ROWS, BLOCK_BYTES * table.num_rows // max(1, table.nbytes)))
+    for first in range(0, count, step):
+        if rows is None:
+            part = table.slice(first, step)
+        else:  # Arrow's `take` would first join all the chunks.
+            part = pa.concat_tables([table.slice(row, 1) for row in rows[first : first + step].tolist()])
+        columns = dict(zip(part.column_names, part.combine_chunks().columns, strict=True))
+        yield Block(columns, part.num_rows, shifted(place, first), (first + part.num_rows) / count)
+
+
+def shifted(place: Place, first: int) -> Place:
+    return lambda index: place(first + index)
+
+
+def merge_schemas(held: pa.Schema | None, schema: pa.Schema, where: str) -> pa.Schema:
+    """The schema that holds the values of both: whole numbers may widen to fractions, but not turn to text."""
+    if held is None or held == schema:
+        return schema.remove_metadata()
+    if set(held.names) != set(schema.names):
+        raise ValueError(
+            f"{where} has the fields {schema.names}, where earlier examples have {held.names}. Give every "
+            "example the same fields, or pick those that they share with columns= (--column)."
+        )
+    merged = []
+    for old in held:
+        new = schema.field(old.name)
+        try:
+            merged += pa.unify_schemas([pa.schema([old]), pa.schema([new])], promote_options="permissive")
+        except pa.ArrowException:
+            raise ValueError(
+                f"{where}: field {old.name!r} changes type, from {old.type} to {new.type}. Give it one type in "
+                "every record, or leave it out with columns= (--column)."
+            ) from None
+    return pa.schema(merged)
+
+
+def conform(table: pa.Table, schema: pa.Schema, where: str) -> pa.Table:
+    """`table` with a schema from `merge_schemas`."""
+    table = table.select(schema.names)
+    try:
+        return table if table.schema == schema else table.cast(schema)
+    except pa.ArrowException as error:
+        raise ValueError(
+            f"{where}: a field changes type, and a value does not fit the wider type ({error}). Give it one type "
+            "in every record, or leave it out with columns= (--column)."
+        ) from None
