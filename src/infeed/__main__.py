@@ -1,0 +1,6 @@
+"""`python -m infeed`."""
+
+from infeed.cli import main
+
+if __name__ == "__main__":
+    main()

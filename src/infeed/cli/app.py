@@ -1,0 +1,189 @@
+"""The commands and their options. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import os
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import infeed
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+cache = typer.Typer(rich_markup_mode=None)
+app.add_typer(cache, name="cache")
+
+Data = Annotated[
+    list[str],
+    Argument(metavar="DATA", help="Files, folders or globs; FIELD=FILE for each of several aligned files."),
+]
+Tokenizer = Annotated[str | None, Option(metavar="NAME", help='"bytes", a Hugging Face name or a folder.')]
+Eos = Annotated[bool, Option("--eos", help="End each example with the tokenizer's end token.")]
+ChatTemplate = Annotated[
+    Path | None, Option(metavar="FILE", help="A Jinja template to use instead of the tokenizer's.")
+]
+Tokenize = Annotated[list[str] | None, Option(metavar="FIELD", help="Tokenise this field on its own. Repeatable.")]
+Column = Annotated[
+    list[str] | None, Option(metavar="[FIELD=]COLUMN", help="Keep only this column, as in text=body. Repeatable.")
+]
+Format = Annotated[str | None, Option(metavar="NAME", help="The format, if the file names do not show it.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def _check_count(value: int | None) -> int | None:
+    if value is not None and not 0 < value < 2**31:
+        raise typer.BadParameter(f"{value} is not from 1 to {2**31 - 1:,}.")
+    return value
+
+
+def _count(help: str, metavar: str = "N") -> Any:
+    return Option(callback=_check_count, metavar=metavar, help=help)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(infeed.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Variable-length examples in, batches on devices out."""
+
+
+@app.command()
+def plan(
+    data: Data,
+    tokenizer: Tokenizer = None,
+    pack: Annotated[str | None, Option(metavar="LENGTH", help="Pack rows of this length; 512,1024 for two.")] = None,
+    buckets: Annotated[int | None, _count("Pad to at most K shapes.", "K")] = None,
+    dynamic: Annotated[bool, Option("--dynamic", help="Give each shard a shape of its own.")] = False,
+    budget: Annotated[
+        int | None, _count("Cells in a shard. Default: 16384, or what the largest example needs.")
+    ] = None,
+    rows: Annotated[int | None, _count("Rows in a shard: of Pack, of Fixed in the comparison, else the most.")] = None,
+    shards: Annotated[int, _count("Shards in a step.")] = 1,
+    oversize: Annotated[str, Option(metavar="MODE", help="error, drop, truncate or split.")] = "error",
+    max_length: Annotated[str | None, Option(metavar="LENGTH", help="Longer examples are oversize.")] = None,
+    max_segments: Annotated[int | None, _count("The most examples in a packed row.")] = None,
+    remainder: Annotated[str, Option(metavar="MODE", help="pad the last step, or drop it.")] = "pad",
+    seed: Annotated[int, Option(metavar="N", help="Of the shuffle.")] = 0,
+    eos: Eos = False,
+    chat_template: ChatTemplate = None,
+    tokenize: Tokenize = None,
+    column: Column = None,
+    dim: Annotated[list[str] | None, Option(metavar="NAME=FIELD,...", help="Declare a dimension. Repeatable.")] = None,
+    fixed: Annotated[list[str] | None, Option(metavar="FIELD", help="A list of constant length. Repeatable.")] = None,
+    format: Format = None,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the report, as .png, .svg or .pdf.")] = None,
+    json: Json = False,
+) -> None:
+    """Report on a policy, or compare all four.
+
+    DATA may also be sizes (.npy) or a histogram (CSV with the columns length and count).
+    """
+    from infeed.cli import inputs, show
+    from infeed.cli.compare import Settings
+
+    settings = Settings(
+        pack=inputs.lengths("--pack", pack),
+        buckets=buckets,
+        dynamic=dynamic,
+        budget=budget,
+        rows=rows,
+        shards=shards,
+        oversize=oversize,
+        max_length=inputs.lengths("--max-length", max_length),
+        max_segments=max_segments,
+        remainder=remainder,
+        seed=seed,
+    )
+    if plot:
+        from infeed.cli.plot import check_target, draw
+
+        check_target(plot)
+    options = inputs.reading_options(tokenizer, eos, chat_template, tokenize, column, format)
+    subject = inputs.open_subject(data, options | inputs.dimension_options(dim, fixed))
+    outcomes = settings.outcomes(subject.sizes)
+    if plot:
+        draw(plot, subject, settings, outcomes)
+    (show.as_json if json else show.as_text)(subject, settings, outcomes)
+
+
+@app.command()
+def prepare(
+    data: Data,
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new, empty or prepared folder.")],
+    tokenizer: Tokenizer = None,
+    eos: Eos = False,
+    chat_template: ChatTemplate = None,
+    tokenize: Tokenize = None,
+    column: Column = None,
+    format: Format = None,
+) -> None:
+    """Convert and tokenise data into Arrow shards that open at once. A killed run continues."""
+    from infeed.cli import inputs, store
+    from infeed.sources.prepare import prepare
+
+    options = inputs.reading_options(tokenizer, eos, chat_template, tokenize, column, format)
+    store.print_prepared(prepare(inputs.paths(data), output, **options))
+
+
+@cache.callback(invoke_without_command=True)
+def _cache(context: typer.Context, json: Json = False) -> None:
+    """List or clear the cache of converted files."""
+    if context.invoked_subcommand is None:
+        list_cache(json)
+
+
+@cache.command("list")
+def list_cache(json: Json = False) -> None:
+    """List the entries."""
+    from infeed.cli import store
+
+    store.print_cache(json)
+
+
+@cache.command("clear")
+def clear_cache(
+    keys: Annotated[list[str] | None, Argument(metavar="KEY", help="As listed. Default: all.")] = None,
+) -> None:
+    """Delete entries. Each is built again when it is next needed."""
+    from infeed.cli import store
+
+    store.clear_cache(keys or [])
+
+
+def _explain(error: Exception) -> str:
+    """The message, with the flags for the Python arguments that it names."""
+    message = str(error) or "There is not enough memory."
+    names = re.findall(r"\b(oversize|remainder|max_length|max_segments|budget|columns|dims|fixed)=", message)
+    flags = [{"columns": "--column", "dims": "--dim"}.get(name, "--" + name.replace("_", "-")) for name in names]
+    unnamed = [flag for flag in dict.fromkeys(flags) if flag not in message]
+    return message + (f" (On the command line: {', '.join(unnamed)}.)" if unnamed else "")
+
+
+def _warn(message: Warning | str, *_: Any, **__: Any) -> None:
+    from infeed.cli.terminal import printable
+
+    print(f"Warning: {printable(str(message))}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit: with 0, with 1 for bad input, or with 2 for bad usage."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as that PyTorch is not installed
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _warn
+            app(arguments, prog_name="infeed")
+    except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
+        from infeed.cli.terminal import printable
+
+        print(f"Error: {printable(_explain(error))}", file=sys.stderr)
+        raise SystemExit(1) from None

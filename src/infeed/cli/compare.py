@@ -1,0 +1,149 @@
+"""Choosing policies from the options and the sizes, and planning each."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from infeed.arrays.types import Ints
+from infeed.planning.buckets.policy import Buckets
+from infeed.planning.dynamic import Dynamic
+from infeed.planning.fixed import Fixed
+from infeed.planning.pack.policy import Pack
+from infeed.planning.plan import plan
+from infeed.planning.policy import Policy
+from infeed.planning.report import Report
+from infeed.sources.progress import Progress
+
+_BUDGET = 16384
+_MULTIPLE = 8  # Buckets' default
+
+
+@dataclass(frozen=True)
+class Outcome:
+    policy: Policy
+    report: Report
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def name(self) -> str:
+        return type(self.policy).__name__
+
+    @property
+    def lost(self) -> float:
+        """The share of the data's cells that is truncated or dropped."""
+        gone = self.report.truncated_cells + self.report.dropped_cells
+        return gone / max(1, gone + self.report.real_cells)
+
+    def saving(self, baseline: "Outcome") -> float:
+        """The share of the baseline's cells that this spares, for the same real cells."""
+        return 1 - baseline.report.fill / self.report.fill if self.report.fill else 0.0
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(0, least - 1).bit_length()
+
+
+def _bare(lengths: Any) -> Any:
+    """One length as a number, several as a tuple."""
+    return lengths and (int(lengths[0]) if len(lengths) == 1 else tuple(map(int, lengths)))
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of `infeed plan`. They are checked here, before any data is read."""
+
+    pack: tuple[int, ...] | None = None
+    buckets: int | None = None
+    dynamic: bool = False
+    budget: int | None = None
+    rows: int | None = None
+    shards: int = 1
+    oversize: Any = "error"
+    max_length: tuple[int, ...] | None = None
+    max_segments: int | None = None
+    remainder: Any = "pad"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if bool(self.pack) + bool(self.buckets) + self.dynamic > 1:
+            raise ValueError("Give one of --pack, --buckets and --dynamic, or none to compare them.")
+        if self.oversize not in ("error", "drop", "truncate", "split"):
+            raise ValueError(f"--oversize must be error, drop, truncate or split; got {self.oversize!r}.")
+        if self.remainder not in ("pad", "drop"):
+            raise ValueError(f"--remainder must be pad or drop; got {self.remainder!r}.")
+        if self.pack and self.max_length:
+            raise ValueError("With --pack, the length of a row is the limit. Leave out --max-length.")
+        if self.max_segments and (self.buckets or self.dynamic):
+            raise ValueError("--max-segments applies to packed rows. Leave it out, or use --pack.")
+        if self.pack and self.budget and (cells := (self.rows or 1) * sum(self.pack)) > self.budget:
+            raise ValueError(f"The packed rows take {cells} cells, more than --budget {self.budget}. Raise it.")
+
+    @property
+    def compares(self) -> bool:
+        return not (self.pack or self.buckets or self.dynamic)
+
+    def _longest(self, sizes: Ints) -> Ints:
+        limit = self.max_length or self.pack
+        if limit and len(limit) not in (1, sizes.shape[1]):
+            raise ValueError(f"{len(limit)} lengths are given, but the data has {sizes.shape[1]} dimension(s).")
+        longest = np.maximum(sizes.max(axis=0).astype(np.int64), 1)
+        return np.asarray(np.minimum(longest, limit) if limit else longest)
+
+    def _budget(self, sizes: Ints) -> int:
+        if self.pack:
+            return self.budget or (self.rows or 1) * sum(self.pack)
+        padded = -(-self._longest(sizes) // _MULTIPLE) * _MULTIPLE
+        needed = int(padded.sum()) if self.oversize == "error" or self.max_length else 0
+        return self.budget or max(_BUDGET, _power_of_two(needed))
+
+    def _shared(self) -> dict[str, Any]:
+        rows = self.rows if self.buckets or self.dynamic else None
+        return {"max_length": _bare(self.max_length or self.pack), "max_rows": rows, "oversize": self.oversize}
+
+    def with_shapes(self, sizes: Ints, count: int) -> Buckets:
+        """Buckets with the budget and limits of the chosen policy."""
+        return Buckets(self._budget(sizes), count, **self._shared())
+
+    def baseline(self, sizes: Ints) -> Fixed:
+        """Random batches that hold as many real cells as the budget, and lose what the other policies lose."""
+        budget, longest, options = self._budget(sizes), self._longest(sizes), self._shared()
+        if len(longest) == 1 and longest[0] > budget and self.oversize != "error":
+            options["max_length"], longest = budget, np.array([budget])
+        mean = float(np.minimum(sizes, longest.astype(sizes.dtype)).mean(axis=0).sum())
+        rows = min(max(1, round(budget / max(1.0, mean))), -(-len(sizes) // self.shards))
+        return Fixed((self.rows if self.compares else None) or rows, **options)
+
+    def _packed(self, sizes: Ints) -> Pack:
+        budget, longest = self._budget(sizes), self._longest(sizes)
+        if self.pack:
+            lengths = list(self.pack)
+        elif self.max_length:
+            lengths = np.broadcast_to(self.max_length, len(longest)).tolist()
+        elif len(longest) == 1:
+            lengths = [min(budget, _power_of_two(int(longest[0])))]
+        else:  # One row, divided as the data is.
+            means = sizes.mean(axis=0) + 1e-9
+            lengths = np.maximum(longest, budget * means // means.sum()).astype(np.int64).tolist()
+        rows = (self.rows if self.pack else None) or max(1, budget // sum(lengths))
+        return Pack(_bare(lengths), rows, self.max_segments, oversize=self.oversize)
+
+    def outcome(self, sizes: Ints, policy: Policy) -> Outcome:
+        made = plan(sizes, policy, shards=self.shards, seed=self.seed, remainder=self.remainder)
+        return Outcome(policy, made.report(), made.shapes)
+
+    def outcomes(self, sizes: Ints) -> list[Outcome]:
+        """Of the chosen policy, or of all four with Fixed first."""
+        policies: list[Policy] = [self.baseline(sizes)] if self.compares else []
+        if self.compares or self.dynamic:
+            policies.append(Dynamic(self._budget(sizes), **self._shared()))
+        if self.compares or self.buckets:
+            policies.append(self.with_shapes(sizes, self.buckets or 8))
+        if self.compares or self.pack:
+            policies.append(self._packed(sizes))
+        found: list[Outcome] = []
+        with Progress("Planning") as progress:
+            for policy in policies:
+                progress.update(len(sizes), len(found) / len(policies))
+                found.append(self.outcome(sizes, policy))
+        return found

@@ -1,0 +1,149 @@
+"""From arguments to sizes: those of any data that `load` takes, bare ones, or a histogram."""
+
+import glob
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+from infeed.arrays.types import Ints
+from infeed.planning.sizes import MAX_SIZE, as_sizes
+from infeed.sources.blocks import KNOWN_NAMES
+from infeed.sources.files.delimited import Sheet
+from infeed.sources.files.find import File, format_of
+from infeed.sources.inputs import no_examples
+from infeed.sources.load import load
+
+_MOST_IN_HISTOGRAM = 500_000_000  # A plan takes memory for each example.
+_LENGTHS, _COUNTS = ("length", "len", "size"), ("count", "frequency")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is planned."""
+
+    name: str
+    sizes: Ints  # [n, k]
+    dims: tuple[str, ...]
+    code: str | None = None  # the Python that loads it, unless it is sizes only
+
+
+def lengths(flag: str, text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isascii() and part.isdigit() and part[0] != "0" and int(part[:11]) <= MAX_SIZE for part in parts):
+        raise ValueError(
+            f"{flag} takes a length such as 2048, or one for each dimension, as in 512,1024; got {text!r}."
+        )
+    return tuple(map(int, parts))
+
+
+def paths(arguments: list[str]) -> Any:
+    """What to pass to `load`: a path, a list of them, or a dict of aligned files."""
+    fields: dict[str, list[str]] = {}
+    for argument in arguments:
+        name, equals, path = argument.partition("=")
+        is_aligned = equals and name.isidentifier() and not glob.glob(argument) and not os.path.exists(argument)
+        fields.setdefault(name if is_aligned else "", []).append(path if is_aligned else argument)
+    if "" in fields and len(fields) > 1:
+        raise ValueError(f"Give every aligned file a field, as in FIELD={fields[''][0]}, or give none of them one.")
+    found = {name: given[0] if len(given) == 1 else list(map(Path, given)) for name, given in fields.items()}
+    return found.get("", found)
+
+
+def reading_options(
+    tokenizer: str | None,
+    eos: bool,
+    chat_template: Path | None,
+    tokenize: list[str] | None,
+    column: list[str] | None,
+    format: str | None,
+) -> dict[str, Any]:
+    """The arguments of `load` and `prepare` that are not at their defaults."""
+    pairs = [entry.partition("=") for entry in column or ()]
+    options = {
+        "tokenizer": tokenizer,
+        "eos": eos,
+        "chat_template": chat_template and chat_template.read_text("utf-8-sig"),
+        "tokenize": tokenize,
+        "columns": {new: old or new for new, _, old in pairs},
+        "format": format,
+    }
+    return {name: value for name, value in options.items() if value}
+
+
+def dimension_options(dim: list[str] | None, fixed: list[str] | None) -> dict[str, Any]:
+    pairs = [entry.partition("=") for entry in dim or ()]
+    options = {"dims": {name: (fields or name).split(",") for name, _, fields in pairs}, "fixed": fixed}
+    return {name: value for name, value in options.items() if value}
+
+
+def open_subject(arguments: list[str], options: dict[str, Any]) -> Subject:
+    data, name = paths(arguments), arguments[0] + (f" and {len(arguments) - 1} more" if arguments[1:] else "")
+    if isinstance(data, str) and (sizes := _bare_sizes(Path(data), options)) is not None:
+        if not len(sizes):
+            raise no_examples(name)
+        dims = ("size",) if sizes.shape[1] == 1 else tuple(f"size_{d}" for d in range(sizes.shape[1]))
+        return Subject(name, sizes, dims)
+    source = load(data, **options)
+    given = [repr(_as_text(data)), *(f"{option}={value!r}" for option, value in options.items())]
+    return Subject(name, as_sizes(source.sizes), source.dims, f"infeed.load({', '.join(given)})")
+
+
+def _as_text(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {name: _as_text(entry) for name, entry in data.items()}
+    return list(map(str, data)) if isinstance(data, list) else data
+
+
+def _bare_sizes(path: Path, options: dict[str, Any]) -> Ints | None:
+    if path.suffix.lower() == ".npy":
+        if options:
+            raise ValueError(f"{path} holds sizes only, so {', '.join(options)} cannot apply. Leave that out.")
+        return _saved_sizes(path)
+    format = options.get("format") or format_of(path)
+    if format in ("csv", "tsv") and path.is_file() and options.keys() <= {"format"}:
+        return _histogram(File(path, format))
+    return None
+
+
+def _saved_sizes(path: Path) -> Ints:
+    try:
+        saved = np.lib.format.open_memmap(path, mode="r")
+    except (ValueError, SyntaxError, OverflowError, TokenError) as error:
+        raise ValueError(f"{path} is not an array of numbers ({error!s:.100}). Write it with numpy.save.") from None
+    try:
+        return as_sizes(saved)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _histogram(file: File) -> Ints | None:
+    """The sizes in a sheet with a column of lengths, and perhaps one of counts. None for any other sheet."""
+    sheet = Sheet(file, KNOWN_NAMES | {*_LENGTHS, *_COUNTS})
+    length, count = (next((name for name in names if name in sheet.types), "") for names in (_LENGTHS, _COUNTS))
+    if not length or not KNOWN_NAMES.isdisjoint(sheet.types):
+        return None
+    if not count and len(sheet.types) > 1:
+        raise ValueError(f"{file} has the columns {list(sheet.types)}. A histogram has length and count: rename them.")
+    columns: dict[str, list[int]] = {name: [] for name in (length, count) if name}
+    for block in sheet.blocks({}, columns, ""):
+        for name, numbers in columns.items():
+            for index, cell in enumerate(block.values(name)):
+                if not re.fullmatch(r"\s*[0-9]{1,10}(\.0|\.00)?\s*", cell) or float(cell) > MAX_SIZE:
+                    raise ValueError(
+                        f"{block.place(index)}: {name} is {cell!r:.40}. Write a whole number from 0 to "
+                        f"{MAX_SIZE}, without separators."
+                    )
+                numbers.append(int(float(cell)))
+    if (total := sum(columns.get(count, []))) > _MOST_IN_HISTOGRAM:
+        raise ValueError(
+            f"{file} counts {total:,} examples, more than the limit of {_MOST_IN_HISTOGRAM:,} for a histogram. "
+            "Divide the counts by a common factor, which hardly changes the fill."
+        )
+    return np.repeat(np.array(columns[length], np.int32), columns.get(count, 1))[:, None]

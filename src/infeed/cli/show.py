@@ -1,0 +1,91 @@
+"""What `infeed plan` prints."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from infeed.cli.compare import Outcome, Settings
+from infeed.cli.inputs import Subject
+from infeed.cli.terminal import print_table, printable
+
+_SHAPES_SHOWN = 16
+
+
+def percent(share: float) -> str:
+    """Never shown as all or nothing unless it is."""
+    if 0 < share < 0.00005 or 0.99995 <= share < 1:
+        return "<0.01%" if share < 0.5 else ">99.99%"
+    return f"{share:.2%}"
+
+
+def _entry(outcome: Outcome) -> dict[str, Any]:
+    names = {"policy": outcome.name, "python": f"infeed.{outcome.policy!r}"}
+    return {**names, **asdict(outcome.report), "shape_list": outcome.shapes}
+
+
+def as_json(subject: Subject, settings: Settings, outcomes: list[Outcome]) -> None:
+    """The report of the chosen policy. A comparison gives that of the best fill, and all four under "policies"."""
+    result = {**_entry(max(outcomes, key=lambda outcome: outcome.report.fill)), "dims": subject.dims}
+    if settings.compares:
+        result["policies"] = [{**_entry(outcome), "saving": outcome.saving(outcomes[0])} for outcome in outcomes]
+    print(json.dumps(result))
+
+
+def as_text(subject: Subject, settings: Settings, outcomes: list[Outcome]) -> None:
+    print(printable(f"{subject.name}: {len(subject.sizes):,} examples"))
+    for dim, sizes in zip(subject.dims, subject.sizes.T, strict=True):
+        median, high = np.percentile(sizes, [50, 99], method="higher")
+        spread = f"median {median:,}, 99th percentile {high:,}, largest {sizes.max():,}"
+        print(printable(f"{dim}: {sizes.sum(dtype=np.int64):,} in all; {spread}"))
+    print()
+    _print_comparison(outcomes) if settings.compares else _print_details(outcomes[0])
+    print()
+    if subject.code:
+        print(printable(f"data = {subject.code}"))
+    options = [("shards", settings.shards, 1), ("seed", settings.seed, 0), ("remainder", settings.remainder, "pad")]
+    given = "".join(f", {name}={value!r}" for name, value, default in options if value != default)
+    for outcome in outcomes:
+        print(f"loader = infeed.Loader(data, infeed.{outcome.policy!r}{given})")
+
+
+def _print_comparison(outcomes: list[Outcome]) -> None:
+    rows = [
+        [
+            outcome.name,
+            percent(outcome.report.fill),
+            f"{outcome.report.steps:,}",
+            f"{outcome.report.shapes:,}",
+            percent(outcome.lost),
+            f"{outcome.saving(outcomes[0]):.1%}" if index else "",
+        ]
+        for index, outcome in enumerate(outcomes)
+    ]
+    print_table(["Policy", "Fill", "Steps", "Shapes", "Truncated or dropped", "Saving over Fixed"], rows)
+    print(f"\nPack takes {_rows(outcomes[-1])}.")
+
+
+def _rows(outcome: Outcome) -> str:
+    rows, bound = outcome.report.rows, outcome.report.rows_lower_bound
+    if rows == bound:
+        return f"{rows:,} rows, which is the lower bound"
+    return f"{rows:,} rows, {rows - bound:,} ({percent(rows / bound - 1)}) over the lower bound of {bound:,}"
+
+
+def _print_details(outcome: Outcome) -> None:
+    report = outcome.report
+    shapes = ", ".join("x".join(map(str, shape)) for shape in outcome.shapes)
+    lines = {
+        "Fill": percent(report.fill),
+        "Steps": f"{report.steps:,}",
+        "Shapes": f"{report.shapes:,}" + (f": {shapes}" if report.shapes <= _SHAPES_SHOWN else ""),
+        "Packing": _rows(outcome) if outcome.name == "Pack" else "",
+        "Cells": f"{report.real_cells:,} real, {report.padding_cells:,} padding, {report.filler_cells:,} filler",
+        "Truncated": f"{report.truncated:,} examples, losing {report.truncated_cells:,} cells" * bool(report.truncated),
+        "Dropped": f"{report.dropped:,} examples, with {report.dropped_cells:,} cells" * bool(report.dropped),
+        "Split": f"{report.split:,} examples" * bool(report.split),
+        "Lost": f"{percent(outcome.lost)} of the data" if outcome.lost else "nothing",
+        "Imbalance": f"the slowest shard takes {report.imbalance:.3f} times the mean" * (report.imbalance > 1),
+    }
+    print_table(["", ""], [line for line in lines.items() if line[1]], left=(0, 1))

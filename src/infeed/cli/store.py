@@ -1,0 +1,75 @@
+"""What `infeed prepare` and `infeed cache` print."""
+
+import json
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from rich.filesize import decimal
+
+from infeed.cli.terminal import print_table, printable
+from infeed.sources import cache
+from infeed.sources.prepared import MANIFEST, read_manifest
+
+_KEY_SHOWN = 12
+
+
+def _describe(folder: Path) -> dict[str, Any]:
+    size = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # It may be under construction.
+            size += path.stat().st_size if path.is_file() else 0
+    built = datetime.fromtimestamp(folder.stat().st_mtime).isoformat(" ", "minutes")
+    manifest: dict[str, Any] = {}
+    with suppress(ValueError):
+        manifest = read_manifest(folder / MANIFEST)
+    return {
+        "key": folder.name,
+        "path": str(folder),
+        "bytes": size,
+        "built": built,
+        "finished": not (folder / cache.PARTIAL).exists(),
+        "examples": manifest.get("examples"),
+        "source": manifest.get("source"),
+        "tokenizer": (manifest.get("text") or {}).get("tokenizer"),
+    }
+
+
+def print_prepared(folder: Path) -> None:
+    entry = _describe(folder)
+    print(printable(f"{folder} holds {entry['examples']:,} examples in {decimal(entry['bytes'])}."))
+    print(printable(f"data = infeed.load({str(folder)!r})"))
+
+
+def print_cache(as_json: bool) -> None:
+    entries = sorted(map(_describe, cache.entries()), key=lambda entry: entry["built"])
+    if as_json:
+        print(json.dumps(entries))
+        return
+    rows = [
+        [
+            entry["key"][:_KEY_SHOWN],
+            entry["built"],
+            decimal(entry["bytes"]),
+            f"{entry['examples']:,}" if entry["examples"] else "",
+            entry["tokenizer"] or "",
+            entry["source"] or ("" if entry["finished"] else "(unfinished)"),
+        ]
+        for entry in entries
+    ]
+    if rows:
+        print_table(["Key", "Built", "Size", "Examples", "Tokenizer", "Source"], rows, left=(0, 1, 4, 5))
+    total = decimal(sum(entry["bytes"] for entry in entries))
+    print(printable(f"Entries in {cache.cache_root()}: {len(entries):,} ({total})"))
+
+
+def clear_cache(keys: list[str]) -> None:
+    entries = cache.entries()
+    if unknown := [key for key in keys if not key or not any(entry.name.startswith(key) for entry in entries)]:
+        raise ValueError(f"No entry of the cache has the key {unknown[0]!r}. `infeed cache` lists them.")
+    chosen = [_describe(entry) for entry in entries if not keys or entry.name.startswith(tuple(keys))]
+    removed = [entry for entry in chosen if cache.remove(Path(entry["path"]))]
+    print(f"Entries deleted: {len(removed):,} ({decimal(sum(entry['bytes'] for entry in removed))})")
+    if busy := len(chosen) - len(removed):
+        print(f"Entries left because they are being built: {busy:,}")
