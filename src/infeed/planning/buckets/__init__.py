@@ -1,0 +1,1 @@
+"""`Buckets`: a few shapes fitted to the data."""

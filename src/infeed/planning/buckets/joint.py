@@ -1,0 +1,133 @@
+"""Bucket shapes for several dimensions, by local search: replace one shape at a time by the best there is."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from infeed.arrays.types import Array, Ints
+from infeed.planning.buckets.boundaries import least_padding
+from infeed.planning.buckets.capacity import slots_for
+from infeed.planning.histogram import Histogram
+
+_GRID = 1 << 14  # candidate shapes
+_WORK = 1 << 28  # candidates * shapes * replacements
+
+
+def first_fit(sizes: Ints, shapes: Ints) -> Ints:
+    """For each size, the first of `shapes` that holds it, or `len(shapes)`."""
+    chosen = np.full(len(sizes), len(shapes))
+    for index in reversed(range(len(shapes))):
+        chosen[(sizes <= shapes[index]).all(axis=1)] = index
+    return chosen
+
+
+class JointSearch:
+    """Fits shapes to a histogram of padded lengths, each of which the budget allows on its own."""
+
+    def __init__(
+        self, histogram: Histogram, costs: Callable[[Ints], Array], rows: Callable[[Ints], Ints], shards: int
+    ) -> None:
+        self._histogram, self._costs, self._rows, self._shards = histogram, costs, rows, shards
+        self._cover = self._covering()
+        ticks = [self._ticks(axis, room) for axis, room in enumerate(self._room())]
+        self._extent = tuple(map(len, ticks))
+        self._grid = np.stack(np.meshgrid(*ticks, indexing="ij"), axis=-1).reshape(-1, len(ticks))
+        self._grid_costs, self._allowed = costs(self._grid), rows(self._grid) > 0
+        indices = [np.searchsorted(tick, column) for tick, column in zip(ticks, histogram.sizes.T, strict=True)]
+        points, which = np.unique(np.ravel_multi_index(indices, self._extent), return_inverse=True)
+        self._points, self._counts = points, np.bincount(which, histogram.counts)
+        self._sizes = np.zeros((len(points), len(ticks)), np.int64)  # the largest at each grid point
+        np.maximum.at(self._sizes, which, histogram.sizes)
+
+    def _covering(self) -> Ints:
+        """Few shapes that hold everything within the budget: one, unless the extremes are too large together."""
+        left, cover = self._histogram.sizes, []
+        while len(left):
+            shape, able = left[-1], left
+            while len(able := able[(able > shape).any(axis=1) & (self._rows(np.maximum(able, shape)) > 0)]):
+                whole = np.maximum(able.max(axis=0), shape)
+                shape = whole if self._rows(whole[None])[0] else np.maximum(shape, able[-1])
+            cover.append(shape)
+            left = left[(left > shape).any(axis=1)]
+        return np.array(cover)
+
+    def _room(self) -> list[int]:
+        """Candidate lengths for each axis. What an axis with few lengths does not need goes to the others."""
+        distinct = [len(np.unique(column)) for column in self._histogram.sizes.T]
+        room, left = [0] * len(distinct), _GRID
+        for done, axis in enumerate(np.argsort(distinct, kind="stable").tolist()):
+            share = 1
+            while (share + 1) ** (len(distinct) - done) <= left:
+                share += 1
+            room[axis] = min(distinct[axis], share)
+            left //= room[axis]
+        return room
+
+    def _ticks(self, axis: int, room: int) -> Ints:
+        marginal, _ = self._histogram.merged(self._histogram.sizes[:, [axis]])
+        lengths = marginal.sizes[:, 0]
+        return np.union1d(lengths[least_padding(marginal.counts, lengths, room)], self._cover[:, axis])
+
+    def _by_cost(self, shapes: Ints) -> Ints:
+        return shapes[np.lexsort((*shapes.T, self._costs(shapes)))]
+
+    def _best_addition(self, shapes: Ints) -> tuple[Ints, float] | None:
+        """The shape that lowers the total cost most and leaves nothing without a shape, and that total."""
+        shapes = self._by_cost(shapes)
+        owners, costs = first_fit(self._sizes, shapes), self._costs(shapes)
+        totals, allowed = np.zeros(len(self._grid)), self._allowed
+        for owner in np.unique(owners).tolist():
+            mine, held = owners == owner, np.zeros(self._extent)
+            held.flat[self._points[mine]] = self._counts[mine]
+            for axis in range(held.ndim):
+                np.cumsum(held, axis=axis, out=held)
+            within, members = held.ravel(), held.flat[-1]  # how many of them each candidate would hold
+            if owner == len(shapes):
+                totals, allowed = totals + members * self._grid_costs, allowed & (within == members)
+            else:
+                totals += members * costs[owner] - within * np.maximum(costs[owner] - self._grid_costs, 0)
+        best = int(np.where(allowed, totals, np.inf).argmin())
+        return (self._grid[best], float(totals[best])) if allowed[best] else None
+
+    def _emitted(self, shapes: Ints) -> float:
+        """The cost of all rows, filler included, for shapes in order of cost."""
+        counts = np.bincount(first_fit(self._sizes, shapes), self._counts, len(shapes) + 1).astype(np.int64)
+        slots = slots_for(counts[:-1], self._rows(shapes), self._shards)
+        return np.inf if counts[-1] else float((slots * self._costs(shapes)).sum())
+
+    def fit(self, most: int, keep_cover: bool) -> Ints:
+        """At most `most` shapes, cheapest first. With `keep_cover`, the shapes that hold everything stay."""
+        if len(self._cover) > most:
+            raise ValueError(
+                f"It takes {len(self._cover)} shapes to hold these examples within the budget, because some are "
+                f"large along one dimension and some along another. Raise shapes={most} or the budget."
+            )
+        shapes, total = self._cover, np.inf
+        while len(shapes) < most and (found := self._best_addition(shapes)) and found[1] < total:
+            shapes, total = np.vstack([shapes, found[0]]), found[1]
+        kept = len(self._cover) if keep_cover else 0
+        unchanged, movable = 0, len(shapes) - kept
+        for turn in range(_WORK // (len(self._grid) * len(shapes))):
+            if unchanged >= movable:
+                break
+            index, unchanged = kept + turn % movable, unchanged + 1
+            if (found := self._best_addition(np.delete(shapes, index, axis=0))) and found[1] < total:
+                shapes[index], total, unchanged = found[0], found[1], 1
+        return self._tightened(self._pruned(self._by_cost(shapes), keep_cover), keep_cover)
+
+    def _pruned(self, shapes: Ints, keep_cover: bool) -> Ints:
+        """Give up the shapes whose filler costs more than they save."""
+        emitted = self._emitted(shapes)
+        for index in reversed(range(len(shapes) - keep_cover)):
+            fewer = np.delete(shapes, index, axis=0)
+            if len(fewer) and self._emitted(fewer) <= emitted:
+                shapes, emitted = fewer, self._emitted(fewer)
+        return shapes
+
+    def _tightened(self, shapes: Ints, keep_cover: bool) -> Ints:
+        """Shrink each shape from the grid to the examples that it holds."""
+        tight = np.zeros_like(shapes)
+        np.maximum.at(tight, first_fit(self._histogram.sizes, shapes), self._histogram.sizes)
+        if keep_cover:
+            tight[-1] = shapes[-1]
+        return self._by_cost(tight[tight.any(axis=1)])

@@ -1,0 +1,145 @@
+"""The `Buckets` policy, and dealing examples into its shapes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from infeed.arrays.random import permutation, shuffle
+from infeed.arrays.runs import even_split, ranges, starts_of
+from infeed.arrays.types import Ints, whole
+from infeed.planning.buckets.boundaries import least_emitted
+from infeed.planning.buckets.capacity import Bucket
+from infeed.planning.buckets.joint import JointSearch, first_fit
+from infeed.planning.buckets.tails import Share, dropped_tails, padded_tails
+from infeed.planning.histogram import Histogram
+from infeed.planning.layout import Chance, Layout, check_cells, padded_layout
+from infeed.planning.pieces import Pieces
+from infeed.planning.policy import Budgeted, Fit, Policy
+
+
+@dataclass(frozen=True, repr=False)
+class Buckets(Budgeted):
+    """A few shapes, one for each step. For XLA, `torch.compile` and CUDA graphs.
+
+    Args:
+        budget: The most that `rows * cost(*lengths)` may be in a shard. May be None if `shapes` is a list.
+        shapes: How many shapes to fit to the data at most, or a list of `(rows, *lengths)` to try in order.
+        multiple_of: Fitted lengths are multiples of this; a tuple gives one for each dimension.
+    """
+
+    budget: int | None
+    shapes: int | Sequence[Sequence[int]] = 8
+    multiple_of: int | Sequence[int] = 8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        listed = isinstance(self.shapes, list | tuple | np.ndarray)
+        self._check("budget", optional=listed)
+        self._check("multiple_of", per_dimension=True)
+        self._check_list() if listed else self._check("shapes")
+
+    def _check_list(self) -> None:
+        assert not isinstance(self.shapes, int)
+        ranks = {len(shape) if np.ndim(shape) == 1 else 0 for shape in self.shapes}
+        if len(ranks) != 1 or min(ranks) < 2:
+            raise ValueError(f"shapes must list (rows, *lengths), as in [(64, 128), (16, 512)]; got {self.shapes}.")
+        shapes = tuple(tuple(whole("An entry of shapes", size) for size in shape) for shape in self.shapes)
+        object.__setattr__(self, "shapes", shapes)
+        for shape in shapes:
+            check_cells(shape[0] * max(shape[1:]), f"The shape {shape}")
+            if (allowed := self._rows(np.array([shape[1:]]))[0]) < shape[0]:
+                raise ValueError(
+                    f"The shape {shape} has more rows than the {allowed} that budget={self.budget} and "
+                    f"max_rows={self.max_rows} allow. Give it fewer, or raise the limit."
+                )
+
+    def _listed(self, dims: int) -> Ints:
+        shapes = np.array(self.shapes, np.int64)
+        if shapes.shape[1] != 1 + dims:
+            raise ValueError(f"The sizes have {dims} dimension(s), so each shape needs rows and {dims} length(s).")
+        return shapes
+
+    def _clip(self, sizes: Ints) -> Ints:
+        if isinstance(self.shapes, int):
+            return super()._clip(sizes)
+        sizes = np.minimum(sizes, self._each("max_length", sizes.shape[1]))
+        best = np.zeros_like(sizes)
+        for shape in self._listed(sizes.shape[1]):
+            clipped = np.minimum(sizes, shape[1:])
+            best = np.where((clipped.sum(axis=1) > best.sum(axis=1))[:, None], clipped, best)
+        return best
+
+    def _limits(self) -> str:
+        if isinstance(self.shapes, int):
+            return super()._limits()
+        return (f"max_length={self.max_length} and " if self.max_length else "") + f"shapes={list(self.shapes)}"
+
+    def _fitted(self, histogram: Histogram, most: int, shards: int, drop: bool) -> Ints:
+        """The best `(rows, *lengths)`, cheapest first."""
+        padded, _ = histogram.merged(self._padded(histogram.sizes))
+        if padded.sizes.shape[1] == 1:
+            costs, rows = self._costs(padded.sizes), self._rows(padded.sizes)
+            if (np.diff(costs) < 0).any():
+                raise ValueError("cost falls as the length grows. It must be monotone.")
+            lengths = padded.sizes[least_emitted(padded.counts, costs, rows, most, shards)]
+        else:
+            lengths = JointSearch(padded, self._costs, self._rows, shards).fit(most, keep_cover=drop)
+        return np.column_stack([self._rows(lengths), lengths])
+
+    def _fit(self, histogram: Histogram, shards: int, drop: bool) -> Fit:
+        if isinstance(self.shapes, int):
+            shapes = self._fitted(histogram, self.shapes, shards, drop)
+        else:
+            shapes = self._listed(histogram.sizes.shape[1])
+        chosen = first_fit(histogram.sizes, shapes[:, 1:])
+        costs = self._costs(shapes[:, 1:])
+        # Cheapest first, up to the first that holds everything and is no earlier than any that is chosen.
+        sequence = np.lexsort((*shapes[:, 1:].T, costs))
+        bucket_of = np.argsort(sequence)[chosen]
+        holds_all = (shapes[sequence, 1:] >= shapes[np.unique(chosen), 1:].max(axis=0)).all(axis=1)
+        holds_all[: bucket_of.max()] = False
+        sequence = sequence[: holds_all.argmax() + 1 if holds_all.any() else None]
+        exact = not isinstance(self.shapes, int)
+        buckets = [Bucket(tuple(shapes[s, 1:].tolist()), float(costs[s]), int(shapes[s, 0]), exact) for s in sequence]
+        counts = np.bincount(bucket_of, histogram.counts, len(buckets)).astype(np.int64).tolist()
+        shares = (dropped_tails(buckets, counts, shards) if drop else None) or padded_tails(buckets, counts, shards)
+        return _BucketsFit(self, bucket_of, buckets, shares, shards)
+
+
+@dataclass(frozen=True)
+class _BucketsFit:
+    policy: Buckets
+    bucket_of: Ints  # of each kind
+    buckets: list[Bucket]
+    shares: list[Share]
+    shards: int
+
+    def _shapes(self) -> list[tuple[int, ...]]:
+        return [(share.rows, *bucket.lengths) for bucket, share in zip(self.buckets, self.shares, strict=True)]
+
+    def held(self) -> Policy:
+        used = [shape for shape, share in zip(self._shapes(), self.shares, strict=True) if share.steps]
+        return replace(self.policy, shapes=used) if isinstance(self.policy.shapes, int) else self.policy
+
+    def deal(self, pieces: Pieces, chance: Chance) -> Layout:
+        pool, starts = pieces.grouped(self.bucket_of, len(self.buckets), None)
+        kept = starts_of(np.array([share.kept for share in self.shares]))
+        if lost := len(pool) - kept[-1]:
+            gone = np.sort(permutation(len(pool), chance.always("dropped"))[:lost])
+            pool, starts = np.delete(pool, gone), starts - np.searchsorted(gone, starts)
+        order = np.empty(kept[-1], np.int32)
+        reached = [[members] for members in np.split(pool, starts[1:-1])]
+        counts = []
+        for index, share in enumerate(self.shares):
+            members = shuffle(np.concatenate(reached[index]), chance.key(f"bucket {index}"))
+            order[kept[index] : kept[index + 1]] = members[: share.kept]
+            if share.target is not None:
+                reached[share.target].append(members[share.kept :].copy())
+            counts.append(even_split(even_split(share.kept, share.steps), self.shards).ravel())
+        steps = np.array([share.steps for share in self.shares])
+        shapes = np.repeat(np.array(self._shapes()), steps * self.shards, axis=0)
+        # Unshuffled, the largest shape comes first, so that a lack of memory shows at once.
+        sequence = ranges(starts_of(steps)[-2::-1], steps[::-1])[permutation(steps.sum(), chance.key("steps"))]
+        sequence = ranges(sequence * self.shards, np.full(len(sequence), self.shards))
+        return padded_layout(pieces, order, starts_of(np.concatenate(counts)), shapes, sequence)

@@ -1,0 +1,122 @@
+"""`Dynamic`: as many examples of similar size as the budget allows, each shard in a shape of its own."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+
+from infeed.arrays.random import permutation
+from infeed.arrays.runs import ranges, starts_of
+from infeed.arrays.types import Ints
+from infeed.planning.histogram import Histogram
+from infeed.planning.layout import Chance, Layout, longest, padded_layout
+from infeed.planning.pieces import Pieces
+from infeed.planning.policy import Budgeted, Fit, Policy
+
+
+@dataclass(frozen=True, repr=False)
+class Dynamic(Budgeted):
+    """As many examples as fit in `budget`, drawn from size classes. For eager PyTorch and inference.
+
+    Args:
+        budget: The most that `rows * cost(*lengths)` may be in a shard, padding included.
+        multiple_of: Lengths are rounded up to this; a tuple gives one for each dimension.
+        spread: How wide a size class is, as a share of its smallest size. Wider classes mix more and pad more.
+    """
+
+    budget: int
+    multiple_of: int | Sequence[int] = 1
+    spread: float = 0.05
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("budget")
+        self._check("multiple_of", per_dimension=True)
+        if not isinstance(self.spread, Real) or not self.spread >= 0:
+            raise ValueError(f"spread must be a number of at least 0, such as 0.05; got {self.spread!r}.")
+
+    def _fit(self, histogram: Histogram, shards: int, drop: bool) -> Fit:
+        lengths = self._padded(histogram.sizes)
+        classes, class_of = histogram.merged(np.column_stack([_class_tops(c, self.spread) for c in lengths.T]))
+        tops = np.zeros_like(classes.sizes)
+        np.maximum.at(tops, class_of, lengths)
+        sequence = _along_curve(classes.sizes)[::-1]
+        counts = self._cut(tops[sequence], classes.counts[sequence])
+        if not drop:
+            counts = _divide(counts, -len(counts) % shards)
+        return _DynamicFit(self, np.argsort(sequence)[class_of], len(sequence), counts.astype(np.int32), shards)
+
+    def _cut(self, tops: Ints, counts: Ints) -> Ints:
+        """Cut the line of classes into shards that are within budget whichever members they get."""
+        ends, rows = np.cumsum(counts), np.maximum(self._rows(tops), 1)
+        shards: list[tuple[int, int]] = []  # rows, and how many such shards
+        at = 0
+        while at < ends[-1]:
+            first = int(np.searchsorted(ends, at, side="right"))
+            if inside := int((ends[first] - at) // rows[first]):
+                shards.append((int(rows[first]), inside))
+            else:
+                reach = slice(first, int(np.searchsorted(ends, at + rows[first])) + 1)
+                allowed = self._rows(np.maximum.accumulate(tops[reach]))
+                shards.append((int(np.minimum(ends[reach] - at, allowed).max()), 1))
+            at += shards[-1][0] * shards[-1][1]
+        return np.repeat(*np.array(shards).T)
+
+
+def _class_tops(lengths: Ints, spread: float) -> Ints:
+    """For each length, the largest in its class."""
+    distinct, tops, first = np.unique(lengths).astype(np.float64), [], 0
+    while first < len(distinct):
+        first = int(np.searchsorted(distinct, distinct[first] * (1 + spread), side="right"))
+        tops.append(int(distinct[first - 1]))
+    return np.array(tops)[np.searchsorted(tops, lengths)]
+
+
+def _along_curve(points: Ints) -> Ints:
+    """Order points along a Hilbert curve, on which neighbours are close in every dimension (Skilling, 2004)."""
+    if points.shape[1] == 1:
+        return np.argsort(points[:, 0], kind="stable")
+    x = list(points.T.copy())
+    bits = [1 << power for power in range(int(points.max()).bit_length())][::-1]
+    for bit in bits[:-1]:
+        for axis in x:
+            is_set = (axis & bit) > 0
+            exchanged = np.where(is_set, 0, (x[0] ^ axis) & (bit - 1))
+            x[0] ^= np.where(is_set, bit - 1, exchanged)
+            axis ^= exchanged
+    # Read level by level, the bits are now the Gray code of the distance along the curve.
+    digits = np.logical_xor.accumulate([(axis & bit) > 0 for bit in bits for axis in x])
+    return np.lexsort(np.packbits(digits, axis=0)[::-1])
+
+
+def _divide(counts: Ints, extra: int) -> Ints:
+    """Make `extra` more shards by dividing those with the most rows."""
+    parts = np.ones(len(counts), np.int64)
+    heap = [(-float(counts[s]), s) for s in np.argsort(-counts, kind="stable")[:extra].tolist()]
+    for _ in range(extra):
+        shard = heap[0][1]
+        parts[shard] += 1
+        heapq.heapreplace(heap, (-counts[shard] / parts[shard], shard))
+    return np.asarray((np.repeat(counts, parts) + ranges(0, parts)) // np.repeat(parts, parts))
+
+
+@dataclass(frozen=True)
+class _DynamicFit:
+    policy: Dynamic
+    class_of: Ints  # of each kind
+    classes: int
+    counts: Ints  # of each shard, along the line of classes
+    shards: int
+
+    def held(self) -> Policy:
+        return self.policy
+
+    def deal(self, pieces: Pieces, chance: Chance) -> Layout:
+        order, _ = pieces.grouped(self.class_of, self.classes, chance.key("pieces"))
+        starts = starts_of(self.counts)
+        shapes = np.column_stack([np.maximum(self.counts, 1), self.policy._padded(longest(pieces, order, starts))])
+        # Shards left over are dropped at random, so every example runs the same risk.
+        sequence = permutation(len(self.counts), chance.always("shards"))[len(self.counts) % self.shards :]
+        return padded_layout(pieces, order, starts, shapes, sequence if chance.shuffle else np.sort(sequence))

@@ -1,0 +1,54 @@
+"""`Fixed`: a set number of random rows, padded to the longest."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from infeed.arrays.runs import even_split, starts_of
+from infeed.planning.histogram import Histogram
+from infeed.planning.layout import Chance, Layout, check_cells, longest, padded_layout
+from infeed.planning.pieces import Pieces
+from infeed.planning.policy import Fit, Padded, Policy
+
+
+@dataclass(frozen=True, repr=False)
+class Fixed(Padded):
+    """`rows` random examples a shard, padded to the longest in their step. The baseline.
+
+    With `shuffle=False` the examples keep the order of the source.
+    """
+
+    rows: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("rows")
+
+    def _fit(self, histogram: Histogram, shards: int, drop: bool) -> Fit:
+        rows = min(self.rows, self.max_rows or self.rows)
+        check_cells(rows, "A batch")
+        return _FixedFit(self, rows, shards, drop)
+
+
+@dataclass(frozen=True)
+class _FixedFit:
+    policy: Fixed
+    rows: int
+    shards: int
+    drop: bool
+
+    def held(self) -> Policy:
+        return self.policy
+
+    def deal(self, pieces: Pieces, chance: Chance) -> Layout:
+        order, _ = pieces.grouped(np.zeros_like(pieces.histogram.counts), 1, chance.key("pieces"))
+        if not chance.shuffle and len(pieces.further):
+            order = order[np.argsort(pieces.origins(order)[0], kind="stable")]
+        steps, rest = divmod(len(order), self.rows * self.shards)
+        counts = np.full(steps * self.shards, self.rows)
+        if rest and not self.drop:
+            counts = np.append(counts, even_split(rest, self.shards))
+        starts = starts_of(counts)
+        lengths = np.repeat(np.maximum(longest(pieces, order, starts[:: self.shards]), 1), self.shards, axis=0)
+        shapes = np.column_stack([np.full(len(counts), self.rows), lengths])
+        return padded_layout(pieces, order, starts, shapes, np.arange(len(counts)))

@@ -1,0 +1,119 @@
+"""One epoch's arrangement of pieces, as flat arrays."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from infeed.arrays.kernels import kernel
+from infeed.arrays.random import derive
+from infeed.arrays.runs import ranges, starts_of
+from infeed.arrays.types import Array, Ints
+from infeed.planning.pieces import Pieces
+
+MAX_CELLS = 2**31  # in one array of a batch
+
+
+def check_cells(cells: int, what: str) -> None:
+    if cells > MAX_CELLS:
+        raise ValueError(
+            f"{what} would have {cells:,} cells, more than the limit of {MAX_CELLS:,} for one array. "
+            "Use fewer rows, a smaller budget or a shorter length."
+        )
+
+
+@dataclass(frozen=True)
+class Chance:
+    """The randomness of one epoch."""
+
+    seed: int
+    epoch: int
+    shuffle: bool
+
+    def always(self, purpose: str) -> int:
+        """A key for a choice that must look random even when nothing is shuffled."""
+        return derive(purpose, self.seed, self.epoch) if self.shuffle else derive(purpose)
+
+    def key(self, purpose: str) -> int | None:
+        return self.always(purpose) if self.shuffle else None
+
+
+@dataclass(slots=True)
+class Placed:
+    """The `m` pieces of a series of shards, shard by shard and row by row."""
+
+    ids: Ints  # [m]
+    sizes: Ints  # [m, k]
+    offsets: Ints | None  # [m, 1], if any example is split
+    rows: Ints  # [m]: the row of each piece, counting on through all the shards
+    slots: Ints | None  # [m]: its place in that row, if packed
+    counts: Ints  # [shards]: the pieces in each
+    shapes: Ints  # [shards, 1 + k]
+    segments: int  # places in a row
+
+    def only(self, kept: Array) -> "Placed":
+        """With filler in place of the pieces that the mask `kept` does not mark."""
+        offsets, slots = (None if part is None else part[kept] for part in (self.offsets, self.slots))
+        counts = np.diff(starts_of(kept)[starts_of(self.counts)])
+        return Placed(
+            self.ids[kept], self.sizes[kept], offsets, self.rows[kept], slots, counts, self.shapes, self.segments
+        )
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Shard `s`, counted through all steps, holds the pieces `order[firsts[s] : ends[s]]`."""
+
+    pieces: Pieces
+    order: Ints
+    firsts: Ints
+    ends: Ints
+    shapes: Ints  # [shards, 1 + k]: rows and lengths
+    # Only if packed. Row `r`, counted through all shards, is `order[row_starts[r] : row_starts[r + 1]]`.
+    row_starts: Ints | None = None
+    segments: int = 1
+    spare_rows: int = 0  # at most this many rows could be saved by a better packing
+
+    def used_shapes(self) -> Ints:
+        """Every shape that occurs, perhaps more than once."""
+        return self.shapes if self.row_starts is None else self.shapes[:1]
+
+    def held_by(self, shards: Ints | slice) -> Ints:
+        """The pieces of these shards."""
+        firsts = self.firsts[shards]
+        return self.order.take(ranges(firsts, self.ends[shards] - firsts))
+
+    def take(self, shards: Ints) -> Placed:
+        pieces, shapes = self.held_by(shards), self.shapes[shards].astype(np.int64)
+        counts = self.ends[shards] - self.firsts[shards]
+        if self.row_starts is None:
+            rows, slots = ranges(starts_of(shapes[:, 0])[:-1], counts), None
+        else:
+            lines = ranges(shards * shapes[:, 0], shapes[:, 0])
+            lengths = self.row_starts[lines + 1] - self.row_starts[lines]
+            rows, slots = np.repeat(np.arange(len(lines)), lengths), ranges(0, lengths)
+        ids, offsets = self.pieces.origins(pieces)
+        return Placed(ids, self.pieces.sizes(pieces), offsets, rows, slots, counts, shapes, self.segments)
+
+
+@kernel
+def _longest(order: Ints, starts: Ints, kinds: Ints, sizes: Ints, out: Ints) -> None:
+    for run in range(len(out)):
+        for d in range(sizes.shape[1]):
+            longest = 0
+            for at in range(starts[run], starts[run + 1]):
+                longest = max(longest, sizes[kinds[order[at]], d])
+            out[run, d] = longest
+
+
+def longest(pieces: Pieces, order: Ints, starts: Ints) -> Ints:
+    """The largest size along each dimension, in each run of `order`."""
+    sizes = np.ascontiguousarray(pieces.histogram.sizes)
+    out = np.empty((len(starts) - 1, sizes.shape[1]), np.int64)
+    _longest(order, np.ascontiguousarray(starts, np.int64), pieces.kinds, sizes, out)
+    return out
+
+
+def padded_layout(pieces: Pieces, order: Ints, starts: Ints, shapes: Ints, sequence: Ints) -> Layout:
+    """The layout whose shards are these runs of `order`, with these shapes, taken in the given `sequence`."""
+    starts = starts.astype(np.int32)
+    return Layout(pieces, order, starts[:-1][sequence], starts[1:][sequence], shapes.astype(np.int32)[sequence])

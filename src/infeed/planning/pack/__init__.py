@@ -1,0 +1,1 @@
+"""`Pack`: one shape, with several examples in a row."""

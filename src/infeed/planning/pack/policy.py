@@ -1,0 +1,133 @@
+"""The `Pack` policy, and dealing examples into its patterns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from infeed.arrays.kernels import kernel
+from infeed.arrays.random import shuffle
+from infeed.arrays.runs import even_split, starts_of
+from infeed.arrays.types import Ints
+from infeed.planning.histogram import Histogram
+from infeed.planning.layout import Chance, Layout, check_cells
+from infeed.planning.pack.patterns import Patterns
+from infeed.planning.pack.regroup import Regrouping
+from infeed.planning.pack.solve import solve
+from infeed.planning.pieces import Pieces
+from infeed.planning.policy import Cost, Fit, Policy
+
+_STICKY = 0.04  # the share of recurring row-mates above which rows are mixed
+_MIX_WORK = 1 << 19  # pieces * rounds
+
+
+@dataclass(frozen=True, repr=False)
+class Pack(Policy):
+    """One shape, with as many examples in a row as fit. For language models and graphs.
+
+    Args:
+        length: Of a row; a tuple gives one for each dimension.
+        rows: In a shard.
+        max_segments: The most examples in a row, and the width of per-example arrays. By default, what is needed.
+        cost: The cost of an example from its sizes. If given, the shards of each step are evened out by it.
+    """
+
+    length: int | Sequence[int]
+    rows: int = 1
+    max_segments: int | None = None
+    cost: Cost | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("length", per_dimension=True)
+        self._check("rows")
+        self._check("max_segments", optional=True)
+        lengths = self.length if isinstance(self.length, Sequence) else (self.length,)
+        check_cells(self.rows * max(self.max_segments or 1, *lengths, 1), "A batch")
+
+    def _lengths(self, dims: int) -> Ints:
+        if dims > 1 and isinstance(self.length, int):
+            raise ValueError(f"The sizes have {dims} dimensions, so length must be a tuple with a length for each.")
+        return self._each("length", dims)
+
+    def _clip(self, sizes: Ints) -> Ints:
+        return np.minimum(sizes, self._lengths(sizes.shape[1]))
+
+    def _limits(self) -> str:
+        return f"length={self.length}"
+
+    def _fit(self, histogram: Histogram, shards: int, drop: bool) -> Fit:
+        patterns, bound = solve(histogram, self._lengths(histogram.sizes.shape[1]), self.max_segments)
+        segments = self.max_segments or int(patterns.lengths.max())
+        return _PackFit(self, patterns, bound, segments, _mixing_rounds(patterns, histogram), shards, drop)
+
+
+def _mixing_rounds(patterns: Patterns, histogram: Histogram) -> int:
+    """Dealing shuffles only among equal sizes, which frees row-mates only where sizes are common."""
+    mates = np.repeat(patterns.lengths - 1, patterns.lengths)
+    pairs = mates * np.repeat(patterns.repeats, patterns.lengths)
+    # Roughly: a mate comes back unless there are more of its size than there are places beside this piece.
+    recurring = (pairs * np.minimum(1, mates / histogram.counts[patterns.kinds])).sum()
+    return min(12, max(3, _MIX_WORK // histogram.total)) if recurring > _STICKY * pairs.sum() else 0
+
+
+@kernel
+def _fill_rows(rows: Ints, kinds: Ints, starts: Ints, pool: Ints, cursors: Ints, order: Ints, row_starts: Ints) -> None:
+    """Give each row, by the number of its pattern, the next pieces of its kinds. The last pattern is empty."""
+    at = 0
+    for row in range(len(rows)):
+        for slot in range(starts[rows[row]], starts[rows[row] + 1]):
+            order[at] = pool[cursors[kinds[slot]]]
+            cursors[kinds[slot]] += 1
+            at += 1
+        row_starts[row + 1] = at
+
+
+@dataclass(frozen=True)
+class _PackFit:
+    policy: Pack
+    patterns: Patterns
+    bound: int
+    segments: int
+    mixing_rounds: int
+    shards: int
+    drop: bool
+
+    def held(self) -> Policy:
+        return replace(self.policy, max_segments=self.segments)
+
+    def _row_patterns(self, chance: Chance) -> Ints:
+        """The pattern of every row of whole steps."""
+        filler, per_step = len(self.patterns.repeats), self.shards * self.policy.rows
+        rows = np.repeat(np.arange(filler, dtype=np.int32), self.patterns.repeats)
+        rest = len(rows) % per_step
+        if self.drop:  # Rows left over are dropped at random, so every example runs the same risk.
+            rows = shuffle(rows, chance.always("rows"))[rest:]
+            return rows if chance.shuffle else np.sort(rows)
+        shuffle(rows, chance.key("rows"))
+        if not rest:
+            return rows
+        last = np.full((self.shards, self.policy.rows), filler, np.int32)
+        last[np.arange(self.policy.rows) < even_split(rest, self.shards)[:, None]] = rows[-rest:]
+        return np.append(rows[:-rest], last)
+
+    def deal(self, pieces: Pieces, chance: Chance) -> Layout:
+        histogram, policy, rows = pieces.histogram, self.policy, self._row_patterns(chance)
+        pool, cursors = pieces.grouped(np.arange(len(histogram.counts)), len(histogram.counts), chance.key("pieces"))
+        order, starts = np.empty_like(pool), np.zeros(len(rows) + 1, np.int32)
+        slots = starts_of(np.append(self.patterns.lengths, 0))
+        _fill_rows(rows, self.patterns.kinds.astype(np.int32), slots, pool, cursors, order, starts)
+        order, limits = order[: starts[-1]], policy._lengths(histogram.sizes.shape[1])
+        mix, balance = self.mixing_rounds and chance.shuffle, policy.cost and self.shards > 1
+        if len(order) and (mix or balance):
+            regrouping = Regrouping(starts, pieces.sizes(order), limits, self.segments)
+            if mix:
+                regrouping.mix(self.mixing_rounds, chance.always("company"))
+            if balance:
+                costs = policy._costs(histogram.sizes)[pieces.kinds[order]]
+                regrouping.balance(costs, self.shards, policy.rows, chance.always("balance"))
+            places, starts = regrouping.finish()
+            order = order[places]
+        shapes = np.broadcast_to(np.append(policy.rows, limits), (len(rows) // policy.rows, 1 + len(limits)))
+        firsts, ends = starts[: -1 : policy.rows], starts[policy.rows :: policy.rows]
+        return Layout(pieces, order, firsts, ends, shapes, starts, self.segments, self.patterns.rows - self.bound)

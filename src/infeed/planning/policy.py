@@ -1,0 +1,172 @@
+"""What the four policies share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, dataclass, fields
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args
+
+import numpy as np
+
+from infeed.arrays.types import Array, Ints, whole
+from infeed.planning.histogram import Histogram
+from infeed.planning.sizes import MAX_SIZE
+
+if TYPE_CHECKING:
+    from infeed.planning.layout import Chance, Layout
+    from infeed.planning.pieces import Pieces
+
+Oversize: TypeAlias = Literal["error", "drop", "truncate", "split"]
+Cost: TypeAlias = Callable[..., Any]  # one array of lengths for each dimension -> an array of costs
+PerDimension: TypeAlias = int | Sequence[int | None] | None
+
+UNFIT = -1  # from `Policy._clip`, for an example that no cut would make fit
+
+
+class Fit(Protocol):
+    """The half of a plan that is the same in every epoch."""
+
+    def deal(self, pieces: "Pieces", chance: "Chance") -> "Layout":
+        """Put the pieces in their places."""
+
+    def held(self) -> "Policy":
+        """A policy that gives other pieces the shapes of this fit, where the policy promises shapes."""
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Policy(ABC):
+    """How examples are grouped into shards."""
+
+    oversize: Oversize = "error"
+
+    def __post_init__(self) -> None:
+        if self.oversize not in get_args(Oversize):
+            raise ValueError(f"oversize must be one of {get_args(Oversize)}, got {self.oversize!r}.")
+        if not (getattr(self, "cost", None) is None or callable(getattr(self, "cost", None))):
+            raise TypeError("cost must be a function of the lengths, such as lambda h, w: h * w.")
+
+    def __repr__(self) -> str:
+        """The call that makes this policy, without its defaults."""
+        parts = [repr(getattr(self, field.name)) for field in fields(self) if field.default is MISSING]
+        for field in sorted(fields(self), key=lambda field: (field.kw_only is True, field.name == "oversize")):
+            if field.default is not MISSING and getattr(self, field.name) != field.default:
+                parts.append(f"{field.name}={getattr(self, field.name)!r}")
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+    def _check(self, name: str, *, optional: bool = False, per_dimension: bool = False) -> None:
+        """Insist that a field is a positive whole number, and store it as plain ints."""
+        value = getattr(self, name)
+
+        def checked(number: Any) -> int | None:
+            return None if optional and number is None else whole(name, number)
+
+        several = per_dimension and isinstance(value, list | tuple | np.ndarray)
+        object.__setattr__(self, name, tuple(map(checked, value)) if several else checked(value))
+
+    def _each(self, name: str, dims: int) -> Ints:
+        """A field's value for each dimension. None is no limit."""
+        value = getattr(self, name)
+        values = value if isinstance(value, tuple) else (value,) * dims
+        if len(values) != dims:
+            raise ValueError(f"{name}={value} has {len(values)} entries, but the sizes have {dims} dimension(s).")
+        return np.array([min(entry or MAX_SIZE, MAX_SIZE) for entry in values], np.int64)
+
+    def _costs(self, lengths: Ints) -> Array:
+        """The cost of each line of `lengths`, `[m, k]`."""
+        cost = getattr(self, "cost", None)
+        if cost is None:
+            return np.asarray(lengths.sum(axis=1), np.float64)
+        try:
+            costs = np.broadcast_to(np.asarray(cost(*lengths.astype(np.int64).T), np.float64), len(lengths))
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"cost must take {lengths.shape[1]} array(s) of lengths and return an array of costs: {error}"
+            ) from error
+        if not (sound := np.isfinite(costs) & (costs >= 0)).all():
+            bad = sound.argmin()
+            raise ValueError(f"cost{tuple(lengths[bad].tolist())} is {costs[bad]}. Make it finite and at least 0.")
+        return costs
+
+    def _cells(self, sizes: Ints) -> Array:
+        """What fill counts for each line of `sizes`."""
+        return np.asarray(sizes.sum(axis=1))
+
+    @abstractmethod
+    def _clip(self, sizes: Ints) -> Ints:
+        """The part of each size that fits: the same, less, or UNFIT."""
+
+    @abstractmethod
+    def _limits(self) -> str:
+        """The arguments that decide what fits, for a message."""
+
+    @abstractmethod
+    def _fit(self, histogram: Histogram, shards: int, drop: bool) -> Fit: ...
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Padded(Policy):
+    """A policy with one example a row."""
+
+    max_length: PerDimension = None
+    max_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("max_length", optional=True, per_dimension=True)
+        self._check("max_rows", optional=True)
+
+    def _clip(self, sizes: Ints) -> Ints:
+        return np.minimum(sizes, self._each("max_length", sizes.shape[1]))
+
+    def _limits(self) -> str:
+        return f"max_length={self.max_length}"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Budgeted(Padded):
+    """A policy that keeps `rows * cost(*lengths) <= budget` after padding."""
+
+    cost: Cost | None = None
+
+    if TYPE_CHECKING:  # Subclasses declare these, each in the order of its own arguments.
+
+        @property
+        def budget(self) -> int | None: ...
+
+        @property
+        def multiple_of(self) -> int | Sequence[int]: ...
+
+    def _cells(self, sizes: Ints) -> Array:
+        """With several dimensions, `cost` is what says whether they add up, or multiply as an image's do."""
+        return self._costs(sizes) if self.cost and sizes.shape[1] > 1 else super()._cells(sizes)
+
+    def _padded(self, sizes: Ints) -> Ints:
+        """The least lengths that hold `sizes`: positive multiples, or `max_length` where that is less."""
+        multiple = self._each("multiple_of", sizes.shape[1])
+        lengths: Ints = -(-np.maximum(sizes, 1) // multiple) * multiple
+        return np.minimum(lengths, self._each("max_length", sizes.shape[1]))
+
+    def _rows(self, lengths: Ints) -> Ints:
+        """How many rows of each of `lengths` the budget allows, which may be 0."""
+        costs, budget = self._costs(lengths), float(self.budget or np.inf)
+        most = min(self.max_rows or MAX_SIZE, MAX_SIZE)
+        with np.errstate(divide="ignore"):
+            rows = np.minimum(np.floor(budget / costs), most)
+        return np.asarray(rows - (rows * costs > budget), np.int64)
+
+    def _clip(self, sizes: Ints) -> Ints:
+        clipped = super()._clip(sizes)
+        over = self._rows(self._padded(clipped)) < 1
+        if over.any() and sizes.shape[1] == 1 and self.max_length is None:
+            fits, too_long = 0, int(clipped[over].min())
+            while too_long - fits > 1:
+                middle = (fits + too_long) // 2
+                allowed = self._rows(self._padded(np.array([[middle]])))[0]
+                fits, too_long = (middle, too_long) if allowed else (fits, middle)
+            clipped[over] = fits or UNFIT
+        else:
+            clipped[over] = UNFIT
+        return clipped
+
+    def _limits(self) -> str:
+        rounding = f" after rounding up to multiple_of={self.multiple_of}" if self.multiple_of != 1 else ""
+        return (f"{super()._limits()} and " if self.max_length else "") + f"budget={self.budget}{rounding}"
