@@ -7,16 +7,48 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from infeed.collate.arrays import Arrays
+    from infeed.feed.loader import Loader
+    from infeed.feed.shards import Shards
+    from infeed.planning.buckets.policy import Buckets
+    from infeed.planning.dynamic import Dynamic
+    from infeed.planning.fixed import Fixed
+    from infeed.planning.pack.policy import Pack
+    from infeed.planning.plan import Plan, plan
     from infeed.sources.load import load
+    from infeed.sources.prepare import prepare
     from infeed.sources.source import Source
 
 __version__ = "0.1.0"
 
-__all__ = ["Source", "load"]
+__all__ = [
+    "Arrays",
+    "Buckets",
+    "Dynamic",
+    "Fixed",
+    "Loader",
+    "Pack",
+    "Plan",
+    "Shards",
+    "Source",
+    "load",
+    "plan",
+    "prepare",
+]
 
 _HOMES = {
+    "Arrays": "collate.arrays",
+    "Buckets": "planning.buckets.policy",
+    "Dynamic": "planning.dynamic",
+    "Fixed": "planning.fixed",
+    "Loader": "feed.loader",
+    "Pack": "planning.pack.policy",
+    "Plan": "planning.plan",
+    "Shards": "feed.shards",
     "Source": "sources.source",
     "load": "sources.load",
+    "plan": "planning.plan",
+    "prepare": "sources.prepare",
 }
 
 if not TYPE_CHECKING:  # A type checker that saw __getattr__ would accept any misspelt name.

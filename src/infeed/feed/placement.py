@@ -19,6 +19,15 @@ class Spec:
     dtype: Any
 
 
+@dataclass(frozen=True)
+class RowBlocks:
+    """A sharding cuts rows into `count` blocks, each of them a shard, and this process's devices hold `own`."""
+
+    count: int
+    own: tuple[int, ...]
+    spans_processes: bool
+
+
 def is_numeric(value: object) -> bool:
     """Whether `value` goes to a device. Text, objects and Python scalars stay as they are."""
     return isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OUSMm"
@@ -41,8 +50,8 @@ class Placement:
         """Describe what `array` would become."""
         return Spec(np.shape(array), np.asarray(array).dtype)
 
-    def owned_shards(self) -> tuple[list[int], int] | None:
-        """If the target decides it: which shards of a global item this process holds, and of how many."""
+    def row_blocks(self) -> RowBlocks | None:
+        """How the target divides the rows of an array, if it does."""
         return None
 
 

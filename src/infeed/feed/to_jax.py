@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from infeed.arrays.types import Array
-from infeed.feed.placement import Placement, is_numeric
+from infeed.feed.placement import Placement, RowBlocks, is_numeric
 
 
 def _narrowed(name: str, array: Any) -> Array:
@@ -54,11 +54,11 @@ class JaxGlobal(JaxLocal):
         shape = (sharding.num_devices,) * max(1, len(getattr(sharding, "spec", ())))
         rows = sharding.shard_shape(shape)[0]
         indices = sharding.addressable_devices_indices_map(shape).values()
-        self._owned = sorted({(index[0].start or 0) // rows for index in indices})
-        self._count: int = shape[0] // rows
+        own = tuple(sorted({(index[0].start or 0) // rows for index in indices}))
+        self._blocks = RowBlocks(shape[0] // rows, own, not sharding.is_fully_addressable)
 
-    def owned_shards(self) -> tuple[list[int], int]:
-        return self._owned, self._count
+    def row_blocks(self) -> RowBlocks:
+        return self._blocks
 
     def _put(self, arrays: list[Array]) -> Any:
         return [self._assemble(array) for array in arrays]
@@ -69,13 +69,13 @@ class JaxGlobal(JaxLocal):
             sharding = sharding.update(spec=PartitionSpec(*sharding.spec[: local.ndim]))
         if local.ndim == 0:
             return jax.make_array_from_callback((), sharding, lambda _: local)
-        rows = len(local) // len(self._owned)
+        rows = len(local) // len(self._blocks.own)
 
         def part(index: tuple[slice, ...]) -> Array:
-            first = self._owned.index((index[0].start or 0) // rows) * rows
+            first = self._blocks.own.index((index[0].start or 0) // rows) * rows
             return local[(slice(first, first + rows), *index[1:])]
 
-        return jax.make_array_from_callback((rows * self._count, *local.shape[1:]), sharding, part)
+        return jax.make_array_from_callback((rows * self._blocks.count, *local.shape[1:]), sharding, part)
 
 
 def jax_placement(to: Any, stacked: int) -> Placement:

@@ -1,0 +1,72 @@
+"""The default collate: every field, with masks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from infeed.arrays.padding import fill_value
+from infeed.arrays.types import Array
+from infeed.collate.base import Collate, Item, as_items
+from infeed.collate.block import Axes, Block, Side
+from infeed.sources.dimensions import TOKENS
+
+
+@dataclass(frozen=True)
+class Arrays(Collate):
+    """Each field in its own dtype, `example_mask`, and for each dimension its mask or its segments.
+
+    Unpacked, a dimension gives `<dim>_mask` (bool; `attention_mask` for `input_ids`). Packed, it gives
+    `<dim>_segment_ids` (from 1; 0 on padding) and `<dim>_positions`, both int32.
+
+    Args:
+        pad: The value of padding along dimensions, or a dict of values by field, with 0 for the rest.
+        side: Where in a row the padding goes.
+    """
+
+    pad: float | Mapping[str, float] = 0
+    side: Side = "right"
+
+    def __post_init__(self) -> None:
+        if self.side not in ("left", "right"):
+            raise ValueError(f'side must be "left" or "right", got {self.side!r}.')
+
+    def _fill(self, name: str, block: Block) -> Any:
+        field = block.table.fields[name]
+        if isinstance(self.pad, Mapping):
+            value = self.pad.get(name, 0)
+        else:
+            value = self.pad if field.ragged and name != "attention_mask" and field.dtype != bool else 0
+        try:
+            return None if field.dtype.hasobject else fill_value(value, field.dtype)[0]
+        except ValueError:
+            raise ValueError(
+                f"The padding value {value!r} cannot be stored in {name!r}, which is {field.dtype}. Give each field "
+                "its own, as in Arrays(pad={'labels': -100})."
+            ) from None
+
+    def _collate(self, block: Block) -> list[Item]:
+        fields = block.table.fields
+        if isinstance(self.pad, Mapping) and (unknown := self.pad.keys() - fields.keys()):
+            raise ValueError(f"pad names {sorted(unknown)}, but the fields are {list(fields)}.")
+        flat: dict[str, tuple[Array, Axes]] = {
+            name: (block.field(name, self._fill(name, block), self.side), field.ragged)
+            for name, field in fields.items()
+        }
+
+        def add(name: str, array: Array, axes: Axes) -> None:
+            if name == "attention_mask" and name in flat and flat[name][1] == axes and flat[name][0].ndim == 1:
+                array &= flat[name][0] != 0  # what the data itself masks stays masked
+            elif name in flat:
+                raise ValueError(f"The field {name!r} has the name of an array that Arrays adds. Rename it: columns=.")
+            flat[name] = array, axes
+
+        add("example_mask", block.each(np.ones(len(block.rows), bool), False), ())
+        for dim in block.table.dims:
+            if block.packed:
+                add(f"{dim}_segment_ids", block.segment_ids(dim, self.side), (dim,))
+                add(f"{dim}_positions", block.positions(dim, self.side), (dim,))
+            else:
+                add("attention_mask" if dim == TOKENS else f"{dim}_mask", block.mask(dim, self.side), (dim,))
+        return as_items({name: block.split(array, axes, self.side) for name, (array, axes) in flat.items()})

@@ -1,0 +1,164 @@
+"""Making this process's items from a plan and a source."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from infeed.arrays.types import Array, Ints
+from infeed.collate.base import Collate, Item
+from infeed.collate.block import Block, Steps
+from infeed.feed.placement import Placement
+from infeed.feed.reading import Reading, Request, Transform, Unreadable
+from infeed.feed.shards import Share
+from infeed.feed.workers import Results, Workers
+from infeed.planning.layout import Placed
+from infeed.planning.plan import Plan
+from infeed.sources.from_python import Record, is_untyped, table_from_records
+from infeed.sources.source import Source, Stored
+from infeed.sources.table import Table
+
+_CHUNK_BYTES = 2 << 20  # of items made at once from stored data
+_CHUNK_ITEMS = 64
+_PROBES = 256  # examples looked at for the types of the fields, if those at hand do not show them
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Items `first` up to `end` of one plan: an epoch, or a window of a stream."""
+
+    source: Source
+    plan: Plan
+    epoch: int
+    first: int
+    end: int
+    ids: Ints | None = None  # what the user calls each example of the source, if not its index
+
+    def named(self, examples: Ints) -> Ints:
+        return examples if self.ids is None else self.ids[examples]
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Consecutive items, on their way to the device."""
+
+    stretch: Stretch
+    first: int
+    sent: list[Any]
+    ids: list[Array] | None
+    unreadable: list[Unreadable]  # only a chunk of one item has any
+
+
+@dataclass
+class ItemMaker:
+    share: Share
+    stack: bool
+    collate: Collate
+    placement: Placement
+    transform: Transform | None
+    seed: int
+    as_filler: bool
+    _sample: Table | None = field(default=None, init=False)  # fixes the fields of the examples read one by one
+
+    def workers(self, source: Source | None, count: int, processes: bool) -> Workers:
+        """`source` is None for a stream, whose examples are read already."""
+        read = source._read if source and not isinstance(source, Stored) else None
+        return Workers(
+            Reading(read, self.transform, self.seed, self.as_filler), count if read or self.transform else 0, processes
+        )
+
+    def _gathered(self, source: Source) -> bool:
+        return isinstance(source, Stored) and self.transform is None
+
+    def chunks(self, stretch: Stretch, workers: Workers, with_ids: bool) -> Iterator[Chunk]:
+        def chunk(first: int, block: Block, items: list[Item], unreadable: list[Unreadable]) -> Chunk:
+            ids = block.split(block.each(stretch.named(block.placed.ids), -1), ()) if with_ids else None
+            ids = [self._stacked(array) for array in ids] if ids and self.stack else ids
+            return Chunk(stretch, first, list(map(self.placement.send, items)), ids, unreadable)
+
+        if self._gathered(stretch.source):
+            assert isinstance(stretch.source, Stored)
+            first, count = stretch.first, 1
+            while first < stretch.end:
+                placed = self._take(stretch, first, min(stretch.end, first + count))
+                block = self._block(stretch, first, placed, stretch.source._table_for(placed.ids), placed.ids)
+                items = self._items(block)
+                size = max(sum(getattr(array, "nbytes", 0) for array in items[i].values()) for i in (0, -1))
+                yield chunk(first, block, items, [])
+                first, count = first + count, max(1, min(4 * count, _CHUNK_ITEMS, _CHUNK_BYTES // max(1, size)))
+            return
+        taken = ((item, self._take(stretch, item, item + 1)) for item in range(stretch.first, stretch.end))
+        for (item, placed), results in workers.in_order((job, self._requests(stretch, job[1].ids)) for job in taken):
+            unreadable = [result for result in results if isinstance(result, Unreadable)]
+            if unreadable:
+                placed = placed.only(np.array([not isinstance(result, Unreadable) for result in results]))
+            table = self._table(stretch, placed.ids, _records(results), workers)
+            block = self._block(stretch, item, placed, table, np.arange(len(table)))
+            yield chunk(item, block, self._items(block), unreadable)
+
+    def blank(self, stretch: Stretch, shape: tuple[int, ...], workers: Workers) -> Item:
+        """An item of this shard shape that is all filler."""
+        placed = self._take(stretch, 0, 1)
+        placed = placed.only(np.zeros(len(placed.ids), bool))
+        placed = replace(placed, shapes=np.tile(shape, (len(placed.counts), 1)))
+        if self._gathered(stretch.source):
+            assert isinstance(stretch.source, Stored)
+            table = stretch.source._table_for(placed.ids)
+        else:
+            table = self._table(stretch, placed.ids, [], workers)
+        return self._items(self._block(stretch, 0, placed, table, placed.ids))[0]
+
+    def _take(self, stretch: Stretch, first: int, end: int) -> Placed:
+        return stretch.plan._layout.take(self.share.shards(first, end))
+
+    def _requests(self, stretch: Stretch, examples: Ints) -> list[Request]:
+        stored, names = isinstance(stretch.source, Stored), stretch.named(examples).tolist()
+        return [
+            Request(stretch.epoch, name, stretch.source._read(example) if stored else None)
+            for name, example in zip(names, examples.tolist(), strict=True)
+        ]
+
+    def _table(self, stretch: Stretch, examples: Ints, records: list[Record], workers: Workers) -> Table:
+        names, dimensions = stretch.named(examples).tolist(), stretch.source._dimensions
+        if self._sample is None:
+            sample, sample_names = list(records), list(names)
+            for example in range(min(len(stretch.source), _PROBES)):
+                if sample and not any(all(is_untyped(record.get(key)) for record in sample) for key in sample[0]):
+                    break
+                request = self._requests(stretch, np.array([example]))
+                for record in _records(workers.do(request)):
+                    sample.append(record)
+                    sample_names.append(request[0].id)
+            if not sample:
+                raise ValueError('No example could be read, so the fields are unknown. on_error="raise" shows why.')
+            self._sample = table_from_records(sample, dimensions, place=lambda i: f"Example {sample_names[i]}")
+        dimensions = replace(dimensions, names=self._sample.dims)
+        return table_from_records(records, dimensions, place=lambda i: f"Example {names[i]}", like=self._sample.fields)
+
+    def _block(self, stretch: Stretch, first: int, placed: Placed, table: Table, index: Ints) -> Block:
+        share, plan = self.share, stretch.plan
+        steps = np.arange(first, first + len(placed.counts) // len(share.own)) // share.accumulation
+        shards = np.s_[steps[0] * share.count : (steps[-1] + 1) * share.count]
+        whole_steps = Steps(steps - steps[0], share.count, lambda: plan._layout.take(np.r_[shards]))
+        truncates = plan._planner.policy.oversize == "truncate"
+        return Block(placed, len(share.own), stretch.source, table, index, whole_steps, truncates)
+
+    def _items(self, block: Block) -> list[Item]:
+        items = self.collate._collate(block)
+        return [{key: self._stacked(value) for key, value in item.items()} for item in items] if self.stack else items
+
+    def _stacked(self, value: Any) -> Any:
+        devices = len(self.share.own)
+        if not isinstance(value, np.ndarray | np.generic):
+            return value
+        value = np.asarray(value)
+        return (
+            value.reshape(devices, value.shape[0] // devices, *value.shape[1:])
+            if value.ndim
+            else np.full(devices, value)
+        )
+
+
+def _records(results: Results) -> list[Record]:
+    return [result for result in results if not isinstance(result, Unreadable)]

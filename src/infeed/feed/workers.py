@@ -1,0 +1,86 @@
+"""Doing a Reading's work in parallel, with results in the order asked for."""
+
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TypeAlias, TypeVar
+
+from infeed.feed.background import PATIENCE, start_thread
+from infeed.feed.buffer import Buffer, Closed
+from infeed.feed.reading import Reading, Request, Unreadable
+from infeed.feed.worker_process import WorkerProcess, pickled
+from infeed.sources.from_python import Record
+
+T = TypeVar("T")
+Results: TypeAlias = list[Record | Unreadable]
+
+
+class Workers:
+    """`count` threads, each of which does the work itself or hands it to its own process. With none, the caller does.
+
+    The threads are daemons, unlike those of a ThreadPoolExecutor, so a read that hangs cannot block Ctrl-C.
+    """
+
+    def __init__(self, reading: Reading, count: int, processes: bool) -> None:
+        self._reading, self._count = reading, count
+        self._tasks: Buffer[tuple[list[Request], Future[Results]]] = Buffer(sys.maxsize)  # `in_order` bounds it
+        work = pickled(reading) if processes and count else None
+        self._processes = [WorkerProcess(work) for _ in range(count)] if work else []
+        self._threads = [start_thread(self._serve, self._processes[i] if work else self.do) for i in range(count)]
+
+    def do(self, requests: list[Request]) -> Results:
+        """The work, on this thread."""
+        results = []
+        for request in requests:
+            if self._tasks.closed:
+                raise Closed("The loader was closed.")
+            results.append(self._reading(request))
+        return results
+
+    def _serve(self, do: Callable[[list[Request]], Results]) -> None:
+        with suppress(Closed):
+            while True:
+                requests, future = self._tasks.get()
+                try:
+                    future.set_result(do(requests))
+                except BaseException as error:
+                    future.set_exception(error)
+        if isinstance(do, WorkerProcess):
+            do.close()
+
+    def _submit(self, requests: list[Request]) -> list[Future[Results]]:
+        size, futures = max(1, len(requests) // (2 * self._count)), []
+        for first in range(0, len(requests), size):
+            futures.append(Future[Results]())
+            self._tasks.put((requests[first : first + size], futures[-1]))
+        return futures
+
+    def in_order(self, jobs: Iterable[tuple[T, list[Request]]]) -> Iterator[tuple[T, Results]]:
+        """The results of each job's requests. Later jobs are started as far as it takes to keep all workers busy."""
+        if not self._count:
+            yield from ((job, self.do(requests)) for job, requests in jobs)
+            return
+        jobs = iter(jobs)
+        started: deque[tuple[T, list[Future[Results]]]] = deque()
+        while True:
+            while sum(len(futures) or 1 for _, futures in list(started)[1:]) < 2 * self._count:
+                if (following := next(jobs, None)) is None:
+                    break
+                started.append((following[0], self._submit(following[1])))
+            if not started:
+                return
+            job, futures = started.popleft()
+            yield job, [result for future in futures for result in future.result()]
+
+    def close(self) -> None:
+        self._tasks.close()
+        for process in self._processes:
+            process.kill()
+        deadline = time.monotonic() + PATIENCE
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0, deadline - time.monotonic()))
