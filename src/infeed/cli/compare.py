@@ -91,8 +91,8 @@ class Settings:
         return np.asarray(np.minimum(longest, limit) if limit else longest)
 
     def _budget(self, sizes: Ints) -> int:
-        if self.pack:
-            return self.budget or (self.rows or 1) * sum(self.pack)
+        if self.pack:  # What Pack is compared with in a plot.
+            return self.budget or max(_BUDGET, (self.rows or 1) * sum(self.pack))
         padded = -(-self._longest(sizes) // _MULTIPLE) * _MULTIPLE
         needed = int(padded.sum()) if self.oversize == "error" or self.max_length else 0
         return self.budget or max(_BUDGET, _power_of_two(needed))
@@ -117,7 +117,7 @@ class Settings:
     def _packed(self, sizes: Ints) -> Pack:
         budget, longest = self._budget(sizes), self._longest(sizes)
         if self.pack:
-            lengths = list(self.pack)
+            lengths, budget = list(self.pack), self.budget or 0
         elif self.max_length:
             lengths = np.broadcast_to(self.max_length, len(longest)).tolist()
         elif len(longest) == 1:

@@ -126,11 +126,13 @@ def _saved_sizes(path: Path) -> Ints:
 def _histogram(file: File) -> Ints | None:
     """The sizes in a sheet with a column of lengths, and perhaps one of counts. None for any other sheet."""
     sheet = Sheet(file, KNOWN_NAMES | {*_LENGTHS, *_COUNTS})
-    length, count = (next((name for name in names if name in sheet.types), "") for names in (_LENGTHS, _COUNTS))
-    if not length or not KNOWN_NAMES.isdisjoint(sheet.types):
+    first = next(sheet.blocks({}, (), ""), None)
+    found = list(first.columns) if first else []
+    length, count = (next((name for name in names if name in found), "") for names in (_LENGTHS, _COUNTS))
+    if not length or not KNOWN_NAMES.isdisjoint(found):
         return None
-    if not count and len(sheet.types) > 1:
-        raise ValueError(f"{file} has the columns {list(sheet.types)}. A histogram has length and count: rename them.")
+    if not count and len(found) > 1:
+        raise ValueError(f"{file} has the columns {found}. A histogram has length and count: rename them.")
     columns: dict[str, list[int]] = {name: [] for name in (length, count) if name}
     for block in sheet.blocks({}, columns, ""):
         for name, numbers in columns.items():

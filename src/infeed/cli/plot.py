@@ -25,6 +25,7 @@ _SHAPE_COUNTS = (1, 2, 4, 8, 16, 32)
 _MOST_DIMS = 3
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 _POLICIES = {"Fixed": "#666666", "Dynamic": "#009E73", "Buckets": "#D55E00", "Pack": "#CC79A7"}
+_MARKERS = {"Fixed": "s", "Dynamic": "^", "Buckets": "o", "Pack": "D"}
 _CELLS = {"real": "#0072B2", "padding": "#E69F00", "filler": "#BBBBBB", "lost": "#000000"}
 _STYLE = {
     "text.parse_math": False,  # Names of files and fields are text, whatever dollar signs they hold.
@@ -85,7 +86,7 @@ def _draw_sizes(axes: Any, sizes: Ints, index: int, dim: str, outcomes: list[Out
         _plain_log_axis(axes)
     else:
         width = 1 + (most - least) // 64
-        edges = np.arange(least, most + width + 1, width) - 0.5
+        edges = np.arange(most, least - width - 1, -width)[::-1] + 0.5
     axes.stairs(np.histogram(sizes, edges)[0], edges, fill=True, color=_CELLS["real"], alpha=0.8)
     for outcome in outcomes:
         if outcome.name in ("Buckets", "Pack"):
@@ -108,9 +109,9 @@ def _legend_above(axes: Any) -> None:
 def _draw_fill(axes: Any, curve: dict[int, float], outcomes: list[Outcome]) -> None:
     _plain_log_axis(axes)
     axes.plot(list(curve), list(curve.values()), ".-", color=_POLICIES["Buckets"], linewidth=1.2)
-    for outcome, marker in zip(outcomes, "s^oD"[-len(outcomes) :], strict=True):
-        point = outcome.report.shapes, outcome.report.fill
-        axes.plot(*point, marker, color=_POLICIES[outcome.name], markersize=8, label=outcome.name, clip_on=False)
+    for outcome in outcomes:
+        point = outcome.report.shapes, outcome.report.fill, _MARKERS[outcome.name]
+        axes.plot(*point, color=_POLICIES[outcome.name], markersize=8, label=outcome.name, clip_on=False)
     if not any(outcome.name == "Buckets" for outcome in outcomes):
         axes.plot([], [], ".-", color=_POLICIES["Buckets"], label="Buckets")
     axes.set(xlabel="Shapes (log scale)", ylabel="Fill", ylim=(0, 1.04), xlim=(0.8, None))
@@ -129,8 +130,9 @@ def _draw_cells(axes: Any, outcomes: list[Outcome]) -> None:
     for (kind, colour), widths, ends in zip(_CELLS.items(), cells.T, cells.cumsum(axis=1).T, strict=True):
         bars = axes.barh(names, widths, left=ends - widths, color=colour, height=0.6, label=kind)
     axes.bar_label(bars, [f"{report.fill:.1%} fill" for report in reports], padding=4)
-    axes.set(xlabel="Cells in an epoch", xlim=(0, 1.22 * max(1, cells.sum(axis=1).max())))
+    axes.set(xlabel="Cells in an epoch", xlim=(0, 1.3 * max(1, cells.sum(axis=1).max())))
     axes.set_title("Where the cells go", pad=24)
     axes.invert_yaxis()
+    axes.locator_params(axis="x", nbins=5)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     _legend_above(axes)

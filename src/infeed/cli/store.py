@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from infeed.cli.terminal import print_table, printable
 from infeed.sources import cache
-from infeed.sources.prepared import MANIFEST, read_manifest
+from infeed.sources.prepared import read_manifest
 
 _KEY_SHOWN = 12
 
@@ -23,7 +23,7 @@ def _describe(folder: Path) -> dict[str, Any]:
     built = datetime.fromtimestamp(folder.stat().st_mtime).isoformat(" ", "minutes")
     manifest: dict[str, Any] = {}
     with suppress(ValueError):
-        manifest = read_manifest(folder / MANIFEST)
+        manifest = read_manifest(folder / cache.MANIFEST)
     return {
         "key": folder.name,
         "path": str(folder),

@@ -1,7 +1,8 @@
 """Blocks: a few thousand examples by column, on their way from a reader to the store."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, TypeAlias
 
 import pyarrow as pa
@@ -52,12 +53,11 @@ class Block:
         return replace(self, columns={new: self.columns[old] for new, old in names.items()})
 
     def to_arrow(self) -> pa.Table:
-        arrays = {n: self._array(n, v) if isinstance(v, list) else v for n, v in self.columns.items()}
-        for name, array in arrays.items():
-            if _too_deep(array.type, MAX_DEPTH, lambda kind: [kind.field(i).type for i in range(kind.num_fields)]):
-                index = _first(self.values(name), lambda value: _too_deep(value, MAX_DEPTH, _entries))
+        for name, values in self.columns.items():  # Arrow is slow on deep nesting, and then overflows its stack.
+            if isinstance(values, list) and _too_deep(values):
+                index = _first(values, lambda value: _too_deep([value]))
                 raise ValueError(f"{self.place(index)}: field {name!r} {TOO_DEEP}.")
-        return pa.table(arrays)
+        return pa.table({n: self._array(n, v) if isinstance(v, list) else v for n, v in self.columns.items()})
 
     def _array(self, name: str, values: list[Any]) -> pa.Array:
         try:
@@ -90,12 +90,13 @@ def _first_unstorable(values: list[Any]) -> int:
     return good
 
 
-def _entries(value: Any) -> Iterable[Any]:
-    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-
-
-def _too_deep(node: Any, levels: int, children: Callable[[Any], Iterable[Any]]) -> bool:
-    return levels < 0 or any(_too_deep(child, levels - 1, children) for child in children(node))
+def _too_deep(level: list[Any]) -> bool:
+    for _ in range(MAX_DEPTH + 1):
+        if {list, dict}.isdisjoint(map(type, level)):
+            return False
+        inner = (value.values() if type(value) is dict else value for value in level if type(value) in (list, dict))
+        level = list(chain.from_iterable(inner))
+    return True
 
 
 def plain_name(name: str) -> str:

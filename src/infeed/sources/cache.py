@@ -13,6 +13,7 @@ from filelock import FileLock
 T = TypeVar("T")
 
 MARKER = ".infeed"  # an empty file in every folder that we build
+MANIFEST = "infeed.json"  # if a folder has this file, it is the last to appear
 PARTIAL = ".partial"
 _LOCK = ".lock"
 
@@ -50,7 +51,7 @@ def cached(folder: Path, build: Callable[[Path], None], read: Callable[[Path], T
         partial = folder / PARTIAL
         partial.mkdir(exist_ok=True)
         build(partial)
-        for path in sorted(partial.iterdir(), key=lambda path: path.suffix == ".json"):  # A manifest goes last.
+        for path in sorted(partial.iterdir(), key=lambda path: path.name == MANIFEST):
             path.replace(folder / path.name)
         partial.rmdir()
         return read(folder)

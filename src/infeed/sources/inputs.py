@@ -25,7 +25,8 @@ from infeed.sources.blocks import (
 )
 from infeed.sources.dimensions import TOKENS, as_list
 from infeed.sources.files.binary import open_in_place, read_binary, row_of
-from infeed.sources.files.delimited import Sheet, shared_types
+from infeed.sources.files.cells import Spellings
+from infeed.sources.files.delimited import Sheet
 from infeed.sources.files.find import File, are_paths, find_files, format_of, is_path, tokens_file
 from infeed.sources.files.json_records import read_json
 from infeed.sources.files.lines import read_aligned, read_text
@@ -139,12 +140,15 @@ class Files(Input):
         textual = tokenised | {renamed.get(name, name) for name in TEXT_NAMES if text or name == "text"}
         expected = set(renamed.values()) or tokenised or KNOWN_NAMES
         sheets = {file: Sheet(file, expected) for file in self.files if file.format in ("csv", "tsv")}
-        types = shared_types(sheets.values())
+        spellings, ids = Spellings(), renamed.get(TOKENS, TOKENS)
+        for sheet in sheets.values():
+            sheet.survey(spellings)
+        types = spellings.types(textual | {ids}, renamed.values())
         sizes = [file.path.stat().st_size + 1 for file in self.files]
         total = sum(sizes)
         for file, size, end in zip(self.files, sizes, accumulate(sizes), strict=True):
             if file in sheets:
-                blocks = sheets[file].blocks(types, textual, renamed.get(TOKENS, TOKENS))
+                blocks = sheets[file].blocks(types, textual, ids)
             elif file.format in ("json", "jsonl"):
                 blocks = read_json(file)
             elif file.format in ("text", "ids"):
@@ -217,7 +221,7 @@ def _listed(paths: Any) -> list[Any]:
 
 def open_input(data: Any, reading: Reading, format: str | None) -> Input | None:
     """`data` as an Input, or None if it is not files or a table."""
-    if is_path(data) or are_paths(data):
+    if is_path(data) or are_paths(data) or (format and isinstance(data, list | tuple) and all(map(is_path, data))):
         return Files(find_files(_listed(data), format), reading)
     if isinstance(data, Mapping) and data and all(is_path(paths) or are_paths(paths) for paths in data.values()):
         if format not in (None, "text", "ids"):

@@ -9,14 +9,13 @@ import numpy as np
 
 from infeed.arrays.types import Ints
 from infeed.planning.sizes import as_sizes
-from infeed.sources.cache import MARKER
 from infeed.sources.dimensions import Dimensions
-from infeed.sources.files.find import is_path
+from infeed.sources.files.find import is_path, is_prepared
 from infeed.sources.from_arrow import table_from_arrow
 from infeed.sources.from_python import as_record, table_from_records
 from infeed.sources.inputs import Input, Reading, no_examples, open_input, text_only
 from infeed.sources.prepare import convert
-from infeed.sources.prepared import MANIFEST, Folder, Prepared
+from infeed.sources.prepared import Folder, Prepared
 from infeed.sources.source import OnDemand, Source, Stored, Tokens, measure_on_demand
 from infeed.sources.text.in_memory import Tokenised
 
@@ -56,7 +55,7 @@ def load(
             raise ValueError("This is a Source already, and its options are settled. Pass them to the first load.")
         return data
     dimensions = Dimensions.parse(dims, fixed)
-    if is_path(data) and any((Path(data).expanduser() / name).exists() for name in (MANIFEST, MARKER)):
+    if is_path(data) and is_prepared(Path(data).expanduser()):
         if tokenizer is not None:
             raise ValueError(f"{data} is prepared data, whose tokens are settled. Leave out tokenizer= (--tokenizer).")
         reading = Reading.parse(columns, None, eos, chat_template, tokenize)
@@ -79,7 +78,7 @@ def _load_input(source: Input, dimensions: Dimensions, sizes: Any) -> Source:
     text = source.reading.text
     arrow = source.in_place()
     # Ids that are there already need no tokenising, and so no copy.
-    if arrow is None or (text and (text.tokenize or not arrow.has_only_ids())):
+    if arrow is None or (text and (text.tokenize or text.eos or not arrow.has_only_ids())):
         folder = convert(source, _declare(dimensions, sizes, None)[0])
         return Prepared(folder, *_declare(dimensions, sizes, folder.manifest["examples"]), place=source.place)
     if not (count := arrow.table.num_rows if arrow.rows is None else len(arrow.rows)):

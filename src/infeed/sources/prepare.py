@@ -15,11 +15,12 @@ import pyarrow as pa
 import xxhash
 
 from infeed.sources.blocks import Block
-from infeed.sources.cache import MARKER, Damaged, cached
+from infeed.sources.cache import Damaged, cached
 from infeed.sources.dimensions import Dimensions
+from infeed.sources.files.find import is_prepared
 from infeed.sources.from_arrow import measure, plain_types
 from infeed.sources.inputs import Input, Reading, no_examples, open_input
-from infeed.sources.prepared import MANIFEST, VERSION, Folder, cache_entry
+from infeed.sources.prepared import VERSION, Folder, cache_entry
 from infeed.sources.progress import Progress
 from infeed.sources.text.layouts import SPANS, find_layout
 from infeed.sources.writer import Writer
@@ -58,7 +59,7 @@ def prepare(
     path = Path(folder).expanduser()
     if path.exists():
         names = {entry.name for entry in path.iterdir()} - {"lost+found"} if path.is_dir() else {path.name}
-        if names and not (path / MARKER).exists() and MANIFEST not in names:
+        if names and not is_prepared(path):
             raise ValueError(f"{path} exists and does not hold prepared data. Choose a new or empty folder.")
     convert(source, Dimensions(), path)
     return path
@@ -67,7 +68,8 @@ def prepare(
 def convert(source: Input, dimensions: Dimensions, path: Path | None = None) -> Folder:
     """Open `source` as prepared data at `path` or in the cache, converting it first if need be."""
     text, columns = source.reading.text, source.reading.columns
-    described = json.dumps([VERSION, _RECIPE, source.digest(), columns]) + (text.identity() if text else "")
+    content = source.digest()
+    described = json.dumps([VERSION, _RECIPE, content, columns]) + (text.identity() if text else "")
     key = xxhash.xxh3_128_hexdigest(described.encode())
 
     def read(at: Path) -> Folder:
@@ -80,7 +82,7 @@ def convert(source: Input, dimensions: Dimensions, path: Path | None = None) -> 
 
     target = path or cache_entry(key)
     try:
-        return cached(target, lambda partial: _build(source, dimensions, partial, key), read)
+        return cached(target, lambda partial: _build(source, dimensions, partial, key, content), read)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
             raise
@@ -89,7 +91,7 @@ def convert(source: Input, dimensions: Dimensions, path: Path | None = None) -> 
         raise OSError(error.errno, f"{os.strerror(error.errno)} {remedy}") from error
 
 
-def _build(source: Input, dimensions: Dimensions, partial: Path, key: str) -> None:
+def _build(source: Input, dimensions: Dimensions, partial: Path, key: str, content: str) -> None:
     blocks = source.blocks()
     if (first := next(blocks, None)) is None:
         raise no_examples(source.name)
@@ -109,6 +111,9 @@ def _build(source: Input, dimensions: Dimensions, partial: Path, key: str) -> No
             for block, table in results:
                 writer.add(table, block.place(0))
                 progress.update(writer.examples, block.done)
+        if source.digest() != content:
+            writer.forget()
+            raise ValueError(f"{source.name} changed while it was being read. Run again once it is complete.")
         description: dict[str, Any] = {"source": source.name, "text": None, "separate": []}
         if source.aligned:
             description["separate"] = list(first.columns)

@@ -18,7 +18,7 @@ import xxhash
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.sources.blocks import choose_names
-from infeed.sources.cache import Damaged, cache_root
+from infeed.sources.cache import MANIFEST, Damaged, cache_root
 from infeed.sources.column import Measured
 from infeed.sources.dimensions import Dimensions
 from infeed.sources.files.binary import mapped
@@ -29,7 +29,6 @@ from infeed.sources.table import Table, example_number
 from infeed.sources.text.layouts import SPANS
 
 VERSION = 1
-MANIFEST = "infeed.json"
 
 Json = dict[str, Any]
 
@@ -111,9 +110,10 @@ class Folder:
         table = pa.Table.from_batches([batch for shard in self.shards for batch in shard.batches()])
         sizes = iter(self._array("sizes.npy").reshape(table.num_rows, -1).T)
         self.measured: dict[str, Measured] = {}
-        for name, shape in self.manifest["shapes"].items():
-            with _reading(path / "shard-*.arrow"):
-                self.measured[name] = premeasured(table[name], [next(sizes) if n is None else n for n in shape])
+        for name in table.column_names:
+            if (shape := self.manifest["shapes"].get(name)) is not None:
+                with _reading(path / "shard-*.arrow"):
+                    self.measured[name] = premeasured(table[name], [next(sizes) if n is None else n for n in shape])
         self.tokens = None
         if text := self.manifest["text"]:
             targets = None

@@ -12,10 +12,11 @@ import pyarrow as pa
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.sources.blocks import conform, merge_schemas
+from infeed.sources.cache import MANIFEST
 from infeed.sources.files.binary import mapped
 from infeed.sources.fingerprint import column_digests
 from infeed.sources.from_arrow import measure, premeasured
-from infeed.sources.prepared import MANIFEST, VERSION, Json, Shard, checksum, read_manifest, sealed
+from infeed.sources.prepared import VERSION, Json, Shard, checksum, read_manifest, sealed
 from infeed.sources.source import targets_table
 from infeed.sources.table import example_number
 from infeed.sources.text.layouts import SPANS, span_runs
@@ -113,6 +114,10 @@ class Writer:
             journal = {"version": VERSION, "key": self._key, "shards": self._entries}
             _write_whole(self._folder / _JOURNAL, sealed(journal))
 
+    def forget(self) -> None:
+        """Keep a later run from continuing this one."""
+        (self._folder / _JOURNAL).unlink(missing_ok=True)
+
     def _batches(self) -> Iterator[pa.RecordBatch]:
         for entry in self._entries:
             yield from Shard(self._folder, entry).batches()
@@ -177,4 +182,4 @@ class Writer:
         final = self._folder.parent
         for path in [final / MANIFEST, *final.glob("shard-[0-9]*.arrow"), *(final / name for name in _SIDE_FILES)]:
             path.unlink(missing_ok=True)
-        (self._folder / _JOURNAL).unlink()
+        self.forget()

@@ -1,23 +1,20 @@
-"""CSV and TSV. The `csv` module splits the cells; here we find the header and tell numbers from text."""
+"""CSV and TSV. The `csv` module splits the cells; here we find the header and the dialect."""
 
 import csv
-import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from infeed.sources.blocks import MAX_RECORD, TOO_LONG, Block, plain_name
 from infeed.sources.dimensions import KIN
+from infeed.sources.files.cells import Parse, Spellings
 from infeed.sources.files.find import File
 from infeed.sources.files.lines import Lines, parse_ids, record_blocks
 from infeed.sources.from_python import Record
 
 _SAMPLE = 40  # rows among which the header is sought
-# Numbers as programs write them. "007" and "+44" are names, and so is a run of digits too long for int64.
-_WHOLE = re.compile(r"\s*-?(?:0|[1-9][0-9]{0,17})\s*")
-_FRACTION = re.compile(r"\s*-?(?:0|[1-9][0-9]*)(?:\.[0-9]+(?:[eE][-+]?[0-9]+)?|[eE][-+][0-9]+)\s*")
 _LIST_MARKS = str.maketrans("[],", "   ")
 
 
@@ -26,6 +23,7 @@ class _Dialect:
     delimiter: str
     quoted: bool = True
     header: int = 0  # its line
+    spaced: bool = False  # whether a space follows each delimiter
 
 
 def _rows(lines: Lines, dialect: _Dialect) -> Iterator[tuple[int, list[str]]]:
@@ -35,7 +33,9 @@ def _rows(lines: Lines, dialect: _Dialect) -> Iterator[tuple[int, list[str]]]:
     quote = '"' if dialect.quoted else None
     start = max(1, dialect.header)
     try:
-        for row in csv.reader(text, delimiter=dialect.delimiter, quotechar=quote, strict=True):
+        for row in csv.reader(
+            text, delimiter=dialect.delimiter, quotechar=quote, skipinitialspace=dialect.spaced, strict=True
+        ):
             if any(map(str.strip, row)):
                 yield start, row
             start = lines.number + 1
@@ -65,22 +65,23 @@ def _find_header(file: File, expected: Collection[str]) -> _Dialect:
         line, row = (known or full or sample)[0]
         score = (True, bool(known), len(row) == width and width > 1, len(row))
         if score > best_score:
-            best, best_score = _Dialect(delimiter, header=line), score
+            spaced = len(row) > 1 and all(cell.startswith(" ") for cell in row[1:])
+            best, best_score = _Dialect(delimiter, header=line, spaced=spaced), score
     return best
 
 
 class Sheet:
-    """One file, read once to settle its dialect and the types of its columns."""
+    """One file, whose header is sought among the `expected` names."""
 
     def __init__(self, file: File, expected: Collection[str]) -> None:
         self._file, self._dialect = file, _find_header(file, expected)
         if self._dialect.delimiter == "\t":
             self._dialect = replace(self._dialect, quoted=self._has_quoting())
-        self.types: dict[str, type] = {}  # int, float or str; none for a column that is blank throughout
-        for _, _, record in self._records(Lines(file)):
-            for name, cell in record.items():
-                if (held := self.types.get(name, int)) is not str and cell.strip():
-                    self.types[name] = held if _WHOLE.fullmatch(cell) else float if _FRACTION.fullmatch(cell) else str
+
+    def survey(self, spellings: Spellings) -> None:
+        """Read the file once, to note how the cells of each column are spelt."""
+        for line, _, record in self._records(Lines(self._file)):
+            spellings.note(record, self._file, line, decimal_comma=self._dialect.delimiter == ";")
 
     def _has_quoting(self) -> bool:
         """Spreadsheets quote cells in TSV, but in most TSV a quote is a character like any other."""
@@ -118,8 +119,8 @@ class Sheet:
                 raise lines.fault(TOO_LONG, number)
             yield number, size, dict(zip(names, row, strict=False))
 
-    def blocks(self, types: dict[str, type], textual: Collection[str], ids: str) -> Iterator[Block]:
-        """`types` holds for all the files. Columns in `textual` stay text, and the column `ids` holds lists."""
+    def blocks(self, types: Mapping[str, Parse], textual: Collection[str], ids: str) -> Iterator[Block]:
+        """Columns in `textual` stay text, and the column `ids` holds lists."""
         lines = Lines(self._file)
         for block in record_blocks(lines, self._records(lines)):
             for name in list(block.columns):
@@ -134,12 +135,3 @@ class Sheet:
                 elif kind is not str:
                     block.columns[name] = [kind(cell) if cell.strip() else None for cell in cells]
             yield block
-
-
-def shared_types(sheets: Collection[Sheet]) -> dict[str, type]:
-    """A column is numeric only if it is so in every file."""
-    types: dict[str, type] = {}
-    for sheet in sheets:
-        for name, kind in sheet.types.items():
-            types[name] = max(kind, types.get(name, int), key=[int, float, str].index)
-    return types

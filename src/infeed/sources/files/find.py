@@ -11,6 +11,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from infeed.sources.cache import MANIFEST, MARKER
+
 _EXTENSIONS = {
     "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
     "csv": (".csv",),
@@ -49,23 +51,32 @@ def is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
+def is_prepared(path: Path) -> bool:
+    """Whether this is a folder that `prepare` wrote, or began to."""
+    return (path / MARKER).exists() or ((path / MANIFEST).exists() and (path / "shard-00000.arrow").exists())
+
+
 def format_of(path: Path) -> str | None:
     suffix = path.suffix.lower()
     return _FORMATS.get(Path(path.stem).suffix.lower() if suffix in _COMPRESSIONS else suffix)
 
 
+def _looks_like_path(text: str) -> bool:
+    if "://" in text or "\n" in text or not text.strip("./"):
+        return False
+    if format_of(Path(text)) and (os.sep in text or " " not in text):
+        return True
+    return ("." in text or os.sep in text) and os.path.exists(text)
+
+
 def are_paths(values: Any) -> bool:
-    """Whether this is a list of paths rather than of texts. One path is enough: a misspelt one must not be text."""
-
-    def looks_like_path(value: Any) -> bool:
-        if not isinstance(value, str):
-            return True
-        has_format = not any(map(str.isspace, value)) and "://" not in value and format_of(Path(value)) is not None
-        return has_format or (("." in value.strip(".") or os.sep in value.strip(os.sep)) and os.path.exists(value))
-
+    """Whether this is a list of paths rather than of texts. Half will do, so that a misspelt path is not text."""
     if not isinstance(values, list | tuple) or not values or not all(map(is_path, values)):
         return False
-    return looks_like_path(values[0]) or all(value.strip("./") and os.path.isdir(value) for value in map(str, values))
+    sample = values[:64]
+    if not all(isinstance(value, str) for value in sample) or all(v.strip("./") and os.path.isdir(v) for v in sample):
+        return True
+    return 2 * sum(map(_looks_like_path, sample)) >= len(sample)
 
 
 def find_files(paths: Iterable[Any], format: str | None) -> list[File]:
@@ -114,9 +125,9 @@ def _files_at(path: Path, format: str | None) -> list[File]:
         raise ValueError(f"{path} holds the splits {splits}. Load the folder of one of them.")
     if (path / "state.json").exists() and (path / "dataset_info.json").exists():
         return _saved_dataset(path)
-    if (path / ".infeed").exists() or (path / "infeed.json").exists():
+    if is_prepared(path):
         raise ValueError(f"{path} holds prepared data, which is loaded on its own. Name the other files apart from it.")
-    entries = [entry for entry in sorted(path.iterdir()) if _is_data(entry)]
+    entries = [entry for entry in sorted(path.iterdir()) if _is_data(entry) and not is_prepared(entry)]
     if unknown := [e for e in entries if not (format or e.is_dir() or format_of(e))]:
         warnings.warn(f"Leaving out {len(unknown)} file(s) of unknown format, such as {unknown[0]}.", stacklevel=2)
     left_out = set(unknown)

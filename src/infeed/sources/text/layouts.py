@@ -128,7 +128,7 @@ class _Texts(Layout):
     def __init__(self, options: TextOptions, names: dict[str, str]) -> None:
         super().__init__(options, list(names))
         self._names = names
-        self.separate = list(names.values()) if len(names) > 1 else []
+        self.separate = list(names.values())
         self.closing = self.closing if names else 0
 
     def _encode(self, block: Block) -> dict[str, dict[str, Values]]:
@@ -210,8 +210,10 @@ def find_layout(block: Block, options: TextOptions, aligned: bool = False) -> La
     elif first("text"):
         layout = _Texts(options, {"text": TOKENS})
     elif aligned:
-        return _Texts(options, {name: name for name in fields})
+        return _Texts(options, {name: name for name in fields if isinstance(block.columns[name], list)})
     elif first(TOKENS):  # The tokenizer only tells the collates how to pad.
+        if options.eos:
+            raise ValueError("The data is tokenised already, and eos applies to text. Leave it out.")
         return _Texts(options, {})
     else:
         raise ValueError(

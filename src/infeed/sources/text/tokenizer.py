@@ -204,7 +204,10 @@ def _from_pretrained(name: str) -> Tokenizer:
     try:
         if Path(name).is_file():
             return open_tokenizer(transformers.PreTrainedTokenizerFast(tokenizer_file=name))
-        return open_tokenizer(transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False))
+        opened = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if opened.get_vocab().keys() <= opened.get_added_vocab().keys():  # as from a folder with only a model
+            raise ValueError("it has no vocabulary.")
+        return open_tokenizer(opened)
     except Exception as error:  # `tokenizers` raises nothing narrower.
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(

@@ -1,0 +1,211 @@
+"""Prepared data and the cache: built once, continued after a kill, and never wrong."""
+
+import json
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+import infeed
+from infeed.sources import cache
+from infeed.sources.text.tokenizer import Bytes
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "prepared_v1"
+PAIRS = [{"prompt": f"{i}?", "response": "é" * (i % 7), "id": f"00{i}", "edges": [[i, 0]] * (i % 3)} for i in range(40)]
+
+# Prepares with three lines to a block, prints a line for each response tokenised, and dies at the one given.
+SCRIPT = """
+import os, resource, signal, sys
+import infeed, infeed.sources.files.lines
+from infeed.sources.text.tokenizer import Bytes
+infeed.sources.files.lines.BLOCK_ROWS = 3
+path, folder, fatal, room = sys.argv[1:]
+
+class Watched(Bytes):
+    def encode(self, texts):
+        if fatal in texts:
+            os.kill(os.getpid(), signal.SIGKILL)
+        os.write(1, b"".join(b"tokenised\\n" for text in texts if text.endswith("?")))
+        return super().encode(texts)
+
+if room:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(room), int(room)))
+if folder:
+    print(infeed.load(infeed.prepare(path, folder, tokenizer=Watched())).fingerprint)
+else:
+    print(infeed.load(path, tokenizer=Watched()).fingerprint)
+"""
+
+
+def start(path, folder="", fatal="none", room=""):
+    command = [sys.executable, "-B", "-c", SCRIPT, *map(str, (path, folder, fatal, room))]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+@pytest.fixture
+def pairs(write, small_blocks):
+    return write("pairs.jsonl", PAIRS)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return infeed.load(PAIRS, tokenizer="bytes")
+
+
+def test_shards_are_plain_arrow_with_sizes_beside_them(pairs, tmp_path, expected, examples):
+    folder = infeed.prepare(pairs, tmp_path / "out", tokenizer="bytes")
+    shards = sorted(folder.glob("*.arrow"))
+    table = pa.concat_tables(pa.ipc.open_file(path).read_all() for path in shards)
+    assert len(shards) > 1
+    assert table.drop_columns("target_spans").to_pylist() == examples(expected)
+    assert table["target_spans"][2].as_py() == [{"start": 2, "end": 6}]
+    np.testing.assert_array_equal(np.load(folder / "sizes.npy")[:, :2], expected.sizes)
+    pairs.unlink()
+    for source in (infeed.load(folder), pickle.loads(pickle.dumps(infeed.load(folder)))):
+        assert (examples(source), source.fingerprint) == (examples(expected), expected.fingerprint)
+    assert list(infeed.load(folder, columns=["input_ids"])[0]) == ["input_ids"]
+
+
+def test_version_1_of_the_format_opens_with_its_fingerprint(examples):
+    source = infeed.load(FIXTURE)
+    assert examples(source) == [
+        {"input_ids": [49, 63, 97], "id": "007", "edges": [[0, 1]], "score": 0.5},
+        {"input_ids": [50, 63, 195, 169], "id": "NA", "edges": [], "score": 2.0},
+    ]
+    assert source._tokens.targets.example(1)["spans"].tolist() == [2, 4]
+    assert source.fingerprint == "9b5d8821f24f6644071b8ab8188b7134"
+    records = [
+        {"prompt": "1?", "response": "a", "id": "007", "edges": [[0, 1]], "score": 0.5},
+        {"prompt": "2?", "response": "é", "id": "NA", "edges": [], "score": 2.0},
+    ]
+    assert infeed.load(records, tokenizer="bytes").fingerprint == source.fingerprint
+
+
+def test_a_later_version_is_refused_and_left_alone(pairs, tmp_path):
+    folder = shutil.copytree(FIXTURE, tmp_path / "out")
+    manifest = json.dumps({**json.loads((folder / "infeed.json").read_text()), "version": 2})
+    (folder / "infeed.json").write_text(manifest)
+    for attempt in (lambda: infeed.load(folder), lambda: infeed.prepare(pairs, folder, tokenizer="bytes")):
+        with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+            attempt()
+    assert (folder / "infeed.json").read_text() == manifest
+
+
+def test_the_key_covers_content_tokenizer_template_and_options(write):
+    def word_level(**vocabulary):
+        return tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="a"))
+
+    chat = [{"messages": [{"role": "user", "content": "a"}], "x": 1}]
+    loads = [
+        (write("a.txt", "a"), {"tokenizer": "bytes"}),
+        (write("b.txt", "b"), {"tokenizer": "bytes"}),
+        (write("a.txt", "a"), {"tokenizer": word_level(a=0)}),
+        (write("a.txt", "a"), {"tokenizer": word_level(a=1)}),
+        (write("a.txt", "a"), {"tokenizer": "bytes", "tokenize": "text"}),
+        (write("a.jsonl", chat), {"tokenizer": "bytes"}),
+        (write("a.jsonl", chat), {"tokenizer": "bytes", "columns": ["messages"]}),
+        (write("a.jsonl", chat), {"tokenizer": "bytes", "chat_template": "{{1}}"}),
+        (write("a.jsonl", chat), {"tokenizer": "bytes", "chat_template": "{{2}}"}),
+        (pa.table({"text": pa.array(["c"]).dictionary_encode()}), {"tokenizer": "bytes"}),
+        (pa.table({"text": pa.array(["d"]).dictionary_encode()}), {"tokenizer": "bytes"}),
+    ]
+    assert len({infeed.load(data, **options).fingerprint for data, options in loads}) == len(loads)
+    infeed.load(write("moved.txt", "a"), tokenizer="bytes")
+    assert len(cache.entries()) == len(loads)
+
+
+def test_eight_processes_that_start_together_build_it_once(pairs, expected):
+    outputs = [process.communicate()[0].split() for process in [start(pairs) for _ in range(8)]]
+    assert [output[-1] for output in outputs] == [expected.fingerprint] * 8
+    assert sorted(output.count("tokenised") for output in outputs) == [0] * 7 + [len(PAIRS)]
+
+
+def test_a_killed_run_gives_no_data_and_is_continued(pairs, tmp_path, expected):
+    killed = start(pairs, tmp_path / "out", fatal="36?")
+    killed.communicate()
+    assert killed.returncode == -signal.SIGKILL
+    with pytest.raises(ValueError, match="Run `infeed prepare` again"):
+        infeed.load(tmp_path / "out")
+    *work, fingerprint = start(pairs, tmp_path / "out").communicate()[0].split()
+    assert (len(work), fingerprint) == (len(PAIRS) - 18, expected.fingerprint)  # Two shards were finished.
+
+
+def test_a_full_disk_is_an_error_and_the_next_run_is_right(pairs, tmp_path, expected):
+    assert "Make room" in start(pairs, tmp_path / "out", room=5000).communicate()[1].splitlines()[-1]
+    with pytest.raises(ValueError, match="damaged or missing"):
+        infeed.load(tmp_path / "out")
+    assert infeed.load(infeed.prepare(pairs, tmp_path / "out", tokenizer="bytes")).fingerprint == expected.fingerprint
+
+
+def test_a_file_that_changes_while_it_is_read_is_not_kept(write):
+    path = write("a.txt", "a\n")
+
+    class Meddling(Bytes):
+        def encode(self, texts):
+            path.write_text("b\n")
+            return super().encode(texts)
+
+    with pytest.raises(ValueError, match="changed while it was being read"):
+        infeed.load(path, tokenizer=Meddling())
+
+
+@given(st.data())
+def test_fuzz_damage_to_any_byte_of_any_file_is_an_error_and_never_a_wrong_example(tmp_path_factory, data):
+    folder = shutil.copytree(FIXTURE, tmp_path_factory.mktemp("damaged"), dirs_exist_ok=True)
+    path = data.draw(st.sampled_from(sorted(folder.glob("[!.]*"))))
+    content = bytearray(path.read_bytes())
+    at = data.draw(st.integers(0, len(content) - 1))
+    content[at] ^= data.draw(st.sampled_from([1, 0x10, 0x80, 0xFF]))
+    path.write_bytes(content[:at] if data.draw(st.booleans()) else content)
+    with pytest.raises(ValueError, match=r"is damaged|Upgrade"):
+        list(infeed.load(folder))
+
+
+def spoil(folder):
+    """Change a token of the last example."""
+    path = max(folder.glob("*.arrow"))
+    content, tokens = path.read_bytes(), np.array(list(b"39?"), "<i4").tobytes()
+    assert content.count(tokens) == 1
+    path.write_bytes(content.replace(tokens, bytes(12)))
+
+
+def test_opening_reads_no_tokens_and_damage_shows_before_a_batch_does(pairs, tmp_path, expected, examples):
+    folder = infeed.prepare(pairs, tmp_path / "out", tokenizer="bytes")
+    spoil(folder)
+    source = infeed.load(folder)
+    assert (source.fingerprint, source[0]["id"]) == (expected.fingerprint, "000")
+    with pytest.raises(ValueError, match=r"shard-00002\.arrow is damaged"):
+        list(infeed.Loader(source, infeed.Fixed(4)))
+    assert examples(infeed.load(infeed.prepare(pairs, folder, tokenizer="bytes"))) == examples(expected)
+
+
+def test_a_damaged_cache_entry_is_built_anew(pairs, expected, examples):
+    infeed.load(pairs, tokenizer="bytes")
+    (entry,) = cache.entries()
+    spoil(entry)
+    with pytest.raises(ValueError, match="load again"):
+        list(infeed.load(pairs, tokenizer="bytes"))
+    assert examples(infeed.load(pairs, tokenizer="bytes")) == examples(expected)
+    (entry / "sizes.npy").write_bytes(b"")
+    assert examples(infeed.load(pairs, tokenizer="bytes")) == examples(expected)
+
+
+def test_prepare_replaces_only_its_own_files_and_only_on_success(pairs, write, tmp_path):
+    with pytest.raises(ValueError, match="does not hold prepared data"):
+        infeed.prepare(pairs, tmp_path, tokenizer="bytes")
+    folder = infeed.prepare(pairs, tmp_path / "out", tokenizer="bytes")
+    write("out/notes.md", "mine")
+    with pytest.raises(ValueError, match="line 1"):
+        infeed.prepare(write("bad.jsonl", "{"), folder, tokenizer="bytes")
+    assert len(infeed.load(folder)) == len(PAIRS)
+    assert len(infeed.load(infeed.prepare(write("a.txt", "a"), folder, tokenizer="bytes"))) == 1
+    assert {path.name for path in folder.glob("[!.]*")} == {"infeed.json", "notes.md", "shard-00000.arrow", "sizes.npy"}
