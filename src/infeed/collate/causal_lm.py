@@ -1,0 +1,218 @@
+"""The collate for models that predict the next token."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+
+from infeed.arrays.kernels import address_of
+from infeed.arrays.padding import Places, pad
+from infeed.arrays.ragged import Ragged
+from infeed.arrays.runs import starts_of
+from infeed.arrays.types import Array, Ints, whole
+from infeed.collate.base import Collate, Item, as_items
+from infeed.collate.block import Block
+from infeed.collate.fields import kept_fields, pad_token, place, token_field
+from infeed.collate.targets import ATTENTION, IGNORED, Rule, Runs
+from infeed.planning.plan import Plan
+from infeed.planning.policy import UNFIT, Policy
+from infeed.sources.dimensions import TOKENS, as_list
+from infeed.sources.source import Source, Stored
+
+TrainOn: TypeAlias = Literal["assistant", "last", "all"]
+
+_ALWAYS = ("labels", "loss_mask", ATTENTION)
+_TURNS = ("assistant_masks", "completion_mask")
+
+
+@dataclass(frozen=True)
+class TargetReport:
+    """What one epoch learns from."""
+
+    targets: int
+    lost_targets: int  # to truncating, dropping and splitting, which leaves a part's first token unpredicted
+    examples_without_targets: int  # that take up room in the plan and teach nothing
+    emptied: int  # those of them that had targets before they were cut
+
+
+@dataclass(frozen=True)
+class CausalLM(Collate):
+    """Arrays for which `model(**item)` is right, padded or packed: no attention or target crosses a boundary.
+
+    Every item has `input_ids`, `labels` (unshifted; -100 where nothing is learnt) and `num_items_in_batch`, the
+    targets in its whole step. Padded, it adds `attention_mask`; packed, `position_ids` and `use_cache=False`.
+
+    Args:
+        train_on: Every response or assistant's turn, only the `"last"`, or `"all"` tokens. Plain text counts whole.
+            The data's own `labels`, `loss_mask` and `attention_mask` always hold.
+        pad: The id on padding. By default the tokenizer's pad token, else its end token, else 0.
+        flat: One row without padding, with `cu_seq_lens_*` and `max_length_*`, for FlashAttention.
+        segment_ids: Add `segment_ids`, from 1 in each row and 0 on padding, to make your own attention mask from.
+        keep: Other fields to pass on.
+        count: If False there is no `num_items_in_batch`, and a transform is free to change the number of targets.
+    """
+
+    train_on: TrainOn = "assistant"
+    _: KW_ONLY
+    pad: int | None = None
+    flat: bool = False
+    segment_ids: bool = False
+    keep: str | Sequence[str] = ()
+    count: bool = True
+
+    def __post_init__(self) -> None:
+        if self.train_on not in get_args(TrainOn):
+            raise ValueError(f"train_on must be one of {get_args(TrainOn)}, got {self.train_on!r}.")
+        if self.pad is not None:
+            whole("pad", self.pad, 0)
+        object.__setattr__(self, "keep", tuple(as_list(self.keep)))
+
+    def report(self, source: Source, plan: Plan) -> TargetReport:
+        """Count the targets that `plan` keeps of `source` and those it loses, before any transform."""
+        dim, layout = _token_dimension(source), plan._layout
+        if dim not in source.dims or layout.pieces.examples != len(source):
+            raise ValueError(f"report needs a source with {TOKENS!r}, and a plan that was made from that source.")
+        rule, d, pieces = self._rule(source, dim), source.dims.index(dim), layout.held_by(slice(None))
+        read = any(name in source[0] for name in rule.marks)
+        ids, offsets = layout.pieces.origins(pieces)
+        kept = np.bincount(
+            ids, rule.count(source, d, ids, offsets, layout.pieces.sizes(pieces)[:, d], read), len(source)
+        )
+        had = rule.count(source, d, np.arange(len(source)), None, source._sizes[:, d], read)
+        idle = (kept == 0) & (np.bincount(ids, minlength=len(source)) > 0)
+        return TargetReport(int(kept.sum()), int(had.sum() - kept.sum()), int(idle.sum()), int((had[idle] > 0).sum()))
+
+    def _rule(self, source: Source, dim: str) -> Rule:
+        turns, closing = self.train_on != "all", source._tokens.closing if source._tokens else 0
+        marks = _ALWAYS + _TURNS if turns else _ALWAYS
+        return Rule(dim, marks, spans=turns, last=self.train_on == "last", context=1, closing=closing)
+
+    def _planning(self, policy: Policy, source: Source) -> Policy:
+        if getattr(policy, "oversize", None) == "truncate" and (dim := _token_dimension(source)) in source.dims:
+            rule, d = self._rule(source, dim), source.dims.index(dim)
+            read = not isinstance(source, Stored) and any(name in source[0] for name in rule.marks)
+            sizes, room = source._sizes[:, d], policy._clip(source._sizes.astype(np.int64))[:, d]
+            cut = np.flatnonzero((room < sizes) & (room != UNFIT))
+            idle = cut[rule.count(source, d, cut, None, room[cut], read) == 0]
+            if len(emptied := idle[rule.count(source, d, idle, None, sizes[idle], read) > 0]):
+                warnings.warn(
+                    f"Truncation leaves {len(emptied):,} of {len(source):,} examples without targets, such as example "
+                    f'{emptied[0]}: they cost time and teach nothing. Allow longer ones, or pass oversize="drop". '
+                    "CausalLM.report(source, plan) counts what is lost.",
+                    stacklevel=3,
+                )
+        return policy
+
+    def _collate(self, block: Block) -> list[Item]:
+        fields = block.table.fields
+        if TOKENS not in fields:
+            raise ValueError(
+                f"CausalLM needs the field {TOKENS!r}, but the fields are {list(fields)}. For text, pass tokenizer= "
+                f"to load; for ids under another name, columns={{{TOKENS!r}: ...}}."
+            )
+        pad_id = pad_token(block.source, self.pad)
+        tokens = token_field(block, TOKENS, pad_id)
+        dim = str(fields[TOKENS].axes[0])
+        rule, starts = self._rule(block.source, dim), block.targets((dim,))
+        parts = rule.parts_of(block)
+        if rule.spans and "labels" not in fields:
+            _check_spans_apply(block, dim, parts.whole)
+        runs = rule.runs(block.source, block.table, block.index, parts)
+        given = token_field(block, "labels", 0) if "labels" in fields else tokens
+        flat = {TOKENS: tokens, "labels": _labels(given, starts, runs)}
+        _check_positions(block, dim)
+        joined = block.packed or self.flat
+        if joined:
+            _check_nothing_hidden(block, dim)
+            flat["position_ids"] = block.positions(dim, dtype=np.int64)
+        else:
+            mask = block.field(ATTENTION) != 0 if ATTENTION in fields else block.mask(dim)
+            flat[ATTENTION] = mask.astype(np.int64)
+        if self.segment_ids:
+            flat["segment_ids"] = block.segment_ids(dim)
+        arrays: dict[str, Sequence[Any]] = {name: block.split(array, (dim,)) for name, array in flat.items()}
+        arrays |= kept_fields(block, self.keep, arrays)
+        if self.flat:
+            arrays = _flattened(block, dim, arrays)
+        if self.count:
+            read = any(name in fields for name in rule.marks)
+            arrays["num_items_in_batch"] = list(rule.step_totals(block, runs.counts(len(starts)), "CausalLM", read))
+        if joined:  # Transformers tells examples apart by their positions only if there is no cache and no mask.
+            arrays["use_cache"] = [False] * len(block)
+        return as_items(arrays)
+
+
+def _token_dimension(source: Source) -> str:
+    return source._dimensions.declared.get((TOKENS, 0), TOKENS)
+
+
+def _labels(values: Array, starts: Ints, runs: Runs) -> Array:
+    """`values` in the runs of targets, and -100 elsewhere."""
+    at, lengths = starts[runs.parts] + runs.starts, runs.lengths[:, None]
+    ragged = Ragged(address_of(values) + at * values.itemsize, lengths, (), values.dtype, values)
+    return pad(ragged, Places(len(values), at, lengths, lengths), IGNORED)
+
+
+def _owner(block: Block, dim: str, cell: int) -> str:
+    return place(block, int(np.searchsorted(block.targets((dim,)), cell, side="right")) - 1)
+
+
+def _check_spans_apply(block: Block, dim: str, lengths: Ints) -> None:
+    source = block.source
+    if not source._tokens or source._tokens.targets is None:
+        return
+    sizes = source._table.sizes if isinstance(source, Stored) else source._sizes
+    for i in np.flatnonzero(lengths != sizes[block.placed.ids, block.table.dims.index(dim)]):
+        if lengths[i] != (stored := len(source[block.placed.ids[i]][TOKENS])):
+            raise ValueError(
+                f"{place(block, int(i))} has {lengths[i]} tokens after its transform and {stored} before, so it is no "
+                'longer known which are the response. Keep the length, return "labels" too, or pass train_on="all".'
+            )
+
+
+def _check_positions(block: Block, dim: str) -> None:
+    field = block.table.fields.get("position_ids")
+    if field and field.axes == (dim,):
+        jumps = (np.diff(block.field("position_ids").astype(np.int64)) != 1) & (block.positions(dim)[1:] > 0)
+        if jumps.any():
+            raise ValueError(
+                f"{_owner(block, dim, int(jumps.argmax()))} has position_ids that do not count up, so it is packed or "
+                "padded already. Load the separate examples, or leave the field out with columns=."
+            )
+
+
+def _check_nothing_hidden(block: Block, dim: str) -> None:
+    """Masked tokens at an example's end are harmless, since nothing before them attends to them."""
+    if ATTENTION in block.table.fields:
+        mask = block.field(ATTENTION) != 0
+        if (hidden := mask[1:] & ~mask[:-1] & (block.positions(dim)[1:] > 0)).any():
+            raise ValueError(
+                f"{_owner(block, dim, int(hidden.argmax()))} has an attention_mask that hides tokens from later ones, "
+                "which a packed row cannot express. Tokenise without padding, or use Dynamic or Buckets."
+            )
+
+
+def _flattened(block: Block, dim: str, arrays: dict[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
+    """Each item as one row without padding. One that has no token gets a padding token, as models need one."""
+    if block.joined > 1:
+        raise ValueError(
+            "flat=True gives each shard its own shape, so it cannot join the shards of several devices. Run a "
+            "process for each device, or leave out flat."
+        )
+    fields, lengths = block.table.fields, block.lengths[:, block.table.dims.index(dim)]
+    kept = {name for name in arrays if name in fields and fields[name].ragged != (dim,)}
+    pieces = np.split(lengths, np.cumsum(block.placed.counts)[:-1])
+    items = []
+    for item, real, sizes in zip(as_items(arrays), block.split(block.mask(dim), (dim,)), pieces, strict=True):
+        sizes = sizes[sizes > 0]
+        if not len(sizes):
+            real[0, 0], sizes = True, np.ones(1, np.int64)
+        item |= {name: array[real][None] for name, array in item.items() if name not in kept}
+        if "segment_ids" in item:
+            item["segment_ids"] = np.cumsum(item["position_ids"] == 0, axis=1, dtype=np.int32)
+        for side in "qk":
+            item |= {f"cu_seq_lens_{side}": starts_of(sizes).astype(np.int32), f"max_length_{side}": int(sizes.max())}
+        items.append(item)
+    return {key: [item[key] for item in items] for key in items[0]}

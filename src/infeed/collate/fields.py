@@ -1,0 +1,43 @@
+"""Fields as the collates for models want them."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from infeed.arrays.types import Array
+from infeed.collate.block import Block
+from infeed.sources.source import Source
+
+
+def place(block: Block, piece: int) -> str:
+    """The example that a piece is from, for a message."""
+    return block.table._place(int(block.index[piece]))
+
+
+def token_field(block: Block, name: str, fill: int) -> Array:
+    """A field of token ids or labels as int64, which is what losses and embeddings take."""
+    field = block.table.fields[name]
+    if field.dtype.kind not in "iu" or len(field.axes) != 1 or not field.ragged:
+        raise ValueError(
+            f"{name!r} must be a list of integers whose length is a dimension, but it has the dtype {field.dtype} and "
+            f"the axes {list(field.axes)}. For text, pass tokenizer= to load; for lists of one length, dims=."
+        )
+    if np.iinfo(field.dtype).min <= fill <= np.iinfo(field.dtype).max:
+        return block.field(name, fill).astype(np.int64, copy=False)
+    return np.where(block.mask(str(field.axes[0])), block.field(name).astype(np.int64), fill)
+
+
+def pad_token(source: Source, given: int | None) -> int:
+    """Masks and labels come from sizes, so any id that the model has will do, the end token's too."""
+    choices = (given, source._tokens.pad_id, source._tokens.eos_id) if source._tokens else (given,)
+    return next((int(choice) for choice in choices if choice is not None), 0)
+
+
+def kept_fields(block: Block, names: Sequence[str], made: Collection[str]) -> dict[str, list[Array]]:
+    """Each item's arrays for the fields in a collate's `keep`, padded with zeros."""
+    fields = block.table.fields
+    if unknown := [name for name in names if name not in fields]:
+        raise ValueError(f"keep names {unknown}, but the fields are {list(fields)}.")
+    if taken := [name for name in names if name in made]:
+        raise ValueError(f"keep names {taken}, which this collate makes itself. Leave that out of keep.")
+    return {name: block.split(block.field(name), fields[name].ragged) for name in names}
