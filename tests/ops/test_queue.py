@@ -61,7 +61,7 @@ def test_torch_tensors_come_out_when_they_go_in_or_are_asked_for(inputs, to):
 def test_ops_are_reusable_with_their_own_or_new_arrays_and_share_no_memory():
     first, second = np.array([1, 2]), np.array([3, 4])
     queue = InfeedQueue(2)
-    enqueue = queue.generate_enqueue_ops([[second, np.array(["b"])], [first, np.array(["a"])]])[1]
+    enqueue = queue.generate_enqueue_ops(zip([second, first], np.array([["b"], ["a"]]), strict=True))[1]
     dequeue = queue.generate_dequeue_op(tpu_device=1)
     first[:] = 0
     enqueue()

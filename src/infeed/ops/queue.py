@@ -98,6 +98,7 @@ class InfeedQueue(QueueLayout):
         `placement_function(shard)` gives a device, or a host's name; `tpu_ordinal_function(shard)` picks among
         the local devices.
         """
+        sharded_inputs = listed("sharded_inputs", sharded_inputs)
         shards = self._sharded_arrays(sharded_inputs)
         with self._draft() as draft:
             if draft._frozen:
