@@ -13,7 +13,7 @@ from infeed.arrays.types import Ints
 from infeed.planning.histogram import Histogram
 from infeed.planning.layout import Chance, Layout, longest, padded_layout
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Budgeted, Fit, Policy
+from infeed.planning.policy import Budgeted, Fit, Policy, Tail
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,14 +37,14 @@ class Dynamic(Budgeted):
         if not isinstance(self.spread, Real) or not self.spread >= 0:
             raise ValueError(f"spread must be a number of at least 0, such as 0.05; got {self.spread!r}.")
 
-    def _fit(self, histogram: Histogram, shards: int, drop: bool) -> Fit:
+    def _fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
         lengths = self._padded(histogram.sizes)
         classes, class_of = histogram.merged(np.column_stack([_class_tops(c, self.spread) for c in lengths.T]))
         tops = np.zeros_like(classes.sizes)
         np.maximum.at(tops, class_of, lengths)
         sequence = _along_curve(classes.sizes)[::-1]
         counts = self._cut(tops[sequence], classes.counts[sequence])
-        if not drop:
+        if tail == "pad":
             counts = _divide(counts, -len(counts) % shards)
         return _DynamicFit(self, np.argsort(sequence)[class_of], len(sequence), counts.astype(np.int32), shards)
 

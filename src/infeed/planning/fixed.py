@@ -8,7 +8,7 @@ from infeed.arrays.runs import even_split, starts_of
 from infeed.planning.histogram import Histogram
 from infeed.planning.layout import Chance, Layout, check_cells, longest, padded_layout
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Fit, Padded, Policy
+from infeed.planning.policy import Fit, Padded, Policy, Tail
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,10 +24,10 @@ class Fixed(Padded):
         super().__post_init__()
         self._check("rows")
 
-    def _fit(self, histogram: Histogram, shards: int, drop: bool) -> Fit:
+    def _fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
         rows = min(self.rows, self.max_rows or self.rows)
         check_cells(rows, "A batch")
-        return _FixedFit(self, rows, shards, drop)
+        return _FixedFit(self, rows, shards, tail != "pad")
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Self, TypeAlias, TypeVar, overload
+from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 import xxhash
@@ -13,11 +13,10 @@ from infeed.arrays.types import Array, Ints, whole
 from infeed.planning.histogram import classify
 from infeed.planning.layout import Chance, Layout, check_cells
 from infeed.planning.pieces import Pieces, cut
-from infeed.planning.policy import Fit, Policy
+from infeed.planning.policy import Fit, Policy, Remainder, Tail
 from infeed.planning.report import Report, make_report
 from infeed.planning.sizes import as_sizes
 
-Remainder: TypeAlias = Literal["pad", "drop"]
 T = TypeVar("T")
 
 MAX_SHARDS = 1 << 20
@@ -79,15 +78,16 @@ class Plan(_OnDemand[Step]):
 
     def __init__(self, planner: "Planner", epoch: int) -> None:
         self._planner, self._epoch, self._layout = planner, epoch, planner.deal(epoch)
+        self._settings = planner.settings
 
     def __len__(self) -> int:
-        return len(self._layout.firsts) // self._planner.shards
+        return len(self._layout.firsts) // self._settings.shards
 
     def _make(self, index: int) -> Step:
-        return Step(self._layout, range(index * self._planner.shards, (index + 1) * self._planner.shards))
+        return Step(self._layout, range(index * self._settings.shards, (index + 1) * self._settings.shards))
 
     def __repr__(self) -> str:
-        return f"<Plan of {len(self):,} steps of {self._planner.shards} shard(s): {self._planner.policy}>"
+        return f"<Plan of {len(self):,} steps of {self._settings.shards} shard(s): {self._settings.policy}>"
 
     @cached_property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -99,7 +99,7 @@ class Plan(_OnDemand[Step]):
     def fingerprint(self) -> str:
         """A digest of where every piece goes. Equal plans have equal fingerprints, in any process."""
         layout, pieces = self._layout, self._layout.pieces
-        hasher = xxhash.xxh3_128(f"{self._planner.shards}/{layout.segments}".encode())
+        hasher = xxhash.xxh3_128(f"{self._settings.shards}/{layout.segments}".encode())
         parts = layout.order, layout.firsts, layout.ends, layout.used_shapes(), layout.row_starts
         for part in (*parts, pieces.kinds, pieces.histogram.sizes, pieces.further):
             if part is not None:
@@ -108,50 +108,60 @@ class Plan(_OnDemand[Step]):
 
     def report(self) -> Report:
         """Count the padding, the filler and the losses. This takes about as long as making the plan."""
-        planner = self._planner
-        return make_report(self._layout, planner.deal(self._epoch + 1), planner.policy, planner.shards, self.shapes)
+        following = self._planner.deal(self._epoch + 1)
+        return make_report(self._layout, following, self._settings.policy, self._settings.shards, self.shapes)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `plan` that hold for every epoch."""
+
+    policy: Policy
+    shards: int
+    seed: int
+    shuffle: bool
+    remainder: Remainder
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.policy, Policy):
+            raise TypeError(f"policy must be Fixed(...), Dynamic(...), Buckets(...) or Pack(...); got {self.policy!r}.")
+        if self.remainder not in ("pad", "drop"):
+            raise ValueError(f'remainder must be "pad" or "drop", got {self.remainder!r}.')
+        object.__setattr__(self, "seed", whole("seed", self.seed, least=None))
+        object.__setattr__(self, "shards", whole("shards", self.shards))
+        if self.shards > MAX_SHARDS:
+            raise ValueError(f"shards={self.shards} is more than the limit of {MAX_SHARDS:,}.")
 
 
 @dataclass(frozen=True)
 class Planner:
     """Everything that the plans of all epochs share."""
 
-    policy: Policy
+    settings: Settings
     pieces: Pieces
     fit: Fit
-    shards: int
-    seed: int
-    shuffle: bool
-    drop: bool
 
     @classmethod
-    def create(cls, sizes: Any, policy: Policy, shards: int, seed: int, shuffle: bool, remainder: Remainder) -> Self:
-        if not isinstance(policy, Policy):
-            raise TypeError(f"policy must be Fixed(...), Dynamic(...), Buckets(...) or Pack(...); got {policy!r}.")
-        if remainder not in ("pad", "drop"):
-            raise ValueError(f'remainder must be "pad" or "drop", got {remainder!r}.')
-        shards, seed, sizes = whole("shards", shards), whole("seed", seed, least=None), as_sizes(sizes)
-        if shards > MAX_SHARDS:
-            raise ValueError(f"shards={shards} is more than the limit of {MAX_SHARDS:,}.")
-        if not len(sizes):
+    def create(cls, sizes: Any, settings: Settings) -> Self:
+        if not len(sizes := as_sizes(sizes)):
             raise EmptyPlan("There are no examples, so the plan would be empty.")
-        pieces, drop = cut(sizes, policy), remainder == "drop"
+        return cls.fitting(cut(sizes, settings.policy), settings, settings.policy, settings.remainder)
+
+    @classmethod
+    def fitting(cls, pieces: Pieces, settings: Settings, policy: Policy, tail: Tail) -> Self:
         if not pieces.histogram.total:
             raise EmptyPlan(
-                f"All {len(sizes):,} examples are too large for {policy._limits()} and were dropped, so the plan "
-                'would be empty. Raise the limit, or pass oversize="truncate" or "split".'
+                f"All {pieces.examples:,} examples are too large for {policy._limits()} and were dropped, so the "
+                'plan would be empty. Raise the limit, or pass oversize="truncate" or "split".'
             )
-        return cls(policy, pieces, policy._fit(pieces.histogram, shards, drop), shards, seed, bool(shuffle), drop)
+        return cls(settings, pieces, policy._fit(pieces.histogram, settings.shards, tail))
 
     def without(self, gone: Array) -> Self:
         """A planner for the pieces that the mask `gone` does not mark, in the shapes of this one."""
-        pieces = self.pieces.without(gone)
-        if not pieces.histogram.total:
-            raise EmptyPlan("No example is left.")
-        return replace(self, pieces=pieces, fit=self.fit.held()._fit(pieces.histogram, self.shards, self.drop))
+        return self.fitting(self.pieces.without(gone), self.settings, self.fit.held(), self.settings.remainder)
 
     def deal(self, epoch: int) -> Layout:
-        layout = self.fit.deal(self.pieces, Chance(self.seed, epoch, self.shuffle))
+        layout = self.fit.deal(self.pieces, Chance(self.settings.seed, epoch, self.settings.shuffle))
         if not len(layout.firsts):
             raise EmptyPlan(
                 f'{self.pieces.histogram.total:,} examples do not fill one step, and remainder="drop" would lose '
@@ -183,4 +193,4 @@ def plan(
         remainder: `"pad"` completes the last steps with filler; `"drop"` loses less than one step instead.
     """
     epoch = whole("epoch", epoch, least=0)
-    return Plan(Planner.create(sizes, policy, shards, seed, shuffle, remainder), epoch)
+    return Plan(Planner.create(sizes, Settings(policy, shards, seed, shuffle, remainder)), epoch)

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from infeed.planning.pieces import Pieces
 
 Oversize: TypeAlias = Literal["error", "drop", "truncate", "split"]
+Remainder: TypeAlias = Literal["pad", "drop"]
+# "carry" is for a window of a stream: what fills no step is left out, by whatever rule packs best, for the next.
+Tail: TypeAlias = Literal["pad", "drop", "carry"]
 Cost: TypeAlias = Callable[..., Any]  # one array of lengths for each dimension -> an array of costs
 PerDimension: TypeAlias = int | Sequence[int | None] | None
 
@@ -99,7 +102,11 @@ class Policy(ABC):
         """The arguments that decide what fits, for a message."""
 
     @abstractmethod
-    def _fit(self, histogram: Histogram, shards: int, drop: bool) -> Fit: ...
+    def _fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit: ...
+
+    def _settings_for_stream(self, sample: Histogram) -> dict[str, Any]:
+        """Fields to change, as JSON values, so that more data like `sample` always gets the same shapes."""
+        return {}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

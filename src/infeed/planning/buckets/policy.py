@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +12,14 @@ from infeed.arrays.types import Ints, whole
 from infeed.planning.buckets.boundaries import least_emitted
 from infeed.planning.buckets.capacity import Bucket
 from infeed.planning.buckets.joint import JointSearch, first_fit
-from infeed.planning.buckets.tails import Share, dropped_tails, padded_tails
+from infeed.planning.buckets.tails import Share, carried_tails, dropped_tails, padded_tails
 from infeed.planning.histogram import Histogram
 from infeed.planning.layout import Chance, Layout, check_cells, padded_layout
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Budgeted, Fit, Policy
+from infeed.planning.policy import UNFIT, Budgeted, Fit, Policy, Tail
+from infeed.planning.sizes import MAX_SIZE
+
+_CROWD = 16
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,7 +79,7 @@ class Buckets(Budgeted):
             return super()._limits()
         return (f"max_length={self.max_length} and " if self.max_length else "") + f"shapes={list(self.shapes)}"
 
-    def _fitted(self, histogram: Histogram, most: int, shards: int, drop: bool) -> Ints:
+    def _fitted(self, histogram: Histogram, most: int, shards: int, keep_cover: bool) -> Ints:
         """The best `(rows, *lengths)`, cheapest first."""
         padded, _ = histogram.merged(self._padded(histogram.sizes))
         if padded.sizes.shape[1] == 1:
@@ -84,12 +88,12 @@ class Buckets(Budgeted):
                 raise ValueError("cost falls as the length grows. It must be monotone.")
             lengths = padded.sizes[least_emitted(padded.counts, costs, rows, most, shards)]
         else:
-            lengths = JointSearch(padded, self._costs, self._rows, shards).fit(most, keep_cover=drop)
+            lengths = JointSearch(padded, self._costs, self._rows, shards).fit(most, keep_cover)
         return np.column_stack([self._rows(lengths), lengths])
 
-    def _fit(self, histogram: Histogram, shards: int, drop: bool) -> Fit:
+    def _fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
         if isinstance(self.shapes, int):
-            shapes = self._fitted(histogram, self.shapes, shards, drop)
+            shapes = self._fitted(histogram, self.shapes, shards, keep_cover=tail == "drop")
         else:
             shapes = self._listed(histogram.sizes.shape[1])
         chosen = first_fit(histogram.sizes, shapes[:, 1:])
@@ -103,8 +107,24 @@ class Buckets(Budgeted):
         exact = not isinstance(self.shapes, int)
         buckets = [Bucket(tuple(shapes[s, 1:].tolist()), float(costs[s]), int(shapes[s, 0]), exact) for s in sequence]
         counts = np.bincount(bucket_of, histogram.counts, len(buckets)).astype(np.int64).tolist()
-        shares = (dropped_tails(buckets, counts, shards) if drop else None) or padded_tails(buckets, counts, shards)
-        return _BucketsFit(self, bucket_of, buckets, shares, shards)
+        if tail == "drop" and (shares := dropped_tails(buckets, counts, shards)):
+            lost = histogram.total - sum(share.kept for share in shares)
+        else:
+            shares, lost = (carried_tails if tail == "carry" else padded_tails)(buckets, counts, shards), 0
+        return _BucketsFit(self, bucket_of, buckets, shares, lost, shards)
+
+    def _settings_for_stream(self, sample: Histogram) -> dict[str, Any]:
+        if not isinstance(self.shapes, int):
+            return {}
+        # Larger examples may come, so one shape is kept for the limit: always if that is `max_length`, and for
+        # the budget's only if the sample thins out at its top, since a crowd there shows a limit of its own.
+        limit = self._clip(np.full((1, sample.sizes.shape[1]), MAX_SIZE))
+        lengths = self._padded(sample.sizes)
+        thins_out = self.shapes > 1 and sample.counts[(lengths == lengths.max(axis=0)).all(axis=1)].sum() < _CROWD
+        if (limit != UNFIT).all() and (self.max_length or thins_out):
+            sizes = np.vstack([sample.sizes, limit])
+            sample = Histogram(sizes, np.append(sample.counts, 1)).merged(sizes)[0]
+        return {"shapes": self._fitted(sample, self.shapes, 1, keep_cover=True).tolist()}
 
 
 @dataclass(frozen=True)
@@ -113,6 +133,7 @@ class _BucketsFit:
     bucket_of: Ints  # of each kind
     buckets: list[Bucket]
     shares: list[Share]
+    lost: int  # examples, drawn from all buckets alike
     shards: int
 
     def _shapes(self) -> list[tuple[int, ...]]:
@@ -125,8 +146,8 @@ class _BucketsFit:
     def deal(self, pieces: Pieces, chance: Chance) -> Layout:
         pool, starts = pieces.grouped(self.bucket_of, len(self.buckets), None)
         kept = starts_of(np.array([share.kept for share in self.shares]))
-        if lost := len(pool) - kept[-1]:
-            gone = np.sort(permutation(len(pool), chance.always("dropped"))[:lost])
+        if self.lost:
+            gone = np.sort(permutation(len(pool), chance.always("dropped"))[: self.lost])
             pool, starts = np.delete(pool, gone), starts - np.searchsorted(gone, starts)
         order = np.empty(kept[-1], np.int32)
         reached = [[members] for members in np.split(pool, starts[1:-1])]

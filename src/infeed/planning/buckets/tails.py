@@ -74,3 +74,9 @@ def dropped_tails(buckets: Sequence[Bucket], counts: Sequence[int], shards: int)
         if all(count - share.kept >= lost for count, share in zip(reached, shares, strict=True) if share.kept):
             return shares
         margin = lost
+
+
+def carried_tails(buckets: Sequence[Bucket], counts: Sequence[int], shards: int) -> list[Share]:
+    """Fill every step, and leave each bucket's leftovers out."""
+    filled = [bucket.filled_by(count, shards) for bucket, count in zip(buckets, counts, strict=True)]
+    return [Share(steps, rows, steps * rows * shards, None) for steps, rows in filled]

@@ -6,7 +6,9 @@ from infeed.arrays.kernels import kernel
 from infeed.arrays.types import Ints
 from infeed.planning.pack.patterns import Patterns, Problem
 
-_WORK = 1 << 28  # sums looked at
+_WORK = 1 << 29  # sums looked at; a sixteenth of it in rows whose tables outgrow the cache
+_CACHED = 1 << 14
+_PATTERN_WORK = 1 << 13
 _LONGEST = 1 << 22
 
 
@@ -15,12 +17,12 @@ def _complete(sizes: Ints, left: Ints, top: int, room: int, places: int, sums: I
     """Find the sums up to `room` that the pieces left can make, larger pieces first, until `room` itself is one.
 
     `last[s]` is the kind that completed the sum `s`, and `used[s]` its pieces and its copies of that kind. `sums`
-    lists those found. Returns how many there are, and leaves the work done in `sums[-1]`.
+    lists those found. Returns how many there are. `sums[-1]` counts down the work that is left.
     """
     found = 1
     for kind in range(top, -1, -1):
         size, at = sizes[kind], 0
-        sums[-1] += 1
+        sums[-1] -= 1
         if left[kind] == 0 or size > room:
             continue
         while at < found:
@@ -31,8 +33,8 @@ def _complete(sizes: Ints, left: Ints, top: int, room: int, places: int, sums: I
                 if copies <= left[kind]:
                     last[new], used[new, 0], used[new, 1], sums[found] = kind, used[old, 0] + 1, copies, new
                     found += 1
-        sums[-1] += found
-        if last[room] >= 0:
+        sums[-1] -= found
+        if last[room] >= 0 or sums[-1] < 0:
             break
     return found
 
@@ -43,10 +45,12 @@ def exact_fill(problem: Problem) -> Patterns | None:
     if length > _LONGEST:
         return None
     sums, last, used = np.zeros(length + 2, np.int64), np.full(length + 1, -1), np.zeros((length + 1, 2), np.int64)
+    sums[-1] = _WORK if length <= _CACHED else _WORK // 16
     patterns: list[list[int]] = []
     repeats, top = [], len(sizes) - 1
     while top >= 0:
-        if sums[-1] + 4096 * len(patterns) > _WORK:
+        sums[-1] -= _PATTERN_WORK
+        if sums[-1] < 0:
             return None
         # Most of a long row is taken without a search, which is needed only for the last few pieces.
         copies = max(1, min(left[top], length // sizes[top] - 4, problem.segments - 4))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +16,10 @@ from infeed.planning.pack.patterns import Patterns
 from infeed.planning.pack.regroup import Regrouping
 from infeed.planning.pack.solve import solve
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Cost, Fit, Policy
+from infeed.planning.policy import Cost, Fit, Policy, Tail
 
 _STICKY = 0.04  # the share of recurring row-mates above which rows are mixed
+_HEADROOM = 8  # a stream's rows have places for this many times the usual number of pieces
 _MIX_WORK = 1 << 19  # pieces * rounds
 
 
@@ -56,10 +58,24 @@ class Pack(Policy):
     def _limits(self) -> str:
         return f"length={self.length}"
 
-    def _fit(self, histogram: Histogram, shards: int, drop: bool) -> Fit:
+    def _fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
         patterns, bound = solve(histogram, self._lengths(histogram.sizes.shape[1]), self.max_segments)
         segments = self.max_segments or int(patterns.lengths.max())
-        return _PackFit(self, patterns, bound, segments, _mixing_rounds(patterns, histogram), shards, drop)
+        spare, rounds = patterns.rows - bound, _mixing_rounds(patterns, histogram)
+        if tail == "carry":  # The emptiest rows wait for better company.
+            order = np.argsort(patterns.sums(histogram.sizes.sum(axis=1)), kind="stable")
+            waiting = 1 + (patterns.rows - 1) % (shards * self.rows)
+            repeats = np.diff(np.maximum(starts_of(patterns.repeats[order]) - waiting, 0))
+            patterns = patterns.select(order, repeats)
+        return _PackFit(self, patterns, spare, segments, rounds, shards, tail == "drop")
+
+    def _settings_for_stream(self, sample: Histogram) -> dict[str, Any]:
+        if self.max_segments:
+            return {}
+        limits = self._lengths(sample.sizes.shape[1])
+        mean = (sample.sizes * sample.counts[:, None]).sum(axis=0) // sample.total
+        usual = int((limits // np.maximum(mean, 1)).min())
+        return {"max_segments": min(int(limits.max()), _HEADROOM * (usual + 1))}
 
 
 def _mixing_rounds(patterns: Patterns, histogram: Histogram) -> int:
@@ -87,7 +103,7 @@ def _fill_rows(rows: Ints, kinds: Ints, starts: Ints, pool: Ints, cursors: Ints,
 class _PackFit:
     policy: Pack
     patterns: Patterns
-    bound: int
+    spare_rows: int
     segments: int
     mixing_rounds: int
     shards: int
@@ -130,4 +146,4 @@ class _PackFit:
             order = order[places]
         shapes = np.broadcast_to(np.append(policy.rows, limits), (len(rows) // policy.rows, 1 + len(limits)))
         firsts, ends = starts[: -1 : policy.rows], starts[policy.rows :: policy.rows]
-        return Layout(pieces, order, firsts, ends, shapes, starts, self.segments, self.patterns.rows - self.bound)
+        return Layout(pieces, order, firsts, ends, shapes, starts, self.segments, self.spare_rows)
