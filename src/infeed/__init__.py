@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from infeed.collate.arrays import Arrays
+    from infeed.collate.causal_lm import CausalLM
+    from infeed.collate.graphs import Graphs
+    from infeed.collate.seq2seq import Seq2Seq
     from infeed.feed.loader import Loader
     from infeed.feed.shards import Shards
     from infeed.planning.buckets.policy import Buckets
@@ -18,37 +21,46 @@ if TYPE_CHECKING:
     from infeed.sources.load import load
     from infeed.sources.prepare import prepare
     from infeed.sources.source import Source
+    from infeed.sources.stream import stream
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Arrays",
     "Buckets",
+    "CausalLM",
     "Dynamic",
     "Fixed",
+    "Graphs",
     "Loader",
     "Pack",
     "Plan",
+    "Seq2Seq",
     "Shards",
     "Source",
     "load",
     "plan",
     "prepare",
+    "stream",
 ]
 
 _HOMES = {
     "Arrays": "collate.arrays",
     "Buckets": "planning.buckets.policy",
+    "CausalLM": "collate.causal_lm",
     "Dynamic": "planning.dynamic",
     "Fixed": "planning.fixed",
+    "Graphs": "collate.graphs",
     "Loader": "feed.loader",
     "Pack": "planning.pack.policy",
     "Plan": "planning.plan",
+    "Seq2Seq": "collate.seq2seq",
     "Shards": "feed.shards",
     "Source": "sources.source",
     "load": "sources.load",
     "plan": "planning.plan",
     "prepare": "sources.prepare",
+    "stream": "sources.stream",
 }
 
 if not TYPE_CHECKING:  # A type checker that saw __getattr__ would accept any misspelt name.

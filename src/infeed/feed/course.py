@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from infeed.arrays.types import Array
 from infeed.feed.items import Stretch
 from infeed.feed.shards import Share
 from infeed.feed.state import decode_mask, encode_mask, opened, sealed
+from infeed.planning.pieces import Pieces
 from infeed.planning.plan import EmptyPlan, Plan, Planner
 from infeed.sources.source import Source
 
@@ -25,8 +26,8 @@ class Course(ABC):
         """The stretch that holds the next item, starting from that item."""
 
     @abstractmethod
-    def ahead(self) -> Iterator[Stretch]:
-        """The rest of the epoch as of this call. May be iterated on another thread."""
+    def ahead(self, check: Callable[[], None]) -> Iterator[Stretch]:
+        """The rest of the epoch as of this call. May be iterated on another thread; `check` raises to cancel that."""
 
     @abstractmethod
     def handed_out(self, stretch: Stretch, end: int) -> None:
@@ -53,14 +54,14 @@ def seen_after(plan: Plan, steps: int, base: Array | None) -> Array | None:
     if not steps:
         return base
     seen = np.zeros(len(plan._layout.pieces), bool) if base is None else base.copy()
-    end, stride = steps * plan._planner.shards, 1 << 14
+    end, stride = steps * plan._settings.shards, 1 << 14
     for first in range(0, end, stride):
         seen[plan._layout.held_by(slice(first, min(end, first + stride)))] = True
     return seen
 
 
-def check_split_length(saved: int | None, planner: Planner) -> None:
-    if saved != (length := planner.pieces.oversized.split_length):
+def check_split_length(saved: int | None, pieces: Pieces) -> None:
+    if saved != (length := pieces.oversized.split_length):
         before, now = (f"split at length {n}" if n else "not split" for n in (saved, length))
         raise ValueError(
             f"In the saved epoch, examples were {before}; with this policy they are {now}, so the parts handed out "
@@ -86,7 +87,7 @@ class Epochs(Course):
             self._plan = Plan(self.planner, self.epoch)
         return Stretch(self.source, self._plan, self.epoch, self._item, len(self._plan) * self._share.accumulation)
 
-    def ahead(self) -> Iterator[Stretch]:
+    def ahead(self, check: Callable[[], None]) -> Iterator[Stretch]:
         return iter([self.current()])
 
     def handed_out(self, stretch: Stretch, end: int) -> None:
@@ -123,7 +124,7 @@ class Epochs(Course):
         epoch, step = saved["epoch"], saved["step"]
         if saved["seen"] is None:
             return self.start(epoch)
-        check_split_length(saved["split_length"], self.planner)
+        check_split_length(saved["split_length"], self.planner.pieces)
         base, seen = (decode_mask(saved[key], len(self.planner.pieces)) for key in ("base", "seen"))
         plan = self._plan_without(base, epoch)
         if plan is None or plan.fingerprint != saved["plan"]:

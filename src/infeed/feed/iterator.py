@@ -68,7 +68,7 @@ class Pass(Iterator[Any]):
                 warnings.warn(f"Example {unreadable.id} became filler: {unreadable.error}", stacklevel=3)
                 self._errors.append(unreadable)
         except BaseException:
-            self._halt()
+            self.pause()
             raise
         if chunk is None:  # A stream may turn out to be over only after its last item.
             self._course.start(self._epoch + 1)
@@ -78,22 +78,23 @@ class Pass(Iterator[Any]):
         return chunk
 
     def _start(self) -> tuple[Background[Chunk], Callable[[], object]]:
-        stretches, self._epoch = self._course.ahead(), self._course.epoch
         workers = self._begin(self)
+        stretches, self._epoch = self._course.ahead(workers.check), self._course.epoch
         background = Background(_chunks(self._maker, stretches, workers, self._with_ids), self._prefetch)
         self._running = background, weakref.finalize(self, _stop, workers, background)
         return self._running
 
-    def _halt(self) -> None:
+    def pause(self) -> None:
+        """Stop the threads and forget what they have made. The next item starts them again."""
         running, self._running, self._chunk = self._running, None, None
         if running:
             running[1]()
 
     def _finish(self) -> None:
         self._finished = True
-        self._halt()
+        self.pause()
 
     def close(self, reason: str = "it was closed") -> None:
         """Stop the threads. The loader keeps its place."""
         self._refusal = reason
-        self._halt()
+        self.pause()

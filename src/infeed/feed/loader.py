@@ -1,9 +1,9 @@
 """The Loader: a source and a policy in, items on devices out."""
 
-import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from infeed.arrays.types import Ints, whole
@@ -18,11 +18,13 @@ from infeed.feed.outputs import per_example
 from infeed.feed.placement import placement_for
 from infeed.feed.reading import Transform, Unreadable
 from infeed.feed.shards import Shards, resolve
+from infeed.feed.windows import Windows
 from infeed.feed.workers import Workers
 from infeed.planning.dynamic import Dynamic
-from infeed.planning.plan import Plan, Planner, Remainder
-from infeed.planning.policy import Policy
+from infeed.planning.plan import Plan, Planner, Settings
+from infeed.planning.policy import Policy, Remainder
 from infeed.sources.load import load
+from infeed.sources.stream import Stream
 
 
 class Loader:
@@ -81,21 +83,21 @@ class Loader:
         self._maker = ItemMaker(
             self._share, self._shards.stack, collate, placement, transform, seed, on_error == "filler"
         )
-        self._settings = {"policy": re.sub(r" at 0x\w+", "", repr(policy)), "shards": self._share.count}
-        self._settings |= {"seed": seed, "shuffle": shuffle, "remainder": remainder}
+        self._settings = Settings(policy, self._share.count, seed, shuffle, remainder)
         self._course: Course
-        source = load(source)
-        planner = Planner.create(
-            source._sizes, collate._planning(policy, source), self._share.count, seed, shuffle, remainder
-        )
-        self._course = Epochs(source, planner, self._share)
+        if isinstance(source, Stream):
+            self._course = Windows(source, self._settings, collate, self._share)
+        else:
+            source = load(source)
+            settings = replace(self._settings, policy=collate._planning(policy, source))
+            self._course = Epochs(source, Planner.create(source._sizes, settings), self._share)
         self._pass: Callable[[], Pass | None] = lambda: None
         self.errors: list[Unreadable] = []
         """The `(epoch, id, error)` of each example of this process that `on_error="filler"` has replaced."""
 
     @property
     def plan(self) -> Plan:
-        """The plan in use: the current epoch's, or that for its rest after a restore with other settings."""
+        """The plan in use: the epoch's, its rest's after a restore with other settings, or a stream's window's."""
         return self._course.current().plan
 
     @property
@@ -176,6 +178,8 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state`: bit for bit with the same plan, and else with a new plan for the examples not seen."""
+        if running := self._pass():
+            running.pause()
         self._course.restore(state)
         self._interrupt("a state was loaded")
 
@@ -189,7 +193,7 @@ class Loader:
                 "the plan's fingerprint": stretch.plan.fingerprint,
             }
             check_agreement(
-                job, {**self._settings, "examples": len(stretch.source), **position, **digests}, self._share
+                job, {**vars(self._settings), "examples": len(stretch.source), **position, **digests}, self._share
             )
         elif len(self._share.own) < self._share.width:
             raise RuntimeError("No torch.distributed or jax.distributed job is running, so there are no ranks to ask.")

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,6 +45,11 @@ def opened(state: Any, kind: str) -> dict[str, Any]:
     if fields["kind"] != kind:
         raise ValueError(f"This state is of a loader over a {fields['kind']}, but this loader is over a {kind}.")
     return fields
+
+
+def describe(setting: object) -> str:
+    """Its `repr`, less the addresses of functions, which differ between processes."""
+    return re.sub(r" at 0x\w+", "", ascii(setting))
 
 
 def encode_mask(mask: Array | None) -> str | None:

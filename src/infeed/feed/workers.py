@@ -32,12 +32,15 @@ class Workers:
         self._processes = [WorkerProcess(work) for _ in range(count)] if work else []
         self._threads = [start_thread(self._serve, self._processes[i] if work else self.do) for i in range(count)]
 
+    def check(self) -> None:
+        if self._tasks.closed:
+            raise Closed("The loader was closed.")
+
     def do(self, requests: list[Request]) -> Results:
         """The work, on this thread."""
         results = []
         for request in requests:
-            if self._tasks.closed:
-                raise Closed("The loader was closed.")
+            self.check()
             results.append(self._reading(request))
         return results
 

@@ -1,0 +1,124 @@
+"""A source without a length, read in order."""
+
+import copy
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from infeed.arrays.types import whole
+from infeed.sources.load import load
+from infeed.sources.source import Source
+from infeed.sources.text.tokenizer import open_tokenizer
+
+
+class Mark(NamedTuple):
+    """A place in a stream."""
+
+    position: int
+    state: Any = None  # what the iterable's own `state_dict` gave there, if it has one that is JSON
+
+
+class Cursor:
+    """One pass over a stream."""
+
+    def __init__(self, iterator: Iterator[Any], stateful: Any, position: int) -> None:
+        self._iterator, self._stateful, self.position = iterator, stateful, position
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        example = next(self._iterator)
+        self.position += 1
+        return example
+
+    def mark(self) -> Mark:
+        if self._stateful is None or not self.position:
+            return Mark(self.position)
+        state = self._stateful.state_dict()
+        try:
+            return Mark(self.position, json.loads(json.dumps(state)))
+        except (TypeError, ValueError):
+            return Mark(self.position)
+
+
+def _is_stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+class Stream:
+    """Examples that are planned a window at a time. Made by `infeed.stream`.
+
+    `dropped` and `truncated` count the examples lost to `oversize` and `remainder`, as far as loaders have read.
+    """
+
+    def __init__(self, factory: Any, window: int, options: dict[str, Any]) -> None:
+        self._factory, self.window, self._options = factory, window, options
+        self.dropped = self.truncated = 0
+        self._last: tuple[Any, Any] = (None, None)  # the iterable last opened, and its state before that
+
+    def __len__(self) -> int:
+        raise TypeError("A stream has no known length. Count steps yourself, or use infeed.load for finite data.")
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _open(self, epoch: int, mark: Mark) -> Cursor:
+        """A cursor at `mark` if that has a state, and else at the start."""
+        iterable = self._factory() if callable(self._factory) else self._factory
+        last, first_state = self._last
+        if iterable is not last:
+            datasets = sys.modules.get("datasets")
+            if datasets and isinstance(iterable, datasets.IterableDataset):
+                first_state = {}  # Its state is that of its latest iteration, not of its next; this one is the start.
+            else:
+                first_state = copy.deepcopy(iterable.state_dict()) if _is_stateful(iterable) else None
+            self._last = iterable, first_state
+        elif first_state is not None:
+            iterable.load_state_dict(copy.deepcopy(first_state))
+        elif isinstance(iterable, Iterator):
+            raise RuntimeError(
+                "This stream's iterator has been used, and cannot start again. Give stream() a function that makes "
+                "a new one each time."
+            )
+        if hasattr(iterable, "set_epoch"):
+            iterable.set_epoch(epoch)
+        iterator = None if _is_stateful(iterable) else iter(iterable)
+        stateful: Any = iterable if iterator is None else iterator if _is_stateful(iterator) else None
+        position = 0
+        if stateful is not None and mark.state is not None:
+            stateful.load_state_dict(copy.deepcopy(mark.state))
+            position = mark.position
+        return Cursor(iter(iterable) if iterator is None else iterator, stateful, position)
+
+    def _load(self, examples: list[Any]) -> Source:
+        return load(examples, **self._options)
+
+
+def stream(
+    factory: Callable[[], Iterable[Any]] | Iterable[Any],
+    *,
+    window: int = 65536,
+    dims: Mapping[str, str | Iterable[str]] | None = None,
+    tokenizer: Any = None,
+    eos: bool = False,
+    chat_template: str | None = None,
+    tokenize: str | Sequence[str] = (),
+    columns: str | Sequence[str] | Mapping[str, str] | None = None,
+    fixed: Iterable[str] = (),
+) -> Stream:
+    """A source for a `Loader` over an iterable, finite or endless. An example's id is its position in it.
+
+    Args:
+        factory: A function that returns the iterable, or one that can be iterated again and again. It must give
+            the same examples in the same order on every rank. Its `set_epoch` and `state_dict` are used if present.
+        window: How many examples are held, shuffled and planned together.
+        dims, tokenizer, eos, chat_template, tokenize, columns, fixed: As for `load`.
+    """
+    if isinstance(factory, str | bytes | Mapping) or not (callable(factory) or hasattr(factory, "__iter__")):
+        raise TypeError(f"stream takes an iterable of examples or a function that makes one, not {factory!r:.80}.")
+    opened = None if tokenizer is None else open_tokenizer(tokenizer)
+    text = {"tokenizer": opened, "eos": eos, "chat_template": chat_template}
+    fields = {"dims": dims, "tokenize": tokenize, "columns": columns, "fixed": fixed}
+    return Stream(factory, whole("window", window), {**text, **fields})

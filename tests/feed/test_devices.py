@@ -1,0 +1,121 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from corpora import assert_same_items, examples, heavy_tailed, name_of
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from infeed import Buckets, Dynamic, Fixed, Loader, Pack, Shards
+
+DATA = examples(heavy_tailed(300))
+SHAPED = [Buckets(400, 4), Pack(200, rows=2)]
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no CUDA device")
+
+
+def mesh_sharding(*spec):
+    return NamedSharding(Mesh(np.array(jax.devices()).reshape(4, 2), ("data", "model")), PartitionSpec(*spec))
+
+
+@pytest.mark.parametrize("to", ["torch", "cpu", torch.device("cpu"), pytest.param("cuda", marks=needs_gpu)])
+def test_torch_items_equal_numpy_items(to):
+    items = [{key: tensor.cpu().numpy() for key, tensor in item.items()} for item in Loader(DATA, Fixed(4), to=to)]
+    assert_same_items(items, list(Loader(DATA, Fixed(4))))
+
+
+@pytest.mark.parametrize("to", ["torch", "jax"])
+def test_text_stays_on_the_host_and_bfloat16_goes_to_the_device(to):
+    (item,) = Loader([{"x": np.full(2, 1.5, jnp.bfloat16), "name": "007"}], Fixed(1), to=to)
+    assert item["name"].tolist() == ["007"]
+    assert item["x"].tolist() == [[1.5, 1.5]]
+    assert str(item["x"].dtype).endswith("bfloat16")
+
+
+@needs_gpu
+def test_cuda_memory_is_not_reused_while_slow_work_still_reads_it():
+    sums, matrix = [], torch.randn(4096, 4096, device="cuda")
+    for item in Loader(DATA, Fixed(4), to="cuda", prefetch=8):
+        matrix @ matrix  # keeps the stream behind the host, so the sum below runs after the item is freed
+        sums.append(item["input_ids"].sum())
+    assert [int(total) for total in sums] == [item["input_ids"].sum() for item in Loader(DATA, Fixed(4))]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="PyTorch finds a CUDA device")
+def test_cuda_without_a_gpu_is_refused_at_once():
+    with pytest.raises(ValueError, match="needs a GPU"):
+        Loader(DATA, Fixed(4), to="cuda")
+
+
+def test_a_jax_device_gets_the_arrays():
+    assert next(iter(Loader(DATA, Fixed(4), to=jax.devices()[3])))["label"].devices() == {jax.devices()[3]}
+
+
+def test_integers_that_jax_would_wrap_are_refused():
+    with pytest.raises(ValueError, match="'key' holds 8589934592"):
+        list(Loader([{"x": [1], "key": 2**33}], Fixed(1), to="jax"))
+
+
+@pytest.mark.parametrize(
+    ("spec", "shards"), [(("data",), 4), (("model",), 2), ((("model", "data"),), 8), ((), 1), (("data", "model"), 4)]
+)
+def test_arrays_have_the_sharding_asked_for_and_a_shard_in_each_block(spec, shards):
+    sharding = mesh_sharding(*spec)
+    loader, on_host = Loader(DATA, SHAPED[0], to=sharding), Loader(DATA, SHAPED[0], shards=Shards(devices=shards))
+    for item, expected in zip(loader, on_host, strict=True):
+        assert item["input_ids"].sharding == sharding
+        assert all((np.asarray(item[key]) == expected[key]).all() for key in expected)
+
+
+@pytest.mark.parametrize("to", [None, "jax"])
+def test_stacked_items_feed_pmap(to):
+    total = jax.pmap(lambda item: jax.lax.psum(item["attention_mask"].sum(), "i"), "i")
+    loader = Loader(DATA, SHAPED[0], shards=Shards(devices=4, stack=True), to=to)
+    assert sum(int(total(item)[0]) for item in loader) == sum(len(example["input_ids"]) for example in DATA)
+
+
+def test_dynamic_says_that_it_cannot_join_shards():
+    for options in ({"shards": Shards(devices=2)}, {"to": mesh_sharding("data")}):
+        with pytest.raises(ValueError, match="Buckets"):
+            Loader(DATA, Dynamic(400), **options)
+
+
+@pytest.mark.parametrize("to", ["jax", mesh_sharding("data")], ids=["one device", "mesh"])
+@pytest.mark.parametrize("policy", SHAPED, ids=name_of)
+def test_jit_compiles_once_for_each_shape_and_never_after_specs(policy, to):
+    loader, compilations = Loader(DATA, policy, to=to), []
+
+    def listen(event, duration, **_):
+        compilations.extend([event] * event.endswith("backend_compile_duration"))
+
+    cold, warm = (jax.jit(lambda item, n=n: item["input_ids"].sum() + item["label"].sum() + n) for n in (1, 2))
+    for specs in loader.specs():
+        warm.lower(specs).compile()
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        for step, expected in ((warm, 0), (cold, len(loader.plan.shapes))):
+            for item in itertools.chain(loader, loader):
+                step(item)
+            assert len(compilations) == expected
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize("policy", SHAPED, ids=name_of)
+def test_torch_compiles_once_for_each_shape_and_never_after_specs(policy, warm):
+    torch.compiler.reset()
+    loader, graphs = Loader(DATA, policy, to="torch"), []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False)
+    def step(item):
+        return item["input_ids"].sum() + item["label"].sum()
+
+    for specs in loader.specs() if warm else ():
+        step({key: torch.zeros(spec.shape, dtype=spec.dtype) for key, spec in specs.items()})
+    graphs.clear()
+    for item in itertools.chain(loader, loader):
+        step(item)
+    assert len(graphs) == (0 if warm else len(loader.plan.shapes))
