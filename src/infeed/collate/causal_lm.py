@@ -20,6 +20,7 @@ from infeed.planning.plan import Plan
 from infeed.planning.policy import UNFIT, Policy
 from infeed.sources.dimensions import TOKENS, as_list
 from infeed.sources.source import Source, Stored
+from infeed.sources.table import example_number
 
 TrainOn: TypeAlias = Literal["assistant", "last", "all"]
 
@@ -97,9 +98,10 @@ class CausalLM(Collate):
             cut = np.flatnonzero((room < sizes) & (room != UNFIT))
             idle = cut[rule.count(source, d, cut, None, room[cut], read) == 0]
             if len(emptied := idle[rule.count(source, d, idle, None, sizes[idle], read) > 0]):
+                first = (source._table._place if isinstance(source, Stored) else example_number)(int(emptied[0]))
                 warnings.warn(
-                    f"Truncation leaves {len(emptied):,} of {len(source):,} examples without targets, such as example "
-                    f'{emptied[0]}: they cost time and teach nothing. Allow longer ones, or pass oversize="drop". '
+                    f"Truncation leaves {len(emptied):,} of {len(source):,} examples without targets, so they cost "
+                    f'time and teach nothing. {first} is one. Allow longer ones, or pass oversize="drop". '
                     "CausalLM.report(source, plan) counts what is lost.",
                     stacklevel=3,
                 )

@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from infeed.arrays.kernels import kernel
 from infeed.arrays.padding import Places, pad
-from infeed.arrays.runs import starts_of
+from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.collate.base import Collate, Item, as_items
 from infeed.collate.block import Block
+from infeed.collate.edges import ENDS, edge_fields, renumber
 from infeed.collate.fields import place
 from infeed.collate.spare import PackWithSpare
 from infeed.planning.layout import check_cells
@@ -22,23 +22,7 @@ from infeed.planning.policy import Policy
 from infeed.sources.dimensions import as_list
 from infeed.sources.source import Source
 
-_ENDS = ("senders", "receivers")
-_PAIRS = ("edge_index", "edges")
 _LABELS = ("label", "labels", "y")
-
-
-@kernel
-def _shift(ends: Ints, out: Ints, starts: Ints, counts: Ints, nodes: Ints, shifts: Ints) -> int:
-    """Renumber one end of each graph's edges. Returns a graph with an edge to a node that it lacks, or -1."""
-    for graph in range(len(starts)):
-        given, run = ends[starts[graph] : starts[graph] + counts[graph]], out[starts[graph] :]
-        shift, limit, stray = shifts[graph], nodes[graph], False
-        for at in range(len(given)):
-            stray |= (given[at] < 0) | (given[at] >= limit)
-            run[at] = given[at] + shift
-        if stray:
-            return graph
-    return -1
 
 
 @dataclass(frozen=True)
@@ -75,10 +59,7 @@ class _Axis:
             return self.each(*block.table.objects(name, block.index))
         ragged, total = block.table.ragged(name, block.index), int(self.bounds[-1])
         check_cells(int(self.room.max()) * ragged.cell_bytes // ragged.dtype.itemsize, f"The array of {name!r}")
-        if ragged.sizes.shape[1] == 1:
-            return pad(ragged, Places(total, self.starts, ragged.sizes, ragged.sizes))
-        frames, corners = np.broadcast_to([2, total], ragged.sizes.shape), np.outer(self.starts, [0, 1])
-        return pad(ragged, Places(2 * total, 0 * self.starts, frames, ragged.sizes, corners)).reshape(2, total).T
+        return pad(ragged, Places(total, self.starts, ragged.sizes, ragged.sizes))
 
     def split(self, flat: Array, joined: int) -> list[Array]:
         if (self.room == self.room[0]).all():
@@ -115,7 +96,7 @@ class Graphs(Collate):
             object.__setattr__(self, "labels", tuple(as_list(self.labels)))
 
     def _of_edges(self, name: str) -> bool:
-        return name.startswith("edge") or name in (*_ENDS, self.edges)
+        return name.startswith("edge") or name in (*ENDS, self.edges)
 
     def _edge_dims(self, dims: Sequence[str], source: Source) -> set[str]:
         declared = {dim for (name, _), dim in source._dimensions.declared.items() if self._of_edges(name)}
@@ -134,26 +115,6 @@ class Graphs(Collate):
                 "features, declare their number: load(..., sizes={'nodes': ..., 'edges': ...})."
             )
         return PackWithSpare.of(policy, spare) if isinstance(policy, Pack) and self.convention == "jraph" else policy
-
-    def _edge_fields(self, block: Block) -> tuple[str, ...]:
-        """The one field of node pairs, or the two of their ends."""
-        fields = block.table.fields
-        choices = [(self.edges,)] if self.edges else [_ENDS, *((name,) for name in _PAIRS)]
-        names = next((names for names in choices if all(name in fields for name in names)), ())
-        forms = [[None]] if len(names) == 2 else [[None, 2], [2, None], [None, 0]]  # the last if no graph has edges
-        found = [[None if isinstance(axis, str) else axis for axis in fields[name].axes] for name in names]
-        edgeless = (
-            found == [[None]] and not block.table.sizes[:, block.table.dims.index(str(fields[names[0]].axes[0]))].any()
-        )
-        if not names or not (edgeless or all(form in forms for form in found)):
-            raise ValueError(
-                f"Graphs finds no edges among { {name: list(field.axes) for name, field in fields.items()} }. It takes "
-                "pairs [e, 2] in 'edges' or in the field that edges= names; 'senders' and 'receivers'; or 'edge_index' "
-                "[2, e], loaded with dims={'edges': ['edge_index:1']} and fixed=['edge_index']."
-            )
-        if wrong := [name for name in names if fields[name].dtype.kind not in "iu" and not edgeless]:
-            raise ValueError(f"{wrong[0]!r} is {fields[wrong[0]].dtype}. Store node numbers as integers.")
-        return names
 
     def _axis(self, block: Block, dims: list[str], shards: Ints, spare: int) -> _Axis:
         placed, columns = block.placed, [block.table.dims.index(dim) for dim in dims]
@@ -189,29 +150,13 @@ class Graphs(Collate):
             room = np.full(len(used), placed.segments) if block.packed else placed.shapes[:, 0] + 1
         return nodes, edges, _Axis(np.ones_like(shards), within, used, room, shards), of_edges
 
-    def _ends(self, block: Block, names: tuple[str, ...], nodes: _Axis, edges: _Axis) -> Array:
-        """`[2, edges]`, renumbered. Padding edges loop on the first padding node."""
-        given = [edges.gather(block, name) for name in names]
-        out = np.empty((2, edges.bounds[-1]), np.int32 if self.convention == "jraph" else np.int64)
-        out[:] = np.repeat(nodes.used.astype(out.dtype), edges.room)
-        if not edges.sizes.any():
-            return out
-        for ends, row in zip(given if len(given) == 2 else given[0].T, out, strict=True):
-            if (i := _shift(ends, row, edges.starts, edges.sizes, nodes.sizes, nodes.within)) >= 0:
-                run = ends[edges.starts[i] :][: edges.sizes[i]]
-                raise ValueError(
-                    f"{place(block, i)} has {nodes.sizes[i]} nodes, but an edge to node "
-                    f"{run.min() if run.min() < 0 else run.max()}. Number each graph's nodes from 0."
-                )
-        return out
-
     def _collate(self, block: Block) -> list[Item]:
         if self.convention == "pyg" and block.joined > 1:
             raise ValueError(
                 'Graphs("pyg") gives each shard its own shape, so it cannot join the shards of several devices. Run '
                 'a process for each device, or use Graphs("jraph").'
             )
-        fields, pairs = block.table.fields, self._edge_fields(block)
+        fields, pairs = block.table.fields, edge_fields(block, self.edges)
         nodes, edges, graphs, of_edges = self._axes(block)
         labels = [name for name in _LABELS if name in fields] if self.labels is None else self.labels
         if unknown := [name for name in labels if name not in fields]:
@@ -229,7 +174,11 @@ class Graphs(Collate):
             if name in labels:
                 made[f"{name}_mask"] = _known(flat[name][0], real if axis is graphs else axis.mask()), axis
         _check_node_count(block, flat, nodes, graphs)
-        ends = self._ends(block, pairs, nodes, edges)
+        # Padding edges loop on the first padding node.
+        ends = np.empty((2, edges.bounds[-1]), np.int32 if self.convention == "jraph" else np.int64)
+        padding = ranges(edges.bounds[:-1] + edges.used, edges.room - edges.used)
+        ends[:, padding] = np.repeat(nodes.used, edges.room - edges.used)
+        renumber(block, pairs, ends, edges.starts, nodes.within, nodes.sizes)
         if self.convention == "jraph":
             made |= _jraph_arrays(nodes, edges, graphs, ends, real)
             others = {}

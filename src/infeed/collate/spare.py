@@ -1,7 +1,7 @@
 """Packing that leaves room in every row for jraph's padding graph: one node, and one place."""
 
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from infeed.planning.histogram import Histogram
 from infeed.planning.layout import Chance, Layout
 from infeed.planning.pack.policy import Pack
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Fit, Policy
+from infeed.planning.policy import Fit, Policy, Tail
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,8 +41,11 @@ class PackWithSpare(Pack):
     def _limits(self) -> str:
         return f"length={self.length}, of which one node is spare"
 
-    def _fit(self, histogram: Histogram, shards: int, drop: bool) -> Fit:
-        return _SpareFit(self, self._usable()._fit(histogram, shards, drop))
+    def _fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
+        return _SpareFit(self, self._usable()._fit(histogram, shards, tail))
+
+    def _settings_for_stream(self, sample: Histogram) -> dict[str, Any]:
+        return {name: places + 1 for name, places in self._usable()._settings_for_stream(sample).items()}
 
 
 @dataclass(frozen=True)

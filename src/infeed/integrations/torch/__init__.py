@@ -1,8 +1,10 @@
-"""Samplers and batches for PyTorch's DataLoader."""
+"""Samplers and batches for PyTorch's DataLoader, and masks for FlexAttention."""
 
 from infeed.integrations.torch.batch_cache import get_batches
+from infeed.integrations.torch.batch_sampler import BatchSampler
 from infeed.integrations.torch.bucket_sampler import BucketSampler
+from infeed.integrations.torch.masks import flex_mask
 from infeed.integrations.torch.token_batches import PadBatch, produce_batches
 from infeed.integrations.torch.token_dataset import TokenDataset
 
-__all__ = ["BucketSampler", "PadBatch", "TokenDataset", "get_batches", "produce_batches"]
+__all__ = ["BatchSampler", "BucketSampler", "PadBatch", "TokenDataset", "flex_mask", "get_batches", "produce_batches"]

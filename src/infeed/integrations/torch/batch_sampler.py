@@ -1,0 +1,97 @@
+"""A plan as the `batch_sampler` of a DataLoader."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from infeed.arrays.types import whole
+from infeed.feed.jobs import running_job
+from infeed.feed.placement import Placement
+from infeed.feed.shards import Shards, resolve
+from infeed.planning.layout import Layout
+from infeed.planning.plan import Planner, Settings
+from infeed.planning.policy import Policy, Remainder
+from infeed.sources.source import Source
+
+
+class BatchSampler:
+    """This process's shards as lists of indices, for a dataset and a `collate_fn` of your own.
+
+    Each pass is the next epoch. No list is empty, and no example is repeated: a shard that the plan leaves without
+    examples takes one from the fullest.
+
+    Args:
+        sizes: The size of each example, or a Source.
+        policy: As for `Loader`. With `oversize="truncate"`, it is your `collate_fn` that must cut.
+        shards, seed, shuffle, remainder: As for `Loader`. For Accelerate to deal out the batches, give every process
+            all of them: `shards=Shards(processes, rank=0, world_size=1)`.
+    """
+
+    def __init__(
+        self,
+        sizes: Any,
+        policy: Policy,
+        *,
+        shards: int | Shards | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        remainder: Remainder = "pad",
+    ) -> None:
+        self._shards = shards if isinstance(shards, Shards) else Shards(shards)
+        self._share, self._epoch = resolve(self._shards, Placement()), 0
+        if self._shards.devices > 1 or getattr(policy, "oversize", None) == "split":
+            raise ValueError('A list of indices cannot express devices= or oversize="split". Use infeed.Loader.')
+        sizes = sizes.sizes if isinstance(sizes, Source) else sizes
+        self._planner = Planner.create(sizes, Settings(policy, self._share.count, seed, shuffle, remainder))
+        layout = self._planner.deal(0)
+        self._length = len(layout.firsts) // self._share.width
+        if (examples := int((layout.ends - layout.firsts).sum())) < len(layout.firsts):
+            raise ValueError(
+                f"{examples} examples cannot fill {len(layout.firsts)} batches, and a DataLoader has no filler. Use "
+                'fewer shards, remainder="drop", or infeed.Loader.'
+            )
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[list[int]]:
+        if resolve(self._shards, Placement()) != self._share:
+            raise RuntimeError("A distributed job started or ended after this BatchSampler was made. Make it anew.")
+        layout = self._planner.deal(self._epoch)
+        self._epoch += 1
+        firsts, ends = _without_empty_shards(layout)
+        for shard in self._share.shards(0, self._length):
+            yield layout.order[firsts[shard] : ends[shard]].tolist()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch."""
+        self._epoch = whole("epoch", epoch, 0)
+
+    @property
+    def sampler(self) -> Self:
+        """Where Lightning and Accelerate look for `set_epoch`."""
+        return self
+
+    @property
+    def drop_last(self) -> bool:
+        """A DataLoader never reads this. Accelerate does when it is about to divide the batches among processes."""
+        job = running_job()
+        processes = job.size if job else 1
+        if self._share.width > 1 or self._share.count % processes:
+            raise RuntimeError(
+                f"These batches would be sharded twice: the BatchSampler has {self._share.count} a step for "
+                f"{self._share.width} process(es), and dealing them out again among {processes} would lose or repeat "
+                "examples. Keep the DataLoader out of accelerator.prepare, or give the BatchSampler "
+                f"shards=Shards({processes}, rank=0, world_size=1)."
+            )
+        return False
+
+
+def _without_empty_shards(layout: Layout) -> tuple[Any, Any]:
+    firsts, ends = layout.firsts.copy(), layout.ends.copy()
+    for empty in np.flatnonzero(firsts == ends):
+        fullest = (ends - firsts).argmax()
+        ends[fullest] -= 1
+        firsts[empty], ends[empty] = ends[fullest], ends[fullest] + 1
+    return firsts, ends

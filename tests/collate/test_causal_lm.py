@@ -1,0 +1,263 @@
+"""CausalLM against a token-by-token oracle. Token j of example i is 1000 * i + j + 1."""
+
+import warnings
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from corpora import name_of, policies
+from hypothesis import given
+from hypothesis import strategies as st
+
+import infeed
+from infeed import CausalLM, Loader, Pack, Shards
+
+TEMPLATE = "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}|{% endfor %}"
+CHATS = [
+    {"messages": [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(texts)]}
+    for texts in (["aa", "BB", "c", "DDD"], ["eeee", "F"], ["g", "HH", "ii", "J", "k", "LLLL"])
+]
+
+
+class Lazy:
+    def __init__(self, examples):
+        self.examples, self.read = examples, Counter()
+
+    def __len__(self):
+        return len(self.examples)
+
+    def __getitem__(self, index):
+        self.read[index] += 1
+        return self.examples[index]
+
+
+def marked(marks, field="labels"):
+    data = []
+    for i, flags in enumerate(marks):
+        ids, flags = 1000 * i + 1 + np.arange(len(flags)), np.array(flags, bool)
+        extra = {"labels": np.where(flags, ids, -100)} if field == "labels" else {field: flags} if field else {}
+        data.append({"input_ids": ids, **extra})
+    return data
+
+
+def learnt(items):
+    return sorted(label for item in items for label in item["labels"].ravel().tolist() if label != -100)
+
+
+def text_of(tokens):
+    return "".join(chr(token) for token in tokens if chr(token).isalpha())
+
+
+def steps_of(source, policy, collate, ranks, accumulation, **options):
+    """Every step's items, from a loader for each rank."""
+    shards = [Shards(ranks * accumulation, rank=rank, world_size=ranks) for rank in range(ranks)]
+    items = [list(Loader(source, policy, collate=collate, shards=own, prefetch=0, **options)) for own in shards]
+    starts = range(0, len(items[0]), accumulation)
+    return [[item for own in items for item in own[start : start + accumulation]] for start in starts]
+
+
+def assert_counts_are_right(steps):
+    for step in steps:
+        assert {int(item["num_items_in_batch"]) for item in step} == {max(1, len(learnt(step)))}
+
+
+@given(
+    marks=st.lists(st.lists(st.booleans(), max_size=20), min_size=1, max_size=12),
+    field=st.sampled_from([None, "labels", "loss_mask", "assistant_masks", "completion_mask"]),
+    train_on=st.sampled_from(["assistant", "last", "all"]),
+    oversize=st.sampled_from(["truncate", "split"]),
+    kind=st.integers(0, 3),
+    lazy=st.booleans(),
+    flat=st.booleans(),
+)
+@pytest.mark.filterwarnings("ignore:Truncation leaves")
+def test_exactly_the_marked_tokens_are_targets_and_every_rank_knows_how_many(
+    marks, field, train_on, oversize, kind, lazy, flat
+):
+    data, expected = marked(marks, field), []
+    for i, flags in enumerate(marks):
+        ignored = field is None or (train_on == "all" and field.endswith(("masks", "completion_mask")))
+        places = [j for j, flag in enumerate(flags) if flag or ignored]
+        if train_on == "last":
+            places = [j for n, j in enumerate(places) if places[-1] - j == len(places) - 1 - n]
+        expected += [1000 * i + j + 1 for j in places if j % 8 and (j < 8 or oversize == "split")]
+    source, policy = infeed.load(Lazy(data) if lazy else data), policies(8, oversize=oversize)[kind]
+    collate = CausalLM(train_on, flat=flat)
+    steps = steps_of(source, policy, collate, 2, 2)
+    assert learnt(item for step in steps for item in step) == expected
+    assert_counts_are_right(steps)
+    assert collate.report(source, infeed.plan(source.sizes, policy)).targets == len(expected)
+
+
+def test_a_packed_item_restarts_positions_and_has_no_mask_or_cache():
+    data = [{"input_ids": np.array(ids, np.uint8), "weight": 2.0} for ids in ([1, 2, 3], [1, 2, 3])]
+    (item,) = Loader(data, Pack(7), collate=CausalLM(pad=300, segment_ids=True, keep="weight"), shuffle=False)
+    assert item.pop("use_cache") is False
+    assert {key: value.tolist() for key, value in item.items()} == {
+        "input_ids": [[1, 2, 3, 1, 2, 3, 300]],
+        "labels": [[-100, 2, 3, -100, 2, 3, -100]],
+        "position_ids": [[0, 1, 2, 0, 1, 2, 0]],
+        "segment_ids": [[1, 1, 1, 2, 2, 2, 0]],
+        "weight": [[2.0, 2.0]],
+        "num_items_in_batch": 4,
+    }
+    assert {item[key].dtype for key in ("input_ids", "labels", "position_ids")} == {np.dtype(np.int64)}
+
+
+def test_an_end_token_that_is_also_the_pad_token_is_learnt():
+    (item,) = Loader([[5, 9], [6, 7, 9]], infeed.Fixed(3), collate=CausalLM(pad=9), shuffle=False)
+    assert item["labels"].tolist() == [[-100, 9, -100], [-100, 7, 9], [-100] * 3]
+    assert item["attention_mask"].tolist() == [[1, 1, 0], [1, 1, 1], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("policy", policies(64), ids=name_of)
+@pytest.mark.parametrize(("train_on", "letters"), [("assistant", "BBDDDFHHJLLLL"), ("last", "DDDFLLLL")])
+def test_a_chat_teaches_the_assistants_turns_through_a_template_without_markers(policy, train_on, letters):
+    steps = steps_of(infeed.load(CHATS, tokenizer="bytes", chat_template=TEMPLATE), policy, CausalLM(train_on), 2, 1)
+    assert [c for c in text_of(learnt(item for step in steps for item in step)) if c not in "au"] == list(letters)
+    assert_counts_are_right(steps)
+
+
+@pytest.mark.parametrize("kind", [list, pa.Table.from_pylist, Lazy])
+def test_only_the_response_counts_unless_all_is_asked_for_and_plain_text_counts_whole(kind):
+    pairs = infeed.load(
+        kind([{"prompt": "abc", "response": "DE"}, {"prompt": "f", "response": "G"}]), tokenizer="bytes"
+    )
+    texts = infeed.load(kind([{"text": "abc"}]), tokenizer="bytes")
+    for source, train_on, letters in [(pairs, "assistant", "DEG"), (pairs, "all", "DEGbc"), (texts, "last", "bc")]:
+        steps = steps_of(source, Pack(5), CausalLM(train_on), 1, 2)
+        assert text_of(learnt(item for step in steps for item in step)) == letters
+        assert_counts_are_right(steps)
+
+
+def test_a_mask_narrows_the_response():
+    data = [{"prompt": "ab", "response": "CDE", "loss_mask": [1, 1, 1, 0, 1]}]
+    (step,) = steps_of(infeed.load(data, tokenizer="bytes"), Pack(8), CausalLM(), 2, 1)
+    assert text_of(learnt(step)) == "CE"
+    assert_counts_are_right([step])
+
+
+def test_truncation_counts_the_examples_it_leaves_without_targets():
+    pairs = [{"prompt": "a" * prompt, "response": "B" * 4} for prompt in (1, 5, 6, 9)]
+    source, collate = infeed.load([*pairs, {"prompt": "a", "response": ""}], tokenizer="bytes"), CausalLM()
+    with pytest.warns(UserWarning, match=r"leaves 2 of 5 examples without targets.* Example 2 is one"):
+        loader = Loader(source, Pack(6, oversize="truncate"), collate=collate)
+    report = collate.report(source, loader.plan)
+    assert (report.targets, report.lost_targets, report.examples_without_targets, report.emptied) == (5, 11, 3, 2)
+    assert len(learnt(loader)) == 5
+    with warnings.catch_warnings(action="error"):
+        Loader(source, Pack(10, oversize="truncate"), collate=collate)
+
+
+def test_the_end_token_that_truncation_keeps_does_not_teach_stopping_early():
+    source = infeed.load(["one two three four five", "six seven"], tokenizer="openai-community/gpt2", eos=True)
+    long, short = (example["input_ids"].tolist() for example in source)
+    (step,) = steps_of(source, Pack(4, oversize="truncate"), CausalLM(), 2, 1)
+    assert [[*long[:3], long[-1]]] in [item["input_ids"].tolist() for item in step]
+    assert learnt(step) == sorted(long[1:3] + short[1:])
+    assert_counts_are_right([step])
+
+
+def test_padding_that_came_with_the_data_is_never_learnt_or_attended():
+    right, left = ({"input_ids": [1, 2, 3, 4], "attention_mask": mask} for mask in ([1, 1, 0, 0], [0, 1, 1, 1]))
+    (item,) = Loader([right, left], infeed.Fixed(2), collate=CausalLM(), shuffle=False)
+    assert item["labels"].tolist() == [[-100, 2, -100, -100], [-100, -100, 3, 4]]
+    assert item["attention_mask"].tolist() == [[1, 1, 0, 0], [0, 1, 1, 1]]
+    assert learnt(Loader([right, right], Pack(8), collate=CausalLM())) == [2, 2]
+    with pytest.raises(ValueError, match="Example 1 has an attention_mask that hides"):
+        list(Loader([right, left], Pack(8), collate=CausalLM()))
+
+
+def test_the_flat_form_has_no_padding_and_bounds_every_example():
+    data = marked([[1] * 3, [], [1] * 5, [1]])
+    loader = Loader(data, infeed.Fixed(4), collate=CausalLM(flat=True), shards=8, shuffle=False)
+    assert [item["cu_seq_lens_q"].tolist() for item in loader] == [[0, 3], [0, 1], [0, 5], *[[0, 1]] * 5]
+    (item,) = Loader(data, infeed.Fixed(4), collate=CausalLM(flat=True, segment_ids=True), shuffle=False)
+    assert item["position_ids"].tolist() == [[0, 1, 2, 0, 1, 2, 3, 4, 0]]
+    assert item["segment_ids"].tolist() == [[1, 1, 1, 2, 2, 2, 2, 2, 3]]
+    for side in "qk":
+        np.testing.assert_array_equal(item[f"cu_seq_lens_{side}"], np.array([0, 3, 8, 9], np.int32), strict=True)
+        assert (type(item[f"max_length_{side}"]), item[f"max_length_{side}"]) == (int, 5)
+    assert "attention_mask" not in item
+
+
+@pytest.mark.parametrize("stack", [False, True])
+def test_joined_shards_count_the_whole_step(stack):
+    data = marked([[1] * size for size in range(1, 30)])
+    items = list(Loader(data, Pack(32), collate=CausalLM(), shards=Shards(4, devices=2, stack=stack)))
+    for step in zip(items[::2], items[1::2], strict=True):
+        assert {int(count) for item in step for count in item["num_items_in_batch"].ravel()} == {len(learnt(step))}
+
+
+def test_a_stream_counts_its_steps_too():
+    data = marked([[j % 3 for j in range(i % 17)] for i in range(200)])
+    steps = steps_of(infeed.stream(lambda: iter(data), window=50), Pack(32), CausalLM(), 2, 2)
+    assert learnt(item for step in steps for item in step) == learnt(data)
+    assert_counts_are_right(steps)
+
+
+def shorten(example, rng):
+    return {"input_ids": example["input_ids"][:-1]}
+
+
+def test_a_count_that_other_shards_cannot_know_is_refused():
+    data = marked([[1] * size for size in range(3, 20)], None)
+    generous = infeed.load(Lazy(data), sizes=np.full(len(data), 20))
+    for source, transform in [(data, shorten), (generous, None)]:
+        assert_counts_are_right(steps_of(source, Pack(40), CausalLM(), 1, 1, transform=transform))
+        with pytest.raises(ValueError, match=r"Example \d+ has \d+ targets.*count=False"):
+            steps_of(source, Pack(40), CausalLM(), 2, 1, transform=transform)
+        steps = steps_of(source, Pack(40), CausalLM(count=False), 2, 1, transform=transform)
+        assert "num_items_in_batch" not in steps[0][0]
+
+
+def test_a_transform_that_keeps_the_number_of_targets_works_on_any_ranks():
+    def noise(example, rng):
+        return example | {"input_ids": rng.permutation(example["input_ids"])}
+
+    data = marked([[j % 2 for j in range(size)] for size in range(3, 20)])
+    assert_counts_are_right(steps_of(data, Pack(40), CausalLM(), 2, 2, transform=noise))
+
+
+def test_a_rank_reads_only_its_own_examples_if_sizes_are_enough():
+    lazy = Lazy(marked([[1] * size for size in range(3, 20)], None))
+    source = infeed.load(lazy, sizes={"input_ids": np.arange(3, 20)})
+    loader = Loader(source, Pack(20), collate=CausalLM(), shards=Shards(rank=1, world_size=2))
+    assert {i for ids, _ in loader.with_ids() for i in ids[ids >= 0].tolist()} == set(lazy.read)
+
+
+@pytest.mark.parametrize("policy", policies(8), ids=name_of)
+def test_specs_describe_the_items(policy):
+    loader = Loader(marked([[1, 0, 1]] * 9), policy, collate=CausalLM(), shards=2)
+    specs = [{key: (spec.shape, spec.dtype) for key, spec in item.items()} for item in loader.specs()]
+    assert all({key: (np.shape(a), np.asarray(a).dtype) for key, a in item.items()} in specs for item in loader)
+
+
+@pytest.mark.parametrize(
+    ("data", "collate", "options", "message"),
+    [
+        ([{"tokens": [1, 2]}], CausalLM(), {}, "needs the field 'input_ids'"),
+        ([[0.5, 1.5]], CausalLM(), {}, "must be a list of integers"),
+        ([{"input_ids": [1, 2], "labels": 1}], CausalLM(), {}, "one entry for each token"),
+        ([{"input_ids": [1, 2, 3], "position_ids": [0, 1, 0]}], CausalLM(), {}, "Example 0 has position_ids"),
+        ([[1, 2]], CausalLM(keep="weight"), {}, r"keep names \['weight'\]"),
+        ([[1, 2]], CausalLM(keep="input_ids"), {}, "makes itself"),
+        ([[1, 2]], CausalLM(flat=True), {"shards": Shards(devices=2)}, "cannot join"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(data, collate, options, message):
+    with pytest.raises(ValueError, match=message):
+        list(Loader(data, Pack(8), collate=collate, **options))
+
+
+def test_a_transform_may_not_move_the_response():
+    source = infeed.load([{"prompt": "ab", "response": "CD"}], tokenizer="bytes")
+    with pytest.raises(ValueError, match="Example 0 has 3 tokens after its transform and 4 before"):
+        list(Loader(source, Pack(8), collate=CausalLM(), transform=shorten))
+    assert text_of(learnt(Loader(source, Pack(8), collate=CausalLM("all"), transform=shorten))) == "Cb"
+
+
+def test_train_on_is_checked():
+    with pytest.raises(ValueError, match="train_on must be one of"):
+        CausalLM("user")

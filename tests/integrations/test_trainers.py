@@ -1,0 +1,224 @@
+"""Each trainer on two real processes, against plain training on one example at a time."""
+
+from collections import Counter
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from integrations import runs
+from integrations.tiny import EXAMPLES, ids_of, loader_of, mean_loss, model_of, texts, trained_plainly, weights_of
+from launch import launch
+
+import infeed
+from infeed.integrations.accelerate import attach
+from infeed.integrations.lightning import DataModule
+from infeed.integrations.torch import BatchSampler
+from infeed.integrations.transformers import Trainer
+
+EVERY = list(range(EXAMPLES))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("checkpoints")
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    return launch(runs.__file__, 2, folder)
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return trained_plainly()
+
+
+def assert_same_weights(run, reference):
+    np.testing.assert_allclose(run["weights"], weights_of(reference), atol=2e-4)
+
+
+def left_after(steps):
+    """The ids that two epochs have left after so many steps."""
+    plans = [infeed.plan(infeed.load(texts()).sizes, infeed.Pack(40), shards=4, epoch=epoch) for epoch in (0, 1)]
+    return Counter(i for step in [*plans[0], *plans[1]][steps:] for i in ids_of(step))
+
+
+def test_the_last_step_of_these_runs_has_a_shard_of_filler():
+    plan = loader_of().plan
+    assert (len(plan), (plan[-1][-1].ids < 0).all()) == (3, True)
+
+
+@pytest.mark.parametrize(
+    "name", ["trainer", "accelerate", "lightning", "sampler", "sampler dealt by accelerate", "sampler in lightning"]
+)
+def test_two_ranks_see_the_data_once_an_epoch_and_epochs_differ(ranks, name):
+    one, other = (rank[name]["seen"] for rank in ranks)
+    cut = next(n for n in range(EXAMPLES) if sorted(one[:n] + other[: EXAMPLES - n]) == EVERY)
+    assert sorted(one[cut:] + other[EXAMPLES - cut :]) == EVERY
+    assert one[:cut] != one[cut:]
+
+
+@pytest.mark.parametrize("name", ["trainer", "accelerate", "lightning"])
+def test_two_processes_by_two_accumulations_learn_what_separate_examples_teach(ranks, reference, name):
+    for rank in ranks:
+        assert_same_weights(rank[name], reference)
+
+
+def test_one_process_by_four_accumulations_learns_the_same(reference, tmp_path):
+    assert_same_weights(runs.through_trainer(tmp_path), reference)
+    assert_same_weights(runs.through_accelerate(tmp_path), reference)
+    assert_same_weights(runs.through_lightning(tmp_path, 1), reference)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("prepared twice", "sharded twice"),
+        ("uneven", "sharded twice"),
+        ("unsharded", "lost or repeated"),
+        ("unsharded trainer", "lost or repeated"),
+        ("other seeds", "seed is 0 on rank 0 but 1"),
+        ("injected", "use_distributed_sampler=False"),
+    ],
+)
+def test_sharding_twice_or_not_at_all_raises_at_set_up(ranks, case, message):
+    assert all(message in rank["errors"][case] for rank in ranks)
+
+
+def test_evaluation_is_the_mean_over_all_targets_and_predictions_are_in_source_order(ranks, reference):
+    data = texts()
+    with torch.no_grad():
+        logits = [reference(torch.tensor(example["input_ids"])[None]).logits[0, 0, 0] for example in data]
+        loss = mean_loss(reference, data).item()
+    for rank in ranks:
+        assert rank["trainer"]["loss"] == pytest.approx(loss, rel=1e-4)
+        assert rank["trainer"]["labels"] == [example["labels"][example["labels"] >= 0].tolist() for example in data]
+        np.testing.assert_allclose(rank["trainer"]["logits"], logits, atol=2e-3)
+
+
+def test_lightning_validates_on_all_examples_after_its_sanity_check(ranks):
+    assert sorted(i for rank in ranks for i in rank["lightning"]["validated"] if i >= 0) == EVERY
+
+
+@pytest.mark.parametrize("steps", [1, 3, 4, 6])
+def test_the_trainer_resumes_on_another_world_size(ranks, folder, reference, tmp_path, steps):
+    run = runs.through_trainer(tmp_path, folder / "trainer" / f"checkpoint-{steps}")
+    assert (Counter(run["seen"]), run["steps"]) == (left_after(steps), 6)
+    assert_same_weights(run, reference)
+
+
+def test_accelerate_resumes_on_another_world_size(ranks, folder, reference):
+    run = runs.through_accelerate(folder / "accelerate", resume=True)
+    assert Counter(run["seen"]) == left_after(1)
+    assert_same_weights(run, reference)
+
+
+LIGHTNING = [("step-1", 1), ("step-3", 3), ("step-5", 5), ("epoch-0", 3), ("validated-0", 3)]
+
+
+@pytest.mark.parametrize(("name", "steps"), LIGHTNING)
+def test_lightning_resumes_on_another_world_size(ranks, folder, reference, tmp_path, name, steps):
+    run = runs.through_lightning(tmp_path, 1, folder / "lightning" / f"{name}.ckpt")
+    assert Counter(run["seen"]) == left_after(steps)
+    assert_same_weights(run, reference)
+
+
+@pytest.mark.parametrize("loader", [partial(loader_of, 1, infeed.Pack(20)), partial(loader_of, 2, infeed.Pack(200))])
+def test_a_resumed_run_with_other_steps_still_sees_the_rest_once(ranks, folder, tmp_path, loader):
+    for name, steps in LIGHTNING:
+        run = runs.through_lightning(tmp_path / name, 1, folder / "lightning" / f"{name}.ckpt", loader)
+        assert Counter(run["seen"]) == left_after(steps), name
+    for steps in (1, 3, 5):
+        run = runs.through_trainer(tmp_path, folder / "trainer" / f"checkpoint-{steps}", loader)
+        assert Counter(run["seen"]) == left_after(steps)
+    assert runs.through_trainer(tmp_path, folder / "trainer" / "checkpoint-2", loader, max_steps=9)["steps"] == 9
+
+
+def test_the_trainer_takes_a_stream_and_resumes_it(tmp_path):
+    def loader():
+        source = infeed.stream(lambda: iter(texts()), window=16)
+        return infeed.Loader(source, infeed.Pack(40), collate=infeed.CausalLM(), shards=2)
+
+    whole = runs.through_trainer(tmp_path, None, loader, max_steps=9, save_strategy="steps", save_steps=3)
+    rest = runs.through_trainer(tmp_path, tmp_path / "checkpoint-3", loader, max_steps=9)
+    assert sorted(whole["seen"][:EXAMPLES]) == EVERY
+    assert (rest["steps"], rest["weights"]) == (9, whole["weights"])
+
+
+def classifier():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    config = transformers.BertConfig(vocab_size=64, hidden_dropout_prob=0, attention_probs_dropout_prob=0, **sizes)
+    return transformers.BertForSequenceClassification(config)
+
+
+@pytest.mark.parametrize(
+    ("make", "collate", "labels"),
+    [(partial(model_of, "t5"), infeed.Seq2Seq(), lambda ids: ids[::2]), (classifier, None, lambda ids: ids[0] % 2)],
+)
+def test_models_that_ignore_the_count_learn_the_steps_mean_without_filler(tmp_path, make, collate, labels):
+    data = [{"input_ids": example["input_ids"], "labels": labels(example["input_ids"])} for example in texts(5)]
+    source = infeed.load(data, dims={"labels": ["labels"]} if collate else None)
+    model, plain = make(), make()
+    for shards in (2, 8):
+        loader = infeed.Loader(source, infeed.Fixed(4), collate=collate, shards=shards)
+        trainer = Trainer(model, runs.arguments(tmp_path, num_train_epochs=1), train_dataset=loader)
+        plain.zero_grad()
+        (loss := mean_loss(plain, data)).backward()
+        torch.optim.SGD(plain.parameters(), runs.RATE).step()
+        assert trainer.evaluate(loader)["eval_loss"] == pytest.approx(loss.item(), rel=1e-4)
+        assert trainer.train().training_loss == pytest.approx(loss.item(), rel=1e-4)
+        assert_same_weights({"weights": weights_of(model)}, plain)
+
+
+def test_the_trainer_refuses_what_would_train_wrongly(tmp_path):
+    def train(kind, loader, resume=None, **options):
+        Trainer(model_of(kind), runs.arguments(tmp_path, **options), train_dataset=loader).train(resume)
+
+    with pytest.raises(ValueError, match="BloomForCausalLM attends across"):
+        train("bloom", loader_of())
+    with pytest.raises(ValueError, match="packed Arrays would leak"):
+        train("llama", infeed.Loader(texts(), infeed.Pack(40)))
+    with pytest.raises(ValueError, match="Give the Loader shards=3"):
+        train("llama", loader_of(), gradient_accumulation_steps=3)
+    with pytest.raises(TypeError, match=r"must be an infeed\.Loader"):
+        train("llama", texts())
+    train("llama", loader_of(), max_steps=1, save_strategy="steps", save_steps=1)
+    (tmp_path / "checkpoint-1" / "infeed_state.json").unlink()
+    with pytest.raises(FileNotFoundError, match="ignore_data_skip=True"):
+        train("llama", loader_of(), True)
+    train("llama", loader_of(), True, ignore_data_skip=True)
+
+
+def test_accelerate_does_not_save_inside_a_step(tmp_path):
+    accelerator = runs.accelerate.Accelerator(cpu=True)
+    next(iter(attach(accelerator, loader_of())))
+    with pytest.raises(RuntimeError, match="inside a step"):
+        accelerator.save_state(tmp_path)
+
+
+def test_lightning_takes_functions_since_its_processes_start_later():
+    with pytest.raises(TypeError, match="lambda"):
+        DataModule(loader_of())
+
+
+@pytest.mark.parametrize("policy", [infeed.Fixed(9), infeed.Buckets(24, shapes=3), infeed.Pack(40)], ids=repr)
+def test_a_batch_sampler_has_no_empty_batch_and_follows_set_epoch(policy):
+    sizes = infeed.load(texts()).sizes
+    samplers = [BatchSampler(sizes, policy, shards=infeed.Shards(rank=rank, world_size=4)) for rank in range(4)]
+    epoch = [list(sampler) for sampler in samplers]
+    assert {len(batches) for batches in epoch} == {len(samplers[0])}
+    assert all(batch for batches in epoch for batch in batches)
+    assert sorted(i for batches in epoch for batch in batches for i in batch) == EVERY
+    assert list(samplers[0]) != epoch[0]
+    samplers[0].set_epoch(0)
+    assert list(samplers[0]) == epoch[0]
+
+
+def test_a_batch_sampler_refuses_what_indices_cannot_express():
+    with pytest.raises(ValueError, match="3 examples cannot fill 4 batches"):
+        BatchSampler([1, 2, 3], infeed.Fixed(2), shards=4)
+    with pytest.raises(ValueError, match="split"):
+        BatchSampler([1, 2, 3], infeed.Pack(2, oversize="split"))
