@@ -1,5 +1,6 @@
 """Every format, as programs and as people save it."""
 
+import bz2
 import csv
 import gzip
 import io
@@ -62,6 +63,7 @@ SAVED = {
     "a.jsonl.gz": gzip.compress(JSONL.encode()),
     "two-members.JSONL.GZ": gzip.compress(JSONL[:50].encode()) + gzip.compress(JSONL[50:].encode()),
     "a.jsonl.zst": pa.compress(JSONL.encode(), "zstd", asbytes=True),
+    "a.jsonl.bz2": bz2.compress(JSONL.encode()),
     "a.csv": CSV,
     "excel.CSV": "\ufeff" + CSV.replace("\n", "\r\n") + ",,,\r\n",
     "semicolons.csv": delimited(delimiter=";"),
@@ -205,6 +207,11 @@ BROKEN = {
     "huge.jsonl": (GOOD + f'{{"input_ids": [{2**70}], "x": 1}}', r"line 2: field 'input_ids' .*too large"),
     "unequal.jsonl": ('{"input_ids": [1], "labels": [1]}\n' * 4 + '{"input_ids": [1], "labels": []}', r"line 5 has 0"),
     "deep.jsonl": (GOOD + '{"input_ids": [1], "x": ' + "[" * 40 + "]" * 40 + "}", r"line 2: .*limit of 32 levels"),
+    "keys.jsonl": (
+        GOOD + json.dumps({"input_ids": [1], "x": dict.fromkeys(range(5000))}),
+        r"line 2: .*4,096 different",
+    ),
+    "fields.jsonl": (GOOD + json.dumps(dict.fromkeys(range(5000))), r"line 2: .*4,096 different keys"),
     "deeper.json": ("[" * 10**6, r"line 1 is nested deeper than the limit"),
     "latin1.txt": ((b"1 " * 150 + b"\n") * 90 + b"\xe9\n", r"line 91 is not UTF-8.*Save the file as UTF-8"),
     "utf16.jsonl": (GOOD.encode("utf-16"), r"line 1 is not UTF-8"),

@@ -5,6 +5,7 @@ import pickle
 
 import datasets
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from hypothesis import given
@@ -28,7 +29,7 @@ class Counted:
         return self.records[index]
 
 
-@pytest.mark.parametrize("kind", [list, tuple, Counted, pa.Table.from_pylist, datasets.Dataset.from_list])
+@pytest.mark.parametrize("kind", [list, tuple, Counted, pa.Table.from_pylist, pd.DataFrame, datasets.Dataset.from_list])
 def test_every_kind_of_data_gives_back_its_examples(kind, examples):
     source = infeed.load(kind(RECORDS))
     assert examples(source) == RECORDS

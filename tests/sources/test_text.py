@@ -77,6 +77,12 @@ def test_a_list_of_texts_is_tokenised_without_the_cache(cache_folder):
     assert not list(cache_folder.iterdir())
 
 
+def test_a_table_with_a_few_very_long_texts_keeps_every_example():
+    lengths = [3_000_000] * 3 + [1] * 3000
+    source = infeed.load(pa.table({"text": ["a" * n for n in lengths]}), tokenizer="bytes")
+    assert source.sizes.tolist() == lengths
+
+
 def test_text_is_tokenised_beside_data_that_is_read_on_demand():
     clips = [{"audio": np.zeros(n), "text": "x" * (5 - n)} for n in (1, 2)]
     source = infeed.load(clips, tokenizer="bytes", sizes={"audio": [10, 20]})
@@ -197,6 +203,7 @@ def test_tool_calls_and_reasoning_that_earlier_turns_lose_are_located(smol):
         ({"text": "a"}, {"eos": True}, "bytes has none"),
         ({"text": "a"}, {"tokenize": ["b"]}, r"tokenize names \['b'\]"),
         ({"text": "a"}, {"tokenizer": len}, "tokenizer must be"),
+        ({"text": "a b"}, {"tokenizer": tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}))}, "cannot be tok"),
         ({"messages": []}, {}, "Example 0, field 'messages': the chat is"),
         ({"messages": [{"role": "user"}]}, {}, "message 0 is"),
         ({"messages": CHAT}, {"chat_template": "{{messages[0].content}}"}, "Example 0.*turns cannot be located"),

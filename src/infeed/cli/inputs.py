@@ -19,6 +19,7 @@ from infeed.sources.inputs import no_examples
 from infeed.sources.load import load
 
 _MOST_IN_HISTOGRAM = 500_000_000  # A plan takes memory for each example.
+_NUMBER = re.compile(r"\s*[0-9]+(\.00?|(\.[0-9]+)?[eE]\+?[0-9]+)?\s*")  # not "1.000", which may be a thousand
 _LENGTHS, _COUNTS = ("length", "len", "size"), ("count", "frequency")
 
 
@@ -137,7 +138,7 @@ def _histogram(file: File) -> Ints | None:
     for block in sheet.blocks({}, columns, ""):
         for name, numbers in columns.items():
             for index, cell in enumerate(block.values(name)):
-                if not re.fullmatch(r"\s*[0-9]{1,10}(\.0|\.00)?\s*", cell) or float(cell) > MAX_SIZE:
+                if not _NUMBER.fullmatch(cell) or float(cell) > MAX_SIZE or float(cell) % 1:
                     raise ValueError(
                         f"{block.place(index)}: {name} is {cell!r:.40}. Write a whole number from 0 to "
                         f"{MAX_SIZE}, without separators."

@@ -1,23 +1,29 @@
 """Blocks: a few thousand examples by column, on their way from a reader to the store."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
+from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.sources.dimensions import KIN, TOKENS
+from infeed.sources.from_arrow import plain_types
 from infeed.sources.from_python import Place, Record
 
 BLOCK_BYTES = 1 << 20
 BLOCK_ROWS = 1 << 14
 MAX_RECORD = 64 << 20  # characters
 MAX_DEPTH = 32  # lists and dicts inside one another
+MAX_FIELDS = 4096  # different keys at one level
 
 TOO_LONG = f"is longer than the limit of {MAX_RECORD:,} characters. Cut it into several records"
 TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it"
+TOO_WIDE = f"has more than the limit of {MAX_FIELDS:,} different keys. Store such a mapping as a list of pairs"
 
 TEXT_NAMES = frozenset(
     {"completion", "context", "conversations", "input", "instruction", "messages", "output", "prompt", "response"}
@@ -40,7 +46,9 @@ class Block:
     @classmethod
     def of_records(cls, records: list[Record], place: Place, done: float = 0.0) -> "Block":
         """A field that a record lacks is None there."""
-        names = dict.fromkeys(name for record in records for name in record)
+        if len(names := _keys(records)) > MAX_FIELDS:
+            index = _first_to_fail(records, lambda some: len(_keys(some)) > MAX_FIELDS)
+            raise ValueError(f"{place(index)}: the data {TOO_WIDE}.")
         return cls({name: [record.get(name) for record in records] for name in names}, len(records), place, done)
 
     def values(self, name: str) -> list[Any]:
@@ -53,10 +61,10 @@ class Block:
         return replace(self, columns={new: self.columns[old] for new, old in names.items()})
 
     def to_arrow(self) -> pa.Table:
-        for name, values in self.columns.items():  # Arrow is slow on deep nesting, and then overflows its stack.
-            if isinstance(values, list) and _too_deep(values):
-                index = _first(values, lambda value: _too_deep([value]))
-                raise ValueError(f"{self.place(index)}: field {name!r} {TOO_DEEP}.")
+        for name, values in self.columns.items():  # Past the limits Arrow is very slow, or overflows its stack.
+            if isinstance(values, list) and (cause := _past_limits(values)):
+                index = _first_to_fail(values, _past_limits)
+                raise ValueError(f"{self.place(index)}: field {name!r} {cause}, or leave it out with columns=.")
         return pa.table({n: self._array(n, v) if isinstance(v, list) else v for n, v in self.columns.items()})
 
     def _array(self, name: str, values: list[Any]) -> pa.Array:
@@ -65,38 +73,41 @@ class Block:
             # Arrow takes True for 1.0 without a word.
             if not (pa.types.is_floating(array.type) and any(isinstance(value, bool) for value in values)):
                 return array
-            index, cause = _first(values, lambda value: isinstance(value, bool)), "numbers and true or false"
+            index, cause = list(map(type, values)).index(bool), "numbers and true or false"
         except _UNSTORABLE as error:
-            index, cause = _first_unstorable(values), str(error)[:200]
+            index, cause = _first_to_fail(values, _unstorable), str(error)[:200]
         raise ValueError(
             f"{self.place(index)}: field {name!r} changes type, or has a value too large for its type ({cause}). "
             "Give it one type in every record, or leave it out with columns= (--column)."
         )
 
 
-def _first(values: list[Any], test: Callable[[Any], bool]) -> int:
-    return next((i for i, value in enumerate(values) if test(value)), 0)
+def _first_to_fail(values: list[Any], fails: Callable[[list[Any]], Any]) -> int:
+    """The index of the value with which a list that `fails` begins to."""
+    return bisect_left(range(len(values) - 1), True, key=lambda last: bool(fails(values[: last + 1])))
 
 
-def _first_unstorable(values: list[Any]) -> int:
-    good, bad = 0, len(values)
-    while bad - good > 1:
-        middle = (good + bad) // 2
-        try:
-            pa.array(values[:middle])
-            good = middle
-        except _UNSTORABLE:
-            bad = middle
-    return good
+def _unstorable(values: list[Any]) -> bool:
+    try:
+        pa.array(values)
+    except _UNSTORABLE:
+        return True
+    return False
 
 
-def _too_deep(level: list[Any]) -> bool:
+def _keys(values: list[Any]) -> dict[str, None]:
+    return dict.fromkeys(chain.from_iterable(value for value in values if type(value) is dict))
+
+
+def _past_limits(level: list[Any]) -> str | None:
     for _ in range(MAX_DEPTH + 1):
-        if {list, dict}.isdisjoint(map(type, level)):
-            return False
+        if {list, dict}.isdisjoint(kinds := set(map(type, level))):
+            return None
+        if dict in kinds and len(_keys(level)) > MAX_FIELDS:
+            return TOO_WIDE
         inner = (value.values() if type(value) is dict else value for value in level if type(value) in (list, dict))
         level = list(chain.from_iterable(inner))
-    return True
+    return TOO_DEEP
 
 
 def plain_name(name: str) -> str:
@@ -120,17 +131,33 @@ def arrow_blocks(table: pa.Table, rows: Ints | None, place: Place) -> Iterator[B
     """Cut `table`, or those `rows` of it, into blocks."""
     count = table.num_rows if rows is None else len(rows)
     step = max(1, min(BLOCK_ROWS, BLOCK_BYTES * table.num_rows // max(1, table.nbytes)))
+    batches = table.to_batches()
+    starts = starts_of(np.array([batch.num_rows for batch in batches], np.int64))
+
+    def taken(wanted: Ints) -> pa.Table:  # Arrow's `take` would first join all the chunks.
+        held_by = np.searchsorted(starts, wanted, side="right") - 1
+        found = zip(held_by.tolist(), (wanted - starts[held_by]).tolist(), strict=True)
+        return pa.Table.from_batches([batches[index].slice(row, 1) for index, row in found]).combine_chunks()
+
+    def bounded(part: pa.Table, first: int) -> Iterator[Block]:
+        if (half := part.num_rows // 2) and part.nbytes > 4 * BLOCK_BYTES:  # These rows are far above the mean.
+            yield from bounded(part.slice(0, half), first)
+            yield from bounded(part.slice(half), first + half)
+        else:
+            columns = dict(zip(part.column_names, part.columns, strict=True))
+            yield Block(columns, part.num_rows, shifted(place, first), (first + part.num_rows) / count)
+
     for first in range(0, count, step):
-        if rows is None:
-            part = table.slice(first, step)
-        else:  # Arrow's `take` would first join all the chunks.
-            part = pa.concat_tables([table.slice(row, 1) for row in rows[first : first + step].tolist()])
-        columns = dict(zip(part.column_names, part.combine_chunks().columns, strict=True))
-        yield Block(columns, part.num_rows, shifted(place, first), (first + part.num_rows) / count)
+        part = table.slice(first, step) if rows is None else taken(rows[first : first + step])
+        yield from bounded(plain_types(part), first)
 
 
 def shifted(place: Place, first: int) -> Place:
     return lambda index: place(first + index)
+
+
+def _widest(kind: pa.DataType) -> int:
+    return int(max([kind.num_fields, *(_widest(kind.field(i).type) for i in range(kind.num_fields))]))
 
 
 def merge_schemas(held: pa.Schema | None, schema: pa.Schema, where: str) -> pa.Schema:
@@ -152,6 +179,8 @@ def merge_schemas(held: pa.Schema | None, schema: pa.Schema, where: str) -> pa.S
                 f"{where}: field {old.name!r} changes type, from {old.type} to {new.type}. Give it one type in "
                 "every record, or leave it out with columns= (--column)."
             ) from None
+        if _widest(merged[-1].type) > MAX_FIELDS:
+            raise ValueError(f"{where}: field {old.name!r} {TOO_WIDE}, or leave it out with columns=.")
     return pa.schema(merged)
 
 

@@ -16,7 +16,7 @@ from infeed.arrays.types import Ints
 from infeed.sources.column import Column, Numbers, Objects
 
 _VALUES = 1 << 25  # of a numeric field; beyond this, evenly spaced examples stand for the rest
-_OBJECTS = 1 << 18  # of another field, likewise
+_TEXT, _STRUCTURE = 1 << 26, 1 << 21  # characters of JSON for a field of text, or of other objects, likewise
 _BLOCK = 1 << 18  # values gathered at a time
 
 
@@ -47,12 +47,18 @@ def _numbers(column: Numbers, count: int, rows: Ints | None) -> str:
 
 
 def _objects(column: Objects, count: int, rows: Ints | None) -> str:
-    stride = 1 + count // _OBJECTS
+    def taken(examples: Ints) -> list[Any]:
+        return list(column.take(examples if rows is None else rows[examples]))
+
+    def dumped(values: list[Any]) -> bytes:
+        return json.dumps(values, default=_plain, skipkeys=True).encode()
+
+    sample = taken(np.arange(0, count, 1 + count // 16))
+    mean = 128 + len(dumped(sample)) // max(1, len(sample))
+    stride = 1 + count * mean // (_TEXT if all(isinstance(value, str) for value in sample) else _STRUCTURE)
     hasher = xxhash.xxh3_128()
     for first in range(0, count, stride * 256):
-        examples = np.arange(first, min(count, first + stride * 256), stride)
-        values = column.take(examples if rows is None else rows[examples]).tolist()
-        hasher.update(json.dumps(values, default=_plain, skipkeys=True).encode())
+        hasher.update(dumped(taken(np.arange(first, min(count, first + stride * 256), stride))))
     return str(hasher.hexdigest())
 
 

@@ -232,6 +232,8 @@ def open_input(data: Any, reading: Reading, format: str | None) -> Input | None:
         raise ValueError(f"format applies to files, but the data is a {type(data).__name__}.")
     if isinstance(data, pa.Table | pa.RecordBatch):
         return Arrow(pa.table(data), None, reading)
+    if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
+        return Arrow(pa.Table.from_pandas(data, preserve_index=False), None, reading)
     return _from_dataset(data, reading)
 
 

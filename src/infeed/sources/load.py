@@ -37,7 +37,8 @@ def load(
 
     Args:
         data: A path, glob or list of paths; a dict from fields to aligned text files; a folder written by
-            `prepare`; a `pyarrow.Table`; a Hugging Face `Dataset`; or any sequence of dicts, tuples or arrays.
+            `prepare`; a `pyarrow.Table` or pandas `DataFrame`; a Hugging Face `Dataset`; or any sequence of
+            dicts, tuples or arrays.
         dims: Dimensions other than the first axis of each list, as `{"width": ["image:1"]}`.
         sizes: Upper bounds on the sizes, as an array or a dict by dimension, for data that is costly to read.
         tokenizer: `"bytes"`, a Hugging Face name, a folder or a tokenizer. It turns text, prompts with responses

@@ -18,7 +18,7 @@ from infeed.sources.blocks import Block
 from infeed.sources.cache import Damaged, cached
 from infeed.sources.dimensions import Dimensions
 from infeed.sources.files.find import is_prepared
-from infeed.sources.from_arrow import measure, plain_types
+from infeed.sources.from_arrow import measure
 from infeed.sources.inputs import Input, Reading, no_examples, open_input
 from infeed.sources.prepared import VERSION, Folder, cache_entry
 from infeed.sources.progress import Progress
@@ -99,7 +99,7 @@ def _build(source: Input, dimensions: Dimensions, partial: Path, key: str, conte
     layout = find_layout(first, text, source.aligned) if text else None
 
     def converted(block: Block) -> tuple[Block, pa.Table]:
-        table = plain_types((layout.apply(block) if layout else block).to_arrow())
+        table = (layout.apply(block) if layout else block).to_arrow()
         names = [name for name in table.column_names if not (layout and name == SPANS)]
         shapes = {name: measure(name, table[name], None, block.place)[1] for name in names}
         if block is first:  # Data without a dimension is refused now, not after all the work.

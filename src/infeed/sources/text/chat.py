@@ -43,7 +43,8 @@ def as_chat(value: Any) -> Chat:
                 f"message {number} is {given!r:.80}, but needs text in 'role' and 'content' (or in 'from' and "
                 "'value'). Mend or remove the example"
             )
-        chat.append({"role": _ROLES.get(role.lower(), role.lower()), "content": content, **message})
+        role = role.strip().lower()
+        chat.append({"role": _ROLES.get(role, role), "content": content, **message})
     return chat
 
 

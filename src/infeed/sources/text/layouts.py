@@ -98,7 +98,13 @@ class Layout(ABC):
         """The new columns, under the name of the column whose place they take."""
 
     def apply(self, block: Block) -> Block:
-        made = self._encode(block)
+        try:
+            made = self._encode(block)
+        except Exception as error:
+            if type(error) is not Exception:  # That is all that `tokenizers` raises.
+                raise
+            where = f"{block.place(0)}, or one of the {block.rows - 1:,} after it,"
+            raise ValueError(f"{where} cannot be tokenised ({error}). Mend the text or the tokenizer.") from error
         columns: dict[str, Values] = {}
         for name, values in block.columns.items():
             columns |= made.get(name, {} if name in self.consumed else {name: values})
