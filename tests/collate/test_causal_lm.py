@@ -71,7 +71,7 @@ def assert_counts_are_right(steps):
     lazy=st.booleans(),
     flat=st.booleans(),
 )
-@pytest.mark.filterwarnings("ignore:Truncation leaves")
+@pytest.mark.filterwarnings("ignore:Truncation leaves", "ignore:None of the")
 def test_exactly_the_marked_tokens_are_targets_and_every_rank_knows_how_many(
     marks, field, train_on, oversize, kind, lazy, flat
 ):
@@ -256,6 +256,11 @@ def test_a_transform_may_not_move_the_response():
     with pytest.raises(ValueError, match="Example 0 has 3 tokens after its transform and 4 before"):
         list(Loader(source, Pack(8), collate=CausalLM(), transform=shorten))
     assert text_of(learnt(Loader(source, Pack(8), collate=CausalLM("all"), transform=shorten))) == "Cb"
+
+
+def test_masks_of_zeros_do_not_pass_silently():
+    with pytest.warns(UserWarning, match="None of the 3 examples looked at has a target"):
+        Loader(marked([[0] * 5] * 3, "assistant_masks"), Pack(8), collate=CausalLM())
 
 
 def test_train_on_is_checked():

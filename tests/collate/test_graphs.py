@@ -1,5 +1,6 @@
 import json
 
+import jax
 import jraph
 import numpy as np
 import pytest
@@ -78,6 +79,17 @@ def test_each_devices_shard_is_what_jraph_makes_of_its_graphs(count, seed, polic
             )
         assert item["num_items_in_batch"][0] == sum((ids >= 0).sum() for ids, _ in items[n - n % 2 :][:2])
     assert sorted(seen) == list(range(count))
+
+
+def test_under_a_sharding_each_device_holds_a_whole_union():
+    data = graphs(40)
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:4], "data"), jax.P("data"))
+    for graph in data:
+        graph["edge_weight"] = graph["edge_weight"].astype(np.float32)
+    for ids, item in Loader(infeed.load(data, dims=JOINED), Pack((16, 24)), collate=Graphs(), to=sharding).with_ids():
+        for device, own in enumerate(ids):
+            held = {key: np.asarray(array.addressable_shards[device].data) for key, array in item.items()}
+            assert_is_jraphs_union(held, [data[i] for i in own[own >= 0]])
 
 
 def test_the_spare_node_and_graph_are_inside_the_shapes_asked_for():

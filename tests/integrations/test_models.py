@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from integrations.tiny import ids_of, mean_loss, model_of, texts
+from integrations.tiny import clips, ids_of, mean_loss, model_of, recogniser, texts
 from torch.nn.attention.flex_attention import flex_attention
 
 import infeed
@@ -73,16 +73,7 @@ def test_t5_gets_the_steps_mean_from_step_loss_or_from_loss_weight():
 
 @pytest.mark.parametrize("shards", [2, 8])
 def test_ctc_runs_on_filler_and_learns_nothing_from_it(shards):
-    torch.manual_seed(0)
-    convolutions = {"conv_dim": (8, 8), "conv_kernel": (10, 3), "conv_stride": (5, 2), "feat_extract_norm": "layer"}
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
-    positions = {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 1, "do_stable_layer_norm": True}
-    config = transformers.Wav2Vec2Config(vocab_size=9, **convolutions, **sizes, **positions)
-    model, rng = transformers.Wav2Vec2ForCTC(config).eval(), np.random.default_rng(0)
-    data = [
-        {"input_values": rng.normal(size=100 + 30 * i).astype(np.float32), "labels": rng.integers(1, 9, i)}
-        for i in range(1, 6)
-    ]
+    model, data = recogniser(), clips()
 
     def separately(model, examples):
         losses = [model(**{key: torch.tensor(value)[None] for key, value in one.items()}).loss for one in examples]
@@ -91,7 +82,7 @@ def test_ctc_runs_on_filler_and_learns_nothing_from_it(shards):
     loader = Loader(data, infeed.Fixed(3), collate=Seq2Seq(), shards=shards, to="torch")
     assert all(model(**item).loss.isfinite() for item in loader)
     assert_steps_equal_separate_examples(model, loader, data, lambda item: step_loss(model, item), separately)
-    config.ctc_loss_reduction = "mean"
+    model.config.ctc_loss_reduction = "mean"
     with pytest.raises(ValueError, match='Set it to "sum"'):
         step_loss(model, next(iter(loader)))
 

@@ -8,7 +8,18 @@ import pytest
 import torch
 import transformers
 from integrations import runs
-from integrations.tiny import EXAMPLES, ids_of, loader_of, mean_loss, model_of, texts, trained_plainly, weights_of
+from integrations.tiny import (
+    EXAMPLES,
+    clips,
+    ids_of,
+    loader_of,
+    mean_loss,
+    model_of,
+    recogniser,
+    texts,
+    trained_plainly,
+    weights_of,
+)
 from launch import launch
 
 import infeed
@@ -171,6 +182,32 @@ def test_models_that_ignore_the_count_learn_the_steps_mean_without_filler(tmp_pa
         assert trainer.evaluate(loader)["eval_loss"] == pytest.approx(loss.item(), rel=1e-4)
         assert trainer.train().training_loss == pytest.approx(loss.item(), rel=1e-4)
         assert_same_weights({"weights": weights_of(model)}, plain)
+
+
+def test_a_loss_function_of_ones_own_is_weighed_too(reference, tmp_path):
+    def loss(outputs, labels, num_items_in_batch):
+        logits = outputs.logits[:, :-1].transpose(1, 2)
+        return torch.nn.functional.cross_entropy(logits, labels[:, 1:], reduction="sum") / num_items_in_batch
+
+    def metrics(found):
+        return {"targets": (found.label_ids != -100).sum()}
+
+    model, args = model_of("llama"), runs.arguments(tmp_path)
+    trainer = Trainer(model, args, train_dataset=loader_of(), compute_loss_func=loss, compute_metrics=metrics)
+    trainer.train()
+    assert_same_weights({"weights": weights_of(model)}, reference)
+    assert trainer.evaluate(loader_of())["eval_targets"] == sum((example["labels"] >= 0).sum() for example in texts())
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_the_trainer_gives_ctc_its_loss_without_filler(tmp_path, reduction):
+    model, data = recogniser(ctc_loss_reduction=reduction), clips()
+    losses = [model(**{key: torch.tensor(value)[None] for key, value in one.items()}).loss.item() for one in data]
+    expected = np.mean(losses) if reduction == "mean" else sum(losses) / sum(len(one["labels"]) for one in data)
+    for shards in (2, 8):
+        loader = infeed.Loader(data, infeed.Fixed(3), collate=infeed.Seq2Seq(), shards=shards)
+        found = Trainer(model, runs.arguments(tmp_path)).evaluate(loader)["eval_loss"]
+        assert found == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_trainer_refuses_what_would_train_wrongly(tmp_path):

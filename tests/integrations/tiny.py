@@ -28,6 +28,23 @@ def model_of(kind, attention="sdpa"):
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
 
 
+def recogniser(**options):
+    torch.manual_seed(0)
+    convolutions = {"conv_dim": (8, 8), "conv_kernel": (10, 3), "conv_stride": (5, 2), "feat_extract_norm": "layer"}
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    positions = {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 1, "do_stable_layer_norm": True}
+    config = transformers.Wav2Vec2Config(vocab_size=9, **convolutions, **sizes, **positions, **options)
+    return transformers.Wav2Vec2ForCTC(config).eval()
+
+
+def clips():
+    rng = np.random.default_rng(0)
+    return [
+        {"input_values": rng.normal(size=100 + 30 * i).astype(np.float32), "labels": rng.integers(1, 9, i)}
+        for i in range(1, 6)
+    ]
+
+
 def texts(count=EXAMPLES):
     """Example `i` starts with the token `i + 1`, and its first third is a prompt."""
     rng, data = np.random.default_rng(0), []

@@ -14,8 +14,8 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints, whole
 from infeed.collate.base import Collate, Item, as_items
 from infeed.collate.block import Block
-from infeed.collate.fields import kept_fields, pad_token, place, token_field
-from infeed.collate.targets import ATTENTION, IGNORED, Rule, Runs
+from infeed.collate.fields import ATTENTION, attention_mask, kept_fields, pad_token, place, token_field
+from infeed.collate.targets import IGNORED, Rule, Runs
 from infeed.planning.plan import Plan
 from infeed.planning.policy import UNFIT, Policy
 from infeed.sources.dimensions import TOKENS, as_list
@@ -26,6 +26,7 @@ TrainOn: TypeAlias = Literal["assistant", "last", "all"]
 
 _ALWAYS = ("labels", "loss_mask", ATTENTION)
 _TURNS = ("assistant_masks", "completion_mask")
+_SAMPLE = 256  # examples looked at to see whether there are targets at all
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class CausalLM(Collate):
         if dim not in source.dims or layout.pieces.examples != len(source):
             raise ValueError(f"report needs a source with {TOKENS!r}, and a plan that was made from that source.")
         rule, d, pieces = self._rule(source, dim), source.dims.index(dim), layout.held_by(slice(None))
-        read = any(name in source[0] for name in rule.marks)
+        read = rule.has_marks(source[0])
         ids, offsets = layout.pieces.origins(pieces)
         kept = np.bincount(
             ids, rule.count(source, d, ids, offsets, layout.pieces.sizes(pieces)[:, d], read), len(source)
@@ -91,20 +92,11 @@ class CausalLM(Collate):
         return Rule(dim, marks, spans=turns, last=self.train_on == "last", context=1, closing=closing)
 
     def _planning(self, policy: Policy, source: Source) -> Policy:
-        if getattr(policy, "oversize", None) == "truncate" and (dim := _token_dimension(source)) in source.dims:
-            rule, d = self._rule(source, dim), source.dims.index(dim)
-            read = not isinstance(source, Stored) and any(name in source[0] for name in rule.marks)
-            sizes, room = source._sizes[:, d], policy._clip(source._sizes.astype(np.int64))[:, d]
-            cut = np.flatnonzero((room < sizes) & (room != UNFIT))
-            idle = cut[rule.count(source, d, cut, None, room[cut], read) == 0]
-            if len(emptied := idle[rule.count(source, d, idle, None, sizes[idle], read) > 0]):
-                first = (source._table._place if isinstance(source, Stored) else example_number)(int(emptied[0]))
-                warnings.warn(
-                    f"Truncation leaves {len(emptied):,} of {len(source):,} examples without targets, so they cost "
-                    f'time and teach nothing. {first} is one. Allow longer ones, or pass oversize="drop". '
-                    "CausalLM.report(source, plan) counts what is lost.",
-                    stacklevel=3,
-                )
+        dim = _token_dimension(source)
+        if isinstance(source, Stored) and dim in source._table.measured_dims:
+            _warn_if_nothing_is_marked(self._rule(source, dim), source)
+        if policy.oversize == "truncate" and dim in source.dims:
+            _warn_of_emptied(self._rule(source, dim), source, policy)
         return policy
 
     def _collate(self, block: Block) -> list[Item]:
@@ -130,8 +122,7 @@ class CausalLM(Collate):
             _check_nothing_hidden(block, dim)
             flat["position_ids"] = block.positions(dim, dtype=np.int64)
         else:
-            mask = block.field(ATTENTION) != 0 if ATTENTION in fields else block.mask(dim)
-            flat[ATTENTION] = mask.astype(np.int64)
+            flat[ATTENTION] = attention_mask(block, dim)
         if self.segment_ids:
             flat["segment_ids"] = block.segment_ids(dim)
         arrays: dict[str, Sequence[Any]] = {name: block.split(array, (dim,)) for name, array in flat.items()}
@@ -139,7 +130,7 @@ class CausalLM(Collate):
         if self.flat:
             arrays = _flattened(block, dim, arrays)
         if self.count:
-            read = any(name in fields for name in rule.marks)
+            read = rule.has_marks(fields)
             arrays["num_items_in_batch"] = list(rule.step_totals(block, runs.counts(len(starts)), "CausalLM", read))
         if joined:  # Transformers tells examples apart by their positions only if there is no cache and no mask.
             arrays["use_cache"] = [False] * len(block)
@@ -148,6 +139,33 @@ class CausalLM(Collate):
 
 def _token_dimension(source: Source) -> str:
     return source._dimensions.declared.get((TOKENS, 0), TOKENS)
+
+
+def _warn_if_nothing_is_marked(rule: Rule, source: Stored) -> None:
+    d, ids = source.dims.index(rule.dim), np.arange(0, len(source), 1 + len(source) // _SAMPLE)
+    sizes = source._table.sizes[ids, d]
+    if (sizes > 1).any() and not rule.count(source, d, ids, None, sizes).any():
+        warnings.warn(
+            f"None of the {len(ids)} examples looked at has a target, so there may be nothing to learn. A chat "
+            "template without generation markers gives assistant_masks of zeros: load the messages themselves, with "
+            'tokenizer=, or pass train_on="all".',
+            stacklevel=4,
+        )
+
+
+def _warn_of_emptied(rule: Rule, source: Source, policy: Policy) -> None:
+    d, read = source.dims.index(rule.dim), rule.has_marks(source[0])
+    sizes, room = source._sizes[:, d], policy._clip(source._sizes.astype(np.int64))[:, d]
+    cut = np.flatnonzero((room < sizes) & (room != UNFIT))
+    idle = cut[rule.count(source, d, cut, None, room[cut], read) == 0]
+    if len(emptied := idle[rule.count(source, d, idle, None, sizes[idle], read) > 0]):
+        first = (source._table._place if isinstance(source, Stored) else example_number)(int(emptied[0]))
+        warnings.warn(
+            f"Truncation leaves {len(emptied):,} of {len(source):,} examples without targets, so they cost time and "
+            f'teach nothing. {first} is one. Allow longer ones, or pass oversize="drop". CausalLM.report(source, '
+            "plan) counts what is lost.",
+            stacklevel=4,
+        )
 
 
 def _labels(values: Array, starts: Ints, runs: Runs) -> Array:

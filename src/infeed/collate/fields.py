@@ -4,14 +4,31 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from infeed.arrays.memory import empty
 from infeed.arrays.types import Array
 from infeed.collate.block import Block
 from infeed.sources.source import Source
+
+ATTENTION = "attention_mask"
 
 
 def place(block: Block, piece: int) -> str:
     """The example that a piece is from, for a message."""
     return block.table._place(int(block.index[piece]))
+
+
+def as_int64(values: Array) -> Array:
+    if values.dtype == np.int64:
+        return values
+    wide = empty(values.shape, np.int64)
+    wide[...] = values
+    return wide
+
+
+def attention_mask(block: Block, dim: str) -> Array:
+    """1 on the cells of examples, except those that the data's own mask hides."""
+    given = block.table.fields.get(ATTENTION)
+    return as_int64(block.field(ATTENTION) != 0 if given and given.axes == (dim,) else block.mask(dim))
 
 
 def token_field(block: Block, name: str, fill: int) -> Array:
@@ -23,7 +40,7 @@ def token_field(block: Block, name: str, fill: int) -> Array:
             f"the axes {list(field.axes)}. For text, pass tokenizer= to load; for lists of one length, dims=."
         )
     if np.iinfo(field.dtype).min <= fill <= np.iinfo(field.dtype).max:
-        return block.field(name, fill).astype(np.int64, copy=False)
+        return as_int64(block.field(name, fill))
     return np.where(block.mask(str(field.axes[0])), block.field(name).astype(np.int64), fill)
 
 

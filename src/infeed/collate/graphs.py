@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from infeed.arrays.memory import empty
 from infeed.arrays.padding import Places, pad
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
@@ -103,9 +104,9 @@ class Graphs(Collate):
         return {dim for dim in dims if dim in declared or self._of_edges(dim)} or {dims[-1]}
 
     def _planning(self, policy: Policy, source: Source) -> Policy:
-        if (oversize := getattr(policy, "oversize", None)) in ("truncate", "split"):
+        if policy.oversize in ("truncate", "split"):
             raise ValueError(
-                f'oversize="{oversize}" would leave edges to nodes that are gone. Allow larger graphs, or pass "drop".'
+                f'oversize="{policy.oversize}" would leave edges to nodes that are gone. Raise the limit, or use "drop".'
             )
         dims = source.dims
         spare = tuple(int(dim not in self._edge_dims(dims, source)) for dim in dims)
@@ -175,7 +176,7 @@ class Graphs(Collate):
                 made[f"{name}_mask"] = _known(flat[name][0], real if axis is graphs else axis.mask()), axis
         _check_node_count(block, flat, nodes, graphs)
         # Padding edges loop on the first padding node.
-        ends = np.empty((2, edges.bounds[-1]), np.int32 if self.convention == "jraph" else np.int64)
+        ends = empty((2, edges.bounds[-1]), np.int32 if self.convention == "jraph" else np.int64)
         padding = ranges(edges.bounds[:-1] + edges.used, edges.room - edges.used)
         ends[:, padding] = np.repeat(nodes.used, edges.room - edges.used)
         renumber(block, pairs, ends, edges.starts, nodes.within, nodes.sizes)

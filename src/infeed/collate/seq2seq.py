@@ -10,8 +10,8 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, whole
 from infeed.collate.base import Collate, Item, as_items
 from infeed.collate.block import Block
-from infeed.collate.fields import kept_fields, pad_token, token_field
-from infeed.collate.targets import ATTENTION, IGNORED, Rule
+from infeed.collate.fields import ATTENTION, attention_mask, kept_fields, pad_token, token_field
+from infeed.collate.targets import IGNORED, Rule
 from infeed.planning.pack.policy import Pack
 from infeed.planning.policy import Policy
 from infeed.sources.dimensions import KIN, TOKENS, as_list
@@ -80,8 +80,7 @@ class Seq2Seq(Collate):
         return inputs, labels
 
     def _inputs(self, block: Block, name: str, pad_id: int) -> dict[str, Sequence[Any]]:
-        fields = block.table.fields
-        field = fields[name]
+        field = block.table.fields[name]
         dims = [axis for axis in field.axes if isinstance(axis, str)]
         if field.dtype.hasobject or len(dims) > 1:
             raise ValueError(
@@ -95,8 +94,7 @@ class Seq2Seq(Collate):
             values = values.astype(np.float32)
         arrays: dict[str, Sequence[Any]] = {key: block.split(values, field.ragged)}
         for dim in dims:
-            given = ATTENTION in fields and fields[ATTENTION].axes == (dim,)
-            masks = block.split((block.field(ATTENTION) != 0 if given else block.mask(dim)).astype(np.int64), (dim,))
+            masks = block.split(attention_mask(block, dim), (dim,))
             for mask in masks:
                 mask[~mask.any(axis=1)] = 1
             arrays[ATTENTION] = masks

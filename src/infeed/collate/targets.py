@@ -4,7 +4,7 @@ Ranks do not talk to each other, so each counts the other ranks' targets from th
 come out as the others will have counted them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.collate.block import Block
-from infeed.collate.fields import place
+from infeed.collate.fields import ATTENTION, place
 from infeed.planning.layout import Placed
 from infeed.sources.column import UNKNOWN
 from infeed.sources.from_python import table_from_records
@@ -25,7 +25,6 @@ from infeed.sources.source import Source, Stored
 from infeed.sources.table import Table
 
 IGNORED = -100  # the label of a token that is no target
-ATTENTION = "attention_mask"
 
 _CELLS_AT_ONCE = 1 << 22
 
@@ -83,6 +82,9 @@ class Rule:
     last: bool = False
     context: int = 0
     closing: int = 0
+
+    def has_marks(self, fields: Container[str]) -> bool:
+        return any(name in fields for name in self.marks)
 
     def runs(self, source: Source, table: Table | None, index: Ints, parts: Parts) -> Runs:
         """The targets of `parts`, which are the examples `index` of `table`."""
@@ -150,7 +152,7 @@ class Rule:
         if isinstance(source, Stored):
             measured = source._table.sizes[ids, d]
             whole = np.where(measured == UNKNOWN, whole, measured)
-            read = any(name in source._table.fields for name in self.marks)
+            read = self.has_marks(source._table.fields)
         parts = Parts.of(ids, offsets, room, whole, self.closing)
         if not read:
             return self.runs(source, None, ids, parts).counts(len(ids))

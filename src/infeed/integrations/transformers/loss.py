@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 
 from infeed.collate.base import Item
-from infeed.collate.targets import ATTENTION, IGNORED
+from infeed.collate.fields import ATTENTION
+from infeed.collate.targets import IGNORED
 
 _OURS = ("example_mask", "labels_mask", "loss_weight", "num_items_in_batch")
 
