@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.kernels import address_of, copy_bytes, kernel, prefetch, set_bytes
+from infeed.arrays.memory import empty
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 
-_AHEAD = 8  # runs between asking for memory and copying it
+_AHEAD = 16  # runs between asking for memory and copying it
 _LINE = 64  # bytes in a cache line
 
 
@@ -40,7 +41,7 @@ def _scatter(out: int, cells: int, width: int, fill: Array, sources: Ints, targe
         if target < done or count < 0 or target + count > cells:
             return False
         if i + _AHEAD < len(sources):
-            for line in range(0, min(counts[i + _AHEAD] * width + _LINE, 8 * _LINE), _LINE):
+            for line in range(0, min(counts[i + _AHEAD] * width + _LINE, 4 * _LINE), _LINE):
                 prefetch(sources[i + _AHEAD] + line)
         if len(fill) > 1:
             for at in range(done * width, target * width, len(fill)):
@@ -96,7 +97,7 @@ def pad(ragged: Ragged, places: Places, fill: Any = None) -> Array:
         raise TypeError("Python objects cannot be copied as bytes.")
     pattern = fill_value(fill, ragged.dtype).tobytes()
     pattern = pattern[:1] if len(set(pattern)) == 1 else pattern * 256
-    out = np.empty((places.cells, *ragged.cell), ragged.dtype)
+    out = empty((places.cells, *ragged.cell), ragged.dtype)
     runs = [np.ascontiguousarray(part, np.int64) for part in _runs(ragged, places)]
     if not _scatter(address_of(out), places.cells, ragged.cell_bytes, np.frombuffer(pattern, np.uint8), *runs):
         raise IndexError("Parts to be copied overlap, or reach beyond the output.")

@@ -8,14 +8,14 @@ from infeed.arrays.types import Ints
 def starts_of(lengths: Ints) -> Ints:
     """Where each run starts, and last where they all end: [2, 3] gives [0, 2, 5]."""
     starts = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=starts[1:])
+    np.add.accumulate(lengths, dtype=np.int64, out=starts[1:])
     return starts
 
 
 def ranges(firsts: Ints | int, lengths: Ints) -> Ints:
     """Join `range(first, first + length)` for each run: [10, 20] and [2, 3] give [10, 11, 20, 21, 22]."""
     starts = starts_of(lengths)
-    joined: Ints = np.repeat(firsts - starts[:-1], lengths)
+    joined: Ints = (firsts - starts[:-1]).repeat(lengths)
     joined += np.arange(len(joined))
     return joined
 

@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from infeed.arrays.kernels import address_of, kernel
+from infeed.arrays.memory import empty
 from infeed.arrays.padding import Places, pad, pad_and_stack
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import starts_of
@@ -28,10 +29,16 @@ Axes: TypeAlias = tuple[str | int, ...]  # the ragged axes of an array; () for o
 
 @kernel
 def _number_segments(out: Ints, targets: Ints, lengths: Ints, slots: Ints) -> None:
-    for i in range(len(targets)):
-        run, number = out[targets[i] : targets[i] + lengths[i]], slots[i] + 1
-        for at in range(len(run)):
-            run[at] = number
+    done = 0
+    for i in range(len(targets) + 1):
+        gap = out[done : targets[i] if i < len(targets) else len(out)]
+        for at in range(len(gap)):
+            gap[at] = 0
+        if i < len(targets):
+            done = targets[i] + lengths[i]
+            run, number = out[targets[i] : done], slots[i] + 1
+            for at in range(len(run)):
+                run[at] = number
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,6 +153,8 @@ class Block:
         if grid.shapes.count(grid.shapes[0]) == len(self):
             return list(flat.reshape(len(self), *grid.shapes[0], *cell))
         bounds = zip(grid.starts, grid.starts[1:], grid.shapes, strict=False)
+        if flat.ndim == len(grid.shapes[0]) == 1:
+            return [flat[start:end] for start, end, _ in bounds]
         return [flat[start:end].reshape(shape + cell) for start, end, shape in bounds]
 
     def field(self, name: str, fill: Any = None, side: Side = "right") -> Array:
@@ -197,7 +206,7 @@ class Block:
     def segment_ids(self, dim: str, side: Side = "right") -> Array:
         """int32: the number of each cell's piece in its row, from 1; 0 on padding."""
         places = self._grid((dim,), side).places
-        flat = np.zeros(places.cells, np.int32)
+        flat = empty((places.cells,), np.int32)
         slots = np.zeros_like(self.rows) if self.placed.slots is None else self.placed.slots
         _number_segments(flat, self.targets((dim,), side), np.ascontiguousarray(places.extents[:, 0]), slots)
         return flat

@@ -19,7 +19,7 @@ from infeed.sources.from_python import Record, is_untyped, table_from_records
 from infeed.sources.source import Source, Stored
 from infeed.sources.table import Table
 
-_CHUNK_BYTES = 2 << 20  # of items made at once from stored data
+_CHUNK_BYTES = 4 << 20  # of items made at once from stored data
 _CHUNK_ITEMS = 64
 _PROBES = 256  # examples looked at for the types of the fields, if those at hand do not show them
 

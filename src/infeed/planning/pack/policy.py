@@ -20,7 +20,7 @@ from infeed.planning.policy import Cost, Fit, Policy, Tail
 
 _STICKY = 0.04  # the share of recurring row-mates above which rows are mixed
 _HEADROOM = 8  # a stream's rows have places for this many times the usual number of pieces
-_MIX_WORK = 1 << 19  # pieces * rounds
+_MIX_WORK = 1 << 18  # pieces * rounds
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,7 +84,9 @@ def _mixing_rounds(patterns: Patterns, histogram: Histogram) -> int:
     pairs = mates * np.repeat(patterns.repeats, patterns.lengths)
     # Roughly: a mate comes back unless there are more of its size than there are places beside this piece.
     recurring = (pairs * np.minimum(1, mates / histogram.counts[patterns.kinds])).sum()
-    return min(12, max(3, _MIX_WORK // histogram.total)) if recurring > _STICKY * pairs.sum() else 0
+    # A round parts half of the mates in each of two epochs, so a quarter are left. Small data can afford more.
+    needed = sum(recurring > _STICKY * 4**rounds * pairs.sum() for rounds in range(3))
+    return needed and int(max(needed, min(12, _MIX_WORK // histogram.total)))
 
 
 @kernel
