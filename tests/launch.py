@@ -16,12 +16,24 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def loopback_store():
+    """The store in which torch's ranks meet. Left to rank 0, it would listen on every address."""
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    return TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
 @contextmanager
 def started(script, processes, *args, env=None):
     """Yield the running processes. Each has `.output()`, which gives what it has printed to stdout and stderr."""
+    store = loopback_store()
     shared = os.environ | {
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "COORDINATOR": f"127.0.0.1:{free_port()}",  # for JAX
         "GLOO_SOCKET_IFNAME": "lo",
         "WORLD_SIZE": str(processes),
         "LOCAL_WORLD_SIZE": str(processes),

@@ -62,7 +62,7 @@ def with_jax():
     from jax.experimental import multihost_utils
     from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-    address = f"127.0.0.1:{os.environ['MASTER_PORT']}"
+    address = os.environ["COORDINATOR"]
     jax.distributed.initialize(
         address, WORLD, RANK, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )

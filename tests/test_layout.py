@@ -1,0 +1,65 @@
+"""A room imports only from rooms above it, and the core imports no framework."""
+
+import ast
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import infeed
+
+ROOMS = ["arrays", "planning", "sources", "collate", "feed", "ops", "integrations", "cli"]
+PACKAGE = Path(infeed.__file__).parent
+
+
+def imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_every_package_is_a_room():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(ROOMS)
+
+
+@pytest.mark.parametrize("room", ROOMS)
+def test_a_room_imports_only_from_rooms_above_it(room):
+    allowed = {*ROOMS[: ROOMS.index(room) + 1], "__version__"}
+    for path in (PACKAGE / room).rglob("*.py"):
+        for name in imported_by(path):
+            package, _, inner = name.partition(".")
+            assert package != "infeed" or room == "cli" or inner.partition(".")[0] in allowed, f"{path} imports {name}"
+
+
+def modules_after(code):
+    listing = subprocess.check_output([sys.executable, "-c", f"{code}\nimport sys; print(*sys.modules)"], text=True)
+    return set(listing.split())
+
+
+def test_importing_infeed_imports_nothing_heavy():
+    assert not modules_after("import infeed") & {"numpy", "numba", "pyarrow"}
+
+
+def test_batching_imports_no_framework():
+    code = "from infeed import *; import infeed.ops; list(Loader([[1]], Pack(4), collate=CausalLM()))"
+    assert not modules_after(code) & {"torch", "jax", "transformers", "datasets", "tensorflow", "matplotlib"}
+
+
+def test_kernels_work_where_nothing_can_be_written(tmp_path):
+    # Permissions do not stop root, so a file stands where each of Numba's cache folders would go.
+    copy, blocked = tmp_path / "infeed", tmp_path / "blocked"
+    blocked.touch()
+    for path in PACKAGE.rglob("*.py"):
+        target = copy / path.relative_to(PACKAGE)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(path.read_bytes())
+        (target.parent / "__pycache__").touch()
+    environment = os.environ | dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
+    code = "import infeed; print(infeed.__file__, len(list(infeed.Loader([[1], [2]], infeed.Fixed(1)))))"
+    printed = subprocess.check_output([sys.executable, "-c", code], env=environment, cwd=tmp_path, text=True)
+    assert printed.split() == [str(copy / "__init__.py"), "2"]
