@@ -29,20 +29,20 @@ def loss_of(weights, batch):
 
 @jax.jit
 def train_step(weights, batch):
-    loss, gradients = jax.value_and_grad(loss_of)(weights, batch)
-    return jax.tree.map(lambda weight, gradient: weight - 0.1 * gradient, weights, gradients), loss
+    gradients = jax.grad(loss_of)(weights, batch)
+    return jax.tree.map(lambda weight, gradient: weight - 0.1 * gradient, weights, gradients)
 
 
 def main():
     loader = infeed.Loader(list(random_graphs(1000)), infeed.Pack((256, 512)), collate=infeed.Graphs(), to="jax")
     print(f"{len(loader)} batches of 256 nodes and 512 edges, fill {loader.plan.report().fill:.2f}")
-    rng, losses = np.random.default_rng(0), []
-    weights = {"embedding": jnp.array(rng.normal(0, 0.5, (KINDS, WIDTH))), "output": jnp.zeros(WIDTH)}
-    for _ in range(3):
+    weights = {"embedding": 0.5 * jax.random.normal(jax.random.key(0), (KINDS, WIDTH)), "output": jnp.zeros(WIDTH)}
+    before = np.mean([jax.jit(loss_of)(weights, batch) for batch in loader])
+    while loader.epoch < 4:
         for batch in loader:
-            weights, loss = train_step(weights, batch)
-            losses.append(float(loss))
-    print(f"Squared error: {losses[0]:.4f} -> {losses[-1]:.4f}")
+            weights = train_step(weights, batch)
+    after = np.mean([jax.jit(loss_of)(weights, batch) for batch in loader])
+    print(f"Squared error: {before:.4f} -> {after:.4f}")
 
 
 if __name__ == "__main__":

@@ -106,7 +106,7 @@ class Graphs(Collate):
     def _planning(self, policy: Policy, source: Source) -> Policy:
         if policy.oversize in ("truncate", "split"):
             raise ValueError(
-                f'oversize="{policy.oversize}" would leave edges to nodes that are gone. Raise the limit, or use "drop".'
+                f'oversize="{policy.oversize}" leaves edges to nodes that are gone. Raise the limit, or pass "drop".'
             )
         dims = source.dims
         spare = tuple(int(dim not in self._edge_dims(dims, source)) for dim in dims)
