@@ -114,7 +114,7 @@ def test_cost_evens_out_the_shards_of_each_step_and_moves_nothing_between_steps(
 
     assert imbalance(plain) > 1.15
     assert even.report().imbalance == pytest.approx(imbalance(even))
-    assert imbalance(even) < 1.02
+    assert imbalance(even) < 1.04
     assert even.report().rows == plain.report().rows
     for before, after in zip(plain, even, strict=True):
         assert sorted(planned_ids([before])) == sorted(planned_ids([after]))

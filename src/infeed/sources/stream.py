@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from infeed.arrays.types import whole
+from infeed.sources.from_python import as_record
 from infeed.sources.load import load
 from infeed.sources.source import Source
 from infeed.sources.text.tokenizer import open_tokenizer
@@ -93,7 +94,7 @@ class Stream:
         return Cursor(iter(iterable) if iterator is None else iterator, stateful, position)
 
     def _load(self, examples: list[Any]) -> Source:
-        return load(examples, **self._options)
+        return load([as_record(example) for example in examples], **self._options)
 
 
 def stream(

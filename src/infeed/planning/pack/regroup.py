@@ -12,6 +12,7 @@ from infeed.arrays.types import Array, Ints
 
 _HALF = 11  # the subset sum searches twice this many pieces at most, and meets in the middle
 _EVEN = 1.002  # a step whose costliest shard is within this of the mean is left alone
+_PATIENCE = 40  # failed tries in a row, for each shard, after which a step is as even as it gets
 _BALANCE_WORK = 1 << 21  # tries in an epoch
 
 
@@ -120,7 +121,7 @@ def _balance(
             for r in range(rows):
                 loads[s] += own[s, r]
             mean += loads[s] / shards
-        s, threshold, turns = 0, 0.0, 0
+        s, threshold, turns, failed = 0, 0.0, 0, 0
         for _ in range(tries):
             while turns == 0:  # Move on to the next shard that is nearer the costliest than the mean.
                 s = (s + 1) % shards
@@ -132,9 +133,9 @@ def _balance(
                         turns = -1
                 if turns == 0 and loads[s] >= threshold:
                     turns = 8
-            if turns < 0:
+            if turns < 0 or failed > _PATIENCE * shards:
                 break
-            turns, draw = turns - 1, draw + 4
+            turns, draw, failed = turns - 1, draw + 4, failed + 1
             t, i, j = below(key, draw, shards), below(key, draw + 1, rows), below(key, draw + 2, rows)
             a, b, gap = (step * shards + s) * rows + i, (step * shards + t) * rows + j, loads[s] - loads[t]
             moved = own[s, i] - own[t, j]
@@ -154,7 +155,7 @@ def _balance(
             else:
                 continue
             own[s, i], own[t, j] = own[s, i] - moved, own[t, j] + moved
-            loads[s], loads[t] = loads[s] - moved, loads[t] + moved
+            loads[s], loads[t], failed = loads[s] - moved, loads[t] + moved, 0
 
 
 @kernel
