@@ -17,21 +17,23 @@ _AHEAD = 8  # graphs between asking for memory and reading it
 
 @kernel
 def _renumber(out: Ints, sources: Ints, width: int, stride: int, starts: Ints, counts: Ints, nodes: Ints) -> int:
-    """Copy one end of each graph's edges to `out[starts[graph]:]`, shifted.
+    """Copy each graph's edges to `out[:, starts[graph]:]`, shifted. Returns a graph with a stray edge, or -1.
 
-    Its numbers have `width` bytes and lie `stride` bytes apart from `sources[graph]`. `nodes` is `[2, graphs]`: each
-    graph's first node and its count. Returns a graph with an edge to a node that it lacks, or -1.
+    `sources` is `[2, graphs]`: the addresses of the first sender and receiver, which have `width` bytes. The next
+    lie `stride` bytes on. `nodes` is `[2, graphs]`: the new number of each graph's first node, and how many it has.
     """
     for graph in range(len(starts)):
         if graph + _AHEAD < len(starts):
-            for line in range(0, min(counts[graph + _AHEAD] * stride + 64, 512), 64):
-                prefetch(sources[graph + _AHEAD] + line)
-        run, source = out[starts[graph] : starts[graph] + counts[graph]], sources[graph]
-        first, limit, stray = nodes[0, graph], nodes[1, graph], False
-        for at in range(len(run)):
-            node = read_int64(source + at * stride) if width == 8 else read_int32(source + at * stride)
-            stray |= (node < 0) | (node >= limit)
-            run[at] = first + node
+            for line in range(0, 512, 64):
+                prefetch(sources[0, graph + _AHEAD] + line)
+        start, end = starts[graph], starts[graph] + counts[graph]
+        senders, receivers, one, other = out[0, start:end], out[1, start:end], sources[0, graph], sources[1, graph]
+        first, limit, stray = nodes[0, graph], np.uint64(nodes[1, graph]), np.False_
+        for at in range(len(senders)):
+            sender = read_int64(one + at * stride) if width == 8 else read_int32(one + at * stride)
+            receiver = read_int64(other + at * stride) if width == 8 else read_int32(other + at * stride)
+            stray |= (np.uint64(sender) >= limit) | (np.uint64(receiver) >= limit)  # as is a negative one
+            senders[at], receivers[at] = first + sender, first + receiver
         if stray:
             return graph
     return -1
@@ -57,23 +59,17 @@ def edge_fields(block: Block, given: str | None) -> tuple[str, ...]:
     return names
 
 
-def _wide(ragged: Ragged) -> Ragged:
-    if ragged.dtype in (np.int32, np.int64):
-        return ragged
-    return Ragged.over(concatenate(ragged)[0].astype(np.int64), ragged.sizes, ragged.cell)
-
-
 def renumber(block: Block, names: tuple[str, ...], out: Array, starts: Ints, firsts: Ints, nodes: Ints) -> None:
     """Write each graph's edges to `out`, `[2, edges]`, from `starts`. Its `nodes` are numbered from `firsts`."""
-    given = [_wide(block.table.ragged(name, block.index)) for name in names]
-    for end, ragged in enumerate((given[0], given[-1])):
-        counts, width = np.ascontiguousarray(ragged.sizes[:, -1], np.int64), ragged.dtype.itemsize
-        apart = 0 if len(names) == 2 else 1 if ragged.cell else counts  # values from a sender to its receiver
-        sources = ragged.addresses + end * width * apart
-        if (
-            i := _renumber(out[end], sources, width, ragged.cell_bytes, starts, counts, np.stack([firsts, nodes]))
-        ) >= 0:
-            raise ValueError(
-                f"{place(block, i)} has {nodes[i]} nodes, but an edge to a node outside 0 to {nodes[i] - 1}. Number "
-                "each graph's nodes from 0."
-            )
+    given = [block.table.ragged(name, block.index) for name in names]
+    if given[0].dtype not in (np.int32, np.int64) or given[0].dtype != given[-1].dtype:
+        given = [Ragged.over(concatenate(one)[0].astype(np.int64), one.sizes, one.cell) for one in given]
+    pairs = given[0]
+    counts, width = np.ascontiguousarray(pairs.sizes[:, -1], np.int64), pairs.dtype.itemsize
+    receivers = given[1].addresses if len(given) == 2 else pairs.addresses + width * (1 if pairs.cell else counts)
+    sources, numbering = np.stack([pairs.addresses, receivers]), np.stack([firsts, nodes])
+    if (i := _renumber(out, sources, width, pairs.cell_bytes, starts, counts, numbering)) >= 0:
+        raise ValueError(
+            f"{place(block, i)} has {nodes[i]} nodes, but an edge to a node outside 0 to {nodes[i] - 1}. Number "
+            "each graph's nodes from 0."
+        )
