@@ -28,11 +28,11 @@ def _renumber(out: Ints, sources: Ints, width: int, stride: int, starts: Ints, c
                 prefetch(sources[0, graph + _AHEAD] + line)
         start, end = starts[graph], starts[graph] + counts[graph]
         senders, receivers, one, other = out[0, start:end], out[1, start:end], sources[0, graph], sources[1, graph]
-        first, limit, stray = nodes[0, graph], np.uint64(nodes[1, graph]), np.False_
+        first, limit, stray = nodes[0, graph], np.uint64(nodes[1, graph]), False
         for at in range(len(senders)):
             sender = read_int64(one + at * stride) if width == 8 else read_int32(one + at * stride)
             receiver = read_int64(other + at * stride) if width == 8 else read_int32(other + at * stride)
-            stray |= (np.uint64(sender) >= limit) | (np.uint64(receiver) >= limit)  # as is a negative one
+            stray |= bool(max(np.uint64(sender), np.uint64(receiver)) >= limit)  # as is a negative one
             senders[at], receivers[at] = first + sender, first + receiver
         if stray:
             return graph
