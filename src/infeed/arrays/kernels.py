@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -17,13 +18,19 @@ from infeed.arrays.types import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# For kernels: an address as a signed number, or a constant that Numba would otherwise compile a callee anew for.
+int64 = cast(Callable[[Any], int], np.int64)
+
 _BYTES = ir.IntType(8).as_pointer()
 _INT32 = ir.IntType(32)
 
 
 def kernel(function: F) -> F:
-    """Compile `function` on first use, to run without the GIL."""
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    """Compile `function` on first use, to run without the GIL. It cannot allocate: pass in the arrays it needs.
+
+    Leaving out Numba's reference counting, which allocation needs, shortens the first run's compiling.
+    """
+    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
     try:
         return cast(F, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # Numba found no folder that it may write to, so each process compiles anew.
@@ -32,7 +39,7 @@ def kernel(function: F) -> F:
 
 def address_of(array: Array) -> int:
     """Where the first element of `array` lies."""
-    return int(array.__array_interface__["data"][0])
+    return array.ctypes.data
 
 
 def _operation(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from infeed.arrays.kernels import address_of, copy_bytes, kernel, prefetch, set_bytes
+from infeed.arrays.kernels import address_of, copy_bytes, int64, kernel, prefetch, set_bytes
 from infeed.arrays.memory import empty
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import ranges, starts_of
@@ -45,7 +45,7 @@ def _scatter(out: int, cells: int, width: int, fill: Array, sources: Ints, targe
                 prefetch(sources[i + _AHEAD] + line)
         if len(fill) > 1:
             for at in range(done * width, target * width, len(fill)):
-                copy_bytes(out + at, np.int64(fill.ctypes.data), min(len(fill), target * width - at))
+                copy_bytes(out + at, int64(fill.ctypes.data), min(len(fill), target * width - at))
         elif target > done:
             set_bytes(out + done * width, fill[0], (target - done) * width)
         if count:

@@ -7,10 +7,10 @@ NumPy's generators may change between releases; plans must not. This is SplitMix
 import numpy as np
 import xxhash
 
-from infeed.arrays.kernels import kernel, prefetch
+from infeed.arrays.kernels import int64, kernel, prefetch
 from infeed.arrays.types import Ints
 
-_AHEAD = 16  # swaps drawn early, so that their memory is on its way when they are made
+_AHEAD = 64  # swaps drawn early, so that their memory is on its way when they are made
 
 
 def derive(*parts: int | str) -> int:
@@ -28,13 +28,11 @@ def below(key: int, counter: int, bound: int) -> int:
     # The top of a 96-bit product, for a bound below 2**32.
     high, low = z >> np.uint64(32), z & np.uint64(0xFFFFFFFF)
     product = high * np.uint64(bound) + (low * np.uint64(bound) >> np.uint64(32))
-    return np.int64(product >> np.uint64(32))  # type: ignore[return-value]
+    return int64(product >> np.uint64(32))
 
 
 @kernel
-def shuffle_runs(values: Ints, starts: Ints, key: int) -> None:
-    """Shuffle each `values[starts[r] : starts[r + 1]]` in place (Fisher-Yates)."""
-    drawn = np.empty(_AHEAD, np.int64)
+def _fisher_yates(values: Ints, starts: Ints, key: int, drawn: Ints) -> None:
     for run in range(len(starts) - 1):
         first, end = starts[run], starts[run + 1]
         for i in range(first - _AHEAD, end - 1):
@@ -45,7 +43,12 @@ def shuffle_runs(values: Ints, starts: Ints, key: int) -> None:
             if later < end:
                 j = later + below(key, later, end - later)
                 drawn[later & (_AHEAD - 1)] = j
-                prefetch(np.int64(values.ctypes.data) + j * values.itemsize)
+                prefetch(int64(values.ctypes.data) + j * values.itemsize)
+
+
+def shuffle_runs(values: Ints, starts: Ints, key: int) -> None:
+    """Shuffle each `values[starts[r] : starts[r + 1]]` in place."""
+    _fisher_yates(values, starts, key, np.empty(_AHEAD, np.int64))
 
 
 def shuffle(values: Ints, key: int | None) -> Ints:

@@ -106,16 +106,6 @@ class Block:
         opens = np.diff(self.placed.rows, prepend=-1) > 0
         return np.asarray(running - np.maximum.accumulate(running * opens[:, None], axis=0))
 
-    def _along(self, axes: Axes, by_dimension: Ints, others: int | None = None) -> Ints:
-        """Rearrange `[m, k]` numbers to `axes`. An axis of fixed size gets that size, or `others`."""
-        if axes == self.table.dims:
-            return by_dimension
-        result = np.empty((len(by_dimension), len(axes)), np.int64)
-        for a, axis in enumerate(axes):
-            fixed = axis if others is None else others
-            result[:, a] = by_dimension[:, self.table.dims.index(axis)] if isinstance(axis, str) else fixed
-        return result
-
     def _corners(self, side: Side) -> Ints | None:
         if side == "right":
             return self.before if self.packed else None
@@ -126,9 +116,9 @@ class Block:
         if (axes, side) in self._grids:
             return self._grids[axes, side]
         if axes:
-            frames, extents = self._along(axes, self.shapes[:, 1:]), self._along(axes, self.lengths)
+            frames, extents = self.table.along(axes, self.shapes[:, 1:]), self.table.along(axes, self.lengths)
             corners = self._corners(side)
-            corners = None if corners is None else self._along(axes, corners, 0)
+            corners = None if corners is None else self.table.along(axes, corners, 0)
         else:
             frames, extents = np.full((len(self), 1), self.placed.segments), np.ones((len(self.rows), 1), np.int64)
             corners = None if self.placed.slots is None else self.placed.slots[:, None]
@@ -166,7 +156,9 @@ class Block:
         check_cells(grid.largest * math.prod(field.cell), f"The array of {name!r}")
         places = grid.places
         if field.ragged and self.placed.offsets is not None:
-            places = replace(places, skips=self._along(field.ragged, np.minimum(self.placed.offsets, self._whole), 0))
+            places = replace(
+                places, skips=self.table.along(field.ragged, np.minimum(self.placed.offsets, self._whole), 0)
+            )
         flat = pad(ragged, places, fill)
         if self._closing and len(field.ragged) == 1 and field.ragged == self.table.fields[TOKENS].ragged:
             self._restore_closing(flat, ragged, field.ragged, side)
@@ -174,7 +166,7 @@ class Block:
 
     def _restore_closing(self, flat: Array, ragged: Ragged, axes: Axes, side: Side) -> None:
         """End each truncated example with the special tokens that ended the whole one."""
-        kept, count = self._along(axes, self.lengths)[:, 0], self._closing
+        kept, count = self.table.along(axes, self.lengths)[:, 0], self._closing
         cut = np.flatnonzero((kept < ragged.sizes[:, 0]) & (kept > count))
         addresses = ragged.addresses[cut] + (ragged.sizes[cut, 0].astype(np.int64) - count) * ragged.cell_bytes
         closing = pad_and_stack(replace(ragged, addresses=addresses, sizes=np.full((len(cut), 1), count)), [count])
@@ -193,7 +185,7 @@ class Block:
         return pad(Ragged(addresses, sizes, (), values.dtype, values), places)
 
     def _longest(self, dim: str) -> int:
-        return int(self._along((dim,), self.lengths).max(initial=0))
+        return int(self.table.along((dim,), self.lengths).max(initial=0))
 
     def mask(self, dim: str, side: Side = "right") -> Array:
         """bool: True where an example is."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ from infeed.sources.source import Source, Stored
 from infeed.sources.table import Table
 
 _CHUNK_BYTES = 4 << 20  # of items made at once from stored data
-_CHUNK_ITEMS = 64
+_CHUNK_ITEMS = 256
+_LARGE_ITEM, _LARGE_CHUNK_BYTES = 1 << 19, 16 << 20
 _PROBES = 256  # examples looked at for the types of the fields, if those at hand do not show them
 
 
@@ -46,6 +48,7 @@ class Chunk:
     stretch: Stretch
     first: int
     sent: list[Any]
+    item_bytes: int  # of a typical one
     ids: list[Array] | None
     unreadable: list[Unreadable]  # only a chunk of one item has any
 
@@ -61,33 +64,47 @@ class ItemMaker:
     as_filler: bool
     _sample: Table | None = field(default=None, init=False)  # fixes the fields of the examples read one by one
 
-    def workers(self, source: Source | None, count: int, processes: bool) -> Workers:
+    def workers(self, source: Source | None, count: int, processes: bool, background: bool) -> Workers:
         """`source` is None for a stream, whose examples are read already."""
         read = source._read if source and not isinstance(source, Stored) else None
-        return Workers(
-            Reading(read, self.transform, self.seed, self.as_filler), count if read or self.transform else 0, processes
-        )
+        if not (read or self.transform):  # There is nothing to read, but a second thread can share the gathering.
+            count, processes = int(background), False
+        return Workers(Reading(read, self.transform, self.seed, self.as_filler), count, processes)
 
-    def _gathered(self, source: Source) -> bool:
-        return isinstance(source, Stored) and self.transform is None
+    def _stored(self, stretch: Stretch) -> Stored | None:
+        """The source, if kernels can gather from it as it is."""
+        return stretch.source if isinstance(stretch.source, Stored) and self.transform is None else None
 
     def chunks(self, stretch: Stretch, workers: Workers, with_ids: bool) -> Iterator[Chunk]:
-        def chunk(first: int, block: Block, items: list[Item], unreadable: list[Unreadable]) -> Chunk:
-            ids = block.split(block.each(stretch.named(block.placed.ids), -1), ()) if with_ids else None
-            ids = [self._stacked(array) for array in ids] if ids and self.stack else ids
-            return Chunk(stretch, first, list(map(self.placement.send, items)), ids, unreadable)
+        stored = self._stored(stretch)
+        return self._gather(stretch, stored, workers, with_ids) if stored else self._read(stretch, workers, with_ids)
 
-        if self._gathered(stretch.source):
-            assert isinstance(stretch.source, Stored)
-            first, count = stretch.first, 1
-            while first < stretch.end:
-                placed = self._take(stretch, first, min(stretch.end, first + count))
-                block = self._block(stretch, first, placed, stretch.source._table_for(placed.ids), placed.ids)
-                items = self._items(block)
-                size = max(sum(getattr(array, "nbytes", 0) for array in items[i].values()) for i in (0, -1))
-                yield chunk(first, block, items, [])
-                first, count = first + count, max(1, min(4 * count, _CHUNK_ITEMS, _CHUNK_BYTES // max(1, size)))
-            return
+    def _gather(self, stretch: Stretch, source: Stored, workers: Workers, with_ids: bool) -> Iterator[Chunk]:
+        """Chunks grow from one item, so that the first comes soon.
+
+        If items are large, a worker makes every second chunk. With small ones, the threads would spend more time on
+        handing over the GIL than they save.
+        """
+
+        def make(first: int, count: int, _: object = None) -> Chunk:
+            placed = self._take(stretch, first, min(stretch.end, first + count))
+            block = self._block(stretch, first, placed, source._table_for(placed.ids), placed.ids)
+            return self._chunk(stretch, first, block, with_ids, [])
+
+        first, count, large = stretch.first, 1, False
+        while first < stretch.end:
+            shared = large and workers.count and first + count < stretch.end
+            second = workers.submit(partial(make, first + count, count)) if shared else None
+            chunk = make(first, count)
+            yield chunk
+            if second:
+                yield second.result()
+            first += count * (2 if second else 1)
+            large = chunk.item_bytes >= _LARGE_ITEM
+            fitting = (_LARGE_CHUNK_BYTES if large else _CHUNK_BYTES) // max(1, chunk.item_bytes)
+            count = max(1, min(4 * count, _CHUNK_ITEMS, fitting))
+
+    def _read(self, stretch: Stretch, workers: Workers, with_ids: bool) -> Iterator[Chunk]:
         taken = ((item, self._take(stretch, item, item + 1)) for item in range(stretch.first, stretch.end))
         for (item, placed), results in workers.in_order((job, self._requests(stretch, job[1].ids)) for job in taken):
             unreadable = [result for result in results if isinstance(result, Unreadable)]
@@ -95,18 +112,22 @@ class ItemMaker:
                 placed = placed.only(np.array([not isinstance(result, Unreadable) for result in results]))
             table = self._table(stretch, placed.ids, _records(results), workers)
             block = self._block(stretch, item, placed, table, np.arange(len(table)))
-            yield chunk(item, block, self._items(block), unreadable)
+            yield self._chunk(stretch, item, block, with_ids, unreadable)
+
+    def _chunk(self, stretch: Stretch, first: int, block: Block, with_ids: bool, unreadable: list[Unreadable]) -> Chunk:
+        items = self._items(block)
+        size = max(sum(getattr(array, "nbytes", 0) for array in items[i].values()) for i in (0, -1))
+        ids = block.split(block.each(stretch.named(block.placed.ids), -1), ()) if with_ids else None
+        ids = [self._stacked(array) for array in ids] if ids and self.stack else ids
+        return Chunk(stretch, first, list(map(self.placement.send, items)), size, ids, unreadable)
 
     def blank(self, stretch: Stretch, shape: tuple[int, ...], workers: Workers) -> Item:
         """An item of this shard shape that is all filler."""
         placed = self._take(stretch, 0, 1)
         placed = placed.only(np.zeros(len(placed.ids), bool))
         placed = replace(placed, shapes=np.tile(shape, (len(placed.counts), 1)))
-        if self._gathered(stretch.source):
-            assert isinstance(stretch.source, Stored)
-            table = stretch.source._table_for(placed.ids)
-        else:
-            table = self._table(stretch, placed.ids, [], workers)
+        stored = self._stored(stretch)
+        table = stored._table_for(placed.ids) if stored else self._table(stretch, placed.ids, [], workers)
         return self._items(self._block(stretch, 0, placed, table, placed.ids))[0]
 
     def _take(self, stretch: Stretch, first: int, end: int) -> Placed:

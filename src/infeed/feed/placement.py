@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+_ARRAYS = (np.ndarray, np.generic)
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -30,7 +32,7 @@ class RowBlocks:
 
 def is_numeric(value: object) -> bool:
     """Whether `value` goes to a device. Text, objects and Python scalars stay as they are."""
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OUSMm"
+    return isinstance(value, _ARRAYS) and value.dtype.kind not in "OUSMm"
 
 
 class Placement:

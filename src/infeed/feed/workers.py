@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TypeAlias, TypeVar
+from operator import methodcaller
+from typing import Any, TypeAlias, TypeVar
 
 from infeed.feed.background import PATIENCE, start_thread
 from infeed.feed.buffer import Buffer, Closed
@@ -17,6 +18,7 @@ from infeed.sources.from_python import Record
 
 T = TypeVar("T")
 Results: TypeAlias = list[Record | Unreadable]
+Do: TypeAlias = Callable[[list[Request]], Results]
 
 
 class Workers:
@@ -26,8 +28,8 @@ class Workers:
     """
 
     def __init__(self, reading: Reading, count: int, processes: bool) -> None:
-        self._reading, self._count = reading, count
-        self._tasks: Buffer[tuple[list[Request], Future[Results]]] = Buffer(sys.maxsize)  # `in_order` bounds it
+        self._reading, self.count = reading, count
+        self._tasks: Buffer[tuple[Callable[[Do], Any], Future[Any]]] = Buffer(sys.maxsize)  # Callers bound it.
         work = pickled(reading) if processes and count else None
         self._processes = [WorkerProcess(work) for _ in range(count)] if work else []
         self._threads = [start_thread(self._serve, self._processes[i] if work else self.do) for i in range(count)]
@@ -44,36 +46,40 @@ class Workers:
             results.append(self._reading(request))
         return results
 
-    def _serve(self, do: Callable[[list[Request]], Results]) -> None:
+    def _serve(self, do: Do) -> None:
         with suppress(Closed):
             while True:
-                requests, future = self._tasks.get()
+                task, future = self._tasks.get()
                 try:
-                    future.set_result(do(requests))
+                    future.set_result(task(do))
                 except BaseException as error:
                     future.set_exception(error)
         if isinstance(do, WorkerProcess):
             do.close()
 
-    def _submit(self, requests: list[Request]) -> list[Future[Results]]:
-        size, futures = max(1, len(requests) // (2 * self._count)), []
-        for first in range(0, len(requests), size):
-            futures.append(Future[Results]())
-            self._tasks.put((requests[first : first + size], futures[-1]))
-        return futures
+    def submit(self, task: Callable[[Do], T]) -> Future[T]:
+        """Have a worker call `task` with its own way to do the work."""
+        future: Future[T] = Future()
+        self._tasks.put((task, future))
+        return future
+
+    def _submit_all(self, requests: list[Request]) -> list[Future[Results]]:
+        size = max(1, len(requests) // (2 * self.count))
+        parts = (requests[first : first + size] for first in range(0, len(requests), size))
+        return [self.submit(methodcaller("__call__", part)) for part in parts]
 
     def in_order(self, jobs: Iterable[tuple[T, list[Request]]]) -> Iterator[tuple[T, Results]]:
         """The results of each job's requests. Later jobs are started as far as it takes to keep all workers busy."""
-        if not self._count:
+        if not self.count:
             yield from ((job, self.do(requests)) for job, requests in jobs)
             return
         jobs = iter(jobs)
         started: deque[tuple[T, list[Future[Results]]]] = deque()
         while True:
-            while sum(len(futures) or 1 for _, futures in list(started)[1:]) < 2 * self._count:
+            while sum(len(futures) or 1 for _, futures in list(started)[1:]) < 2 * self.count:
                 if (following := next(jobs, None)) is None:
                     break
-                started.append((following[0], self._submit(following[1])))
+                started.append((following[0], self._submit_all(following[1])))
             if not started:
                 return
             job, futures = started.popleft()

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infeed.arrays.kernels import kernel
+from infeed.arrays.kernels import int64, kernel, prefetch
 from infeed.arrays.random import derive
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.planning.pieces import Pieces
 
+_AHEAD = 48  # pieces between asking for a size and reading it
 MAX_CELLS = 2**31  # in one array of a batch
 
 
@@ -97,10 +98,12 @@ class Layout:
 
 @kernel
 def _longest(order: Ints, starts: Ints, kinds: Ints, sizes: Ints, out: Ints) -> None:
+    base = int64(kinds.ctypes.data)
     for run in range(len(out)):
         for d in range(sizes.shape[1]):
             longest = 0
             for at in range(starts[run], starts[run + 1]):
+                prefetch(base + int64(order[min(at + _AHEAD, len(order) - 1)]) * kinds.itemsize)
                 longest = max(longest, sizes[kinds[order[at]], d])
             out[run, d] = longest
 

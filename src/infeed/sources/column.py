@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from infeed.arrays.kernels import address_of, kernel, read_int32, read_int64
+from infeed.arrays.kernels import address_of, kernel, prefetch, read_int32, read_int64
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
 
@@ -27,6 +27,9 @@ class Chunk:
 def _locate(chunks: Ints, guide: Ints, shift: int, rows: Ints, addresses: Ints, counts: Ints) -> int:
     """Find the address and value count of each of `rows`. Returns the index of a damaged one, or -1."""
     for i in range(len(rows)):
+        later = rows[min(i + 24, len(rows) - 1)]
+        c = guide[later >> shift]
+        prefetch(chunks[c, 1] + chunks[c, 2] * (later - chunks[c, 0]) if chunks[c, 1] else chunks[c, 3])
         c = guide[rows[i] >> shift]
         while chunks[c + 1, 0] <= rows[i]:
             c += 1

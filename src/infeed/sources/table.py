@@ -84,7 +84,7 @@ class Table:
             raise ValueError(
                 f"{self._place(int(odd.argmax()))} has {sizes[odd.argmax()]} entries along axis {axis} of "
                 f"{name!r}, where others have {size}. If that axis varies, make it a dimension or add it to "
-                f"one: dims={{'name': [{member!r}]}}."
+                f"one in load, as in dims={{{self.dims[0]!r}: [{member!r}, ...]}}."
             )
         return size
 
@@ -118,14 +118,14 @@ class Table:
     def _stored(self, examples: Ints) -> Ints:
         return examples if self._rows is None else self._rows[examples]
 
-    def along(self, name: str, by_dimension: Ints) -> Ints:
-        """Rearrange `[m, k]` numbers to the ragged axes of a field, with its own sizes on the shared axes."""
-        axes = self.fields[name].ragged or (1,)
+    def along(self, axes: tuple[str | int, ...], by_dimension: Ints, others: int | None = None) -> Ints:
+        """Rearrange `[m, k]` numbers to `axes`. An axis of fixed size gets that size, or `others`."""
         if axes == self.dims:
             return by_dimension
         result = np.empty((len(by_dimension), len(axes)), np.int64)
         for a, axis in enumerate(axes):
-            result[:, a] = by_dimension[:, self.dims.index(axis)] if isinstance(axis, str) else axis
+            fixed = axis if others is None else others
+            result[:, a] = by_dimension[:, self.dims.index(axis)] if isinstance(axis, str) else fixed
         return result
 
     def ragged(self, name: str, examples: Ints) -> Ragged:
@@ -133,7 +133,7 @@ class Table:
         column, field = self._columns[name], self.fields[name]
         assert isinstance(column, Numbers)
         addresses, counts = column.locate(self._stored(examples))
-        sizes = self.along(name, self.sizes.take(examples, axis=0))
+        sizes = self.along(field.ragged or (1,), self.sizes.take(examples, axis=0))
         cells = sizes[:, 0] if sizes.shape[1] == 1 else sizes.prod(axis=1)
         if (odd := counts != cells.astype(np.int64) * math.prod(field.cell)).any():
             raise ValueError(

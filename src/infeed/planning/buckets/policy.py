@@ -149,14 +149,15 @@ class _BucketsFit:
         if self.lost:
             gone = np.sort(permutation(len(pool), chance.always("dropped"))[: self.lost])
             pool, starts = np.delete(pool, gone), starts - np.searchsorted(gone, starts)
-        order = np.empty(kept[-1], np.int32)
-        reached = [[members] for members in np.split(pool, starts[1:-1])]
+        own, order = np.split(pool, starts[1:-1]), np.empty(kept[-1], np.int32)
+        received: list[list[Ints]] = [[] for _ in own]
         counts = []
         for index, share in enumerate(self.shares):
-            members = shuffle(np.concatenate(reached[index]), chance.key(f"bucket {index}"))
+            members = np.concatenate([own[index], *received[index]]) if received[index] else own[index]
+            shuffle(members, chance.key(f"bucket {index}"))
             order[kept[index] : kept[index + 1]] = members[: share.kept]
             if share.target is not None:
-                reached[share.target].append(members[share.kept :].copy())
+                received[share.target].append(members[share.kept :].copy())
             counts.append(even_split(even_split(share.kept, share.steps), self.shards).ravel())
         steps = np.array([share.steps for share in self.shares])
         shapes = np.repeat(np.array(self._shapes()), steps * self.shards, axis=0)

@@ -9,6 +9,8 @@ import numpy as np
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Ints
 
+_SAMPLE = 32
+
 
 @dataclass(frozen=True)
 class Patterns:
@@ -27,6 +29,21 @@ class Patterns:
     def sums(self, values: Ints) -> Ints:
         """Add up `values`, given by kind, in each pattern."""
         return np.diff(starts_of(values[self.kinds])[starts_of(self.lengths)])
+
+    def recurrence(self, counts: Ints) -> float:
+        """The share of row-mates that two deals would have in common, from a sample of places."""
+        starts, owners = starts_of(self.lengths), np.repeat(np.arange(len(self.lengths)), self.lengths)
+        pairs = np.cumsum(((self.lengths - 1) * self.repeats)[owners])
+        shares = []
+        for place in (
+            np.searchsorted(pairs, np.arange(1, 2 * _SAMPLE, 2) * pairs[-1] / (2 * _SAMPLE)) if pairs[-1] else ()
+        ):
+            kind, pattern = self.kinds[place], owners[place]
+            sharing = owners[self.kinds == kind]
+            meetings = self.select(sharing, self.repeats[sharing]).counts(len(counts))  # of that kind with each
+            mates = np.delete(self.kinds[starts[pattern] : starts[pattern + 1]], place - starts[pattern])
+            shares.append((meetings[mates] / counts[mates]).sum() / counts[kind] / len(mates))
+        return float(sum(shares)) / _SAMPLE
 
     def select(self, which: Ints, repeats: Ints) -> Self:
         kinds = self.kinds[ranges(starts_of(self.lengths)[which], self.lengths[which])]

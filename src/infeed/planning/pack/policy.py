@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from infeed.arrays.kernels import kernel
+from infeed.arrays.kernels import copy_bytes, int64, kernel, prefetch
 from infeed.arrays.random import shuffle
 from infeed.arrays.runs import even_split, starts_of
 from infeed.arrays.types import Ints
@@ -18,7 +18,8 @@ from infeed.planning.pack.solve import solve
 from infeed.planning.pieces import Pieces
 from infeed.planning.policy import Cost, Fit, Policy, Tail
 
-_STICKY = 0.04  # the share of recurring row-mates above which rows are mixed
+_STRIDE = 8
+_STICKY = 0.08  # the share of recurring row-mates above which rows are mixed
 _HEADROOM = 8  # a stream's rows have places for this many times the usual number of pieces
 _MIX_WORK = 1 << 18  # pieces * rounds
 
@@ -80,25 +81,30 @@ class Pack(Policy):
 
 def _mixing_rounds(patterns: Patterns, histogram: Histogram) -> int:
     """Dealing shuffles only among equal sizes, which frees row-mates only where sizes are common."""
-    mates = np.repeat(patterns.lengths - 1, patterns.lengths)
-    pairs = mates * np.repeat(patterns.repeats, patterns.lengths)
-    # Roughly: a mate comes back unless there are more of its size than there are places beside this piece.
-    recurring = (pairs * np.minimum(1, mates / histogram.counts[patterns.kinds])).sum()
-    # A round parts half of the mates in each of two epochs, so a quarter are left. Small data can afford more.
-    needed = sum(recurring > _STICKY * 4**rounds * pairs.sum() for rounds in range(3))
-    return needed and int(max(needed, min(12, _MIX_WORK // histogram.total)))
+    recurrence = patterns.recurrence(histogram.counts)
+    # A round parts up to half of the mates in each of two epochs. Small data can afford more.
+    needed = sum(recurrence > _STICKY * 4**rounds for rounds in range(3))
+    return needed and max(needed, min(12, _MIX_WORK // histogram.total))
 
 
 @kernel
 def _fill_rows(rows: Ints, kinds: Ints, starts: Ints, pool: Ints, cursors: Ints, order: Ints, row_starts: Ints) -> None:
-    """Give each row, by the number of its pattern, the next pieces of its kinds. The last pattern is empty."""
-    at = 0
+    """Give each row, by the number of its pattern, the next pieces of its kinds.
+
+    Kinds are first copied `_STRIDE` at a time, which spares a mispredicted branch for each short row. So `kinds` and
+    `order` need that much room at their ends.
+    """
+    at, target, source = 0, int64(order.ctypes.data), int64(kinds.ctypes.data)
     for row in range(len(rows)):
-        for slot in range(starts[rows[row]], starts[rows[row] + 1]):
-            order[at] = pool[cursors[kinds[slot]]]
-            cursors[kinds[slot]] += 1
-            at += 1
+        first, count = starts[rows[row]], starts[rows[row] + 1] - starts[rows[row]]
+        for done in range(0, count, _STRIDE):
+            copy_bytes(target + 4 * (at + done), source + 4 * (first + done), 4 * _STRIDE)
+        at += count
         row_starts[row + 1] = at
+    for i in range(at):
+        cursor = cursors[order[i]]
+        cursors[order[i]], order[i] = cursor + 1, pool[cursor]
+        prefetch(int64(pool.ctypes.data) + 4 * cursor + 128)  # There are too many kinds for the processor to follow.
 
 
 @dataclass(frozen=True)
@@ -132,9 +138,10 @@ class _PackFit:
     def deal(self, pieces: Pieces, chance: Chance) -> Layout:
         histogram, policy, rows = pieces.histogram, self.policy, self._row_patterns(chance)
         pool, cursors = pieces.grouped(np.arange(len(histogram.counts)), len(histogram.counts), chance.key("pieces"))
-        order, starts = np.empty_like(pool), np.zeros(len(rows) + 1, np.int32)
-        slots = starts_of(np.append(self.patterns.lengths, 0))
-        _fill_rows(rows, self.patterns.kinds.astype(np.int32), slots, pool, cursors, order, starts)
+        order, starts = np.empty(len(pool) + _STRIDE, np.int32), np.zeros(len(rows) + 1, np.int32)
+        slots = starts_of(np.append(self.patterns.lengths, 0))  # The last pattern is that of filler.
+        kinds = np.append(self.patterns.kinds, np.zeros(_STRIDE, int)).astype(np.int32)
+        _fill_rows(rows, kinds, slots, pool, cursors, order, starts)
         order, limits = order[: starts[-1]], policy._lengths(histogram.sizes.shape[1])
         mix, balance = self.mixing_rounds and chance.shuffle, policy.cost and self.shards > 1
         if len(order) and (mix or balance):

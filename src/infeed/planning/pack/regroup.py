@@ -6,7 +6,7 @@ while it runs: `heads[row]` is a row's first piece and `links[piece]` the next, 
 
 import numpy as np
 
-from infeed.arrays.kernels import kernel
+from infeed.arrays.kernels import int64, kernel
 from infeed.arrays.random import below, derive, permutation
 from infeed.arrays.types import Array, Ints
 
@@ -40,8 +40,9 @@ def _resplit(a: int, b: int, heads: Ints, links: Ints, sizes: Ints, limits: Ints
     and its limit is the number of segments. The search is along the first column, and the others are checked.
     """
     pool, side, lower, upper = work[0], work[1], work[2], work[3]
-    count, total = 0, 0
-    for piece in (heads[a], heads[b]):
+    count = total = int64(0)
+    for row in range(2):
+        piece = heads[b if row else a]
         while piece >= 0:
             at = below(key, count, count + 1)
             pool[count] = pool[at]
@@ -94,7 +95,7 @@ def _mix(rows: Ints, heads: Ints, links: Ints, sizes: Ints, limits: Ints, work: 
     for i in range(1, len(rows), 2):
         a, b = rows[i - 1], rows[i]
         if heads[a] >= 0 and heads[b] >= 0:
-            count = _resplit(a, b, heads, links, sizes, limits, work, key ^ (below(key, i, 1 << 31) << 31) ^ i)
+            count = _resplit(a, b, heads, links, sizes, limits, work, key ^ (below(key, i, int64(1 << 31)) << 31) ^ i)
             if count:
                 _adopt(a, b, heads, links, work, count)
 
@@ -102,6 +103,7 @@ def _mix(rows: Ints, heads: Ints, links: Ints, sizes: Ints, limits: Ints, work: 
 @kernel
 def _balance(
     row_costs: Array,
+    loads: Array,
     costs: Array,
     heads: Ints,
     links: Ints,
@@ -113,7 +115,7 @@ def _balance(
 ) -> None:
     """Even out each step of `row_costs`, `[steps, shards, rows]`, by exchanging rows and by splitting them anew."""
     steps, shards, rows = row_costs.shape
-    loads, draw = np.zeros(shards), 0
+    draw = int64(0)
     for step in range(steps):
         own, mean = row_costs[step], 0.0
         for s in range(shards):
@@ -127,8 +129,8 @@ def _balance(
                 s = (s + 1) % shards
                 if s == 1:
                     threshold = mean
-                    for load in loads:
-                        threshold = max(threshold, (load + mean) / 2)
+                    for t in range(shards):
+                        threshold = max(threshold, (loads[t] + mean) / 2)
                     if 2 * threshold - mean <= mean * _EVEN:
                         turns = -1
                 if turns == 0 and loads[s] >= threshold:
@@ -142,7 +144,9 @@ def _balance(
             if 0 < moved < gap:
                 heads[a], heads[b] = heads[b], heads[a]
             elif gap > 0 and heads[a] >= 0 and heads[b] >= 0:
-                count = _resplit(a, b, heads, links, sizes, limits, work, key ^ (below(key, draw + 3, 1 << 31) << 31))
+                count = _resplit(
+                    a, b, heads, links, sizes, limits, work, key ^ (below(key, draw + 3, int64(1 << 31)) << 31)
+                )
                 marked = 0.0
                 for at in range(count):
                     marked += work[1, at] * costs[work[0, at]]
@@ -192,7 +196,8 @@ class Regrouping:
         places, starts = self.finish()
         row_costs = np.diff(np.append(0.0, np.cumsum(costs[places]))[starts]).reshape(-1, shards, rows)
         tries = shards * min(400, max(4 * rows, _BALANCE_WORK // (len(row_costs) * shards)))
-        _balance(row_costs, costs, self._heads, self._links, self._sizes, self._limits, self._work, tries, key)
+        lists = self._heads, self._links, self._sizes, self._limits, self._work
+        _balance(row_costs, np.zeros(shards), costs, *lists, tries, key)
 
     def finish(self) -> tuple[Ints, Ints]:
         """The pieces, row after row, and where each row starts."""

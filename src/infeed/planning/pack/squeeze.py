@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from infeed.arrays.kernels import kernel
+from infeed.arrays.kernels import int64, kernel
 from infeed.arrays.random import below, derive, permutation
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
@@ -17,24 +17,24 @@ _UNIT = 1 << 31  # an overflow of one whole row
 
 @kernel
 def _repair(
-    sizes: Ints, limits: Ints, rows: Ints, starts: Ints, members: Ints, tries: int, patience: int, key: int
+    sizes: Ints,  # [pieces, dimensions], ascending
+    rows: Ints,  # of each piece
+    starts: Ints,  # `members[starts[r] : starts[r + 1]]` are the pieces of row `r`
+    members: Ints,
+    places: Ints,  # of each piece in `members`
+    excess: Ints,  # [rows, dimensions]: load - limit
+    crowded: Ints,  # lists the rows that may overflow; at first, all
+    is_listed: Ints,  # for each row
+    weights: Ints,  # of an overflow along each dimension
+    tries: int,
+    patience: int,
+    key: int,
 ) -> int:
     """Swap pieces out of overflowing rows whenever the total overflow does not grow.
 
-    `sizes` ascend, `rows[piece]` is its row and `members[starts[r] : starts[r + 1]]` are the pieces of row `r`.
     Returns the tries used: negated on giving up, after `tries` in all or `patience` without progress.
     """
-    count, dims = sizes.shape
-    excess = np.zeros((len(starts) - 1, dims), np.int64)  # load - limit
-    places, weights = np.zeros(count, np.int64), np.zeros(dims, np.int64)
-    crowded, is_listed, listed = np.zeros(len(excess), np.int64), np.zeros(len(excess), np.int64), len(excess)
-    for d in range(dims):
-        weights[d] = _UNIT // limits[d]
-        for row in range(len(excess)):
-            excess[row, d], crowded[row], is_listed[row] = -limits[d], row, 1
-        for place in range(count):
-            excess[rows[place], d] += sizes[place, d]
-            places[members[place]] = place
+    (count, dims), listed = sizes.shape, len(excess)
     used = stalled = level = lowest = 0  # `level` follows the total overflow
     next_kick = patience // _KICKS
     while listed:
@@ -49,7 +49,7 @@ def _repair(
             listed -= 1
             crowded[entry], is_listed[a], stalled = crowded[listed], 0, stalled - 1
             continue
-        draw = below(key, 3 * used + 1, 1 << 32)
+        draw = below(key, 3 * used + 1, int64(1 << 32))
         i = members[starts[a] + ((draw & 0xFFFFFF) * (starts[a + 1] - starts[a]) >> 24)]
         # The partner is any piece, or one somewhat smaller, at a distance of any order of magnitude.
         scale = draw >> 28
@@ -90,7 +90,18 @@ def _attempt(problem: Problem, kinds: Ints, rows: Ints, target: int, tries: int,
     sizes[blanks:, :-1], sizes[blanks:, -1] = problem.sizes[kinds], 1
     starts, members = starts_of(np.bincount(rows)), np.argsort(rows, kind="stable")
     limits, patience = np.append(problem.limits, problem.segments), 20_000 + 20 * len(kinds)
-    used = _repair(sizes, limits, rows, starts, members, tries, patience, key)
+    excess = np.add.reduceat(sizes[members], starts[:-1]) - limits
+    arrangement = (
+        sizes,
+        rows,
+        starts,
+        members,
+        np.argsort(members),
+        excess,
+        np.arange(target),
+        np.ones(target, np.int64),
+    )
+    used = _repair(*arrangement, _UNIT // limits, tries, patience, key)
     return rows[blanks:] if used > 0 else None, abs(used) + 8 * len(rows)
 
 
