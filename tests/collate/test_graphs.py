@@ -100,7 +100,7 @@ def test_the_spare_node_and_graph_are_inside_the_shapes_asked_for():
         assert (len(item["x"]), len(item["senders"]), len(item["n_node"])) == (16, 24, 4)
         np.testing.assert_array_equal(item["label"], ids[0] + 1)
         np.testing.assert_array_equal(jraph.get_graph_padding_mask(as_tuple(item)), item["graph_mask"])
-    assert loader.map(lambda item: item["label"][None]) == list(range(1, 61))
+    assert loader.map(lambda item: item["label"]) == list(range(1, 61))
     with pytest.raises(ValueError, match=r"Example 0 .* one node is spare"):
         Loader([{"x": [0] * 8, "edges": [[0, 1]]}], Pack((8, 8)), collate=Graphs())
 
@@ -185,3 +185,13 @@ def test_settings_that_would_break_graphs_are_refused():
         Loader(source, Pack((40, 40), max_segments=1), collate=Graphs())
     with pytest.raises(ValueError, match="cannot join"):
         list(Loader(source, Pack((40, 40)), collate=Graphs("pyg"), shards=Shards(devices=2)))
+
+
+@pytest.mark.parametrize("policy", [Pack((16, 24), rows=2), infeed.Buckets(128, 2)], ids=["packed", "padded"])
+@pytest.mark.parametrize(
+    ("convention", "shards"),
+    [("pyg", 3), ("jraph", 3), ("jraph", Shards(devices=2)), ("jraph", Shards(devices=2, stack=True))],
+)
+def test_map_gives_each_graph_its_own_output(policy, convention, shards):
+    loader = Loader(infeed.load(graphs(31), dims=JOINED), policy, collate=Graphs(convention), shards=shards)
+    assert loader.map(lambda item: item["label"]) == list(range(1, 32))

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from corpora import name_of, policies
+from corpora import assert_same_items, name_of, policies
 
 import infeed
 from infeed import Fixed, Loader, Seq2Seq, Shards
@@ -94,3 +94,10 @@ def test_packing_is_refused():
 def test_fields_that_cannot_be_told_apart_are_refused(example):
     with pytest.raises(ValueError, match="Name them"):
         list(Loader([example], Fixed(1), collate=Seq2Seq()))
+
+
+def test_labels_of_raw_data_have_a_length_of_their_own():
+    raw, loaded = (
+        Loader(data, Fixed(4), collate=Seq2Seq()) for data in (pairs(20), infeed.load(pairs(20), dims=APART))
+    )
+    assert_same_items(list(raw), list(loaded))

@@ -1,5 +1,6 @@
 import itertools
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -43,6 +44,12 @@ def test_output_is_the_same_for_any_prefetch_and_workers(policy):
             assert_same_items(
                 list(Loader(DATA, policy, transform=transform, prefetch=prefetch, workers=workers)), expected
             )
+
+
+def test_large_items_made_on_two_threads_come_in_order():
+    data = [{"audio": np.full((size, 512), i, np.float32)} for i, size in enumerate(heavy_tailed(600))]
+    assert_same_items(*(list(Loader(data, Pack(256), prefetch=prefetch)) for prefetch in (2, 0)))
+    assert not our_threads()
 
 
 def test_a_transforms_randomness_depends_on_seed_epoch_and_id_alone():
@@ -98,6 +105,12 @@ def test_the_epoch_rolls_with_its_last_item_and_a_break_keeps_the_place():
     assert tokens_of(loader) != tokens_of(first)
     loader.set_epoch(0)
     assert_same_items(list(loader), first)
+
+
+def test_a_pickled_loader_goes_on_from_the_same_place():
+    iterator = iter(loader := Loader(DATA, Pack(200)))
+    next(iterator)
+    assert_same_items(list(pickle.loads(pickle.dumps(loader))), list(iterator))
 
 
 def test_seek_goes_to_a_step():

@@ -117,6 +117,14 @@ class Graphs(Collate):
             )
         return PackWithSpare.of(policy, spare) if isinstance(policy, Pack) and self.convention == "jraph" else policy
 
+    def _output_ids(self, ids: Ints, shards: int, stacked: bool) -> Ints:
+        by_shard = ids.reshape(shards, -1)
+        if self.convention == "pyg":
+            by_shard = by_shard[by_shard >= 0][None]
+        elif ids.ndim == 1 + stacked:  # Unpacked, the spare graph comes on top.
+            by_shard = np.pad(by_shard, [(0, 0), (0, 1)], constant_values=-1)
+        return by_shard if stacked else by_shard.ravel()
+
     def _axis(self, block: Block, dims: list[str], shards: Ints, spare: int) -> _Axis:
         placed, columns = block.placed, [block.table.dims.index(dim) for dim in dims]
         sizes = block.lengths[:, columns[0]].astype(np.int64)

@@ -47,6 +47,8 @@ class Seq2Seq(Collate):
     keep: str | Sequence[str] = ()
     count: bool = True
 
+    _apart = ("labels",)
+
     def __post_init__(self) -> None:
         for name in ("pad", "decoder_start"):
             if getattr(self, name) is not None:

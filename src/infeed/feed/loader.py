@@ -23,8 +23,12 @@ from infeed.feed.workers import Workers
 from infeed.planning.dynamic import Dynamic
 from infeed.planning.plan import Plan, Planner, Settings
 from infeed.planning.policy import Policy, Remainder
-from infeed.sources.load import load
+from infeed.sources.load import load_apart
 from infeed.sources.stream import Stream
+
+
+def _no_pass() -> None:
+    """Like a weak reference that has died."""
 
 
 class Loader:
@@ -88,10 +92,10 @@ class Loader:
         if isinstance(source, Stream):
             self._course = Windows(source, self._settings, collate, self._share)
         else:
-            source = load(source)
+            source = load_apart(source, collate._apart)
             settings = replace(self._settings, policy=collate._planning(policy, source))
             self._course = Epochs(source, Planner.create(source._sizes, settings), self._share)
-        self._pass: Callable[[], Pass | None] = lambda: None
+        self._pass: Callable[[], Pass | None] = _no_pass
         self.errors: list[Unreadable] = []
         """The `(epoch, id, error)` of each example of this process that `on_error="filler"` has replaced."""
 
@@ -127,8 +131,9 @@ class Loader:
     def map(self, function: Callable[[Item], Any]) -> list[Any]:
         """Call `function` on a whole epoch's items, and return its output for each example, in source order.
 
-        It must return an array or list whose leading axes are those of `example_mask`, or a dict or tuple of such.
-        Under `torch.distributed` every rank must call this, and all get all outputs. The loader keeps its place.
+        It must return an array or list whose leading axes are those of `example_mask` or `graph_mask`, or a dict or
+        tuple of such. Under `torch.distributed` every rank must call this, and all get all outputs. The loader keeps
+        its place.
         """
         epochs, job = self._epochs("map()"), running_job(self._shards.group)
         course = Epochs(epochs.source, epochs.planner, self._share)
@@ -142,7 +147,8 @@ class Loader:
             raise ValueError("map gathers across processes only under torch.distributed. Use with_ids() instead.")
         outputs: dict[int, Any] = {}
         with closing(self._new_pass(course, with_ids=True)) as items:
-            for ids, item in items:
+            for places, item in items:
+                ids = self._maker.collate._output_ids(places, len(self._share.own), self._shards.stack)
                 outputs.update(zip(ids[ids >= 0].tolist(), per_example(function(item), ids), strict=True))
         for part in job.gather_objects(outputs) if shared and isinstance(job, TorchJob) else ():
             outputs.update(part)
@@ -154,7 +160,7 @@ class Loader:
         For JAX these are `jax.ShapeDtypeStruct`s, with their sharding.
         """
         stretch, maker = self._course.current(), self._maker
-        with closing(self._workers(0)) as workers:
+        with closing(self._workers(0, background=False)) as workers:
             items = (maker.blank(stretch, shape, workers) for shape in self._course.shapes())
             return [{key: maker.placement.spec(key, value) for key, value in item.items()} for item in items]
 
@@ -202,6 +208,10 @@ class Loader:
         """Stop any threads and processes. The loader keeps its place, and can be iterated again."""
         self._interrupt("the loader was closed")
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the position, and no running pass."""
+        return vars(self) | {"_pass": _no_pass}
+
     def __enter__(self) -> Self:
         return self
 
@@ -213,9 +223,9 @@ class Loader:
             raise TypeError(f"{what} needs the whole data, and a stream has no known length. Use infeed.load for that.")
         return self._course
 
-    def _workers(self, count: int) -> Workers:
+    def _workers(self, count: int, background: bool) -> Workers:
         source = self._course.source if isinstance(self._course, Epochs) else None
-        return self._maker.workers(source, count, self._processes)
+        return self._maker.workers(source, count, self._processes, background)
 
     def _interrupt(self, reason: str) -> None:
         if running := self._pass():
@@ -231,4 +241,4 @@ class Loader:
         if self._pass() is not new:
             self._interrupt("another iteration over its loader has begun")
             self._pass = weakref.ref(new)
-        return self._workers(self._worker_count)
+        return self._workers(self._worker_count, background=self._prefetch > 0)

@@ -55,14 +55,25 @@ def load(
         if eos or tokenize or fixed or any(option is not None for option in given):
             raise ValueError("This is a Source already, and its options are settled. Pass them to the first load.")
         return data
+    if tokenizer is not None and _is_prepared(data):
+        raise ValueError(f"{data} is prepared data, whose tokens are settled. Leave out tokenizer= (--tokenizer).")
     dimensions = Dimensions.parse(dims, fixed)
-    if is_path(data) and is_prepared(Path(data).expanduser()):
-        if tokenizer is not None:
-            raise ValueError(f"{data} is prepared data, whose tokens are settled. Leave out tokenizer= (--tokenizer).")
-        reading = Reading.parse(columns, None, eos, chat_template, tokenize)
+    return _open(data, dimensions, Reading.parse(columns, tokenizer, eos, chat_template, tokenize), sizes, format)
+
+
+def load_apart(data: Any, apart: Iterable[str]) -> Source:
+    """`load` with its defaults, except that these fields do not join the dimension of `input_ids`."""
+    return data if isinstance(data, Source) else _open(data, Dimensions().apart(apart), Reading(None, None), None, None)
+
+
+def _is_prepared(data: Any) -> bool:
+    return is_path(data) and is_prepared(Path(data).expanduser())
+
+
+def _open(data: Any, dimensions: Dimensions, reading: Reading, sizes: Any, format: str | None) -> Source:
+    if _is_prepared(data):
         folder = Folder(Path(data).expanduser())
         return Prepared(folder, *_declare(dimensions, sizes, folder.manifest["examples"]), reading.columns)
-    reading = Reading.parse(columns, tokenizer, eos, chat_template, tokenize)
     if source := open_input(data, reading, format):
         return _load_input(source, dimensions, sizes)
     if isinstance(data, Mapping | bytes) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
