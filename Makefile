@@ -1,7 +1,7 @@
 PYTHON ?= python3
 DATA ?= ../shared/data
 
-.PHONY: demo test bench
+.PHONY: demo test test-oldest bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -12,6 +12,12 @@ test: .venv/ready
 	.venv/bin/mypy
 	.venv/bin/pytest -n 2
 
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/pytest -n 2
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python benchmarks/run.py $(DATA) $(ONLY)
+
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install --quiet --editable .
@@ -20,4 +26,14 @@ test: .venv/ready
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet --no-compile --editable ".[dev]"
+	touch $@
+
+.venv-bench/ready: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet --no-compile --editable . --requirement benchmarks/requirements.txt
+	touch $@
+
+.venv-oldest/ready: pyproject.toml tests/oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --no-compile --editable ".[dev]" --constraint tests/oldest.txt
 	touch $@

@@ -1,0 +1,22 @@
+"""Run benchmarks one after another, each in a process of its own: `run.py DATA_FOLDER [NAME ...]`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from common import data_folder
+
+NAMES = ["throughput", "plans", "scale", "feeding", "startup", "toolkit", "prepare", "embedding", "training"]
+
+
+def main():
+    failed = []
+    for name in sys.argv[2:] or NAMES:
+        print(f"\n==== {name} ====", flush=True)
+        if subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py"), data_folder()]).returncode:
+            failed.append(name)
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
