@@ -4,6 +4,7 @@ import ast
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -63,3 +64,13 @@ def test_kernels_work_where_nothing_can_be_written(tmp_path):
     code = "import infeed; print(infeed.__file__, len(list(infeed.Loader([[1], [2]], infeed.Fixed(1)))))"
     printed = subprocess.check_output([sys.executable, "-c", code], env=environment, cwd=tmp_path, text=True)
     assert printed.split() == [str(copy / "__init__.py"), "2"]
+
+
+def test_the_oldest_versions_tested_are_the_oldest_allowed():
+    tests = Path(__file__).parent
+    project = tomllib.loads((tests.parent / "pyproject.toml").read_text())["project"]
+    extras = [requirement for name in ("text", "jax", "plot") for requirement in project["optional-dependencies"][name]]
+    allowed = dict(requirement.split(">=") for requirement in project["dependencies"] + extras)
+    tested = dict(line.split("==") for line in (tests / "oldest.txt").read_text().splitlines() if line[0] != "#")
+    assert allowed.keys() == tested.keys()
+    assert all(tested[name] in (version, f"{version}.0") for name, version in allowed.items())
