@@ -25,15 +25,15 @@ bench: .venv-bench/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --no-compile --editable ".[dev]"
+	.venv/bin/pip install --quiet --editable ".[dev]"
 	touch $@
 
 .venv-bench/ready: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install --quiet --no-compile --editable . --requirement benchmarks/requirements.txt
+	.venv-bench/bin/pip install --quiet --editable . --requirement benchmarks/requirements.txt
 	touch $@
 
 .venv-oldest/ready: pyproject.toml tests/oldest.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet --no-compile --editable ".[dev]" --constraint tests/oldest.txt
+	.venv-oldest/bin/pip install --quiet --editable ".[dev]" --constraint tests/oldest.txt
 	touch $@

@@ -14,6 +14,8 @@ from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 
 _AHEAD = 16  # runs between asking for memory and copying it
+_SHORT = 512  # bytes for each run, padding included
+_LEAD = 8192  # bytes
 _LINE = 64  # bytes in a cache line
 
 
@@ -23,7 +25,7 @@ class Places:
 
     cells: int  # in the whole output
     origins: Ints  # [m]: where the frame that holds array i begins
-    frames: Ints  # [m, r]: that frame's shape
+    frames: Ints | None  # [m, r]: that frame's shape; needed only if r > 1
     extents: Ints  # [m, r]: the shape of the part
     corners: Ints | None = None  # [m, r]: where the part lies in the frame, if not at its start
     skips: Ints | None = None  # [m, r]: where the part lies in the array, if not at its start
@@ -33,21 +35,24 @@ class Places:
 def _scatter(out: int, cells: int, width: int, fill: Array, sources: Ints, targets: Ints, counts: Ints) -> bool:
     """Copy run i, `counts[i]` cells of `width` bytes at `sources[i]`, to cell `targets[i]` of `out`.
 
-    Every byte is written once. `fill` is one byte, or a pattern to repeat. False if runs overlap or overflow.
+    `fill` is one byte, or a pattern to repeat. Returns False if runs overlap or overflow.
     """
-    done = 0
+    # Long runs are written once. Among short ones, filling well ahead of them is quicker than filling each gap.
+    lead = _LEAD // max(1, width) if cells * width < _SHORT * len(sources) else 0
+    done = filled = 0
     for i in range(len(sources) + 1):
         target, count = (targets[i], counts[i]) if i < len(sources) else (cells, 0)
         if target < done or count < 0 or target + count > cells:
             return False
         if i + _AHEAD < len(sources):
-            for line in range(0, min(counts[i + _AHEAD] * width + _LINE, 4 * _LINE), _LINE):
+            for line in range(0, 4 * _LINE, _LINE):
                 prefetch(sources[i + _AHEAD] + line)
-        if len(fill) > 1:
-            for at in range(done * width, target * width, len(fill)):
-                copy_bytes(out + at, int64(fill.ctypes.data), min(len(fill), target * width - at))
-        elif target > done:
-            set_bytes(out + done * width, fill[0], (target - done) * width)
+        if target > filled and target > done:
+            start, filled = max(done, filled) * width, min(cells, target + lead)
+            if len(fill) == 1:
+                set_bytes(out + start, fill[0], filled * width - start)
+            for at in range(start, filled * width if len(fill) > 1 else start, len(fill)):
+                copy_bytes(out + at, int64(fill.ctypes.data), min(len(fill), filled * width - at))
         if count:
             copy_bytes(out + target * width, sources[i], count * width)
         done = target + count
@@ -57,11 +62,13 @@ def _scatter(out: int, cells: int, width: int, fill: Array, sources: Ints, targe
 def _runs(ragged: Ragged, places: Places) -> tuple[Ints, Ints, Ints]:
     """Break the parts into runs along their last ragged axis: source address, target cell, cell count."""
     sizes, extents, corners, skips = ragged.sizes, places.extents, places.corners, places.skips
-    if ((extents if skips is None else skips + extents) > sizes).any():
+    reach = extents if skips is None else skips + extents
+    if reach is not sizes and (reach > sizes).any():
         raise IndexError("A part to be copied reaches beyond its array.")
     if sizes.shape[1] == 1:
         sources = ragged.addresses if skips is None else ragged.addresses + skips[:, 0] * ragged.cell_bytes
         return sources, places.origins if corners is None else places.origins + corners[:, 0], extents[:, 0]
+    assert places.frames is not None
     corners = np.zeros_like(extents) if corners is None else corners
     skips = np.zeros_like(extents) if skips is None else skips
     array, source, target = np.arange(len(sizes)), skips[:, 0], corners[:, 0]

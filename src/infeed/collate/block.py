@@ -18,6 +18,7 @@ from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.planning.layout import Placed, check_cells
+from infeed.planning.pieces import Oversized
 from infeed.sources.column import UNKNOWN
 from infeed.sources.dimensions import TOKENS
 from infeed.sources.source import Source
@@ -64,20 +65,23 @@ class Block:
     """The `m` pieces of some items, with their data. Piece `i` is example `index[i]` of `table`."""
 
     def __init__(
-        self, placed: Placed, joined: int, source: Source, table: Table, index: Ints, steps: Steps, truncates: bool
+        self, placed: Placed, joined: int, source: Source, table: Table, index: Ints, steps: Steps, oversized: Oversized
     ) -> None:
         self.placed, self.source, self.table, self.index, self.steps = placed, source, table, index, steps
         self.joined = joined  # shards in an item
         self.packed = placed.slots is not None
         self.shapes = placed.shapes[::joined].copy()  # [items, 1 + k]
         self.shapes[:, 0] *= joined
-        self.items = np.repeat(np.arange(len(placed.counts)) // joined, placed.counts)  # [m]
-        self.rows = placed.rows - starts_of(self.shapes[:, 0])[self.items]  # [m]: inside the item
-        self._whole = self._example_sizes()
+        self._counts = placed.counts.reshape(-1, joined).sum(axis=1)  # [items]: of pieces
+        self.rows = placed.rows - starts_of(self.shapes[:, 0])[:-1].repeat(self._counts)  # [m]: inside the item
         # [m, k]: how much of each piece there is, which is less than planned if its declared size was generous.
-        taken = self._whole if placed.offsets is None else np.maximum(self._whole - placed.offsets, 0)
-        self.lengths: Ints = np.minimum(taken, placed.sizes)
-        self._closing = source._tokens.closing if truncates and source._tokens and TOKENS in table.fields else 0
+        self.lengths = self._whole = placed.sizes
+        if oversized.truncated or oversized.split or source._sizes.base is not table.sizes:
+            self._whole = self._example_sizes()
+            taken = self._whole if placed.offsets is None else np.maximum(self._whole - placed.offsets, 0)
+            self.lengths = np.minimum(taken, placed.sizes)
+        has_closing = oversized.truncated and TOKENS in table.fields
+        self._closing = source._tokens.closing if has_closing and source._tokens else 0
         self._grids: dict[tuple[Axes, Side], _Grid] = {}
 
     def _example_sizes(self) -> Ints:
@@ -96,6 +100,11 @@ class Block:
 
     def __len__(self) -> int:
         return len(self.shapes)
+
+    @cached_property
+    def items(self) -> Ints:
+        """[m]: the item of each piece."""
+        return np.arange(len(self)).repeat(self._counts)
 
     @cached_property
     def before(self) -> Ints:
@@ -125,8 +134,8 @@ class Block:
         row_cells = frames.prod(axis=1)
         cells = row_cells * self.shapes[:, 0]
         starts = starts_of(cells)
-        origins = starts[self.items] + self.rows * row_cells[self.items]
-        places = Places(int(starts[-1]), origins, frames.take(self.items, axis=0), extents, corners)
+        origins = starts[:-1].repeat(self._counts) + self.rows * row_cells.repeat(self._counts)
+        places = Places(int(starts[-1]), origins, frames[self.items] if len(axes) > 1 else None, extents, corners)
         shapes = np.column_stack([self.shapes[:, 0], frames]) if axes or self.packed else self.shapes[:, :1]
         check_cells(largest := int(cells.max()), "A batch")
         grid = self._grids[axes, side] = _Grid(places, starts.tolist(), shapes.tolist(), largest)
@@ -147,12 +156,16 @@ class Block:
             return [flat[start:end] for start, end, _ in bounds]
         return [flat[start:end].reshape(shape + cell) for start, end, shape in bounds]
 
+    def ragged(self, name: str) -> Ragged:
+        """A numeric field's values, of the whole examples that the pieces are from."""
+        return self.table.ragged(name, self.index, self._whole)
+
     def field(self, name: str, fill: Any = None, side: Side = "right") -> Array:
         """A field's values in their places, and `fill` around them."""
         field = self.table.fields[name]
         if field.dtype.hasobject:
             return self.each(*self.table.objects(name, self.index))
-        ragged, grid = self.table.ragged(name, self.index), self._grid(field.ragged, side)
+        ragged, grid = self.ragged(name), self._grid(field.ragged, side)
         check_cells(grid.largest * math.prod(field.cell), f"The array of {name!r}")
         places = grid.places
         if field.ragged and self.placed.offsets is not None:
@@ -179,10 +192,11 @@ class Block:
         return flat
 
     def _prefixes(self, values: Array, dim: str, side: Side) -> Array:
-        """Give each piece the start of `values` along `dim`, and zeros elsewhere."""
+        """Give each piece the start of `values`, which are as many as the longest has, and zeros elsewhere."""
         places = self._grid((dim,), side).places
-        addresses, sizes = np.full(len(self.rows), address_of(values)), np.full((len(self.rows), 1), len(values))
-        return pad(Ragged(addresses, sizes, (), values.dtype, values), places)
+        return pad(
+            Ragged(np.full(len(self.rows), address_of(values)), places.extents, (), values.dtype, values), places
+        )
 
     def _longest(self, dim: str) -> int:
         return int(self.table.along((dim,), self.lengths).max(initial=0))

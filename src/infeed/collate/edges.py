@@ -61,7 +61,7 @@ def edge_fields(block: Block, given: str | None) -> tuple[str, ...]:
 
 def renumber(block: Block, names: tuple[str, ...], out: Array, starts: Ints, firsts: Ints, nodes: Ints) -> None:
     """Write each graph's edges to `out`, `[2, edges]`, from `starts`. Its `nodes` are numbered from `firsts`."""
-    given = [block.table.ragged(name, block.index) for name in names]
+    given = [block.ragged(name) for name in names]
     if given[0].dtype not in (np.int32, np.int64) or given[0].dtype != given[-1].dtype:
         given = [Ragged.over(concatenate(one)[0].astype(np.int64), one.sizes, one.cell) for one in given]
     pairs = given[0]

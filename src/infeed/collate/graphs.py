@@ -58,7 +58,7 @@ class _Axis:
         """A field's values along this axis, which comes first, and zeros on padding."""
         if block.table.fields[name].dtype.hasobject:
             return self.each(*block.table.objects(name, block.index))
-        ragged, total = block.table.ragged(name, block.index), int(self.bounds[-1])
+        ragged, total = block.ragged(name), int(self.bounds[-1])
         check_cells(int(self.room.max()) * ragged.cell_bytes // ragged.dtype.itemsize, f"The array of {name!r}")
         return pad(ragged, Places(total, self.starts, ragged.sizes, ragged.sizes))
 

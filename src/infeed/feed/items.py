@@ -162,8 +162,7 @@ class ItemMaker:
         steps = np.arange(first, first + len(placed.counts) // len(share.own)) // share.accumulation
         shards = np.s_[steps[0] * share.count : (steps[-1] + 1) * share.count]
         whole_steps = Steps(steps - steps[0], share.count, lambda: plan._layout.take(np.r_[shards]))
-        truncates = plan._settings.policy.oversize == "truncate"
-        return Block(placed, len(share.own), stretch.source, table, index, whole_steps, truncates)
+        return Block(placed, len(share.own), stretch.source, table, index, whole_steps, plan._layout.pieces.oversized)
 
     def _items(self, block: Block) -> list[Item]:
         items = self.collate._collate(block)

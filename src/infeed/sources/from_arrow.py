@@ -94,7 +94,7 @@ def _number_type(kind: pa.DataType) -> np.dtype[Any] | None:
     if pa.types.is_null(kind):  # as in a column of empty lists
         return np.dtype(np.int64)
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-        return np.asarray(pa.array([], kind).to_numpy(zero_copy_only=False)).dtype
+        return np.dtype(f"float{kind.bit_width}" if pa.types.is_floating(kind) else str(kind))
     return None
 
 
