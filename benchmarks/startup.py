@@ -24,17 +24,17 @@ def main():
         def python(*arguments, compiled=True):
             def run():
                 kernels = Path(folder, "kernels") if compiled else tempfile.mkdtemp(dir=folder)
-                environment = os.environ | {"NUMBA_CACHE_DIR": str(kernels)}
+                environment = os.environ | {"NUMBA_CACHE_DIR": str(kernels), "PYTHONDONTWRITEBYTECODE": ""}
                 subprocess.run([sys.executable, *arguments], env=environment, check=True, capture_output=True)
 
             return run
 
         jobs = {"import infeed": python("-c", "import infeed"), "infeed --help": python("-m", "infeed", "--help")}
         for case in CASES:
-            code = f"import infeed; next(iter(infeed.Loader({str(prepared)!r}, {case})))"
+            code = f"import infeed, os; next(iter(infeed.Loader({str(prepared)!r}, {case}))); os._exit(0)"
             jobs[f"{case}, warm"] = python("-c", code)
             jobs[f"{case}, first run ever"] = python("-c", code, compiled=False)
-        print("\nSeconds for a whole process")
+        print("\nSeconds from the start of a process")
         for name, seconds in in_turns(jobs, rounds=3).items():
             print(f"  {name}: {spread(seconds)}")
 

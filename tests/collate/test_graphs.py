@@ -83,7 +83,7 @@ def test_each_devices_shard_is_what_jraph_makes_of_its_graphs(count, seed, polic
 
 def test_under_a_sharding_each_device_holds_a_whole_union():
     data = graphs(40)
-    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:4], "data"), jax.P("data"))
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:4], "data"), jax.sharding.PartitionSpec("data"))
     for graph in data:
         graph["edge_weight"] = graph["edge_weight"].astype(np.float32)
     for ids, item in Loader(infeed.load(data, dims=JOINED), Pack((16, 24)), collate=Graphs(), to=sharding).with_ids():

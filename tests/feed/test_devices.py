@@ -94,13 +94,10 @@ def test_jit_compiles_once_for_each_shape_and_never_after_specs(policy, to):
     for specs in loader.specs():
         warm.lower(specs).compile()
     jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        for step, expected in ((warm, 0), (cold, len(loader.plan.shapes))):
-            for item in itertools.chain(loader, loader):
-                step(item)
-            assert len(compilations) == expected
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+    for step, expected in ((warm, 0), (cold, len(loader.plan.shapes))):
+        for item in itertools.chain(loader, loader):
+            step(item)
+        assert len(compilations) == expected
 
 
 @pytest.mark.parametrize("warm", [False, True])

@@ -65,7 +65,7 @@ def test_padding_takes_the_fill():
         (["a"], "<pad>", ["a", "<pad>"]),
         ([b"a"], "<pad>", [b"a", b"<pad>"]),
         (np.array([b"a"], object), None, [b"a", b""]),
-        (np.array(["a"], np.dtypes.StringDType()), None, ["a", ""]),
+        (np.array(["a"], getattr(np.dtypes, "StringDType", str)), None, ["a", ""]),  # new in NumPy 2
         (np.array([{1}], object), {2}, [{1}, {2}]),
         (torch.ones(1, requires_grad=True), -np.inf, [1, -np.inf]),
     ],

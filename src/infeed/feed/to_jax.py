@@ -66,7 +66,8 @@ class JaxGlobal(JaxLocal):
     def _assemble(self, local: Array) -> Any:
         sharding = self._target
         if len(getattr(sharding, "spec", ())) > local.ndim:
-            sharding = sharding.update(spec=PartitionSpec(*sharding.spec[: local.ndim]))
+            spec = PartitionSpec(*sharding.spec[: local.ndim])
+            sharding = NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
         if local.ndim == 0:
             return jax.make_array_from_callback((), sharding, lambda _: local)
         rows = len(local) // len(self._blocks.own)

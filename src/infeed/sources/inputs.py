@@ -231,7 +231,7 @@ def open_input(data: Any, reading: Reading, format: str | None) -> Input | None:
     if format is not None:
         raise ValueError(f"format applies to files, but the data is a {type(data).__name__}.")
     if isinstance(data, pa.Table | pa.RecordBatch):
-        return Arrow(pa.table(data), None, reading)
+        return Arrow(data if isinstance(data, pa.Table) else pa.Table.from_batches([data]), None, reading)
     if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
         return Arrow(pa.Table.from_pandas(data, preserve_index=False), None, reading)
     return _from_dataset(data, reading)
