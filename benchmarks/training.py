@@ -162,13 +162,14 @@ def plot(curves, path):
         panel.locator_params(axis="x", nbins=5)
     panels[0].set_ylabel("held-out loss (mean and range of seeds)")
     panels[1].legend()
+    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--plot", type=Path, default=Path("training.png"))
+    parser.add_argument("--plot", type=Path, default=Path("build/training.png"))
     for name, default in {"width": 64, "layers": 2, "vocabulary": 1024, "steps": GROUP, "seeds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
