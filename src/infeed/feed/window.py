@@ -15,7 +15,7 @@ from infeed.collate.base import Collate
 from infeed.feed.course import seen_after
 from infeed.planning.pieces import Pieces, cut
 from infeed.planning.plan import EmptyPlan, Plan, Planner, Settings
-from infeed.planning.policy import Tail
+from infeed.planning.policy import Policy, Tail
 from infeed.sources.from_python import table_from_records
 from infeed.sources.source import Source, Stored
 from infeed.sources.stream import Mark, Stream
@@ -107,12 +107,13 @@ class WindowPlanner:
                 source = Stored(table, source._dimensions, tokens=source._tokens)
         return source
 
-    def cut(self, content: Content, source: Source, skip: int = 0) -> Pieces:
+    def cut(self, content: Content, source: Source) -> tuple[Policy, Pieces]:
+        """The policy that the collate wants for this window, and the pieces that it makes."""
+        policy = self.collate._planning(self.settings.policy, source)
         with _by_position(content.ids):
-            return cut(source._sizes[skip:], self.collate._planning(self.settings.policy, source))
+            return policy, cut(source._sizes, policy)
 
-    def plan(self, content: Content, source: Source, epoch: int) -> Window:
-        policy, pieces = self.collate._planning(self.settings.policy, source), self.cut(content, source)
+    def plan(self, content: Content, source: Source, policy: Policy, pieces: Pieces, epoch: int) -> Window:
         keys = [pairs[:, 0] * (1 << 31) + pairs[:, 1] for pairs in (names(pieces, content.ids), content.done)]
         base, plan = np.isin(*keys), None
         live = pieces.without(base)

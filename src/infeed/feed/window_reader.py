@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from infeed.feed.window import Content, Window, WindowPlanner
+from infeed.planning.pieces import cut
 from infeed.sources.source import Source
 from infeed.sources.stream import Cursor, Mark
 
@@ -52,9 +53,11 @@ class WindowReader:
             content = Content(self._fresh, np.arange(end.position), 0, [Mark(0), end], final, _NOTHING_DONE)
         if not content.examples:
             return None
-        window = planner.plan(content, planner.load(content), self._epoch)
+        source = planner.load(content)
+        policy, pieces = planner.cut(content, source)
+        window = planner.plan(content, source, policy, pieces, self._epoch)
         if self._fresh:
-            oversized = planner.cut(content, window.source, skip=len(content.ids) - len(self._fresh)).oversized
+            oversized = cut(source._sizes[-len(self._fresh) :], policy).oversized
             stream.dropped, stream.truncated = (
                 stream.dropped + oversized.dropped,
                 stream.truncated + oversized.truncated,

@@ -107,12 +107,12 @@ class Windows(Course):
 def _resumed(planner: WindowPlanner, saved: Mapping[str, Any]) -> tuple[Window, int, Cursor]:
     """The saved window and step; or if the plan would now differ, a window of what was not yet handed out."""
     content, source, cursor = find_again(planner, saved["epoch"], saved["window"], saved["source"])
-    pieces = planner.cut(content, source)
+    policy, pieces = planner.cut(content, source)
     check_split_length(saved["split_length"], pieces)
 
     def without(key: str) -> Window:
         done = names(pieces, content.ids)[decode_mask(saved[key], len(pieces))]
-        return planner.plan(replace(content, done=done), source, saved["epoch"])
+        return planner.plan(replace(content, done=done), source, policy, pieces, saved["epoch"])
 
     window = without("base")
     if window.plan and window.plan.fingerprint == saved["plan"]:
