@@ -16,14 +16,11 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from common import private_megabytes
+
 import infeed
 
 TOKENIZER = "openai-community/gpt2"
-
-
-def private_megabytes():
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("RssAnon"))
-    return int(line.split()[1]) / 1024
 
 
 def timed(work):

@@ -1,26 +1,21 @@
 """The saved form of a loader's position: plain JSON values, with a version and a checksum."""
 
 import base64
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from infeed.arrays.types import Array
+from infeed.sources.checksums import fields_checksum
 
 VERSION = 1
 
 
-def _checksum(fields: Mapping[str, Any]) -> str:
-    return str(xxhash.xxh3_64_hexdigest(json.dumps(fields, sort_keys=True).encode()))
-
-
 def sealed(kind: str, **fields: Any) -> dict[str, Any]:
     state = {"version": VERSION, "kind": kind, **fields}
-    return state | {"checksum": _checksum(state)}
+    return state | {"checksum": fields_checksum(state)}
 
 
 def opened(state: Any, kind: str) -> dict[str, Any]:
@@ -37,7 +32,7 @@ def opened(state: Any, kind: str) -> dict[str, Any]:
         )
     fields = {key: value for key, value in state.items() if key != "checksum"}
     try:
-        whole = state.get("checksum") == _checksum(fields)
+        whole = state.get("checksum") == fields_checksum(fields)
     except TypeError:
         whole = False
     if not whole:

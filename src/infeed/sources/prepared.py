@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.sources.blocks import choose_names
 from infeed.sources.cache import MANIFEST, Damaged, cache_root
+from infeed.sources.checksums import checksum, fields_checksum
 from infeed.sources.column import Measured
 from infeed.sources.dimensions import Dimensions
 from infeed.sources.files.binary import mapped
@@ -33,12 +33,8 @@ VERSION = 1
 Json = dict[str, Any]
 
 
-def checksum(content: Any) -> str:
-    return str(xxhash.xxh3_64_hexdigest(content))
-
-
 def sealed(manifest: Json) -> bytes:
-    return json.dumps({**manifest, "checksum": checksum(json.dumps(manifest, sort_keys=True).encode())}).encode()
+    return json.dumps({**manifest, "checksum": fields_checksum(manifest)}).encode()
 
 
 def _damaged(path: Path) -> Damaged:
@@ -64,7 +60,7 @@ def read_manifest(path: Path) -> Json:
             f"{path} has version {manifest['version']} of the format, and this release reads up to version "
             f"{VERSION}. Upgrade infeed."
         )
-    if manifest.pop("checksum", None) != checksum(json.dumps(manifest, sort_keys=True).encode()):
+    if manifest.pop("checksum", None) != fields_checksum(manifest):
         raise _damaged(path)
     return manifest
 

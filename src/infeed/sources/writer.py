@@ -13,10 +13,11 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.sources.blocks import conform, merge_schemas
 from infeed.sources.cache import MANIFEST
+from infeed.sources.checksums import checksum
 from infeed.sources.files.binary import mapped
 from infeed.sources.fingerprint import column_digests
 from infeed.sources.from_arrow import measure, premeasured
-from infeed.sources.prepared import VERSION, Json, Shard, checksum, read_manifest, sealed
+from infeed.sources.prepared import VERSION, Json, Shard, read_manifest, sealed
 from infeed.sources.source import targets_table
 from infeed.sources.table import example_number
 from infeed.sources.text.layouts import SPANS, span_runs
