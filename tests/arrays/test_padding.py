@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -16,6 +18,28 @@ def test_padding_equals_numpys(shapes, dtype, fill):
     arrays = [np.arange(np.prod(shape)).reshape(shape).astype(dtype) for shape in shapes]
     expected = np.stack([np.pad(a, [(0, 5 - size) for size in a.shape], constant_values=fill) for a in arrays])
     np.testing.assert_array_equal(pad_and_stack(Ragged.of(arrays), expected.shape[1:], fill), expected, strict=True)
+
+
+# Around the sizes at which the kernel changes its way of copying, in cells of one byte or of several.
+_SIZES = st.sampled_from([0, 1, 15, 16, 17, 63, 64, 65, 127, 128, 129, 511, 512, 2047, 2048, 2049, 9000])
+
+
+@given(st.lists(st.tuples(_SIZES, _SIZES), min_size=1, max_size=40), _SIZES, st.sampled_from(["u1", "i4", "S3", "U20"]))
+def test_runs_and_gaps_of_any_size_are_exact_and_nothing_beyond_is_touched(runs, tail, dtype):
+    gaps, sizes = np.array(runs).T
+    arrays = [((np.arange(size) + i) % 199).astype(dtype) for i, size in enumerate(sizes)]
+    fill = np.array(201).astype(dtype)[()]
+    parts = [part for gap, array in zip(gaps, arrays, strict=True) for part in (np.full(gap, fill, dtype), array)]
+    expected, memory = np.concatenate([*parts, np.full(tail, fill, dtype)]), []
+
+    def fenced(shape, dtype):
+        memory.append(np.zeros(shape[0] + 256, dtype))
+        return memory[0][128:-128]
+
+    places = Places(len(expected), np.cumsum(gaps + sizes) - sizes, None, sizes[:, None])
+    with mock.patch("infeed.arrays.padding.empty", fenced):
+        np.testing.assert_array_equal(pad(Ragged.of(arrays), places, fill), expected, strict=True)
+    assert not any(memory[0][:128].tobytes() + memory[0][-128:].tobytes())
 
 
 def test_a_long_gap_gets_the_whole_pattern():

@@ -46,9 +46,12 @@ def test_output_is_the_same_for_any_prefetch_and_workers(policy):
             )
 
 
-def test_large_items_made_on_two_threads_come_in_order():
-    data = [{"audio": np.full((size, 512), i, np.float32)} for i, size in enumerate(heavy_tailed(600))]
-    assert_same_items(*(list(Loader(data, Pack(256), prefetch=prefetch)) for prefetch in (2, 0)))
+@pytest.mark.parametrize(("count", "width"), [(600, 512), (20_000, 1)], ids=["large", "small"])
+def test_items_made_on_two_threads_come_in_order(count, width):
+    data = infeed.load([{"audio": np.full((n, width), i, np.float32)} for i, n in enumerate(heavy_tailed(count))])
+    two, one = (Loader(data, Pack(256), prefetch=prefetch) for prefetch in (2, 0))
+    for _ in range(3):  # Later epochs start with long runs.
+        assert_same_items(list(two), list(one))
     assert not our_threads()
 
 

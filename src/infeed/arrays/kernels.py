@@ -20,6 +20,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # For kernels: an address as a signed number, or a constant that Numba would otherwise compile a callee anew for.
 int64 = cast(Callable[[Any], int], np.int64)
+# For kernels: an index that is not negative. Numba otherwise tests each one, to count from the end if it is.
+index = cast(Callable[[Any], int], np.uint64)
 
 _BYTES = ir.IntType(8).as_pointer()
 _INT32 = ir.IntType(32)
@@ -63,12 +65,6 @@ def _operation(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., A
 def copy_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
     """memcpy."""
     cgutils.raw_memcpy(builder, builder.inttoptr(target, _BYTES), builder.inttoptr(source, _BYTES), count, 1)
-
-
-@_operation(types.void(types.int64, types.uint8, types.int64))
-def set_bytes(builder: Any, target: Any, value: Any, count: Any) -> None:
-    """memset."""
-    cgutils.memset(builder, builder.inttoptr(target, _BYTES), count, value)
 
 
 @_operation(types.int32(types.int64))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from infeed.arrays.types import Array
+from infeed.arrays.types import Array, Ints
 
 _SMALL = 1 << 16  # bytes
 
@@ -19,3 +19,16 @@ def empty(shape: tuple[int, ...], dtype: Any) -> Array:
     """
     size = math.prod(shape) * np.dtype(dtype).itemsize
     return np.empty(shape, dtype) if size < _SMALL else np.ndarray(shape, dtype, pa.allocate_buffer(size))
+
+
+def cut(flat: Array, starts: Ints, shapes: list[list[int]]) -> list[Array]:
+    """Views of the consecutive parts of contiguous `flat` along its first axis, which becomes their `shapes`."""
+    cell = list(flat.shape[1:])
+    if shapes.count(shapes[0]) == len(shapes):
+        return list(flat.reshape(len(shapes), *shapes[0], *cell))
+    shapes = [shape + cell for shape in shapes] if cell else shapes
+    if flat.dtype.hasobject:
+        return list(map(np.reshape, np.split(flat, starts[1:-1]), shapes))
+    # One call for each view takes half the time of slicing and reshaping.
+    dtype, offsets = flat.dtype, (starts[:-1] * (math.prod(cell) * flat.itemsize)).tolist()
+    return [np.ndarray(shape, dtype, flat, offset) for shape, offset in zip(shapes, offsets, strict=True)]

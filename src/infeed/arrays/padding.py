@@ -3,20 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from infeed.arrays.kernels import address_of, copy_bytes, int64, kernel, prefetch, set_bytes
+from infeed.arrays.kernels import address_of, copy_bytes, int64, kernel, prefetch
 from infeed.arrays.memory import empty
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 
 _AHEAD = 16  # runs between asking for memory and copying it
-_SHORT = 512  # bytes for each run, padding included
-_LEAD = 8192  # bytes
 _LINE = 64  # bytes in a cache line
+_LONG = 2048  # bytes from which the C library copies faster than a loop
+_FILLER = 1 << 13  # bytes that gaps are copied from
 
 
 @dataclass(slots=True)
@@ -35,27 +36,30 @@ class Places:
 def _scatter(out: int, cells: int, width: int, fill: Array, sources: Ints, targets: Ints, counts: Ints) -> bool:
     """Copy run i, `counts[i]` cells of `width` bytes at `sources[i]`, to cell `targets[i]` of `out`.
 
-    `fill` is one byte, or a pattern to repeat. Returns False if runs overlap or overflow.
+    `fill` is the bytes of many filler values, at least a line of them. Returns False if runs overlap or overflow.
+    Copies of a whole line compile to a few moves, where any other size calls the C library.
     """
-    # Long runs are written once. Among short ones, filling well ahead of them is quicker than filling each gap.
-    lead = _LEAD // max(1, width) if cells * width < _SHORT * len(sources) else 0
-    done = filled = 0
+    filler, done, end = int64(fill.ctypes.data), 0, cells * width
     for i in range(len(sources) + 1):
-        target, count = (targets[i], counts[i]) if i < len(sources) else (cells, 0)
-        if target < done or count < 0 or target + count > cells:
+        target, size = (targets[i] * width, counts[i] * width) if i < len(sources) else (end, 0)
+        if target < done or size < 0 or target + size > end:
             return False
         if i + _AHEAD < len(sources):
+            first = sources[i + _AHEAD]
             for line in range(0, 4 * _LINE, _LINE):
-                prefetch(sources[i + _AHEAD] + line)
-        if target > filled and target > done:
-            start, filled = max(done, filled) * width, min(cells, target + lead)
-            if len(fill) == 1:
-                set_bytes(out + start, fill[0], filled * width - start)
-            for at in range(start, filled * width if len(fill) > 1 else start, len(fill)):
-                copy_bytes(out + at, int64(fill.ctypes.data), min(len(fill), filled * width - at))
-        if count:
-            copy_bytes(out + target * width, sources[i], count * width)
-        done = target + count
+                prefetch(first + min(line, counts[i + _AHEAD] * width - 1))
+        if target - done <= _LINE <= end - done:  # What goes beyond the gap is overwritten next.
+            copy_bytes(out + done, filler, _LINE)
+        else:
+            for at in range(done, target, len(fill)):
+                copy_bytes(out + at, filler, min(len(fill), target - at))
+        if _LINE <= size < _LONG:
+            for at in range(0, size - _LINE, _LINE):
+                copy_bytes(out + target + at, sources[i] + at, _LINE)
+            copy_bytes(out + target + size - _LINE, sources[i] + size - _LINE, _LINE)
+        elif size:
+            copy_bytes(out + target, sources[i], size)
+        done = target + size
     return True
 
 
@@ -98,15 +102,19 @@ def fill_value(value: Any, dtype: np.dtype[Any]) -> Array:
     raise ValueError(f"The padding value {value!r} cannot be stored as {dtype}. Choose one that can.")
 
 
+@lru_cache(maxsize=64)
+def _filler(value: bytes) -> Array:
+    return np.frombuffer(value * (1 + _FILLER // len(value)), np.uint8)
+
+
 def pad(ragged: Ragged, places: Places, fill: Any = None) -> Array:
     """A new array `[places.cells, *ragged.cell]` with the parts in their places and `fill` between them."""
     if ragged.dtype.hasobject:
         raise TypeError("Python objects cannot be copied as bytes.")
-    pattern = fill_value(fill, ragged.dtype).tobytes()
-    pattern = pattern[:1] if len(set(pattern)) == 1 else pattern * 256
+    value = b"\0" if fill is None else fill_value(fill, ragged.dtype).tobytes()
     out = empty((places.cells, *ragged.cell), ragged.dtype)
     runs = [np.ascontiguousarray(part, np.int64) for part in _runs(ragged, places)]
-    if not _scatter(address_of(out), places.cells, ragged.cell_bytes, np.frombuffer(pattern, np.uint8), *runs):
+    if not _scatter(address_of(out), places.cells, ragged.cell_bytes, _filler(value), *runs):
         raise IndexError("Parts to be copied overlap, or reach beyond the output.")
     return out
 

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from infeed.arrays.padding import fill_value
 from infeed.arrays.types import Array
 from infeed.collate.base import Collate, Item, as_items
@@ -38,8 +36,10 @@ class Arrays(Collate):
             value = self.pad.get(name, 0)
         else:
             value = self.pad if field.ragged and name != "attention_mask" and field.dtype != bool else 0
+        if field.dtype.hasobject or (isinstance(value, int) and value == 0):
+            return None
         try:
-            return None if field.dtype.hasobject else fill_value(value, field.dtype)[0]
+            return fill_value(value, field.dtype)[0]
         except ValueError:
             raise ValueError(
                 f"The padding value {value!r} cannot be stored in {name!r}, which is {field.dtype}. Give each field "
@@ -62,7 +62,7 @@ class Arrays(Collate):
                 raise ValueError(f"The field {name!r} has the name of an array that Arrays adds. Rename it: columns=.")
             flat[name] = array, axes
 
-        add("example_mask", block.each(np.ones(len(block.rows), bool), False), ())
+        add("example_mask", block.example_mask(), ())
         for dim in block.table.dims:
             if block.packed:
                 add(f"{dim}_segment_ids", block.segment_ids(dim, self.side), (dim,))

@@ -33,4 +33,8 @@ class Collate(ABC):
 
 def as_items(arrays: Mapping[str, Sequence[Any]]) -> list[Item]:
     """Turn each key's values for all the items into each item's values for all the keys."""
-    return list(map(dict, map(zip, repeat(list(arrays)), zip(*arrays.values(), strict=True))))
+    items = list(map(dict.copy, repeat(dict.fromkeys(arrays), len(next(iter(arrays.values()))))))  # each at full size
+    for key, values in arrays.items():
+        for item, value in zip(items, values, strict=True):
+            item[key] = value
+    return items

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from infeed.arrays.kernels import address_of, kernel
-from infeed.arrays.memory import empty
+from infeed.arrays.memory import cut, empty
 from infeed.arrays.padding import Places, pad, pad_and_stack
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import starts_of
@@ -42,6 +42,19 @@ def _number_segments(out: Ints, targets: Ints, lengths: Ints, slots: Ints) -> No
                 run[at] = number
 
 
+@kernel
+def _row_origins(shapes: Ints, row_cells: Ints, counts: Ints, rows: Ints, starts: Ints, origins: Ints) -> None:
+    """Find the first cell of each item, and of each piece's row. `rows` count on through the items."""
+    done = rows_before = starts[0] = 0
+    for item in range(len(counts)):
+        start, width = starts[item], row_cells[item]
+        own_rows, own_origins = rows[done : done + counts[item]], origins[done : done + counts[item]]
+        for i in range(len(own_rows)):
+            own_origins[i] = start + (own_rows[i] - rows_before) * width
+        starts[item + 1] = start + shapes[item, 0] * width
+        done, rows_before = done + counts[item], rows_before + shapes[item, 0]
+
+
 @dataclass(frozen=True, slots=True)
 class Steps:
     """The whole steps that a block's items belong to, on all ranks."""
@@ -56,7 +69,7 @@ class _Grid:
     """Where the pieces go in arrays with given ragged axes."""
 
     places: Places
-    starts: list[int]  # of each item
+    starts: Ints  # of each item
     shapes: list[list[int]]  # of each item
     largest: int  # the cells of the largest item
 
@@ -72,8 +85,7 @@ class Block:
         self.packed = placed.slots is not None
         self.shapes = placed.shapes[::joined].copy()  # [items, 1 + k]
         self.shapes[:, 0] *= joined
-        self._counts = placed.counts.reshape(-1, joined).sum(axis=1)  # [items]: of pieces
-        self.rows = placed.rows - starts_of(self.shapes[:, 0])[:-1].repeat(self._counts)  # [m]: inside the item
+        self.counts = placed.counts.reshape(-1, joined).sum(axis=1)  # [items]: of pieces
         # [m, k]: how much of each piece there is, which is less than planned if its declared size was generous.
         self.lengths = self._whole = placed.sizes
         if oversized.truncated or oversized.split or source._sizes.base is not table.sizes:
@@ -104,7 +116,7 @@ class Block:
     @cached_property
     def items(self) -> Ints:
         """[m]: the item of each piece."""
-        return np.arange(len(self)).repeat(self._counts)
+        return np.arange(len(self)).repeat(self.counts)
 
     @cached_property
     def before(self) -> Ints:
@@ -129,16 +141,15 @@ class Block:
             corners = self._corners(side)
             corners = None if corners is None else self.table.along(axes, corners, 0)
         else:
-            frames, extents = np.full((len(self), 1), self.placed.segments), np.ones((len(self.rows), 1), np.int64)
+            frames, extents = np.full((len(self), 1), self.placed.segments), np.ones((len(self.index), 1), np.int8)
             corners = None if self.placed.slots is None else self.placed.slots[:, None]
         row_cells = frames.prod(axis=1)
-        cells = row_cells * self.shapes[:, 0]
-        starts = starts_of(cells)
-        origins = starts[:-1].repeat(self._counts) + self.rows * row_cells.repeat(self._counts)
+        check_cells(largest := int((row_cells * self.shapes[:, 0]).max()), "A batch")
+        starts, origins = np.empty(len(self) + 1, np.int64), np.empty(len(self.index), np.int64)
+        _row_origins(self.shapes, row_cells, self.counts, self.placed.rows, starts, origins)
         places = Places(int(starts[-1]), origins, frames[self.items] if len(axes) > 1 else None, extents, corners)
-        shapes = np.column_stack([self.shapes[:, 0], frames]) if axes or self.packed else self.shapes[:, :1]
-        check_cells(largest := int(cells.max()), "A batch")
-        grid = self._grids[axes, side] = _Grid(places, starts.tolist(), shapes.tolist(), largest)
+        shapes = np.concatenate([self.shapes[:, :1], frames], 1) if axes or self.packed else self.shapes[:, :1]
+        grid = self._grids[axes, side] = _Grid(places, starts, shapes.tolist(), largest)
         return grid
 
     def targets(self, axes: Axes, side: Side = "right") -> Ints:
@@ -148,13 +159,8 @@ class Block:
 
     def split(self, flat: Array, axes: Axes, side: Side = "right") -> list[Array]:
         """Each item's `[rows, *axes, ...]`; for no axes `[rows, ...]`, or if packed `[rows, segments, ...]`."""
-        grid, cell = self._grid(axes, side), list(flat.shape[1:])
-        if grid.shapes.count(grid.shapes[0]) == len(self):
-            return list(flat.reshape(len(self), *grid.shapes[0], *cell))
-        bounds = zip(grid.starts, grid.starts[1:], grid.shapes, strict=False)
-        if flat.ndim == len(grid.shapes[0]) == 1:
-            return [flat[start:end] for start, end, _ in bounds]
-        return [flat[start:end].reshape(shape + cell) for start, end, shape in bounds]
+        grid = self._grid(axes, side)
+        return cut(flat, grid.starts, grid.shapes)
 
     def ragged(self, name: str) -> Ragged:
         """A numeric field's values, of the whole examples that the pieces are from."""
@@ -191,11 +197,15 @@ class Block:
         flat[self.targets(())] = values
         return flat
 
+    def example_mask(self) -> Array:
+        """bool: True for each piece, False for filler."""
+        return self.each(np.array(True), False)
+
     def _prefixes(self, values: Array, dim: str, side: Side) -> Array:
         """Give each piece the start of `values`, which are as many as the longest has, and zeros elsewhere."""
         places = self._grid((dim,), side).places
         return pad(
-            Ragged(np.full(len(self.rows), address_of(values)), places.extents, (), values.dtype, values), places
+            Ragged(np.full(len(self.index), address_of(values)), places.extents, (), values.dtype, values), places
         )
 
     def _longest(self, dim: str) -> int:
@@ -213,7 +223,7 @@ class Block:
         """int32: the number of each cell's piece in its row, from 1; 0 on padding."""
         places = self._grid((dim,), side).places
         flat = empty((places.cells,), np.int32)
-        slots = np.zeros_like(self.rows) if self.placed.slots is None else self.placed.slots
+        slots = np.zeros_like(self.placed.rows) if self.placed.slots is None else self.placed.slots
         _number_segments(flat, self.targets((dim,), side), np.ascontiguousarray(places.extents[:, 0]), slots)
         return flat
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
-from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +15,7 @@ from infeed.collate.block import Block
 from infeed.collate.edges import ENDS, edge_fields, renumber
 from infeed.collate.fields import place
 from infeed.collate.spare import PackWithSpare
+from infeed.collate.unions import Axis, jraph_arrays
 from infeed.planning.layout import check_cells
 from infeed.planning.pack.policy import Pack
 from infeed.planning.policy import Policy
@@ -24,48 +23,6 @@ from infeed.sources.dimensions import as_list
 from infeed.sources.source import Source
 
 _LABELS = ("label", "labels", "y")
-
-
-@dataclass(frozen=True)
-class _Axis:
-    """The nodes, the edges or the graphs of a block's shards, one shard after another."""
-
-    sizes: Ints  # [m]: how many each piece has
-    within: Ints  # [m]: where they start in their shard
-    used: Ints  # [shards]: where the padding starts
-    room: Ints  # [shards]
-    shards: Ints  # [m]: the shard of each piece
-
-    @cached_property
-    def bounds(self) -> Ints:
-        return starts_of(self.room)
-
-    @cached_property
-    def starts(self) -> Ints:
-        return np.asarray(self.bounds[self.shards] + self.within)
-
-    def mask(self) -> Array:
-        lengths = np.column_stack([self.used, self.room - self.used]).ravel()
-        return np.repeat(np.tile([True, False], len(self.room)), lengths)
-
-    def each(self, values: Array, fill: Any) -> Array:
-        """For the axis of graphs: a value for each piece, and `fill` elsewhere."""
-        flat = np.full((self.bounds[-1], *values.shape[1:]), fill, values.dtype)
-        flat[self.starts] = values
-        return flat
-
-    def gather(self, block: Block, name: str) -> Array:
-        """A field's values along this axis, which comes first, and zeros on padding."""
-        if block.table.fields[name].dtype.hasobject:
-            return self.each(*block.table.objects(name, block.index))
-        ragged, total = block.ragged(name), int(self.bounds[-1])
-        check_cells(int(self.room.max()) * ragged.cell_bytes // ragged.dtype.itemsize, f"The array of {name!r}")
-        return pad(ragged, Places(total, self.starts, ragged.sizes, ragged.sizes))
-
-    def split(self, flat: Array, joined: int) -> list[Array]:
-        if (self.room == self.room[0]).all():
-            return list(flat.reshape(len(self.room) // joined, joined * self.room[0], *flat.shape[1:]))
-        return [flat[start:end] for start, end in pairwise(self.bounds[::joined].tolist())]
 
 
 @dataclass(frozen=True)
@@ -125,9 +82,9 @@ class Graphs(Collate):
             by_shard = np.pad(by_shard, [(0, 0), (0, 1)], constant_values=-1)
         return by_shard if stacked else by_shard.ravel()
 
-    def _axis(self, block: Block, dims: list[str], shards: Ints, spare: int) -> _Axis:
+    def _axis(self, block: Block, dims: list[str], spare: int) -> Axis:
         placed, columns = block.placed, [block.table.dims.index(dim) for dim in dims]
-        sizes = block.lengths[:, columns[0]].astype(np.int64)
+        sizes = block.lengths[:, columns[0]]
         for dim, d in zip(dims[1:], columns[1:], strict=True):
             if (odd := block.lengths[:, d] != sizes).any():
                 i = int(odd.argmax())
@@ -136,28 +93,28 @@ class Graphs(Collate):
                     "and Graphs takes both for nodes or both for edges. Say which is which, with dims={'nodes': "
                     "[...], 'edges': [...]}, and name the lists that belong to a whole graph in fixed=."
                 )
-        before = starts_of(sizes)
-        bounds = before[starts_of(placed.counts)]
-        used = room = np.diff(bounds)
-        if self.convention == "jraph":
-            room = placed.shapes[:, 0] * placed.shapes[:, 1:][:, columns].min(axis=1) + (0 if block.packed else spare)
-            if (room < used + spare).any():
-                raise ValueError("No node was left spare, as the dimensions have no names. Give sizes= as a dict.")
-        return _Axis(sizes, before[:-1] - bounds[shards], used, room, shards)
+        if self.convention == "pyg":
+            return Axis.lined_up(sizes, placed.counts, np.zeros_like(placed.counts))
+        room = placed.shapes[:, 0] * placed.shapes[:, 1:][:, columns].min(axis=1) + (0 if block.packed else spare)
+        axis = Axis.lined_up(sizes, placed.counts, room)
+        if (room < axis.used + spare).any():
+            raise ValueError("No node was left spare, as the dimensions have no names. Give sizes= as a dict.")
+        return axis
 
-    def _axes(self, block: Block) -> tuple[_Axis, _Axis, _Axis, set[str]]:
+    def _axes(self, block: Block) -> tuple[Axis, Axis, Axis, set[str]]:
         """The nodes, edges and graphs of `block`, and the dimensions that count edges."""
         placed, dims = block.placed, block.table.dims
-        of_edges, shards = self._edge_dims(dims, block.source), np.repeat(np.arange(len(placed.counts)), placed.counts)
-        nodes = self._axis(block, [dim for dim in dims if dim not in of_edges], shards, 1)
-        edges = self._axis(block, [dim for dim in dims if dim in of_edges], shards, 0)
+        of_edges = self._edge_dims(dims, block.source)
+        nodes = self._axis(block, [dim for dim in dims if dim not in of_edges], 1)
+        edges = self._axis(block, [dim for dim in dims if dim in of_edges], 0)
         if self.convention == "pyg":
-            within, used, room = np.arange(len(shards)) - starts_of(placed.counts)[shards], placed.counts, placed.counts
-        else:  # A graph keeps the place of its id.
-            within = placed.rows - starts_of(placed.shapes[:, 0])[shards] if placed.slots is None else placed.slots
-            used = np.append(0, within + 1)[np.cumsum(placed.counts) * (placed.counts > 0)]
-            room = np.full(len(used), placed.segments) if block.packed else placed.shapes[:, 0] + 1
-        return nodes, edges, _Axis(np.ones_like(shards), within, used, room, shards), of_edges
+            places, room = ranges(0, placed.counts), placed.counts
+        elif placed.slots is None:  # A graph keeps the place of its id.
+            rows = placed.shapes[:, 0]
+            places, room = placed.rows - starts_of(rows)[:-1].repeat(placed.counts), rows + 1
+        else:
+            places, room = placed.slots, np.full(len(placed.counts), placed.segments)
+        return nodes, edges, Axis.at_places(places, placed.counts, room), of_edges
 
     def _collate(self, block: Block) -> list[Item]:
         if self.convention == "pyg" and block.joined > 1:
@@ -170,26 +127,23 @@ class Graphs(Collate):
         labels = [name for name in _LABELS if name in fields] if self.labels is None else self.labels
         if unknown := [name for name in labels if name not in fields]:
             raise ValueError(f"labels names {unknown}, but the fields are {list(fields)}.")
-        real = graphs.each(np.ones(len(graphs.sizes), bool), False)
-        flat: dict[str, tuple[Array, _Axis]] = {}
-        made: dict[str, tuple[Array, _Axis]] = {}
+        real = graphs.each(np.array(True), False)
+        flat: dict[str, tuple[Array, Axis]] = {}
+        made: dict[str, tuple[Array, Axis]] = {}
         for name, field in fields.items():
             if name in pairs:
                 continue
             if len(field.ragged) > 1:
                 raise ValueError(f"{name!r} has the axes {list(field.axes)}. Put its nodes or its edges first.")
             axis = graphs if not field.ragged else edges if field.ragged[0] in of_edges else nodes
-            flat[name] = axis.gather(block, name), axis
+            flat[name] = _gather(block, name, axis), axis
             if name in labels:
                 made[f"{name}_mask"] = _known(flat[name][0], real if axis is graphs else axis.mask()), axis
         _check_node_count(block, flat, nodes, graphs)
-        # Padding edges loop on the first padding node.
         ends = empty((2, edges.bounds[-1]), np.int32 if self.convention == "jraph" else np.int64)
-        padding = ranges(edges.bounds[:-1] + edges.used, edges.room - edges.used)
-        ends[:, padding] = np.repeat(nodes.used, edges.room - edges.used)
         renumber(block, pairs, ends, edges.starts, nodes.within, nodes.sizes)
         if self.convention == "jraph":
-            made |= _jraph_arrays(nodes, edges, graphs, ends, real)
+            made |= jraph_arrays(nodes, edges, graphs, ends, real)
             others = {}
         else:
             flat.pop("num_nodes", None)
@@ -201,10 +155,19 @@ class Graphs(Collate):
             )
         arrays = {name: axis.split(array, block.joined) for name, (array, axis) in (flat | made).items()}
         if block.steps.shards == block.joined:
-            totals = np.bincount(block.items, minlength=len(block))
+            totals = block.counts.astype(np.int64)
         else:
             totals = block.step_sums(lambda placed: np.ones_like(placed.ids))
         return as_items({**arrays, **others, "num_items_in_batch": list(np.maximum(totals, 1))})
+
+
+def _gather(block: Block, name: str, axis: Axis) -> Array:
+    """A field's values along `axis`, which comes first, and zeros on padding."""
+    if block.table.fields[name].dtype.hasobject:
+        return axis.each(*block.table.objects(name, block.index))
+    ragged = block.ragged(name)
+    check_cells(int(axis.room.max()) * ragged.cell_bytes // ragged.dtype.itemsize, f"The array of {name!r}")
+    return pad(ragged, Places(int(axis.bounds[-1]), axis.starts, None, ragged.sizes))
 
 
 def _known(values: Array, real: Array) -> Array:
@@ -216,7 +179,7 @@ def _known(values: Array, real: Array) -> Array:
     return known
 
 
-def _check_node_count(block: Block, flat: dict[str, tuple[Array, _Axis]], nodes: _Axis, graphs: _Axis) -> None:
+def _check_node_count(block: Block, flat: dict[str, tuple[Array, Axis]], nodes: Axis, graphs: Axis) -> None:
     stated, axis = flat.get("num_nodes", (None, None))
     if stated is not None and axis is graphs and (odd := stated[graphs.starts].ravel() != nodes.sizes).any():
         i = int(odd.argmax())
@@ -226,26 +189,7 @@ def _check_node_count(block: Block, flat: dict[str, tuple[Array, _Axis]], nodes:
         )
 
 
-def _jraph_arrays(
-    nodes: _Axis, edges: _Axis, graphs: _Axis, ends: Array, real: Array
-) -> dict[str, tuple[Array, _Axis]]:
-    n_node, n_edge = (graphs.each(axis.sizes.astype(np.int32), 0) for axis in (nodes, edges))
-    spare = graphs.bounds[:-1] + graphs.used
-    n_node[spare], n_edge[spare] = nodes.room - nodes.used, edges.room - edges.used
-    places = np.arange(len(n_node)) - np.repeat(graphs.bounds[:-1], graphs.room)
-    return {
-        "senders": (ends[0], edges),
-        "receivers": (ends[1], edges),
-        "n_node": (n_node, graphs),
-        "n_edge": (n_edge, graphs),
-        "graph_ids": (np.repeat(places.astype(np.int32), n_node), nodes),
-        "node_mask": (nodes.mask(), nodes),
-        "edge_mask": (edges.mask(), edges),
-        "graph_mask": (real, graphs),
-    }
-
-
-def _pyg_values(nodes: _Axis, edges: _Axis, graphs: _Axis, ends: Array) -> dict[str, list[Any]]:
+def _pyg_values(nodes: Axis, edges: Axis, graphs: Axis, ends: Array) -> dict[str, list[Any]]:
     return {
         "edge_index": [np.ascontiguousarray(pairs.T) for pairs in edges.split(ends.T, 1)],
         "ptr": [starts_of(sizes) for sizes in graphs.split(nodes.sizes, 1)],

@@ -111,7 +111,7 @@ class Seq2Seq(Collate):
         arrays["labels"] = block.split(labels, (dim,))
         if self.decoder_start is not None:
             arrays["decoder_input_ids"] = [_shifted(rows, self.decoder_start, pad_id) for rows in arrays["labels"]]
-        arrays["example_mask"] = block.split(block.each(np.ones(len(block.rows), bool), False), ())
+        arrays["example_mask"] = block.split(block.example_mask(), ())
         if self.count:
             before, starts = starts_of(labels != IGNORED), block.targets((dim,))
             own = before[starts + block.lengths[:, block.table.dims.index(dim)]] - before[starts]

@@ -1,6 +1,6 @@
 """Making this process's items from a plan and a source."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -20,9 +20,9 @@ from infeed.sources.from_python import Record, is_untyped, table_from_records
 from infeed.sources.source import Source, Stored
 from infeed.sources.table import Table
 
-_CHUNK_BYTES = 4 << 20  # of items made at once from stored data
-_CHUNK_ITEMS = 256
-_LARGE_ITEM, _LARGE_CHUNK_BYTES = 1 << 19, 16 << 20
+# The most in a chunk made from stored data. With more pieces, their addresses would not stay in the cache.
+_CHUNK_BYTES, _CHUNK_ITEMS, _CHUNK_PIECES = 16 << 20, 256, 1 << 15
+_GROWTH = 16  # from one chunk to the next, since a few items may not be typical
 _PROBES = 256  # examples looked at for the types of the fields, if those at hand do not show them
 
 
@@ -47,8 +47,7 @@ class Chunk:
 
     stretch: Stretch
     first: int
-    sent: list[Any]
-    item_bytes: int  # of a typical one
+    items: list[Any]
     ids: list[Array] | None
     unreadable: list[Unreadable]  # only a chunk of one item has any
 
@@ -63,6 +62,7 @@ class ItemMaker:
     seed: int
     as_filler: bool
     _sample: Table | None = field(default=None, init=False)  # fixes the fields of the examples read one by one
+    _chunk_items: int = field(default=1, init=False)  # for the next chunk of stored data, going by the latest
 
     def workers(self, source: Source | None, count: int, processes: bool, background: bool) -> Workers:
         """`source` is None for a stream, whose examples are read already."""
@@ -77,32 +77,26 @@ class ItemMaker:
 
     def chunks(self, stretch: Stretch, workers: Workers, with_ids: bool) -> Iterator[Chunk]:
         stored = self._stored(stretch)
-        return self._gather(stretch, stored, workers, with_ids) if stored else self._read(stretch, workers, with_ids)
+        made = self._gather(stretch, stored, workers, with_ids) if stored else self._read(stretch, workers, with_ids)
+        for chunk in made:  # Only now, so that those still waiting for their turn take no room on the device.
+            chunk.items = list(map(self.placement.send, chunk.items))
+            yield chunk
 
     def _gather(self, stretch: Stretch, source: Stored, workers: Workers, with_ids: bool) -> Iterator[Chunk]:
-        """Chunks grow from one item, so that the first comes soon.
+        """The Python work for a chunk holds the GIL. Its copying does not, so two threads can take turns at each."""
 
-        If items are large, a worker makes every second chunk. With small ones, the threads would spend more time on
-        handing over the GIL than they save.
-        """
-
-        def make(first: int, count: int, _: object = None) -> Chunk:
-            placed = self._take(stretch, first, min(stretch.end, first + count))
+        def make(first: int, end: int) -> Chunk:
+            placed = self._take(stretch, first, end)
             block = self._block(stretch, first, placed, source._table_for(placed.ids), placed.ids)
             return self._chunk(stretch, first, block, with_ids, [])
 
-        first, count, large = stretch.first, 1, False
-        while first < stretch.end:
-            shared = large and workers.count and first + count < stretch.end
-            second = workers.submit(partial(make, first + count, count)) if shared else None
-            chunk = make(first, count)
-            yield chunk
-            if second:
-                yield second.result()
-            first += count * (2 if second else 1)
-            large = chunk.item_bytes >= _LARGE_ITEM
-            fitting = (_LARGE_CHUNK_BYTES if large else _CHUNK_BYTES) // max(1, chunk.item_bytes)
-            count = max(1, min(4 * count, _CHUNK_ITEMS, fitting))
+        def tasks() -> Iterator[Callable[[], Chunk]]:
+            first, end = stretch.first, stretch.first + 1  # The first item comes soon, as it comes alone.
+            while first < stretch.end:
+                yield partial(make, first, end)
+                first, end = end, min(stretch.end, end + self._chunk_items)
+
+        return workers.together(tasks())
 
     def _read(self, stretch: Stretch, workers: Workers, with_ids: bool) -> Iterator[Chunk]:
         taken = ((item, self._take(stretch, item, item + 1)) for item in range(stretch.first, stretch.end))
@@ -117,9 +111,11 @@ class ItemMaker:
     def _chunk(self, stretch: Stretch, first: int, block: Block, with_ids: bool, unreadable: list[Unreadable]) -> Chunk:
         items = self._items(block)
         size = max(sum(getattr(array, "nbytes", 0) for array in items[i].values()) for i in (0, -1))
+        fitting = min(_CHUNK_BYTES // max(1, size), _CHUNK_PIECES * len(items) // max(1, len(block.index)))
+        self._chunk_items = max(1, min(fitting, _CHUNK_ITEMS, max(self._chunk_items, _GROWTH * len(items))))
         ids = block.split(block.each(stretch.named(block.placed.ids), -1), ()) if with_ids else None
         ids = [self._stacked(array) for array in ids] if ids and self.stack else ids
-        return Chunk(stretch, first, list(map(self.placement.send, items)), size, ids, unreadable)
+        return Chunk(stretch, first, items, ids, unreadable)
 
     def blank(self, stretch: Stretch, shape: tuple[int, ...], workers: Workers) -> Item:
         """An item of this shard shape that is all filler."""

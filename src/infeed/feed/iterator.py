@@ -48,10 +48,10 @@ class Pass(Iterator[Any]):
 
     def __next__(self) -> Any:
         chunk, index = self._chunk, self._index
-        if chunk is None or index == len(chunk.sent):
+        if chunk is None or index == len(chunk.items):
             chunk, index = self._next_chunk(), 0
-        item = self._receive(chunk.sent[index])
-        chunk.sent[index], self._index = None, index + 1
+        item = self._receive(chunk.items[index])
+        chunk.items[index], self._index = None, index + 1
         self._course.handed_out(chunk.stretch, chunk.first + index + 1)
         if self._course.epoch != self._epoch:
             self._finish()

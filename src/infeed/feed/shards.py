@@ -56,7 +56,7 @@ class Share:
 
     def shards(self, first: int, end: int) -> Ints:
         """The shards, counted through all steps, of items `first` up to `end`."""
-        return np.add.outer(np.arange(first, end) * self.width, self.own).ravel()
+        return (np.arange(first, end)[:, None] * self.width + self.own).ravel()
 
 
 def _rank_and_size(shards: Shards) -> tuple[int, int]:

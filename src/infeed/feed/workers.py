@@ -1,4 +1,4 @@
-"""Doing a Reading's work in parallel, with results in the order asked for."""
+"""Doing a Reading's work, or other tasks, in parallel, with results in the order asked for."""
 
 import sys
 import threading
@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
+from itertools import islice
 from operator import methodcaller
 from typing import Any, TypeAlias, TypeVar
 
@@ -19,6 +21,16 @@ from infeed.sources.from_python import Record
 T = TypeVar("T")
 Results: TypeAlias = list[Record | Unreadable]
 Do: TypeAlias = Callable[[list[Request]], Results]
+
+_QUEUED = 4  # tasks that `together` has begun or lined up
+
+
+def _settle(future: Future[T], task: Callable[[], T]) -> Future[T]:
+    try:
+        future.set_result(task())
+    except BaseException as error:
+        future.set_exception(error)
+    return future
 
 
 class Workers:
@@ -50,14 +62,12 @@ class Workers:
         with suppress(Closed):
             while True:
                 task, future = self._tasks.get()
-                try:
-                    future.set_result(task(do))
-                except BaseException as error:
-                    future.set_exception(error)
+                if future.set_running_or_notify_cancel():
+                    _settle(future, partial(task, do))
         if isinstance(do, WorkerProcess):
             do.close()
 
-    def submit(self, task: Callable[[Do], T]) -> Future[T]:
+    def _submit(self, task: Callable[[Do], T]) -> Future[T]:
         """Have a worker call `task` with its own way to do the work."""
         future: Future[T] = Future()
         self._tasks.put((task, future))
@@ -66,7 +76,7 @@ class Workers:
     def _submit_all(self, requests: list[Request]) -> list[Future[Results]]:
         size = max(1, len(requests) // (2 * self.count))
         parts = (requests[first : first + size] for first in range(0, len(requests), size))
-        return [self.submit(methodcaller("__call__", part)) for part in parts]
+        return [self._submit(methodcaller("__call__", part)) for part in parts]
 
     def in_order(self, jobs: Iterable[tuple[T, list[Request]]]) -> Iterator[tuple[T, Results]]:
         """The results of each job's requests. Later jobs are started as far as it takes to keep all workers busy."""
@@ -84,6 +94,27 @@ class Workers:
                 return
             job, futures = started.popleft()
             yield job, [result for future in futures for result in future.result()]
+
+    def together(self, tasks: Iterator[Callable[[], T]]) -> Iterator[T]:
+        """The results of `tasks`, in order. Rather than wait for one, this thread takes on the first not yet begun."""
+        if not self.count:
+            yield from (task() for task in tasks)
+            return
+
+        def unless_closed(task: Callable[[], T], _: Do) -> T:
+            self.check()
+            return task()
+
+        queue: list[tuple[Callable[[], T], Future[T]]] = []
+        while True:
+            for task in islice(tasks, _QUEUED - len(queue)):
+                queue.append((task, self._submit(partial(unless_closed, task))))
+            if not queue:
+                return
+            for place, (task, future) in enumerate(queue):
+                if not queue[0][1].done() and future.cancel():
+                    queue[place] = task, _settle(Future(), task)
+            yield queue.pop(0)[1].result()
 
     def close(self) -> None:
         self._tasks.close()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infeed.arrays.kernels import int64, kernel, prefetch
+from infeed.arrays.kernels import index, int64, kernel, prefetch
 from infeed.arrays.random import derive
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
@@ -84,16 +84,37 @@ class Layout:
         return self.order.take(ranges(firsts, self.ends[shards] - firsts))
 
     def take(self, shards: Ints) -> Placed:
-        pieces, shapes = self.held_by(shards), self.shapes[shards].astype(np.int64)
-        counts = self.ends[shards] - self.firsts[shards]
-        if self.row_starts is None:
-            rows, slots = ranges(starts_of(shapes[:, 0])[:-1], counts), None
-        else:
+        shapes, firsts = self.shapes[shards].astype(np.int64), self.firsts[shards]
+        counts = lengths = self.ends[shards] - firsts
+        if self.row_starts is None:  # A run is a shard, and a place in it is a row.
+            bases = starts_of(shapes[:, 0])
+        else:  # A run is a row.
             lines = ranges(shards * shapes[:, 0], shapes[:, 0])
-            lengths = self.row_starts[lines + 1] - self.row_starts[lines]
-            rows, slots = np.repeat(np.arange(len(lines)), lengths), ranges(0, lengths)
-        ids, offsets = self.pieces.origins(pieces)
-        return Placed(ids, self.pieces.sizes(pieces), offsets, rows, slots, counts, shapes, self.segments)
+            firsts, bases = self.row_starts[lines], np.zeros_like(lines)
+            lengths = self.row_starts[lines + 1] - firsts
+        table = np.ascontiguousarray(self.pieces.histogram.sizes)
+        listed = np.empty((3, counts.sum()), np.int64)
+        sizes = np.empty((listed.shape[1], table.shape[1]), np.int64)
+        _list_runs(self.order, firsts, lengths, bases, self.pieces.kinds, table, listed, sizes)
+        ids, offsets = self.pieces.origins(listed[0])
+        rows, slots = (listed[2], None) if self.row_starts is None else (listed[1], listed[2])
+        return Placed(ids, sizes, offsets, rows, slots, counts, shapes, self.segments)
+
+
+@kernel
+def _list_runs(
+    order: Ints, firsts: Ints, lengths: Ints, bases: Ints, kinds: Ints, table: Ints, listed: Ints, sizes: Ints
+) -> None:
+    """Fill `listed` with the pieces in some runs of `order`, the run of each, and its place from the run's base."""
+    pieces, runs, places, done = listed[0], listed[1], listed[2], 0
+    for run in range(len(firsts)):
+        for place in range(lengths[run]):
+            at = index(done + place)
+            pieces[at], runs[at], places[at] = order[index(firsts[run] + place)], run, bases[run] + place
+        done += lengths[run]
+    for d in range(sizes.shape[1]):
+        for at in range(len(pieces)):
+            sizes[at, d] = table[index(kinds[index(pieces[at])]), d]
 
 
 @kernel

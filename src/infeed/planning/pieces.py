@@ -55,7 +55,7 @@ class Pieces:
 
     def origins(self, pieces: Ints) -> tuple[Ints, Ints | None]:
         """The example that each piece is from, and its offset there as `[m, 1]` unless nothing is split."""
-        ids = pieces.astype(np.int64)
+        ids = pieces.astype(np.int64, copy=bool(len(self.further)))
         if not len(self.further):
             return ids, None
         offsets, further = np.zeros((len(ids), 1), np.int64), ids >= self.examples

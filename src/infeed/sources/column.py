@@ -7,11 +7,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from infeed.arrays.kernels import address_of, kernel, prefetch, read_int32, read_int64
+from infeed.arrays.kernels import address_of, index, kernel, prefetch, read_int32, read_int64
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
 
 UNKNOWN = -1  # a size that the data does not show, such as the width of an empty list of lists
+
+_AHEAD = 32  # rows between asking for an offset and reading it
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,21 +27,23 @@ class Chunk:
 
 @kernel
 def _locate(chunks: Ints, guide: Ints, shift: int, rows: Ints, addresses: Ints, counts: Ints) -> int:
-    """Find the address and value count of each of `rows`. Returns the index of a damaged one, or -1."""
+    """Find the address and value count of each of `rows`. Returns the index of a missing or damaged one, or -1."""
+    for i in range(len(rows)):  # For now, `counts` takes the chunk, and `addresses` where the row's offset lies.
+        if not 0 <= rows[i] < chunks[-1, 0]:
+            return i
+        c = index(guide[index(rows[i] >> shift)])
+        while chunks[c + index(1), 0] <= rows[i]:
+            c += index(1)
+        counts[i], addresses[i] = c, chunks[c, 1] + chunks[c, 2] * (rows[i] - chunks[c, 0])
     for i in range(len(rows)):
-        later = rows[min(i + 24, len(rows) - 1)]
-        c = guide[later >> shift]
-        prefetch(chunks[c, 1] + chunks[c, 2] * (later - chunks[c, 0]) if chunks[c, 1] else chunks[c, 3])
-        c = guide[rows[i] >> shift]
-        while chunks[c + 1, 0] <= rows[i]:
-            c += 1
-        row, offsets, width = rows[i] - chunks[c, 0], chunks[c, 1], chunks[c, 2]
-        if offsets == 0:
-            start, end = row * width, (row + 1) * width
-        elif width == 4:
-            start, end = read_int32(offsets + 4 * row), read_int32(offsets + 4 * row + 4)
+        prefetch(addresses[index(min(i + _AHEAD, len(rows) - 1))])
+        c, at = index(counts[i]), addresses[i]
+        if chunks[c, 1] == 0:
+            start, end = at, at + chunks[c, 2]
+        elif chunks[c, 2] == 4:
+            start, end = read_int32(at), read_int32(at + 4)
         else:
-            start, end = read_int64(offsets + 8 * row), read_int64(offsets + 8 * row + 8)
+            start, end = read_int64(at), read_int64(at + 8)
         if start < 0 or end < start or end > chunks[c, 4]:
             return i
         addresses[i], counts[i] = chunks[c, 3] + start * chunks[c, 5], end - start
@@ -75,11 +79,11 @@ class Numbers:
 
     def locate(self, rows: Ints) -> tuple[Ints, Ints]:
         """The address of each of `rows`, and its number of values."""
-        if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):
-            raise IndexError(f"Rows {rows.min()} to {rows.max()} are not all among the {len(self)} stored.")
         addresses, counts = np.empty((2, len(rows)), np.int64)
         rows = np.ascontiguousarray(rows, np.int64)
         if (bad := _locate(self._table, self._guide, self._shift, rows, addresses, counts)) >= 0:
+            if not 0 <= rows[bad] < len(self):
+                raise IndexError(f"Row {rows[bad]} is not among the {len(self)} stored.")
             raise ValueError(f"Row {rows[bad]} points outside its data, which is damaged. Write it anew.")
         return addresses, counts
 

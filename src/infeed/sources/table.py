@@ -122,6 +122,8 @@ class Table:
         """Rearrange `[m, k]` numbers to `axes`. An axis of fixed size gets that size, or `others`."""
         if axes == self.dims:
             return by_dimension
+        if len(axes) == 1 and isinstance(axes[0], str):
+            return by_dimension[:, self.dims.index(axes[0]), None]
         result = np.empty((len(by_dimension), len(axes)), np.int64)
         for a, axis in enumerate(axes):
             fixed = axis if others is None else others
