@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -22,12 +23,26 @@ def test_all_permutations_are_equally_likely():
     assert chisquare(list(counts.values())).pvalue > 0.001
 
 
-@pytest.mark.parametrize("count", [40, 300_000, 3_000_000])
+@pytest.mark.parametrize("count", [40, 300_000, 3_000_000, 6_000_000])
 def test_a_long_shuffle_mixes_every_part_with_every_other(count):
     orders = [permutation(count, derive(i)) for i in range(1 + 4000 // count)]
     assert (np.sort(orders[0]) == np.arange(count)).all()
     pairs = np.concatenate([order // (count // 10) * 10 + np.arange(count) // (count // 10) for order in orders])
     assert chisquare(np.bincount(pairs)).pvalue > 0.001
+
+
+def test_runs_that_are_dealt_into_piles_stay_apart_keep_their_twins_and_part_all_neighbours():
+    starts = np.array([0, 10, 4_500_010, 4_500_020, 9_700_000])
+    values = np.arange(starts[-1], dtype=np.int32)
+    twins = (values % 65_521).astype(np.uint16)
+    shuffle_runs(values, starts, 1, twins)
+    assert (twins == values % 65_521).all()
+    for first, end in pairwise(starts):
+        assert (np.sort(values[first:end]) == np.arange(first, end)).all()
+    # Of every 2,000 neighbours, such as those at the end of a pile, as many stay near as chance has it.
+    run = values[10:4_500_010] - 10
+    stayed = np.bincount(run[abs(run - np.arange(len(run))) < 250_000] // 2000, minlength=2250)[125:-125]
+    assert abs(stayed - 2000 / 9).max() < 5 * (2000 / 9) ** 0.5
 
 
 def test_runs_are_shuffled_apart():

@@ -21,14 +21,14 @@ def empty(shape: tuple[int, ...], dtype: Any) -> Array:
     return np.empty(shape, dtype) if size < _SMALL else np.ndarray(shape, dtype, pa.allocate_buffer(size))
 
 
-def cut(flat: Array, starts: Ints, shapes: list[list[int]]) -> list[Array]:
+def cut(flat: Array, starts: Ints, shapes: Ints) -> list[Array]:
     """Views of the consecutive parts of contiguous `flat` along its first axis, which becomes their `shapes`."""
-    cell = list(flat.shape[1:])
-    if shapes.count(shapes[0]) == len(shapes):
-        return list(flat.reshape(len(shapes), *shapes[0], *cell))
-    shapes = [shape + cell for shape in shapes] if cell else shapes
+    count, cell = len(shapes), flat.shape[1:]
+    axes = shapes.T.tolist() + [[size] * count for size in cell]  # A list for each part would wake the collector.
+    if all(sizes.count(sizes[0]) == count for sizes in axes):
+        return list(flat.reshape(count, *(sizes[0] for sizes in axes)))
     if flat.dtype.hasobject:
-        return list(map(np.reshape, np.split(flat, starts[1:-1]), shapes))
+        return list(map(np.reshape, np.split(flat, starts[1:-1]), zip(*axes, strict=True)))
     # One call for each view takes half the time of slicing and reshaping.
     dtype, offsets = flat.dtype, (starts[:-1] * (math.prod(cell) * flat.itemsize)).tolist()
-    return [np.ndarray(shape, dtype, flat, offset) for shape, offset in zip(shapes, offsets, strict=True)]
+    return [np.ndarray(shape, dtype, flat, at) for shape, at in zip(zip(*axes, strict=True), offsets, strict=True)]

@@ -14,7 +14,8 @@ from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 
-_AHEAD = 16  # runs between asking for memory and copying it
+# Runs between asking for memory and copying it. The first line takes longest, as its page has to be looked up.
+_FAR, _NEAR = 24, 8
 _LINE = 64  # bytes in a cache line
 _LONG = 2048  # bytes from which the C library copies faster than a loop
 _FILLER = 1 << 13  # bytes that gaps are copied from
@@ -44,10 +45,10 @@ def _scatter(out: int, cells: int, width: int, fill: Array, sources: Ints, targe
         target, size = (targets[i] * width, counts[i] * width) if i < len(sources) else (end, 0)
         if target < done or size < 0 or target + size > end:
             return False
-        if i + _AHEAD < len(sources):
-            first = sources[i + _AHEAD]
-            for line in range(0, 4 * _LINE, _LINE):
-                prefetch(first + min(line, counts[i + _AHEAD] * width - 1))
+        if i + _FAR < len(sources):
+            prefetch(sources[i + _FAR])
+            for line in range(_LINE, 6 * _LINE, _LINE):
+                prefetch(sources[i + _NEAR] + min(line, counts[i + _NEAR] * width - 1))
         if target - done <= _LINE <= end - done:  # What goes beyond the gap is overwritten next.
             copy_bytes(out + done, filler, _LINE)
         else:

@@ -7,10 +7,14 @@ NumPy's generators may change between releases; plans must not. This is SplitMix
 import numpy as np
 import xxhash
 
-from infeed.arrays.kernels import int64, kernel, prefetch
+from infeed.arrays.kernels import index, int64, kernel, prefetch
 from infeed.arrays.types import Ints
 
-_AHEAD = 64  # swaps drawn early, so that their memory is on its way when they are made
+_DRAWS = 1024  # made at once, which is quicker than one between any two swaps
+_AHEAD = 32  # swaps between asking for memory and using it
+_LONG, _PILE, _MOST_PILES = 1 << 22, 1 << 19, 512
+
+_NO_TWINS = np.empty(0, np.uint16)
 
 
 def derive(*parts: int | str) -> int:
@@ -32,23 +36,66 @@ def below(key: int, counter: int, bound: int) -> int:
 
 
 @kernel
-def _fisher_yates(values: Ints, starts: Ints, key: int, drawn: Ints) -> None:
+def _fisher_yates(values: Ints, twins: Ints, starts: Ints, key: int, drawn: Ints) -> None:
     for run in range(len(starts) - 1):
-        first, end = starts[run], starts[run + 1]
-        for i in range(first - _AHEAD, end - 1):
-            if i >= first:
-                j = drawn[i & (_AHEAD - 1)]
-                values[i], values[j] = values[j], values[i]
-            later = i + _AHEAD
-            if later < end:
-                j = later + below(key, later, end - later)
-                drawn[later & (_AHEAD - 1)] = j
-                prefetch(int64(values.ctypes.data) + j * values.itemsize)
+        end = starts[run + 1]
+        for first in range(starts[run], end - 1, len(drawn)):
+            count = min(len(drawn), end - 1 - first)
+            for i in range(count):
+                drawn[i] = first + i + below(key, first + i, end - first - i)
+            for i in range(count):
+                prefetch(int64(values.ctypes.data) + drawn[index(min(i + _AHEAD, count - 1))] * values.itemsize)
+                here, there = index(first + i), index(drawn[i])
+                values[here], values[there] = values[there], values[here]
+                if len(twins):
+                    twins[here], twins[there] = twins[there], twins[here]
 
 
-def shuffle_runs(values: Ints, starts: Ints, key: int) -> None:
-    """Shuffle each `values[starts[r] : starts[r + 1]]` in place."""
-    _fisher_yates(values, starts, key, np.empty(_AHEAD, np.int64))
+@kernel
+def _deal(values: Ints, twins: Ints, heads: Ints, ends: Ints, key: int) -> None:
+    """Move the values to random piles, in place. Pile `p` is `values[heads[p] : ends[p]]`, and the piles adjoin.
+
+    The value in hand, at the very end, is swapped with the first undealt one of a random pile, until that pile has
+    none. The few that are left undealt each change places with any value.
+    """
+    first, hand = heads[0], index(ends[-1] - 1)
+    count, value, twin = ends[-1] - first, values[hand], twins[hand] if len(twins) else 0
+    for turn in range(count):
+        pile = index(below(key, turn, len(heads)))
+        at = index(heads[pile])
+        if heads[pile] == ends[pile] or at == hand:
+            break
+        heads[pile] += 1
+        value, values[at] = values[at], value
+        prefetch(int64(values.ctypes.data) + heads[pile] * values.itemsize + 128)
+        if len(twins):
+            twin, twins[at] = twins[at], twin
+            prefetch(int64(twins.ctypes.data) + heads[pile] * twins.itemsize + 128)
+    values[hand] = value
+    if len(twins):
+        twins[hand] = twin
+    for pile in range(len(heads)):
+        for here in range(heads[pile], ends[pile]):
+            there = first + below(key, count + here, count)
+            values[here], values[there] = values[there], values[here]
+            if len(twins):
+                twins[here], twins[there] = twins[there], twins[here]
+
+
+def shuffle_runs(values: Ints, starts: Ints, key: int, twins: Ints = _NO_TWINS) -> None:
+    """Shuffle each `values[starts[r] : starts[r + 1]]` in place. `twins`, if as long, are moved in the same way.
+
+    A long run is first dealt into piles that fit the cache, since a swap with a far place waits for the memory.
+    """
+    parts = [starts]
+    for run in np.flatnonzero(starts[1:] - starts[:-1] > _LONG).tolist():
+        first, count = int(starts[run]), int(starts[run + 1] - starts[run])
+        piles = min(count // _PILE, _MOST_PILES)
+        bounds = first + np.arange(piles + 1) * count // piles
+        _deal(values, twins, bounds[:-1].copy(), bounds[1:], derive(key, "piles", run))
+        parts.append(bounds[1:-1])
+    starts = np.sort(np.concatenate(parts)) if len(parts) > 1 else starts
+    _fisher_yates(values, twins, starts, key, np.empty(_DRAWS, np.int64))
 
 
 def shuffle(values: Ints, key: int | None) -> Ints:

@@ -70,7 +70,7 @@ class _Grid:
 
     places: Places
     starts: Ints  # of each item
-    shapes: list[list[int]]  # of each item
+    shapes: Ints  # of each item
     largest: int  # the cells of the largest item
 
 
@@ -149,7 +149,7 @@ class Block:
         _row_origins(self.shapes, row_cells, self.counts, self.placed.rows, starts, origins)
         places = Places(int(starts[-1]), origins, frames[self.items] if len(axes) > 1 else None, extents, corners)
         shapes = np.concatenate([self.shapes[:, :1], frames], 1) if axes or self.packed else self.shapes[:, :1]
-        grid = self._grids[axes, side] = _Grid(places, starts, shapes.tolist(), largest)
+        grid = self._grids[axes, side] = _Grid(places, starts, shapes, largest)
         return grid
 
     def targets(self, axes: Axes, side: Side = "right") -> Ints:

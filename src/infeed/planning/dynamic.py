@@ -114,9 +114,10 @@ class _DynamicFit:
         return self.policy
 
     def deal(self, pieces: Pieces, chance: Chance) -> Layout:
-        order, _ = pieces.grouped(self.class_of, self.classes, chance.key("pieces"))
+        order, _, kinds = pieces.grouped(self.class_of, self.classes, chance.key("pieces"), with_kinds=True)
         starts = starts_of(self.counts)
-        shapes = np.column_stack([np.maximum(self.counts, 1), self.policy._padded(longest(pieces, order, starts))])
+        lengths = self.policy._padded(longest(pieces.histogram, kinds, starts).astype(np.int64))
         # Shards left over are dropped at random, so every example runs the same risk.
         sequence = permutation(len(self.counts), chance.always("shards"))[len(self.counts) % self.shards :]
-        return padded_layout(pieces, order, starts, shapes, sequence if chance.shuffle else np.sort(sequence))
+        sequence = sequence if chance.shuffle else np.sort(sequence)
+        return padded_layout(pieces, order, starts, np.maximum(self.counts, 1), lengths, sequence)

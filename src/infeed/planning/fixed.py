@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infeed.arrays.runs import even_split, starts_of
+from infeed.arrays.runs import even_split
 from infeed.planning.histogram import Histogram
 from infeed.planning.layout import Chance, Layout, check_cells, longest, padded_layout
 from infeed.planning.pieces import Pieces
@@ -41,14 +41,14 @@ class _FixedFit:
         return self.policy
 
     def deal(self, pieces: Pieces, chance: Chance) -> Layout:
-        order, _ = pieces.grouped(np.zeros_like(pieces.histogram.counts), 1, chance.key("pieces"))
+        histogram = pieces.histogram
+        order, _, kinds = pieces.grouped(np.zeros_like(histogram.counts), 1, chance.key("pieces"), with_kinds=True)
         if not chance.shuffle and len(pieces.further):
             order = order[np.argsort(pieces.origins(order)[0], kind="stable")]
-        steps, rest = divmod(len(order), self.rows * self.shards)
-        counts = np.full(steps * self.shards, self.rows)
+            kinds = pieces.kinds[order]
+        rest = len(order) % (self.rows * self.shards)
+        starts = np.arange(0, len(order) - rest + 1, self.rows)
         if rest and not self.drop:
-            counts = np.append(counts, even_split(rest, self.shards))
-        starts = starts_of(counts)
-        lengths = np.repeat(np.maximum(longest(pieces, order, starts[:: self.shards]), 1), self.shards, axis=0)
-        shapes = np.column_stack([np.full(len(counts), self.rows), lengths])
-        return padded_layout(pieces, order, starts, shapes, np.arange(len(counts)))
+            starts = np.append(starts, starts[-1] + np.cumsum(even_split(rest, self.shards)))
+        lengths = np.maximum(longest(histogram, kinds, starts[:: self.shards]), 1)
+        return padded_layout(pieces, order, starts, self.rows, lengths.repeat(self.shards, axis=0))

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infeed.arrays.kernels import index, int64, kernel, prefetch
+from infeed.arrays.kernels import index, kernel
 from infeed.arrays.random import derive
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.planning.histogram import Histogram
 from infeed.planning.pieces import Pieces
 
-_AHEAD = 48  # pieces between asking for a size and reading it
 MAX_CELLS = 2**31  # in one array of a batch
 
 
@@ -118,26 +118,29 @@ def _list_runs(
 
 
 @kernel
-def _longest(order: Ints, starts: Ints, kinds: Ints, sizes: Ints, out: Ints) -> None:
-    base = int64(kinds.ctypes.data)
+def _longest(kinds: Ints, starts: Ints, sizes: Ints, out: Ints) -> None:
     for run in range(len(out)):
+        own = kinds[starts[run] : starts[run + 1]]
         for d in range(sizes.shape[1]):
             longest = 0
-            for at in range(starts[run], starts[run + 1]):
-                prefetch(base + int64(order[min(at + _AHEAD, len(order) - 1)]) * kinds.itemsize)
-                longest = max(longest, sizes[kinds[order[at]], d])
+            for at in range(len(own)):
+                longest = max(longest, sizes[index(own[at]), d])
             out[run, d] = longest
 
 
-def longest(pieces: Pieces, order: Ints, starts: Ints) -> Ints:
-    """The largest size along each dimension, in each run of `order`."""
-    sizes = np.ascontiguousarray(pieces.histogram.sizes)
-    out = np.empty((len(starts) - 1, sizes.shape[1]), np.int64)
-    _longest(order, np.ascontiguousarray(starts, np.int64), pieces.kinds, sizes, out)
+def longest(histogram: Histogram, kinds: Ints, starts: Ints) -> Ints:
+    """The largest size along each dimension, in each run of `kinds`."""
+    sizes = np.ascontiguousarray(histogram.sizes)
+    out = np.empty((len(starts) - 1, sizes.shape[1]), np.int32)
+    _longest(kinds, np.ascontiguousarray(starts, np.int64), sizes, out)
     return out
 
 
-def padded_layout(pieces: Pieces, order: Ints, starts: Ints, shapes: Ints, sequence: Ints) -> Layout:
-    """The layout whose shards are these runs of `order`, with these shapes, taken in the given `sequence`."""
-    starts = starts.astype(np.int32)
-    return Layout(pieces, order, starts[:-1][sequence], starts[1:][sequence], shapes.astype(np.int32)[sequence])
+def padded_layout(
+    pieces: Pieces, order: Ints, starts: Ints, rows: Ints | int, lengths: Ints, sequence: Ints | None = None
+) -> Layout:
+    """The layout whose shards are these runs of `order`, in these shapes, in turn or in the given `sequence`."""
+    table = np.empty((len(lengths), 3 + lengths.shape[1]), np.int32)  # A shard's numbers are fetched together.
+    table[:, 0], table[:, 1], table[:, 2], table[:, 3:] = starts[:-1], starts[1:], rows, lengths
+    table = table if sequence is None else table.take(sequence, axis=0)
+    return Layout(pieces, order, table[:, 0], table[:, 1], table[:, 2:])

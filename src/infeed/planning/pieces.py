@@ -5,11 +5,11 @@ by offset. Loader states store a bit for each piece, so this numbering must stay
 """
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from infeed.arrays.kernels import kernel
+from infeed.arrays.kernels import index, int64, kernel
 from infeed.arrays.random import shuffle_runs
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
@@ -19,12 +19,21 @@ from infeed.planning.sizes import MAX_SIZE
 
 
 @kernel
-def _counting_sort(kinds: Ints, group_of: Ints, cursors: Ints, order: Ints) -> None:
+def _counting_sort(kinds: Ints, group_of: Ints, cursors: Ints, order: Ints, sorted_kinds: Ints) -> None:
     for piece in range(len(kinds)):
-        if kinds[piece] < len(group_of):
-            group = group_of[kinds[piece]]
-            order[cursors[group]] = piece
-            cursors[group] += 1
+        kind = kinds[piece]
+        if kind < len(group_of):
+            group = index(group_of[index(kind)])
+            at = index(cursors[group])
+            order[at], cursors[group] = piece, int64(at) + 1
+            if len(sorted_kinds):
+                sorted_kinds[at] = kind
+
+
+class Grouped(NamedTuple):
+    order: Ints
+    starts: Ints  # of each group
+    kinds: Ints  # of `order`, if asked for. Carrying them along is quicker than looking them up afterwards.
 
 
 @dataclass(frozen=True)
@@ -62,16 +71,16 @@ class Pieces:
         ids[further], offsets[further, 0] = self.further[ids[further] - self.examples].T
         return ids, offsets
 
-    def grouped(self, group_of: Ints, groups: int, key: int | None) -> tuple[Ints, Ints]:
-        """The pieces by the group of their kind, shuffled inside each group, and where each group starts."""
+    def grouped(self, group_of: Ints, groups: int, key: int | None, with_kinds: bool = False) -> Grouped:
+        """The pieces by the group of their kind, shuffled inside each group."""
         counts = np.zeros(groups, np.int64)
         np.add.at(counts, group_of, self.histogram.counts)
         starts = starts_of(counts)
-        order = np.empty(starts[-1], np.int32)
-        _counting_sort(self.kinds, group_of.astype(np.int64), starts.copy(), order)
+        order, kinds = np.empty(starts[-1], np.int32), np.empty(starts[-1] * with_kinds, self.kinds.dtype)
+        _counting_sort(self.kinds, group_of.astype(np.int64), starts.copy(), order, kinds)
         if key is not None:
-            shuffle_runs(order, starts, key)
-        return order, starts
+            shuffle_runs(order, starts, key, kinds)
+        return Grouped(order, starts, kinds)
 
     def without(self, gone: Array) -> Self:
         """Leave out the pieces that the mask `gone` marks. All keep their numbers."""

@@ -144,18 +144,18 @@ class _BucketsFit:
         return replace(self.policy, shapes=used) if isinstance(self.policy.shapes, int) else self.policy
 
     def deal(self, pieces: Pieces, chance: Chance) -> Layout:
-        pool, starts = pieces.grouped(self.bucket_of, len(self.buckets), None)
+        pool, starts, _ = pieces.grouped(self.bucket_of, len(self.buckets), None)
         kept = starts_of(np.array([share.kept for share in self.shares]))
         if self.lost:
             gone = np.sort(permutation(len(pool), chance.always("dropped"))[: self.lost])
             pool, starts = np.delete(pool, gone), starts - np.searchsorted(gone, starts)
-        own, order = np.split(pool, starts[1:-1]), np.empty(kept[-1], np.int32)
-        received: list[list[Ints]] = [[] for _ in own]
+        received: list[list[Ints]] = [[] for _ in self.shares]
         counts = []
         for index, share in enumerate(self.shares):
-            members = np.concatenate([own[index], *received[index]]) if received[index] else own[index]
-            shuffle(members, chance.key(f"bucket {index}"))
-            order[kept[index] : kept[index + 1]] = members[: share.kept]
+            end = kept[index]  # The members move up to those kept so far, into the room of those passed on.
+            for part in (pool[starts[index] : starts[index + 1]], *received[index]):
+                pool[end : end + len(part)], end = part, end + len(part)
+            members = shuffle(pool[kept[index] : end], chance.key(f"bucket {index}"))
             if share.target is not None:
                 received[share.target].append(members[share.kept :].copy())
             counts.append(even_split(even_split(share.kept, share.steps), self.shards).ravel())
@@ -164,4 +164,5 @@ class _BucketsFit:
         # Unshuffled, the largest shape comes first, so that a lack of memory shows at once.
         sequence = ranges(starts_of(steps)[-2::-1], steps[::-1])[permutation(steps.sum(), chance.key("steps"))]
         sequence = ranges(sequence * self.shards, np.full(len(sequence), self.shards))
-        return padded_layout(pieces, order, starts_of(np.concatenate(counts)), shapes, sequence)
+        starts = starts_of(np.concatenate(counts))
+        return padded_layout(pieces, pool[: kept[-1]], starts, shapes[:, 0], shapes[:, 1:], sequence)

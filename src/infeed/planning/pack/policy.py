@@ -123,21 +123,22 @@ class _PackFit:
     def _row_patterns(self, chance: Chance) -> Ints:
         """The pattern of every row of whole steps."""
         filler, per_step = len(self.patterns.repeats), self.shards * self.policy.rows
-        rows = np.repeat(np.arange(filler, dtype=np.int32), self.patterns.repeats)
-        rest = len(rows) % per_step
+        count, rest = self.patterns.rows, self.patterns.rows % per_step
+        spare = 0 if self.drop else -count % per_step
+        rows = np.repeat(np.arange(filler + 1, dtype=np.int32), np.append(self.patterns.repeats, spare))
         if self.drop:  # Rows left over are dropped at random, so every example runs the same risk.
             rows = shuffle(rows, chance.always("rows"))[rest:]
             return rows if chance.shuffle else np.sort(rows)
-        shuffle(rows, chance.key("rows"))
-        if not rest:
-            return rows
-        last = np.full((self.shards, self.policy.rows), filler, np.int32)
-        last[np.arange(self.policy.rows) < even_split(rest, self.shards)[:, None]] = rows[-rest:]
-        return np.append(rows[:-rest], last)
+        shuffle(rows[:count], chance.key("rows"))
+        if rest:  # The last step's rows are spread over its shards.
+            last = np.full((self.shards, self.policy.rows), filler, np.int32)
+            last[np.arange(self.policy.rows) < even_split(rest, self.shards)[:, None]] = rows[count - rest : count]
+            rows[-per_step:] = last.ravel()
+        return rows
 
     def deal(self, pieces: Pieces, chance: Chance) -> Layout:
         histogram, policy, rows = pieces.histogram, self.policy, self._row_patterns(chance)
-        pool, cursors = pieces.grouped(np.arange(len(histogram.counts)), len(histogram.counts), chance.key("pieces"))
+        pool, cursors, _ = pieces.grouped(np.arange(len(histogram.counts)), len(histogram.counts), chance.key("pieces"))
         order, starts = np.empty(len(pool) + _STRIDE, np.int32), np.zeros(len(rows) + 1, np.int32)
         slots = starts_of(np.append(self.patterns.lengths, 0))  # The last pattern is that of filler.
         kinds = np.append(self.patterns.kinds, np.zeros(_STRIDE, int)).astype(np.int32)
