@@ -2,6 +2,7 @@
 
 import statistics
 import tracemalloc
+from functools import partial
 
 import lightbinpack
 import numpy as np
@@ -22,6 +23,11 @@ def bytes_per_example(sizes, policy):
     return peak / len(sizes), kept / len(sizes)
 
 
+def plans(sizes, policy, count):
+    for _ in range(count):
+        infeed.plan(sizes, policy)
+
+
 def main():
     rng = np.random.default_rng(0)
     sizes = rng.permutation(sizes_of("wikipedia_bert512"))
@@ -35,15 +41,20 @@ def main():
     print("\nPlans of 10M and 100M Wikipedia sizes: seconds, and bytes an example")
     small, large = tiled(sizes, 10_000_000), tiled(sizes, 100_000_000)
     for policy in POLICIES:
-        seconds = in_turns(
-            {len(s): lambda s=s, policy=policy: infeed.plan(s, policy) for s in (small, large)}, rounds=3
-        )
-        few, many = seconds.values()
-        ratio, (peak, kept) = statistics.median(many) / statistics.median(few), bytes_per_example(large, policy)
-        print(
-            f"  {policy}: {spread(few)} and {spread(many)}, {ratio:.1f} times; peak {peak:.1f}, kept {kept:.1f}",
-            flush=True,
-        )
+        # Ten small plans a turn, so that both sizes meet as much of the machine's noise. Nine of them get memory that
+        # was just in use, as does the second large plan. The first may get pages that a virtual machine has given up.
+        tens, first, again = in_turns(
+            {
+                "small": partial(plans, small, policy, 10),
+                "large": partial(plans, large, policy, 1),
+                "large again": partial(plans, large, policy, 1),
+            }
+        ).values()
+        few, (peak, kept) = [seconds / 10 for seconds in tens], bytes_per_example(large, policy)
+        print(f"  {policy}: peak {peak:.1f}, kept {kept:.1f}\n    10M: {spread(few)}")
+        for name, many in (("100M", again), ("100M, in memory that lay idle", first)):
+            ratio = statistics.median(many) / statistics.median(few)
+            print(f"    {name}: {spread(many)}, {ratio:.1f} times", flush=True)
 
 
 if __name__ == "__main__":

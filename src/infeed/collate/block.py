@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from infeed.arrays.kernels import address_of, kernel
+from infeed.arrays.kernels import address_of, index, kernel
 from infeed.arrays.memory import cut, empty
 from infeed.arrays.padding import Places, pad, pad_and_stack
 from infeed.arrays.ragged import Ragged
@@ -47,12 +47,11 @@ def _row_origins(shapes: Ints, row_cells: Ints, counts: Ints, rows: Ints, starts
     """Find the first cell of each item, and of each piece's row. `rows` count on through the items."""
     done = rows_before = starts[0] = 0
     for item in range(len(counts)):
-        start, width = starts[item], row_cells[item]
-        own_rows, own_origins = rows[done : done + counts[item]], origins[done : done + counts[item]]
-        for i in range(len(own_rows)):
-            own_origins[i] = start + (own_rows[i] - rows_before) * width
-        starts[item + 1] = start + shapes[item, 0] * width
-        done, rows_before = done + counts[item], rows_before + shapes[item, 0]
+        start, width, height = starts[item], row_cells[item], shapes[item, 0]
+        for piece in range(done, done + counts[item]):
+            origins[index(piece)] = start + (rows[index(piece)] - rows_before) * width
+        starts[item + 1] = start + height * width
+        done, rows_before = done + counts[item], rows_before + height
 
 
 @dataclass(frozen=True, slots=True)

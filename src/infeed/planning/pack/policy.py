@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from infeed.arrays.kernels import copy_bytes, int64, kernel, prefetch
+from infeed.arrays.kernels import copy_bytes, index, int64, kernel, prefetch
 from infeed.arrays.random import shuffle
 from infeed.arrays.runs import even_split, starts_of
 from infeed.arrays.types import Ints
@@ -88,22 +88,23 @@ def _mixing_rounds(patterns: Patterns, histogram: Histogram) -> int:
 
 
 @kernel
-def _fill_rows(rows: Ints, kinds: Ints, starts: Ints, pool: Ints, cursors: Ints, order: Ints, row_starts: Ints) -> None:
-    """Give each row, by the number of its pattern, the next pieces of its kinds.
+def _fill_rows(rows: Ints, kinds: Ints, starts: Ints, pool: Ints, cursors: Ints, order: Ints) -> None:
+    """Give each row the next pieces of its kinds. Its entry in `rows`, the number of its pattern, becomes its start.
 
     Kinds are first copied `_STRIDE` at a time, which spares a mispredicted branch for each short row. So `kinds` and
     `order` need that much room at their ends.
     """
     at, target, source = 0, int64(order.ctypes.data), int64(kinds.ctypes.data)
     for row in range(len(rows)):
-        first, count = starts[rows[row]], starts[rows[row] + 1] - starts[rows[row]]
+        first = starts[index(rows[row])]
+        count, rows[row] = starts[index(rows[row] + 1)] - first, at
         for done in range(0, count, _STRIDE):
             copy_bytes(target + 4 * (at + done), source + 4 * (first + done), 4 * _STRIDE)
         at += count
-        row_starts[row + 1] = at
     for i in range(at):
-        cursor = cursors[order[i]]
-        cursors[order[i]], order[i] = cursor + 1, pool[cursor]
+        kind = index(order[i])
+        cursor = cursors[kind]
+        cursors[kind], order[i] = cursor + 1, pool[index(cursor)]
         prefetch(int64(pool.ctypes.data) + 4 * cursor + 128)  # There are too many kinds for the processor to follow.
 
 
@@ -121,28 +122,28 @@ class _PackFit:
         return replace(self.policy, max_segments=self.segments)
 
     def _row_patterns(self, chance: Chance) -> Ints:
-        """The pattern of every row of whole steps."""
+        """The pattern of every row of whole steps, and then that of filler once more."""
         filler, per_step = len(self.patterns.repeats), self.shards * self.policy.rows
         count, rest = self.patterns.rows, self.patterns.rows % per_step
         spare = 0 if self.drop else -count % per_step
-        rows = np.repeat(np.arange(filler + 1, dtype=np.int32), np.append(self.patterns.repeats, spare))
+        rows = np.repeat(np.arange(filler + 1, dtype=np.int32), np.append(self.patterns.repeats, spare + 1))
         if self.drop:  # Rows left over are dropped at random, so every example runs the same risk.
-            rows = shuffle(rows, chance.always("rows"))[rest:]
-            return rows if chance.shuffle else np.sort(rows)
+            shuffle(rows[:count], chance.always("rows"))
+            return rows[rest:] if chance.shuffle else np.sort(rows[rest:])
         shuffle(rows[:count], chance.key("rows"))
         if rest:  # The last step's rows are spread over its shards.
             last = np.full((self.shards, self.policy.rows), filler, np.int32)
             last[np.arange(self.policy.rows) < even_split(rest, self.shards)[:, None]] = rows[count - rest : count]
-            rows[-per_step:] = last.ravel()
+            rows[count - rest : -1] = last.ravel()
         return rows
 
     def deal(self, pieces: Pieces, chance: Chance) -> Layout:
-        histogram, policy, rows = pieces.histogram, self.policy, self._row_patterns(chance)
+        histogram, policy, starts = pieces.histogram, self.policy, self._row_patterns(chance)
         pool, cursors, _ = pieces.grouped(np.arange(len(histogram.counts)), len(histogram.counts), chance.key("pieces"))
-        order, starts = np.empty(len(pool) + _STRIDE, np.int32), np.zeros(len(rows) + 1, np.int32)
+        order = np.empty(len(pool) + _STRIDE, np.int32)
         slots = starts_of(np.append(self.patterns.lengths, 0))  # The last pattern is that of filler.
         kinds = np.append(self.patterns.kinds, np.zeros(_STRIDE, int)).astype(np.int32)
-        _fill_rows(rows, kinds, slots, pool, cursors, order, starts)
+        _fill_rows(starts, kinds, slots, pool, cursors, order)
         order, limits = order[: starts[-1]], policy._lengths(histogram.sizes.shape[1])
         mix, balance = self.mixing_rounds and chance.shuffle, policy.cost and self.shards > 1
         if len(order) and (mix or balance):
@@ -154,6 +155,6 @@ class _PackFit:
                 regrouping.balance(costs, self.shards, policy.rows, chance.always("balance"))
             places, starts = regrouping.finish()
             order = order[places]
-        shapes = np.broadcast_to(np.append(policy.rows, limits), (len(rows) // policy.rows, 1 + len(limits)))
+        shapes = np.broadcast_to(np.append(policy.rows, limits), ((len(starts) - 1) // policy.rows, 1 + len(limits)))
         firsts, ends = starts[: -1 : policy.rows], starts[policy.rows :: policy.rows]
         return Layout(pieces, order, firsts, ends, shapes, starts, self.segments, self.spare_rows)
