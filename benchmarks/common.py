@@ -69,7 +69,10 @@ def compare_rates(title, jobs, rounds=5):
         print(f"  {name:<52}{spread(values):>30}   first / this: {ours / statistics.median(values):.2f}", flush=True)
 
 
+def memory_figure(path, name):
+    """The bytes on one line of a file of /proc. Linux only."""
+    return 1024 * int(next(line for line in Path(path).read_text().splitlines() if line.startswith(name)).split()[1])
+
+
 def private_megabytes():
-    """Linux only."""
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("RssAnon"))
-    return int(line.split()[1]) / 1024
+    return memory_figure("/proc/self/status", "RssAnon") / 2**20

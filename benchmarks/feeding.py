@@ -1,10 +1,7 @@
 """The Loader in a training loop: waiting, memory, many ranks, and restoring."""
 
 import itertools
-import os
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -67,24 +64,6 @@ def restoring(source):
         print(f"  at step {step:,}: {spread(np.array(seconds) * 1e3)}")
 
 
-def large_corpus(sizes):
-    with tempfile.TemporaryDirectory() as folder:
-        infeed.prepare(pa.concat_tables([token_table(sizes)] * 18), Path(folder, "corpus"))
-        files = [path for path in Path(folder).rglob("*") if path.is_file()]
-        os.sync()
-        for path in files:
-            with path.open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        print(f"\nA prepared corpus of {sum(path.stat().st_size for path in files) / 1e9:.1f} GB")
-        before, source = private_megabytes(), infeed.load(Path(folder, "corpus"))
-        loader = infeed.Loader(source, POLICY)
-        for cache in ("cold", "warm"):
-            start = time.perf_counter()
-            added = [private_megabytes() - before for step, _ in enumerate(loader) if step % 2000 == 1000]
-            rate = source.sizes.sum() / (time.perf_counter() - start) / 1e6
-            print(f"  {cache} page cache: {rate:.0f}M tokens a second; private megabytes added: {spread(added)}")
-
-
 def main():
     sizes = np.minimum(tiled(sizes_of("medquad:sum"), 200_000), 4096)
     source = infeed.load(token_table(sizes))
@@ -93,7 +72,6 @@ def main():
     memory(source)
     restoring(source)
     many_ranks()
-    large_corpus(sizes)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from common import private_megabytes
+from common import private_megabytes, spread
 
 import infeed
 
@@ -93,12 +93,8 @@ def alternate(runs, repeats):
     return [{key: [result[key] for result in found] for key in found[0]} for found in results]
 
 
-def spread(values, digits):
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
-
-
 def show(label, result):
-    figures = f"{spread(result['seconds'], 2)} s, CPU {spread(result['cpu'], 1)} s, {spread(result['memory'], 0)} MiB"
+    figures = f"{spread(result['seconds'])} s, CPU {spread(result['cpu'])} s, {spread(result['memory'])} MiB"
     print(f"  {label:<14}{result['tokens'][0]:>13,} tokens, {figures}", flush=True)
 
 
@@ -125,7 +121,7 @@ def main():
         speed, thrift = (ratio(theirs[key], ours[key]) for key in ("seconds", "cpu"))
         print(f"  prepare is {speed:.2f} times as fast, and {thrift:.2f} times by CPU time")
         share = ratio(ours["reopening"], ours["seconds"])
-        print(f"  reopening takes {spread(ours['reopening'], 3)} s, {share:.2%} of preparing")
+        print(f"  reopening takes {spread([1e3 * s for s in ours['reopening']])} ms, {share:.2%} of preparing")
 
         print(f"Ten times the data, with {options.scale_tokenizer}")
         runs = [(with_infeed, path, options.scale_tokenizer) for path in (once, tenfold)]

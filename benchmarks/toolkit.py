@@ -1,28 +1,25 @@
-"""The toolkit against what a user would write by hand: `python benchmarks/toolkit.py`.
-
-Ours and its peer take turns in one run, so that a noisy machine slows both.
-"""
+"""The toolkit against what a user would write by hand: `python benchmarks/toolkit.py`."""
 
 import statistics
 import timeit
+from functools import partial
 
 import numpy as np
+from common import in_turns, spread
 
 from infeed import ops
 from infeed.integrations.torch import BucketSampler, TokenDataset
 
 
 def compare(title, ours, peer_name, peer, calls, rounds=15):
-    """Print each side's median and quartiles in milliseconds, and the ratio of the medians."""
-    ours(), peer()  # Compile and warm up.
-    times = [[timeit.timeit(side, number=calls) / calls * 1e3 for side in (ours, peer)] for _ in range(rounds)]
-    medians = []
+    """Print each side's milliseconds, and the ratio of the medians."""
+    jobs = {"infeed": ours, peer_name: peer}
+    seconds = in_turns({name: partial(timeit.timeit, job, number=calls) for name, job in jobs.items()}, rounds)
     print(title)
-    for name, column in zip(("infeed", peer_name), zip(*times, strict=True), strict=True):
-        low, median, high = statistics.quantiles(column, n=4)
-        medians.append(median)
-        print(f"  {name:<20}{median:9.3f} ms  (quartiles {low:.3f} to {high:.3f})")
-    print(f"  {medians[0] / medians[1]:.2f} of the peer's time, {medians[1] / medians[0]:.1f} times its speed")
+    for name, times in seconds.items():
+        print(f"  {name:<20}{spread(np.array(times) / calls * 1e3)} ms")
+    ours, theirs = map(statistics.median, seconds.values())
+    print(f"  {ours / theirs:.2f} of the peer's time, {theirs / ours:.1f} times its speed")
 
 
 def padding(rng):

@@ -84,3 +84,11 @@ def prefetch(builder: Any, address: Any) -> None:
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     for_reading, keep_close, is_data = _INT32(0), _INT32(3), _INT32(1)
     builder.call(function, [builder.inttoptr(address, _BYTES), for_reading, keep_close, is_data])
+
+
+@_operation(types.void(types.int64, types.int64, types.int32))
+def madvise(builder: Any, address: Any, count: Any, advice: Any) -> None:
+    """The system call, whose result is ignored. A kernel that uses it compiles only where the C library has it."""
+    kind = ir.FunctionType(_INT32, [_BYTES, count.type, _INT32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "madvise")
+    builder.call(function, [builder.inttoptr(address, _BYTES), count, advice])

@@ -10,6 +10,7 @@ import numpy as np
 
 from infeed.arrays.kernels import address_of, copy_bytes, int64, kernel, prefetch
 from infeed.arrays.memory import empty
+from infeed.arrays.paging import request
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
@@ -115,6 +116,8 @@ def pad(ragged: Ragged, places: Places, fill: Any = None) -> Array:
     value = b"\0" if fill is None else fill_value(fill, ragged.dtype).tobytes()
     out = empty((places.cells, *ragged.cell), ragged.dtype)
     runs = [np.ascontiguousarray(part, np.int64) for part in _runs(ragged, places)]
+    if ragged.paged:
+        request(runs[0], runs[2] * ragged.cell_bytes)
     if not _scatter(address_of(out), places.cells, ragged.cell_bytes, _filler(value), *runs):
         raise IndexError("Parts to be copied overlap, or reach beyond the output.")
     return out

@@ -21,6 +21,7 @@ class Ragged:
     cell: tuple[int, ...]  # the trailing axes, which all share
     dtype: np.dtype[Any]
     owner: object  # keeps the memory alive
+    paged: bool = False  # whether it is likely to be out on disk, and so worth a request before it is read
 
     @property
     def cell_bytes(self) -> int:

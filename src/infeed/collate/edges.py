@@ -4,6 +4,7 @@ import numpy as np
 
 from infeed.arrays.kernels import kernel, prefetch, read_int32, read_int64
 from infeed.arrays.padding import concatenate
+from infeed.arrays.paging import request
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.types import Array, Ints
 from infeed.collate.block import Block
@@ -64,6 +65,9 @@ def renumber(block: Block, names: tuple[str, ...], out: Array, starts: Ints, fir
     given = [block.ragged(name) for name in names]
     if given[0].dtype not in (np.int32, np.int64) or given[0].dtype != given[-1].dtype:
         given = [Ragged.over(concatenate(one)[0].astype(np.int64), one.sizes, one.cell) for one in given]
+    for one in given:
+        if one.paged:
+            request(one.addresses, one.sizes.prod(axis=1) * one.cell_bytes)
     pairs = given[0]
     counts, width = np.ascontiguousarray(pairs.sizes[:, -1], np.int64), pairs.dtype.itemsize
     receivers = given[1].addresses if len(given) == 2 else pairs.addresses + width * (1 if pairs.cell else counts)

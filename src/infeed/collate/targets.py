@@ -13,7 +13,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from infeed.arrays.padding import concatenate
-from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.collate.block import Block
@@ -118,7 +117,7 @@ class Rule:
                     f"dims={{{self.dim!r}: [..., {name!r}]}}, or leave it out with columns=."
                 )
             whole = table.ragged(name, index)
-            part = Ragged(whole.addresses + skips * whole.cell_bytes, lengths[:, None], (), whole.dtype, whole)
+            part = replace(whole, addresses=whole.addresses + skips * whole.cell_bytes, sizes=lengths[:, None])
             passes = concatenate(part)[0] != (IGNORED if name == self.labels else 0)
             marked &= passes
             if name == ATTENTION:  # A masked token predicts nothing.

@@ -21,7 +21,8 @@ from infeed.sources.source import Source, Stored
 from infeed.sources.table import Table
 
 # The most in a chunk made from stored data. With more pieces, their addresses would not stay in the cache.
-_CHUNK_BYTES, _CHUNK_ITEMS, _CHUNK_PIECES = 16 << 20, 256, 1 << 15
+_CHUNK_BYTES, _CHUNK_ITEMS, _CHUNK_PIECES = 8 << 20, 256, 1 << 15
+_LARGE_ITEM = 1 << 19  # bytes, from which a chunk may have twice as many, so as to hold several
 _GROWTH = 16  # from one chunk to the next, since a few items may not be typical
 _PROBES = 256  # examples looked at for the types of the fields, if those at hand do not show them
 
@@ -111,7 +112,8 @@ class ItemMaker:
     def _chunk(self, stretch: Stretch, first: int, block: Block, with_ids: bool, unreadable: list[Unreadable]) -> Chunk:
         items = self._items(block)
         size = max(sum(getattr(array, "nbytes", 0) for array in items[i].values()) for i in (0, -1))
-        fitting = min(_CHUNK_BYTES // max(1, size), _CHUNK_PIECES * len(items) // max(1, len(block.index)))
+        room = _CHUNK_BYTES * (2 if size >= _LARGE_ITEM else 1)
+        fitting = min(room // max(1, size), _CHUNK_PIECES * len(items) // max(1, len(block.index)))
         self._chunk_items = max(1, min(fitting, _CHUNK_ITEMS, max(self._chunk_items, _GROWTH * len(items))))
         ids = block.split(block.each(stretch.named(block.placed.ids), -1), ()) if with_ids else None
         ids = [self._stacked(array) for array in ids] if ids and self.stack else ids

@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from infeed.arrays.kernels import address_of, index, kernel, prefetch, read_int32, read_int64
+from infeed.arrays.paging import Watch, request
+from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
 
@@ -26,17 +28,26 @@ class Chunk:
 
 
 @kernel
-def _locate(chunks: Ints, guide: Ints, shift: int, rows: Ints, addresses: Ints, counts: Ints) -> int:
-    """Find the address and value count of each of `rows`. Returns the index of a missing or damaged one, or -1."""
-    for i in range(len(rows)):  # For now, `counts` takes the chunk, and `addresses` where the row's offset lies.
+def _find_offsets(chunks: Ints, guide: Ints, shift: int, rows: Ints, addresses: Ints, owners: Ints) -> int:
+    """Find the chunk of each of `rows`, and the address of its offset. Returns the index of a missing one, or -1.
+
+    For a chunk without offsets, the address is the offset itself.
+    """
+    for i in range(len(rows)):
         if not 0 <= rows[i] < chunks[-1, 0]:
             return i
         c = index(guide[index(rows[i] >> shift)])
         while chunks[c + index(1), 0] <= rows[i]:
             c += index(1)
-        counts[i], addresses[i] = c, chunks[c, 1] + chunks[c, 2] * (rows[i] - chunks[c, 0])
-    for i in range(len(rows)):
-        prefetch(addresses[index(min(i + _AHEAD, len(rows) - 1))])
+        owners[i], addresses[i] = c, chunks[c, 1] + chunks[c, 2] * (rows[i] - chunks[c, 0])
+    return -1
+
+
+@kernel
+def _read_offsets(chunks: Ints, addresses: Ints, counts: Ints) -> int:
+    """Turn what was found into each row's address and value count. Returns the index of a damaged row, or -1."""
+    for i in range(len(addresses)):
+        prefetch(addresses[index(min(i + _AHEAD, len(addresses) - 1))])
         c, at = index(counts[i]), addresses[i]
         if chunks[c, 1] == 0:
             start, end = at, at + chunks[c, 2]
@@ -70,6 +81,7 @@ class Numbers:
         # The chunk of every (1 << shift)-th row, which spares a binary search for each example.
         self._shift = (len(self) // (2 * len(firsts))).bit_length()
         self._guide = np.searchsorted(firsts, np.arange(0, len(self), 1 << self._shift), side="right") - 1
+        self._watch = Watch(sum(chunk.values.nbytes for chunk in self._chunks))
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -77,15 +89,17 @@ class Numbers:
     def __reduce__(self) -> tuple[Any, ...]:
         return Numbers, (self._chunks, self.dtype)  # The addresses mean nothing to a copy.
 
-    def locate(self, rows: Ints) -> tuple[Ints, Ints]:
-        """The address of each of `rows`, and its number of values."""
+    def locate(self, rows: Ints) -> Ragged:
+        """Where `rows` lie, each as a flat array."""
         addresses, counts = np.empty((2, len(rows)), np.int64)
-        rows = np.ascontiguousarray(rows, np.int64)
-        if (bad := _locate(self._table, self._guide, self._shift, rows, addresses, counts)) >= 0:
-            if not 0 <= rows[bad] < len(self):
-                raise IndexError(f"Row {rows[bad]} is not among the {len(self)} stored.")
+        rows, paged = np.ascontiguousarray(rows, np.int64), self._watch.is_paged()
+        if (bad := _find_offsets(self._table, self._guide, self._shift, rows, addresses, counts)) >= 0:
+            raise IndexError(f"Row {rows[bad]} is not among the {len(self)} stored.")
+        if paged:
+            request(np.sort(addresses[self._table[counts, 1] != 0]), 16)
+        if (bad := _read_offsets(self._table, addresses, counts)) >= 0:
             raise ValueError(f"Row {rows[bad]} points outside its data, which is damaged. Write it anew.")
-        return addresses, counts
+        return Ragged(addresses, counts[:, None], (), self.dtype, self, paged)
 
     def row(self, row: int) -> Array:
         """A flat view of one row."""

@@ -11,7 +11,6 @@ import numpy as np
 import xxhash
 
 from infeed.arrays.padding import concatenate
-from infeed.arrays.ragged import Ragged
 from infeed.arrays.types import Ints
 from infeed.sources.column import Column, Numbers, Objects
 
@@ -33,15 +32,14 @@ def _numbers(column: Numbers, count: int, rows: Ints | None) -> str:
     def stored(examples: Ints) -> Ints:
         return examples if rows is None else rows[examples]
 
-    counts = column.locate(stored(np.arange(0, count, 1 + count // 1024)))[1]
+    counts = column.locate(stored(np.arange(0, count, 1 + count // 1024))).sizes
     mean = 1 + int(counts.sum()) // max(1, len(counts))
     stride = 1 + count * mean // _VALUES
     step = stride * max(1, _BLOCK // mean)
     wide = {"b": "<i8", "i": "<i8", "u": "<i8", "f": "<f8"}.get(column.dtype.kind, column.dtype)
     hasher = xxhash.xxh3_128()
     for first in range(0, count, step):
-        addresses, counts = column.locate(stored(np.arange(first, min(count, first + step), stride)))
-        values = concatenate(Ragged(addresses, counts[:, None], (), column.dtype, column))[0]
+        values = concatenate(column.locate(stored(np.arange(first, min(count, first + step), stride))))[0]
         hasher.update(values.astype(wide).tobytes())
     return str(hasher.hexdigest())
 

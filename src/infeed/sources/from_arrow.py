@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from infeed.arrays.padding import concatenate
-from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.sources.column import UNKNOWN, Chunk, Measured, Numbers, Objects
@@ -240,8 +239,7 @@ def _objects(column: pa.ChunkedArray) -> Objects:
 
 
 def _take_text(encoded: Numbers, kind: pa.DataType, rows: Ints) -> Array:
-    addresses, counts = encoded.locate(rows)
-    data, offsets = concatenate(Ragged(addresses, counts[:, None], (), encoded.dtype, encoded))
+    data, offsets = concatenate(encoded.locate(rows))
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
     return np.asarray(pa.Array.from_buffers(kind, len(rows), buffers).to_numpy(zero_copy_only=False))
 

@@ -148,9 +148,10 @@ class Prepared(Stored):
     def _table_for(self, examples: Ints) -> Table:
         if not self._all_checked:
             parts = np.searchsorted(self._ends[:-1], examples, side="right")
-            for index in np.unique(parts[self._unchecked[parts]]).tolist():
-                self._check(*self._parts[index])
-                self._unchecked[index] = False
+            for index in dict.fromkeys(parts[self._unchecked[parts]].tolist()):
+                if self._unchecked[index]:  # Another thread may have come to it meanwhile.
+                    self._check(*self._parts[index])
+                    self._unchecked[index] = False
             self._all_checked = not self._unchecked.any()
         return self._table
 

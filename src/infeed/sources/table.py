@@ -134,15 +134,15 @@ class Table:
         """The values of a numeric field. `sizes` are those of the examples, if the caller has them at hand."""
         column, field = self._columns[name], self.fields[name]
         assert isinstance(column, Numbers)
-        addresses, counts = column.locate(self._stored(examples))
+        flat = column.locate(self._stored(examples))
         sizes = self.along(field.ragged or (1,), self.sizes.take(examples, axis=0) if sizes is None else sizes)
         cells = sizes[:, 0] if sizes.shape[1] == 1 else sizes.prod(axis=1)
-        if (odd := counts != (cells.astype(np.int64) * math.prod(field.cell) if field.cell else cells)).any():
+        if (odd := flat.sizes[:, 0] != (cells.astype(np.int64) * math.prod(field.cell) if field.cell else cells)).any():
             raise ValueError(
                 f"{self._place(int(examples[odd.argmax()]))} no longer has the size in {name!r} that it had "
                 "when the data was opened. Load it again, and leave its files unchanged while in use."
             )
-        return Ragged(addresses, sizes, field.cell, field.dtype, column)
+        return Ragged(flat.addresses, sizes, field.cell, field.dtype, column, flat.paged)
 
     def objects(self, name: str, examples: Ints) -> tuple[Array, Any]:
         """The values of a field that is not numeric, and what stands for filler in it."""
