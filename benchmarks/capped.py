@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from common import drain, memory_figure, private_megabytes, sizes_of, spread, tiled, token_table
+from common import drain, in_new_process, memory_figure, private_megabytes, sizes_of, spread, tiled, token_table
 
 import infeed
 
@@ -29,7 +29,11 @@ def gigabytes_read():
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512 / 1e9
 
 
-def two_epochs(folder):
+def two_epochs(folder, capped):
+    drain(infeed.Loader(token_table(np.arange(100)), POLICY))  # Compile.
+    evict(folder.glob("*.arrow"))
+    ballast = np.ones(max(0, memory_figure("/proc/meminfo", "MemAvailable") - CAP) if capped else 0, np.uint8)
+    print(f"With {ballast.nbytes / 2**30:.1f} GiB taken, leaving {CAP >> 30}" if capped else "With all the memory")
     before, start, read = private_megabytes(), time.perf_counter(), gigabytes_read()
     source = infeed.load(folder)
     loader = infeed.Loader(source, POLICY)
@@ -45,21 +49,13 @@ def two_epochs(folder):
 
 def main():
     table = token_table(np.minimum(tiled(sizes_of("medquad:sum"), 200_000), 4096))
-    drain(infeed.Loader(table, POLICY))  # Compile.
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "corpus")
         infeed.prepare(pa.concat_tables([table] * COPIES), folder)
-        files = list(folder.glob("*.arrow"))
-        print(
-            f"\nA prepared corpus of {sum(path.stat().st_size for path in files) / 1e9:.1f} GB, from a cold page cache"
-        )
-        print("With all the memory")
-        evict(files)
-        two_epochs(folder)
-        evict(files)
-        ballast = np.ones(memory_figure("/proc/meminfo", "MemAvailable") - CAP, np.uint8)
-        print(f"With {CAP / 2**30:.0f} GiB for the loader and the page cache, and {ballast.nbytes / 2**30:.1f} taken")
-        two_epochs(folder)
+        size = sum(path.stat().st_size for path in folder.iterdir())
+        print(f"\nA prepared corpus of {size / 1e9:.1f} GB, from a cold page cache", flush=True)
+        for capped in (False, True):
+            in_new_process(two_epochs, folder, capped)
 
 
 if __name__ == "__main__":

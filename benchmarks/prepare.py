@@ -8,15 +8,13 @@ Each run is a new process, timed after its imports and with its tokenizer loaded
 
 import argparse
 import gzip
-import multiprocessing
 import statistics
 import tempfile
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from common import private_megabytes, spread
+from common import in_new_process, private_megabytes, spread
 
 import infeed
 
@@ -88,8 +86,7 @@ def alternate(runs, repeats):
     results = [[] for _ in runs]
     for _ in range(repeats):
         for found, run in zip(results, runs, strict=True):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                found.append(process.submit(*run).result())
+            found.append(in_new_process(*run))
     return [{key: [result[key] for result in found] for key in found[0]} for found in results]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from common import data_folder
 
+# And, only by name since it takes nearly all the memory, "capped".
 NAMES = ["throughput", "plans", "scale", "feeding", "startup", "toolkit", "prepare", "embedding", "training"]
 
 
