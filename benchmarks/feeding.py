@@ -18,18 +18,24 @@ def waiting(source):
         while time.perf_counter() < end:
             pass
 
-    print("\nShare of the time that a consumer of 10 ms a step waits, over 400 steps from a cold iterator, in percent")
+    print("\nPercent of the time that a consumer of 10 ms a step waits, over 400 steps from a cold iterator")
     for name, work in (("that sleeps", time.sleep), ("that holds the GIL", spin)):
         shares = []
-        for seed in range(3):
-            loader, busy = infeed.Loader(source, POLICY, to="torch", seed=seed), 0
-            start = time.perf_counter()
-            for _ in itertools.islice(loader, 400):
-                before = time.perf_counter()
+        for seed in range(5):
+            loader, busy, waited = infeed.Loader(source, POLICY, to="torch", seed=seed), 0, 0
+            start, items = time.perf_counter(), iter(loader)
+            for _ in range(400):
+                asked = time.perf_counter()
+                item = next(items)
+                got = time.perf_counter()
                 work(0.01)
-                busy += time.perf_counter() - before
-            shares.append(100 * (1 - busy / (time.perf_counter() - start)))
-        print(f"  {name}: {spread(shares)}")
+                waited, busy = waited + got - asked, busy + time.perf_counter() - got
+                del item
+            loader.close()
+            total = time.perf_counter() - start
+            shares.append(100 * np.array([waited, total - busy]) / total)
+        waits, all_in = np.transpose(shares)
+        print(f"  {name}: {spread(waits)}; with freeing its tensors and closing the loader, {spread(all_in)}")
 
 
 def memory(source):

@@ -1,6 +1,7 @@
 """Memory for batches."""
 
 import math
+import weakref
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,37 @@ import pyarrow as pa
 from infeed.arrays.types import Array, Ints
 
 _SMALL = 1 << 16  # bytes
+_KEPT = 1 << 26  # the most bytes in blocks that wait to be used again
+
+# By size, a power of two. A block is given back on any thread and at any moment, so there is no lock to wait for.
+_spare: dict[int, list[pa.Buffer]] = {1 << power: [] for power in range(_SMALL.bit_length() - 1, _KEPT.bit_length())}
+
+
+def _give_back(block: pa.Buffer) -> None:
+    if block.size + sum(size * len(blocks) for size, blocks in _spare.items()) <= _KEPT:
+        _spare[block.size].append(block)
 
 
 def empty(shape: tuple[int, ...], dtype: Any) -> Array:
-    """`np.empty`, from Arrow's pool if it is large.
+    """`np.empty`, in memory that was in use before if it is large.
 
-    The C library hands large blocks back to the system when they are freed. Faulting their pages in again for the
-    next batch takes several times as long as filling them; the pool keeps them for a while.
+    The C library hands large blocks back to the system when they are freed, and Arrow's pool does after a second.
+    Faulting their pages in again takes several times as long as filling them. So some blocks are kept, once the last
+    array, view or tensor over them is gone.
     """
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    return np.empty(shape, dtype) if size < _SMALL else np.ndarray(shape, dtype, pa.allocate_buffer(size))
+    size = int(math.prod(shape)) * np.dtype(dtype).itemsize
+    if size < _SMALL:
+        return np.empty(shape, dtype)
+    if size > _KEPT:
+        return np.ndarray(shape, dtype, pa.allocate_buffer(size))
+    room = 1 << (size - 1).bit_length()
+    try:
+        block = _spare[room].pop()
+    except IndexError:
+        block = pa.allocate_buffer(room)
+    lease = np.frombuffer(block, np.uint8, size)  # Views keep their base alive, which is this and not the block.
+    weakref.finalize(lease, _give_back, block).atexit = False
+    return np.ndarray(shape, dtype, lease)
 
 
 def cut(flat: Array, starts: Ints, shapes: Ints) -> list[Array]:

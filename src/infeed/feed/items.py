@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -91,13 +92,16 @@ class ItemMaker:
             block = self._block(stretch, first, placed, source._table_for(placed.ids), placed.ids)
             return self._chunk(stretch, first, block, with_ids, [])
 
-        def tasks() -> Iterator[Callable[[], Chunk]]:
+        def each_task() -> Iterator[Callable[[], Chunk]]:
             first, end = stretch.first, stretch.first + 1  # The first item comes soon, as it comes alone.
             while first < stretch.end:
                 yield partial(make, first, end)
                 first, end = end, min(stretch.end, end + self._chunk_items)
 
-        return workers.together(tasks())
+        tasks = each_task()
+        if self._chunk_items == 1:  # Measure one item before lining up more.
+            yield from (task() for task in islice(tasks, 1))
+        yield from workers.together(tasks)
 
     def _read(self, stretch: Stretch, workers: Workers, with_ids: bool) -> Iterator[Chunk]:
         taken = ((item, self._take(stretch, item, item + 1)) for item in range(stretch.first, stretch.end))
