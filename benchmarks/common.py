@@ -40,18 +40,24 @@ def token_table(sizes):
 
 
 def drain(iterable):
+    """Returns when the last item came. tf.data then idles for up to as long again, before it reports the end."""
+    last = None
     for _ in iterable:
-        pass
+        last = time.perf_counter()
+    return last
 
 
 def in_turns(jobs, rounds=5):
-    """Seconds for each job: after a warm-up, they take turns, so that a noisy machine slows all alike."""
+    """Seconds for each job: after a warm-up, they take turns, so that a noisy machine slows all alike.
+
+    A job that returns a float, as `drain` does, is timed up to that moment.
+    """
     seconds = {name: [] for name in jobs}
     for _ in range(1 + rounds):
         for name, job in jobs.items():
             start = time.perf_counter()
-            job()
-            seconds[name].append(time.perf_counter() - start)
+            end = job()
+            seconds[name].append((end if isinstance(end, float) else time.perf_counter()) - start)
     return {name: times[1:] for name, times in seconds.items()}
 
 

@@ -1,7 +1,6 @@
 """The toolkit against what a user would write by hand: `python benchmarks/toolkit.py`."""
 
 import statistics
-import timeit
 from functools import partial
 
 import numpy as np
@@ -11,10 +10,15 @@ from infeed import ops
 from infeed.integrations.torch import BucketSampler, TokenDataset
 
 
+def repeat(job, calls):
+    for _ in range(calls):
+        job()
+
+
 def compare(title, ours, peer_name, peer, calls, rounds=15):
     """Print each side's milliseconds, and the ratio of the medians."""
     jobs = {"infeed": ours, peer_name: peer}
-    seconds = in_turns({name: partial(timeit.timeit, job, number=calls) for name, job in jobs.items()}, rounds)
+    seconds = in_turns({name: partial(repeat, job, calls) for name, job in jobs.items()}, rounds)
     print(title)
     for name, times in seconds.items():
         print(f"  {name:<20}{spread(np.array(times) / calls * 1e3)} ms")

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infeed.arrays.padding import Places, fill_value, pad, pad_and_stack
+from infeed.arrays.padding import Places, fill_value, mask, pad, pad_and_stack
 from infeed.arrays.ragged import Ragged
 
 
@@ -40,6 +40,21 @@ def test_runs_and_gaps_of_any_size_are_exact_and_nothing_beyond_is_touched(runs,
     with mock.patch("infeed.arrays.padding.empty", fenced):
         np.testing.assert_array_equal(pad(Ragged.of(arrays), places, fill), expected, strict=True)
     assert not any(memory[0][:128].tobytes() + memory[0][-128:].tobytes())
+
+
+@given(st.lists(st.tuples(_SIZES, _SIZES), max_size=40), _SIZES)
+def test_a_mask_is_true_on_its_runs_alone(runs, tail):
+    gaps, sizes = np.array(runs, int).reshape(-1, 2).T
+    expected = np.repeat([False, True] * len(runs) + [False], [*np.ravel(runs).astype(int), tail])
+    np.testing.assert_array_equal(mask(len(expected), np.cumsum(gaps + sizes) - sizes, sizes), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("targets", "counts"), [([0, 1], [2, 2]), ([0, 3], [2, 2]), ([-1], [1]), ([2], [-1]), ([99], [0])]
+)
+def test_a_mask_refuses_runs_that_overlap_or_lie_outside(targets, counts):
+    with pytest.raises(IndexError):
+        mask(4, np.array(targets), np.array(counts))
 
 
 def test_a_long_gap_gets_the_whole_pattern():

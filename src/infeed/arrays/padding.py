@@ -20,6 +20,7 @@ _FAR, _NEAR = 24, 8
 _LINE = 64  # bytes in a cache line
 _LONG = 2048  # bytes from which the C library copies faster than a loop
 _FILLER = 1 << 13  # bytes that gaps are copied from
+_WINDOW = np.arange(2 * _LINE) < _LINE
 
 
 @dataclass(slots=True)
@@ -121,6 +122,33 @@ def pad(ragged: Ragged, places: Places, fill: Any = None) -> Array:
     if not _scatter(address_of(out), places.cells, ragged.cell_bytes, _filler(value), *runs):
         raise IndexError("Parts to be copied overlap, or reach beyond the output.")
     return out
+
+
+@kernel
+def _mark(out: Array, window: Array, targets: Ints, counts: Ints) -> bool:
+    """Write the mask a line at a time, each copied from `window`, a line of ones and then one of zeros.
+
+    `out` has a spare line at its end. Returns False if runs overlap or overflow.
+    """
+    first, ones, cells = int64(out.ctypes.data), int64(window.ctypes.data), len(out) - _LINE
+    start = end = 0  # of the run before
+    for i in range(len(targets) + 1):
+        target = targets[i] if i < len(targets) else cells
+        if not start <= end <= target <= cells:
+            return False
+        for at in range(start, target, _LINE):
+            copy_bytes(first + at, ones + min(max(_LINE - (end - at), 0), _LINE), _LINE)
+        if i < len(targets):
+            start, end = target, target + counts[i]
+    return True
+
+
+def mask(cells: int, targets: Ints, counts: Ints) -> Array:
+    """bool `[cells]`: True in the runs of `counts` cells from `targets`, which ascend."""
+    out = empty((cells + _LINE,), bool)
+    if not _mark(out, _WINDOW, np.ascontiguousarray(targets, np.int64), np.ascontiguousarray(counts, np.int64)):
+        raise IndexError("Runs to be marked overlap, or reach beyond the output.")
+    return out[:cells]
 
 
 def concatenate(ragged: Ragged) -> tuple[Array, Ints]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from infeed.arrays.kernels import address_of, index, kernel
 from infeed.arrays.memory import cut, empty
-from infeed.arrays.padding import Places, pad, pad_and_stack
+from infeed.arrays.padding import Places, mask, pad, pad_and_stack
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
@@ -140,7 +140,7 @@ class Block:
             corners = self._corners(side)
             corners = None if corners is None else self.table.along(axes, corners, 0)
         else:
-            frames, extents = np.full((len(self), 1), self.placed.segments), np.ones((len(self.index), 1), np.int8)
+            frames, extents = np.full((len(self), 1), self.placed.segments), np.ones((len(self.index), 1), np.int64)
             corners = None if self.placed.slots is None else self.placed.slots[:, None]
         row_cells = frames.prod(axis=1)
         check_cells(largest := int((row_cells * self.shapes[:, 0]).max()), "A batch")
@@ -196,27 +196,24 @@ class Block:
         flat[self.targets(())] = values
         return flat
 
+    def _mask(self, axes: Axes, side: Side) -> Array:
+        places = self._grid(axes, side).places
+        return mask(places.cells, self.targets(axes, side), places.extents[:, 0])
+
     def example_mask(self) -> Array:
         """bool: True for each piece, False for filler."""
-        return self.each(np.array(True), False)
-
-    def _prefixes(self, values: Array, dim: str, side: Side) -> Array:
-        """Give each piece the start of `values`, which are as many as the longest has, and zeros elsewhere."""
-        places = self._grid((dim,), side).places
-        return pad(
-            Ragged(np.full(len(self.index), address_of(values)), places.extents, (), values.dtype, values), places
-        )
-
-    def _longest(self, dim: str) -> int:
-        return int(self.table.along((dim,), self.lengths).max(initial=0))
+        return self._mask((), "right")
 
     def mask(self, dim: str, side: Side = "right") -> Array:
         """bool: True where an example is."""
-        return self._prefixes(np.ones(self._longest(dim), bool), dim, side)
+        return self._mask((dim,), side)
 
     def positions(self, dim: str, side: Side = "right", dtype: Any = np.int32) -> Array:
         """The place of each cell in its piece, from 0; 0 on padding."""
-        return self._prefixes(np.arange(self._longest(dim), dtype=dtype), dim, side)
+        places = self._grid((dim,), side).places
+        counting = np.arange(places.extents.max(initial=0), dtype=dtype)
+        addresses = np.full(len(self.index), address_of(counting))
+        return pad(Ragged(addresses, places.extents, (), counting.dtype, counting), places)
 
     def segment_ids(self, dim: str, side: Side = "right") -> Array:
         """int32: the number of each cell's piece in its row, from 1; 0 on padding."""

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from infeed.arrays.memory import empty
-from infeed.arrays.padding import Places, pad
+from infeed.arrays.padding import Places, mask, pad
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.collate.base import Collate, Item, as_items
@@ -127,7 +127,7 @@ class Graphs(Collate):
         labels = [name for name in _LABELS if name in fields] if self.labels is None else self.labels
         if unknown := [name for name in labels if name not in fields]:
             raise ValueError(f"labels names {unknown}, but the fields are {list(fields)}.")
-        real = graphs.each(np.array(True), False)
+        real = mask(int(graphs.bounds[-1]), graphs.starts, graphs.sizes)
         flat: dict[str, tuple[Array, Axis]] = {}
         made: dict[str, tuple[Array, Axis]] = {}
         for name, field in fields.items():

@@ -7,6 +7,7 @@ import numpy as np
 
 from infeed.arrays.kernels import index, kernel
 from infeed.arrays.memory import empty
+from infeed.arrays.padding import mask
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
 
@@ -43,9 +44,7 @@ class Axis(NamedTuple):
 
     def mask(self) -> Array:
         """True up to the padding of each shard."""
-        mask = empty((self.bounds[-1],), bool)
-        _mark_used(self, mask)
-        return mask
+        return mask(int(self.bounds[-1]), self.bounds[:-1], self.used)
 
     def each(self, values: Array, fill: Any) -> Array:
         """For the axis of graphs: a value for each piece, and `fill` elsewhere."""
@@ -71,14 +70,6 @@ def _line_up(axis: Axis, counts: Ints, room: Ints) -> None:
             used += axis.sizes[piece]
         axis.used[shard], axis.bounds[shard + 1] = used, axis.bounds[shard] + max(used, room[shard])
         done += counts[shard]
-
-
-@kernel
-def _mark_used(axis: Axis, mask: Array) -> None:
-    for shard in range(len(axis.used)):
-        own, used = mask[axis.bounds[shard] : axis.bounds[shard + 1]], axis.used[shard]
-        for at in range(len(own)):
-            own[at] = at < used
 
 
 @kernel
