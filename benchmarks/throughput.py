@@ -22,7 +22,7 @@ from transformers import DataCollatorWithFlattening
 
 import infeed
 
-CELLS, EXAMPLES, PART = 16_384, 200_000, 10_000
+CELLS, EXAMPLES, PART, ROUNDS = 16_384, 200_000, 10_000, 9
 
 
 def batches_of(sizes, policy):
@@ -99,7 +99,7 @@ def text(name):
         ),
         "memory copy": (tokens, memory_copy(values)),
     }
-    compare_rates(f"Padded ids and mask, {name}: million real tokens a second", jobs)
+    compare_rates(f"Padded ids and mask, {name}: million real tokens a second", jobs, ROUNDS)
     policy = infeed.Pack(4096, rows=4)
     jobs = {
         "infeed, Pack with CausalLM": (tokens, epochs_of(table, policy, collate=infeed.CausalLM(), to="torch")),
@@ -107,7 +107,7 @@ def text(name):
         "Grain, first fit": (some, grain_packing(values[: part.sum()], part)),
         "datasets, DataCollatorWithFlattening": (some, flattening(table[:PART], batches_of(part, policy))),
     }
-    compare_rates(f"Packed, {name}: million real tokens a second", jobs)
+    compare_rates(f"Packed, {name}: million real tokens a second", jobs, ROUNDS)
 
 
 def speech():
@@ -123,7 +123,7 @@ def speech():
         ),
         "memory copy": (gigabytes, memory_copy(values)),
     }
-    compare_rates("Float32 [frames, 80], ljspeech sizes: real gigabytes a second", jobs)
+    compare_rates("Float32 [frames, 80], ljspeech sizes: real gigabytes a second", jobs, ROUNDS)
 
 
 def graphs():
@@ -146,7 +146,7 @@ def graphs():
         ),
         "jraph.dynamically_batch": (PART / 1e3, lambda: drain(jraph.dynamically_batch(iter(tuples), 1024, 1104, 128))),
     }
-    compare_rates("Graph batches, hiv: thousand graphs a second", jobs)
+    compare_rates("Graph batches, hiv: thousand graphs a second", jobs, ROUNDS)
 
 
 def main():
