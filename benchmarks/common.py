@@ -56,8 +56,9 @@ def in_turns(jobs, rounds=5):
     for _ in range(1 + rounds):
         for name, job in jobs.items():
             start = time.perf_counter()
-            end = job()
-            seconds[name].append((end if isinstance(end, float) else time.perf_counter()) - start)
+            result = job()
+            seconds[name].append((result if isinstance(result, float) else time.perf_counter()) - start)
+            del result  # Freeing it is no part of the next job.
     return {name: times[1:] for name, times in seconds.items()}
 
 
