@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -52,6 +53,21 @@ def test_items_made_on_two_threads_come_in_order(count, width):
     two, one = (Loader(data, Pack(256), prefetch=prefetch) for prefetch in (2, 0))
     for _ in range(3):  # Later epochs start with long runs.
         assert_same_items(list(two), list(one))
+    assert not our_threads()
+
+
+@pytest.mark.parametrize("bad", [0, 1, 40, 700, 1499])
+def test_an_error_on_either_thread_comes_in_its_turn_and_nothing_is_skipped(bad):
+    graphs = [{"x": [i, i], "edges": [[0, 2 if i == bad else 1]]} for i in range(1500)]
+    loader, seen = Loader(graphs, Fixed(1), collate=infeed.Graphs(), shuffle=False), []
+    items = iter(loader)
+    while len(seen) < bad:  # A run fails as a whole, but each new try begins with a single item.
+        with suppress(ValueError):
+            seen.append(next(items)["x"][0])
+    assert seen == list(range(bad))
+    for _ in range(2):
+        with pytest.raises(ValueError, match=f"Example {bad} has 2 nodes"):
+            next(items)
     assert not our_threads()
 
 
