@@ -62,6 +62,11 @@ def in_turns(jobs, rounds=5):
     return {name: times[1:] for name, times in seconds.items()}
 
 
+def repeat(job, calls):
+    for _ in range(calls):
+        job()
+
+
 def in_new_process(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()

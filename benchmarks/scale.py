@@ -6,7 +6,7 @@ from functools import partial
 
 import lightbinpack
 import numpy as np
-from common import compare_rates, in_turns, sizes_of, spread, tiled
+from common import compare_rates, in_turns, repeat, sizes_of, spread, tiled
 
 import infeed
 
@@ -21,11 +21,6 @@ def bytes_per_example(sizes, policy):
     tracemalloc.stop()
     del plan
     return peak / len(sizes), kept / len(sizes)
-
-
-def plans(sizes, policy, count):
-    for _ in range(count):
-        infeed.plan(sizes, policy)
 
 
 def main():
@@ -45,9 +40,9 @@ def main():
         # was just in use, as does the second large plan. The first may get pages that a virtual machine has given up.
         tens, first, again = in_turns(
             {
-                "small": partial(plans, small, policy, 10),
-                "large": partial(plans, large, policy, 1),
-                "large again": partial(plans, large, policy, 1),
+                "small": partial(repeat, partial(infeed.plan, small, policy), 10),
+                "large": partial(repeat, partial(infeed.plan, large, policy), 1),
+                "large again": partial(repeat, partial(infeed.plan, large, policy), 1),
             }
         ).values()
         few, (peak, kept) = [seconds / 10 for seconds in tens], bytes_per_example(large, policy)

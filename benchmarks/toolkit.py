@@ -4,15 +4,10 @@ import statistics
 from functools import partial
 
 import numpy as np
-from common import in_turns, spread
+from common import in_turns, repeat, spread
 
 from infeed import ops
 from infeed.integrations.torch import BucketSampler, TokenDataset
-
-
-def repeat(job, calls):
-    for _ in range(calls):
-        job()
 
 
 def compare(title, ours, peer_name, peer, calls, rounds=15):

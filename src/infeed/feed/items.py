@@ -90,7 +90,9 @@ class ItemMaker:
         def make(first: int, end: int) -> Chunk:
             placed = self._take(stretch, first, end)
             block = self._block(stretch, first, placed, source._table_for(placed.ids), placed.ids)
-            return self._chunk(stretch, first, block, with_ids, [])
+            chunk = self._chunk(stretch, first, block, with_ids, [])
+            self._size_chunks_like(chunk.items, len(placed.ids))
+            return chunk
 
         def each_task() -> Iterator[Callable[[], Chunk]]:
             first, end = stretch.first, stretch.first + 1  # The first item comes soon, as it comes alone.
@@ -102,6 +104,12 @@ class ItemMaker:
         if self._chunk_items == 1:  # Measure one item before lining up more.
             yield from (task() for task in islice(tasks, 1))
         yield from workers.together(tasks)
+
+    def _size_chunks_like(self, items: list[Item], pieces: int) -> None:
+        size = max(sum(getattr(array, "nbytes", 0) for array in items[i].values()) for i in (0, -1))
+        room = _CHUNK_BYTES * (2 if size >= _LARGE_ITEM else 1)
+        fitting = min(room // max(1, size), _CHUNK_PIECES * len(items) // max(1, pieces))
+        self._chunk_items = max(1, min(fitting, _CHUNK_ITEMS, max(self._chunk_items, _GROWTH * len(items))))
 
     def _read(self, stretch: Stretch, workers: Workers, with_ids: bool) -> Iterator[Chunk]:
         taken = ((item, self._take(stretch, item, item + 1)) for item in range(stretch.first, stretch.end))
@@ -115,10 +123,6 @@ class ItemMaker:
 
     def _chunk(self, stretch: Stretch, first: int, block: Block, with_ids: bool, unreadable: list[Unreadable]) -> Chunk:
         items = self._items(block)
-        size = max(sum(getattr(array, "nbytes", 0) for array in items[i].values()) for i in (0, -1))
-        room = _CHUNK_BYTES * (2 if size >= _LARGE_ITEM else 1)
-        fitting = min(room // max(1, size), _CHUNK_PIECES * len(items) // max(1, len(block.index)))
-        self._chunk_items = max(1, min(fitting, _CHUNK_ITEMS, max(self._chunk_items, _GROWTH * len(items))))
         ids = block.split(block.each(stretch.named(block.placed.ids), -1), ()) if with_ids else None
         ids = [self._stacked(array) for array in ids] if ids and self.stack else ids
         return Chunk(stretch, first, items, ids, unreadable)
