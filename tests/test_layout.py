@@ -11,7 +11,7 @@ import pytest
 
 import infeed
 
-ROOMS = ["arrays", "planning", "sources", "collate", "feed", "ops", "integrations", "cli"]
+ROOMS = ["arrays", "planning", "store", "readers", "text", "sources", "collate", "feed", "ops", "integrations", "cli"]
 PACKAGE = Path(infeed.__file__).parent
 
 
@@ -74,3 +74,28 @@ def test_the_oldest_versions_tested_are_the_oldest_allowed():
     tested = dict(line.split("==") for line in (tests / "oldest.txt").read_text().splitlines() if line[0] != "#")
     assert allowed.keys() == tested.keys()
     assert all(tested[name] in (version, f"{version}.0") for name, version in allowed.items())
+
+
+def underscore_names(path):
+    """Those that a file defines, and those that it takes from elsewhere."""
+    defined, used = set(), set()
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(node.id)
+        elif isinstance(node, ast.Attribute):
+            is_own = isinstance(node.ctx, ast.Store) and getattr(node.value, "id", "") == "self"
+            (defined if is_own else used).add(node.attr)
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("infeed"):
+            used.update(alias.name for alias in node.names)
+    used -= {"_asdict", "_fields", "_make", "_replace"}  # A named tuple's are public.
+    return [{name for name in names if name[0] == "_" and name[-1] != "_"} for names in (defined, used)]
+
+
+@pytest.mark.parametrize("room", ROOMS)
+def test_a_room_uses_no_underscore_member_of_another(room):
+    found = {other: [underscore_names(path) for path in (PACKAGE / other).rglob("*.py")] for other in ROOMS}
+    defined = {other: set().union(*(names for names, _ in files)) for other, files in found.items()}
+    used = set().union(*(names for _, names in found[room]))
+    assert not (used - defined[room]) & set().union(*defined.values())

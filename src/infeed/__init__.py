@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from infeed.collate.arrays import Arrays
+    from infeed.collate.base import Collate
     from infeed.collate.causal_lm import CausalLM
     from infeed.collate.graphs import Graphs
     from infeed.collate.seq2seq import Seq2Seq
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from infeed.planning.fixed import Fixed
     from infeed.planning.pack.policy import Pack
     from infeed.planning.plan import Plan, plan
+    from infeed.sources.concat import concat
     from infeed.sources.load import load
     from infeed.sources.prepare import prepare
     from infeed.sources.source import Source
@@ -29,6 +31,7 @@ __all__ = [
     "Arrays",
     "Buckets",
     "CausalLM",
+    "Collate",
     "Dynamic",
     "Fixed",
     "Graphs",
@@ -38,6 +41,7 @@ __all__ = [
     "Seq2Seq",
     "Shards",
     "Source",
+    "concat",
     "load",
     "plan",
     "prepare",
@@ -48,6 +52,7 @@ _HOMES = {
     "Arrays": "collate.arrays",
     "Buckets": "planning.buckets.policy",
     "CausalLM": "collate.causal_lm",
+    "Collate": "collate.base",
     "Dynamic": "planning.dynamic",
     "Fixed": "planning.fixed",
     "Graphs": "collate.graphs",
@@ -57,6 +62,7 @@ _HOMES = {
     "Seq2Seq": "collate.seq2seq",
     "Shards": "feed.shards",
     "Source": "sources.source",
+    "concat": "sources.concat",
     "load": "sources.load",
     "plan": "planning.plan",
     "prepare": "sources.prepare",

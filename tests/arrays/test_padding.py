@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infeed.arrays.padding import Places, fill_value, mask, pad, pad_and_stack
+from infeed.arrays.padding import CopyMap, fill_value, mask, pad, pad_and_stack
 from infeed.arrays.ragged import Ragged
 
 
@@ -36,7 +36,7 @@ def test_runs_and_gaps_of_any_size_are_exact_and_nothing_beyond_is_touched(runs,
         memory.append(np.zeros(shape[0] + 256, dtype))
         return memory[0][128:-128]
 
-    places = Places(len(expected), np.cumsum(gaps + sizes) - sizes, None, sizes[:, None])
+    places = CopyMap(len(expected), np.cumsum(gaps + sizes) - sizes, None, sizes[:, None])
     with mock.patch("infeed.arrays.padding.empty", fenced):
         np.testing.assert_array_equal(pad(Ragged.of(arrays), places, fill), expected, strict=True)
     assert not any(memory[0][:128].tobytes() + memory[0][-128:].tobytes())
@@ -67,7 +67,7 @@ def test_a_long_gap_gets_the_whole_pattern():
 def test_the_kernel_never_reads_or_writes_outside_its_arrays(origins, extents):
     extents = np.array(extents)[:, None]
     with pytest.raises(IndexError):
-        pad(Ragged.of([np.ones(2), np.ones(2)]), Places(4, np.array(origins), extents, extents))
+        pad(Ragged.of([np.ones(2), np.ones(2)]), CopyMap(4, np.array(origins), extents, extents))
 
 
 @pytest.mark.parametrize(("value", "dtype"), [(-100, "uint8"), (0.5, "int32"), (2**40, "int32"), (1e9, "float16")])

@@ -175,7 +175,7 @@ def test_the_cache_is_listed_and_cleared_without_touching_other_files(run, cache
 
 
 def test_progress_goes_to_standard_error(run, monkeypatch):
-    monkeypatch.setattr("infeed.sources.progress._QUIET", 0)
+    monkeypatch.setattr("infeed.readers.progress._QUIET", 0)
     _, output, errors = run("plan texts.jsonl --tokenizer bytes --dynamic --json")
     assert "Preparing: 100%, 300 examples" in errors
     assert json.loads(output)["examples"] == 300

@@ -294,7 +294,7 @@ def test_specs_describe_the_items(policy, to):
 @pytest.mark.parametrize(
     "options",
     [
-        {"collate": len},
+        {"collate": infeed.CausalLM},
         {"transform": 3},
         {"to": "gpu0"},
         {"to": 3},

@@ -107,7 +107,7 @@ def test_drop_favours_no_size(policy):
     sizes, lost = heavy_tailed(1013), []
     for epoch in range(200):
         plan = infeed.plan(sizes, policy, shards=7, epoch=epoch, remainder="drop")
-        lost += np.setdiff1d(np.arange(len(sizes)), plan._layout.held_by(slice(None))).tolist()
+        lost += np.setdiff1d(np.arange(len(sizes)), plan.layout.held_by(slice(None))).tolist()
     assert len(lost) >= 200
     for bound in np.quantile(sizes, [0.25, 0.5, 0.9]):
         assert (sizes[lost] <= bound).mean() == pytest.approx((sizes <= bound).mean(), abs=0.08)

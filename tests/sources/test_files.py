@@ -19,9 +19,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import infeed
-from infeed.sources.blocks import MAX_RECORD
-from infeed.sources.files.find import File
-from infeed.sources.files.json_records import read_json
+from infeed.readers.blocks import MAX_RECORD
+from infeed.readers.find import File
+from infeed.readers.json_records import read_json
 
 RECORDS = [
     {"id": "007", "text": 'Héllo, "you"; two\nlines', "label": 1, "score": 0.5},
@@ -262,7 +262,7 @@ JSON_VALUES = st.recursive(
 @settings(suppress_health_check=list(HealthCheck))
 @given(st.lists(JSON_VALUES, min_size=1, max_size=6), st.sampled_from([None, 0, 2]), st.booleans(), st.integers(1, 40))
 def test_fuzz_a_json_array_reads_as_the_json_module_reads_it(monkeypatch, write, values, indent, escape, window):
-    monkeypatch.setattr("infeed.sources.files.json_records.BLOCK_BYTES", window)
+    monkeypatch.setattr("infeed.readers.json_records.BLOCK_BYTES", window)
     text = json.dumps([{"x": value} for value in values], indent=indent, ensure_ascii=escape)
     (block,) = read_json(File(write("a.json", text), "json"))
     assert block.values("x") == values

@@ -16,8 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import infeed
-from infeed.sources import cache
-from infeed.sources.text.tokenizer import Bytes
+from infeed.store import cache
+from infeed.text.tokenizer import Bytes
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "prepared_v1"
 PAIRS = [{"prompt": f"{i}?", "response": "é" * (i % 7), "id": f"00{i}", "edges": [[i, 0]] * (i % 3)} for i in range(40)]
@@ -25,9 +25,9 @@ PAIRS = [{"prompt": f"{i}?", "response": "é" * (i % 7), "id": f"00{i}", "edges"
 # Prepares with three lines to a block, prints a line for each response tokenised, and dies at the one given.
 SCRIPT = """
 import os, resource, signal, sys
-import infeed, infeed.sources.files.lines
-from infeed.sources.text.tokenizer import Bytes
-infeed.sources.files.lines.BLOCK_ROWS = 3
+import infeed, infeed.readers.lines
+from infeed.text.tokenizer import Bytes
+infeed.readers.lines.BLOCK_ROWS = 3
 path, folder, fatal, room = sys.argv[1:]
 
 class Watched(Bytes):
@@ -61,27 +61,31 @@ def expected():
     return infeed.load(PAIRS, tokenizer="bytes")
 
 
+def without_targets(records):
+    return [{name: value for name, value in record.items() if name != "target_turns"} for record in records]
+
+
 def test_shards_are_plain_arrow_with_sizes_beside_them(pairs, tmp_path, expected, examples):
     folder = infeed.prepare(pairs, tmp_path / "out", tokenizer="bytes")
     shards = sorted(folder.glob("*.arrow"))
     table = pa.concat_tables(pa.ipc.open_file(path).read_all() for path in shards)
     assert len(shards) > 1
-    assert table.drop_columns("target_spans").to_pylist() == examples(expected)
+    assert table.drop_columns("target_spans").to_pylist() == without_targets(examples(expected))
     assert table["target_spans"][2].as_py() == [{"start": 2, "end": 6}]
     np.testing.assert_array_equal(np.load(folder / "sizes.npy")[:, :2], expected.sizes)
     pairs.unlink()
     for source in (infeed.load(folder), pickle.loads(pickle.dumps(infeed.load(folder)))):
         assert (examples(source), source.fingerprint) == (examples(expected), expected.fingerprint)
-    assert list(infeed.load(folder, columns=["input_ids"])[0]) == ["input_ids"]
+    assert list(infeed.load(folder, columns=["input_ids"])[0]) == ["input_ids", "target_turns"]
 
 
 def test_version_1_of_the_format_opens_with_its_fingerprint(examples):
     source = infeed.load(FIXTURE)
-    assert examples(source) == [
+    assert without_targets(examples(source)) == [
         {"input_ids": [49, 63, 97], "id": "007", "edges": [[0, 1]], "score": 0.5},
         {"input_ids": [50, 63, 195, 169], "id": "NA", "edges": [], "score": 2.0},
     ]
-    assert source._tokens.targets.example(1)["spans"].tolist() == [2, 4]
+    assert source[1]["target_turns"].tolist() == [0, 0, 1, 1]
     assert source.fingerprint == "9b5d8821f24f6644071b8ab8188b7134"
     records = [
         {"prompt": "1?", "response": "a", "id": "007", "edges": [[0, 1]], "score": 0.5},

@@ -31,7 +31,8 @@ def bert():
 
 def targets(source, index=0):
     ids = source[index]["input_ids"]
-    return [ids[start:end].tolist() for start, end in source._tokens.targets.example(index)["spans"].reshape(-1, 2)]
+    turns = source[index]["target_turns"]
+    return [ids[turns == turn].tolist() for turn in range(1, turns.max(initial=0) + 1)]
 
 
 def as_text(ids):
@@ -65,10 +66,10 @@ def test_each_layout_becomes_the_same_ids_from_every_kind_of_data(record, text, 
     kinds = [records, pa.Table.from_pylist(records), datasets.Dataset.from_list(records), write("a.jsonl", records)]
     sources = [infeed.load(data, tokenizer="bytes") for data in kinds]
     for source in sources:
-        assert list(source[1]) == ["input_ids", "label"]
+        assert list(source[1]) == ["input_ids", "label", "target_turns"][: 2 if learnt is None else 3]
         assert source[1]["input_ids"].dtype == np.int32
         assert as_text(source[1]["input_ids"]) == text
-        assert (source._tokens.targets and list(map(as_text, targets(source, 1)))) == learnt
+        assert learnt is None or list(map(as_text, targets(source, 1))) == [text for text in learnt if text]
     assert len({source.fingerprint for source in sources}) == 1
 
 
@@ -103,7 +104,7 @@ def test_other_columns_can_be_named(write):
 def test_text_gets_the_usual_special_tokens_and_a_pair_goes_inside_them(bert):
     source = infeed.load([{"text": "Hello there"}, {"text": ""}], tokenizer=bert)
     assert [e["input_ids"].tolist() for e in source] == bert(["Hello there", ""])["input_ids"]
-    assert (source._tokens.pad_id, source._tokens.closing) == (0, 1)
+    assert (source.schema.text.pad_id, source.schema.text.closing) == (0, 1)
     pair = infeed.load([{"prompt": "some", "response": "thing"}], tokenizer=bert)
     assert bert.convert_ids_to_tokens(pair[0]["input_ids"]) == ["[CLS]", "some", "thing", "[SEP]"]
     assert bert.convert_ids_to_tokens(targets(pair)[0]) == ["thing", "[SEP]"]
@@ -114,7 +115,7 @@ def test_an_end_token_is_added_only_on_request_and_only_once(smol):
     a, b = smol.convert_tokens_to_ids(["a", "b"])
     assert infeed.load(pair, tokenizer=smol)[0]["input_ids"].tolist() == [a, b]
     ended = infeed.load(pair, tokenizer=smol, eos=True)
-    assert (targets(ended), ended._tokens.closing) == ([[b, smol.eos_token_id]], 1)
+    assert (targets(ended), ended.schema.text.closing) == ([[b, smol.eos_token_id]], 1)
     python_tokenizer = transformers.ByT5Tokenizer()  # which ends every text itself
     ids = infeed.load(["ab"], tokenizer=python_tokenizer, eos=True)[0]["input_ids"]
     assert ids.tolist() == python_tokenizer("ab")["input_ids"]
@@ -139,7 +140,7 @@ def test_ids_that_are_there_already_take_only_the_padding_from_a_tokenizer(smol,
     records = [{"input_ids": [5, 6]}]
     for data in (records, pa.Table.from_pylist(records), write("a.jsonl", records)):
         source = infeed.load(data, tokenizer=smol)
-        assert (source[0]["input_ids"].tolist(), source._tokens.pad_id) == ([5, 6], smol.pad_token_id)
+        assert (source[0]["input_ids"].tolist(), source.schema.text.pad_id) == ([5, 6], smol.pad_token_id)
 
 
 def test_a_template_without_markers_gives_each_reply_with_its_end_token(smol, write):

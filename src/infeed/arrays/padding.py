@@ -24,7 +24,7 @@ _WINDOW = np.arange(2 * _LINE) < _LINE
 
 
 @dataclass(slots=True)
-class Places:
+class CopyMap:
     """Where a part of each of `m` arrays goes. The output is a series of frames, and counts in cells."""
 
     cells: int  # in the whole output
@@ -66,7 +66,7 @@ def _scatter(out: int, cells: int, width: int, fill: Array, sources: Ints, targe
     return True
 
 
-def _runs(ragged: Ragged, places: Places) -> tuple[Ints, Ints, Ints]:
+def _runs(ragged: Ragged, places: CopyMap) -> tuple[Ints, Ints, Ints]:
     """Break the parts into runs along their last ragged axis: source address, target cell, cell count."""
     sizes, extents, corners, skips = ragged.sizes, places.extents, places.corners, places.skips
     reach = extents if skips is None else skips + extents
@@ -110,7 +110,7 @@ def _filler(value: bytes) -> Array:
     return np.frombuffer(value * (1 + _FILLER // len(value)), np.uint8)
 
 
-def pad(ragged: Ragged, places: Places, fill: Any = None) -> Array:
+def pad(ragged: Ragged, places: CopyMap, fill: Any = None) -> Array:
     """A new array `[places.cells, *ragged.cell]` with the parts in their places and `fill` between them."""
     if ragged.dtype.hasobject:
         raise TypeError("Python objects cannot be copied as bytes.")
@@ -154,7 +154,7 @@ def mask(cells: int, targets: Ints, counts: Ints) -> Array:
 def concatenate(ragged: Ragged) -> tuple[Array, Ints]:
     """All the cells, with no padding, and where each array's begin."""
     starts = starts_of(ragged.sizes.prod(axis=1))
-    return pad(ragged, Places(int(starts[-1]), starts[:-1], ragged.sizes, ragged.sizes)), starts
+    return pad(ragged, CopyMap(int(starts[-1]), starts[:-1], ragged.sizes, ragged.sizes)), starts
 
 
 def pad_and_stack(ragged: Ragged, shape: Sequence[int], fill: Any = None) -> Array:
@@ -163,5 +163,5 @@ def pad_and_stack(ragged: Ragged, shape: Sequence[int], fill: Any = None) -> Arr
     frames = np.broadcast_to(np.array(shape or (1,), np.int64), ragged.sizes.shape)
     if (ragged.sizes > frames).any():
         raise ValueError(f"Sizes up to {ragged.sizes.max(axis=0).tolist()} do not fit in {list(shape)}.")
-    places = Places(count * cells, np.arange(count) * cells, frames, ragged.sizes)
+    places = CopyMap(count * cells, np.arange(count) * cells, frames, ragged.sizes)
     return pad(ragged, places, fill).reshape(count, *shape, *ragged.cell)

@@ -1,4 +1,4 @@
-"""Reading mapped files that are larger than the memory.
+"""Mapped files, and reading those that are larger than the memory.
 
 When a page is missing, Linux reads up to megabytes around it. That fills the cache quickly if the data fits. If it does
 not, nearly all of that is thrown out unused, and each example waits for a read of its own. Asking for a batch's pages
@@ -8,8 +8,10 @@ beforehand reads only those, and all at once. Other systems are left to themselv
 import mmap
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from infeed.arrays.kernels import kernel, madvise
 from infeed.arrays.types import Ints
@@ -22,6 +24,12 @@ _PATIENCE = 32  # looks that find no new reading, after which the data counts as
 
 if _LINUX:
     import resource
+
+
+def mapped(path: Path) -> pa.Buffer:
+    """The bytes of a file, which are read when they are touched."""
+    with pa.memory_map(str(path)) as source:
+        return source.read_buffer()
 
 
 def _bytes_read() -> int:

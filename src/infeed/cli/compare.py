@@ -13,7 +13,7 @@ from infeed.planning.pack.policy import Pack
 from infeed.planning.plan import plan
 from infeed.planning.policy import Policy
 from infeed.planning.report import Report
-from infeed.sources.progress import Progress
+from infeed.readers.progress import Progress
 
 _BUDGET = 16384
 _MULTIPLE = 8  # Buckets' default

@@ -12,10 +12,10 @@ import numpy as np
 
 from infeed.arrays.types import Ints
 from infeed.planning.sizes import MAX_SIZE, as_sizes
-from infeed.sources.blocks import KNOWN_NAMES
-from infeed.sources.files.delimited import Sheet
-from infeed.sources.files.find import File, format_of
-from infeed.sources.inputs import no_examples
+from infeed.readers.delimited import Sheet
+from infeed.readers.find import File, format_of
+from infeed.readers.input import no_examples
+from infeed.readers.names import KNOWN_NAMES
 from infeed.sources.load import load
 
 _MOST_IN_HISTOGRAM = 500_000_000  # A plan takes memory for each example.

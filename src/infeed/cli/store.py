@@ -9,8 +9,8 @@ from typing import Any
 from rich.filesize import decimal
 
 from infeed.cli.terminal import print_table, printable
-from infeed.sources import cache
-from infeed.sources.prepared import read_manifest
+from infeed.store import cache
+from infeed.store.prepared import read_manifest
 
 _KEY_SHOWN = 12
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from infeed.arrays.padding import fill_value
 from infeed.arrays.types import Array
-from infeed.collate.base import Collate, Item, as_items
+from infeed.collate.base import Batches, Collate
 from infeed.collate.block import Axes, Block, Side
-from infeed.sources.dimensions import TOKENS
+from infeed.store.dimensions import TOKENS
+from infeed.store.table import typed_fields
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Arrays(Collate):
             raise ValueError(f'side must be "left" or "right", got {self.side!r}.')
 
     def _fill(self, name: str, block: Block) -> Any:
-        field = block.table.fields[name]
+        field = block.fields[name]
         if isinstance(self.pad, Mapping):
             value = self.pad.get(name, 0)
         else:
@@ -46,8 +47,8 @@ class Arrays(Collate):
                 "its own, as in Arrays(pad={'labels': -100})."
             ) from None
 
-    def _collate(self, block: Block) -> list[Item]:
-        fields = block.table.fields
+    def collate(self, block: Block) -> Batches:
+        fields = typed_fields(block.fields)
         if isinstance(self.pad, Mapping) and (unknown := self.pad.keys() - fields.keys()):
             raise ValueError(f"pad names {sorted(unknown)}, but the fields are {list(fields)}.")
         flat: dict[str, tuple[Array, Axes]] = {
@@ -63,10 +64,10 @@ class Arrays(Collate):
             flat[name] = array, axes
 
         add("example_mask", block.example_mask(), ())
-        for dim in block.table.dims:
+        for dim in block.dims:
             if block.packed:
                 add(f"{dim}_segment_ids", block.segment_ids(dim, self.side), (dim,))
                 add(f"{dim}_positions", block.positions(dim, self.side), (dim,))
             else:
                 add("attention_mask" if dim == TOKENS else f"{dim}_mask", block.mask(dim, self.side), (dim,))
-        return as_items({name: block.split(array, axes, self.side) for name, (array, axes) in flat.items()})
+        return {name: block.split(array, axes, self.side) for name, (array, axes) in flat.items()}

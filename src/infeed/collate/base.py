@@ -11,30 +11,40 @@ from infeed.planning.policy import Policy
 from infeed.sources.source import Source
 
 Item: TypeAlias = dict[str, Any]
+Batches: TypeAlias = Mapping[str, Sequence[Any]]  # for each key, its value in each item of a block
 
 
 class Collate(ABC):
-    """Turns pieces of examples into the arrays that a model takes."""
+    """Turns pieces of examples into the arrays that a model takes. Subclass it, and define `collate`."""
 
-    _apart: ClassVar[tuple[str, ...]] = ()  # fields that do not join `input_ids`, when the Loader opens the data
-
-    def _planning(self, policy: Policy, source: Source) -> Policy:
-        """The policy to plan with, in place of the user's. Raises if the two cannot work with this collate."""
-        return policy
-
-    def _output_ids(self, ids: Ints, shards: int, stacked: bool) -> Ints:
-        """Arrange the `ids` of an item of so many shards as a model's outputs for its examples are arranged."""
-        return ids
+    apart: ClassVar[tuple[str, ...]] = ()
+    """Fields such as `labels` that need not be as long as `input_ids`."""
 
     @abstractmethod
-    def _collate(self, block: Block) -> list[Item]:
-        """The items of `block`. An array's first axis runs through the item's shards, which have equal shares of it."""
+    def collate(self, block: Block) -> Batches:
+        """For each key, a list with its value in each item of `block`, as `block.split` gives.
+
+        An array's first axis runs through the item's shards, which have equal shares of it. This may run on two threads
+        at once or in a worker process, and how many items a block has varies. So keep no state, and draw no random
+        numbers: those belong in a transform.
+        """
+
+    def policy_for(self, policy: Policy, source: Source) -> Policy:
+        """The policy to plan with, in place of the user's. Raise if the two cannot work with this collate."""
+        return policy
+
+    def output_ids(self, ids: Ints, shards: int, stacked: bool) -> Ints:
+        """For `Loader.map`: arrange the `ids` of an item of so many shards as a model's outputs are arranged."""
+        return ids
 
 
-def as_items(arrays: Mapping[str, Sequence[Any]]) -> list[Item]:
+def as_items(arrays: Batches, count: int | None = None) -> list[Item]:
     """Turn each key's values for all the items into each item's values for all the keys."""
-    items = list(map(dict.copy, repeat(dict.fromkeys(arrays), len(next(iter(arrays.values()))))))  # each at full size
+    count = len(next(iter(arrays.values()))) if count is None else count
+    items = list(map(dict.copy, repeat(dict.fromkeys(arrays), count)))  # each at full size
     for key, values in arrays.items():
+        if len(values) != count:
+            raise ValueError(f"The collate gave {len(values)} values of {key!r} for {count} items. Use block.split.")
         for item, value in zip(items, values, strict=True):
             item[key] = value
     return items

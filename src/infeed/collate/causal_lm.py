@@ -1,26 +1,25 @@
 """The collate for models that predict the next token."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
 from infeed.arrays.kernels import address_of
-from infeed.arrays.padding import Places, pad
+from infeed.arrays.padding import CopyMap, pad
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints, whole
-from infeed.collate.base import Collate, Item, as_items
+from infeed.collate.base import Batches, Collate, as_items
 from infeed.collate.block import Block
-from infeed.collate.fields import ATTENTION, attention_mask, kept_fields, pad_token, place, token_field
+from infeed.collate.fields import ATTENTION, attention_mask, kept_fields, pad_token, token_field
 from infeed.collate.targets import IGNORED, Rule, Runs
 from infeed.planning.plan import Plan
 from infeed.planning.policy import UNFIT, Policy
-from infeed.sources.dimensions import TOKENS, as_list
-from infeed.sources.source import Source, Stored
-from infeed.sources.table import example_number
+from infeed.sources.source import Source
+from infeed.store.dimensions import TOKENS, as_list
 
 TrainOn: TypeAlias = Literal["assistant", "last", "all"]
 
@@ -73,47 +72,43 @@ class CausalLM(Collate):
 
     def report(self, source: Source, plan: Plan) -> TargetReport:
         """Count the targets that `plan` keeps of `source` and those it loses, before any transform."""
-        dim, layout = _token_dimension(source), plan._layout
+        dim, layout = source.schema.dimensions.of_tokens, plan.layout
         if dim not in source.dims or layout.pieces.examples != len(source):
             raise ValueError(f"report needs a source with {TOKENS!r}, and a plan that was made from that source.")
-        rule, d, pieces = self._rule(source, dim), source.dims.index(dim), layout.held_by(slice(None))
-        read = rule.has_marks(source[0])
+        rule, d, pieces = self._rule(dim), source.dims.index(dim), layout.held_by(slice(None))
+        read = _fields_of(source)
         ids, offsets = layout.pieces.origins(pieces)
         kept = np.bincount(
             ids, rule.count(source, d, ids, offsets, layout.pieces.sizes(pieces)[:, d], read), len(source)
         )
-        had = rule.count(source, d, np.arange(len(source)), None, source._sizes[:, d], read)
+        had = rule.count(source, d, np.arange(len(source)), None, source.sizes_of(None)[:, d], read)
         idle = (kept == 0) & (np.bincount(ids, minlength=len(source)) > 0)
         return TargetReport(int(kept.sum()), int(had.sum() - kept.sum()), int(idle.sum()), int((had[idle] > 0).sum()))
 
-    def _rule(self, source: Source, dim: str) -> Rule:
-        turns, closing = self.train_on != "all", source._tokens.closing if source._tokens else 0
-        marks = _ALWAYS + _TURNS if turns else _ALWAYS
-        return Rule(dim, marks, spans=turns, last=self.train_on == "last", context=1, closing=closing)
+    def _rule(self, dim: str) -> Rule:
+        turns = self.train_on != "all"
+        return Rule(dim, _ALWAYS + _TURNS if turns else _ALWAYS, turns=turns, last=self.train_on == "last", context=1)
 
-    def _planning(self, policy: Policy, source: Source) -> Policy:
-        dim = _token_dimension(source)
-        if isinstance(source, Stored) and dim in source._table.measured_dims:
-            _warn_if_nothing_is_marked(self._rule(source, dim), source)
+    def policy_for(self, policy: Policy, source: Source) -> Policy:
+        dim = source.schema.dimensions.of_tokens
+        if source.schema.complete and any(dim in field.axes for field in source.schema.fields.values()):
+            _warn_if_nothing_is_marked(self._rule(dim), source)
         if policy.oversize == "truncate" and dim in source.dims:
-            _warn_of_emptied(self._rule(source, dim), source, policy)
+            _warn_of_emptied(self._rule(dim), source, policy)
         return policy
 
-    def _collate(self, block: Block) -> list[Item]:
-        fields = block.table.fields
+    def collate(self, block: Block) -> Batches:
+        fields = block.fields
         if TOKENS not in fields:
             raise ValueError(
                 f"CausalLM needs the field {TOKENS!r}, but the fields are {list(fields)}. For text, pass tokenizer= "
                 f"to load; for ids under another name, columns={{{TOKENS!r}: ...}}."
             )
-        pad_id = pad_token(block.source, self.pad)
+        pad_id = pad_token(block, self.pad)
         tokens = token_field(block, TOKENS, pad_id)
         dim = str(fields[TOKENS].axes[0])
-        rule, starts = self._rule(block.source, dim), block.targets((dim,))
-        parts = rule.parts_of(block)
-        if rule.spans and "labels" not in fields:
-            _check_spans_apply(block, dim, parts.whole)
-        runs = rule.runs(block.source, block.table, block.index, parts)
+        rule, starts = self._rule(dim), block.starts((dim,))
+        runs = rule.runs(block.table, rule.parts_of(block))
         given = token_field(block, "labels", 0) if "labels" in fields else tokens
         flat = {TOKENS: tokens, "labels": _labels(given, starts, runs)}
         _check_positions(block, dim)
@@ -130,20 +125,21 @@ class CausalLM(Collate):
         if self.flat:
             arrays = _flattened(block, dim, arrays)
         if self.count:
-            read = rule.has_marks(fields)
-            arrays["num_items_in_batch"] = list(rule.step_totals(block, runs.counts(len(starts)), "CausalLM", read))
+            arrays["num_items_in_batch"] = list(
+                rule.step_totals(block, runs.counts(len(starts)), "CausalLM", read=True)
+            )
         if joined:  # Transformers tells examples apart by their positions only if there is no cache and no mask.
             arrays["use_cache"] = [False] * len(block)
-        return as_items(arrays)
+        return arrays
 
 
-def _token_dimension(source: Source) -> str:
-    return source._dimensions.declared.get((TOKENS, 0), TOKENS)
+def _fields_of(source: Source) -> Container[str]:
+    return source.schema.fields if source.schema.complete else source[0]
 
 
-def _warn_if_nothing_is_marked(rule: Rule, source: Stored) -> None:
+def _warn_if_nothing_is_marked(rule: Rule, source: Source) -> None:
     d, ids = source.dims.index(rule.dim), np.arange(0, len(source), 1 + len(source) // _SAMPLE)
-    sizes = source._table.sizes[ids, d]
+    sizes = source.columns_of(ids).sizes[:, d]
     if (sizes > 1).any() and not rule.count(source, d, ids, None, sizes).any():
         warnings.warn(
             f"None of the {len(ids)} examples looked at has a target, so there may be nothing to learn. A chat "
@@ -154,12 +150,12 @@ def _warn_if_nothing_is_marked(rule: Rule, source: Stored) -> None:
 
 
 def _warn_of_emptied(rule: Rule, source: Source, policy: Policy) -> None:
-    d, read = source.dims.index(rule.dim), rule.has_marks(source[0])
-    sizes, room = source._sizes[:, d], policy._clip(source._sizes.astype(np.int64))[:, d]
+    d, read = source.dims.index(rule.dim), _fields_of(source)
+    sizes, room = source.sizes_of(None)[:, d], policy.clip(source.sizes_of(None).astype(np.int64))[:, d]
     cut = np.flatnonzero((room < sizes) & (room != UNFIT))
     idle = cut[rule.count(source, d, cut, None, room[cut], read) == 0]
     if len(emptied := idle[rule.count(source, d, idle, None, sizes[idle], read) > 0]):
-        first = (source._table._place if isinstance(source, Stored) else example_number)(int(emptied[0]))
+        first = source.columns_of(emptied[:1]).place(0)
         warnings.warn(
             f"Truncation leaves {len(emptied):,} of {len(source):,} examples without targets, so they cost time and "
             f'teach nothing. {first} is one. Allow longer ones, or pass oversize="drop". CausalLM.report(source, '
@@ -172,28 +168,15 @@ def _labels(values: Array, starts: Ints, runs: Runs) -> Array:
     """`values` in the runs of targets, and -100 elsewhere."""
     at, lengths = starts[runs.parts] + runs.starts, runs.lengths[:, None]
     ragged = Ragged(address_of(values) + at * values.itemsize, lengths, (), values.dtype, values)
-    return pad(ragged, Places(len(values), at, lengths, lengths), IGNORED)
+    return pad(ragged, CopyMap(len(values), at, lengths, lengths), IGNORED)
 
 
 def _owner(block: Block, dim: str, cell: int) -> str:
-    return place(block, int(np.searchsorted(block.targets((dim,)), cell, side="right")) - 1)
-
-
-def _check_spans_apply(block: Block, dim: str, lengths: Ints) -> None:
-    source = block.source
-    if not source._tokens or source._tokens.targets is None:
-        return
-    sizes = source._table.sizes if isinstance(source, Stored) else source._sizes
-    for i in np.flatnonzero(lengths != sizes[block.placed.ids, block.table.dims.index(dim)]):
-        if lengths[i] != (stored := len(source[block.placed.ids[i]][TOKENS])):
-            raise ValueError(
-                f"{place(block, int(i))} has {lengths[i]} tokens after its transform and {stored} before, so it is no "
-                'longer known which are the response. Keep the length, return "labels" too, or pass train_on="all".'
-            )
+    return block.place(int(np.searchsorted(block.starts((dim,)), cell, side="right")) - 1)
 
 
 def _check_positions(block: Block, dim: str) -> None:
-    field = block.table.fields.get("position_ids")
+    field = block.fields.get("position_ids")
     if field and field.axes == (dim,):
         jumps = (np.diff(block.field("position_ids").astype(np.int64)) != 1) & (block.positions(dim)[1:] > 0)
         if jumps.any():
@@ -205,7 +188,7 @@ def _check_positions(block: Block, dim: str) -> None:
 
 def _check_nothing_hidden(block: Block, dim: str) -> None:
     """Masked tokens at an example's end are harmless, since nothing before them attends to them."""
-    if ATTENTION in block.table.fields:
+    if ATTENTION in block.fields:
         mask = block.field(ATTENTION) != 0
         if (hidden := mask[1:] & ~mask[:-1] & (block.positions(dim)[1:] > 0)).any():
             raise ValueError(
@@ -221,11 +204,11 @@ def _flattened(block: Block, dim: str, arrays: dict[str, Sequence[Any]]) -> dict
             "flat=True gives each shard its own shape, so it cannot join the shards of several devices. Run a "
             "process for each device, or leave out flat."
         )
-    fields, lengths = block.table.fields, block.lengths[:, block.table.dims.index(dim)]
+    fields, lengths = block.fields, block.lengths[:, block.dims.index(dim)]
     kept = {name for name in arrays if name in fields and fields[name].ragged != (dim,)}
-    pieces = np.split(lengths, np.cumsum(block.placed.counts)[:-1])
+    each = np.split(lengths, np.cumsum(block.pieces.counts)[:-1])
     items = []
-    for item, real, sizes in zip(as_items(arrays), block.split(block.mask(dim), (dim,)), pieces, strict=True):
+    for item, real, sizes in zip(as_items(arrays), block.split(block.mask(dim), (dim,)), each, strict=True):
         sizes = sizes[sizes > 0]
         if not len(sizes):
             real[0, 0], sizes = True, np.ones(1, np.int64)

@@ -8,7 +8,6 @@ from infeed.arrays.paging import request
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.types import Array, Ints
 from infeed.collate.block import Block
-from infeed.collate.fields import place
 
 ENDS = ("senders", "receivers")
 
@@ -42,11 +41,11 @@ def _renumber(out: Ints, sources: Ints, width: int, stride: int, starts: Ints, c
 
 def edge_fields(block: Block, given: str | None) -> tuple[str, ...]:
     """The one field of node pairs, or the two of their ends."""
-    fields = block.table.fields
+    fields = block.fields
     choices = [(given,)] if given else [ENDS, *((name,) for name in _PAIRS)]
     names = next((names for names in choices if all(name in fields for name in names)), ())
     forms = [[None if isinstance(axis, str) else axis for axis in fields[name].axes] for name in names]
-    if forms in ([[None]], [[None, 0]]) and not block.table.ragged(names[0], block.index).sizes.any():
+    if forms in ([[None]], [[None, 0]]) and not block.table.ragged(names[0]).sizes.any():
         return names  # Empty lists show neither their width nor their dtype.
     if forms not in ([[None], [None]], [[None, 2]], [[2, None]]):
         found = {name: list(field.axes) for name, field in fields.items()}
@@ -74,6 +73,6 @@ def renumber(block: Block, names: tuple[str, ...], out: Array, starts: Ints, fir
     sources, numbering = np.stack([pairs.addresses, receivers]), np.stack([firsts, nodes])
     if (i := _renumber(out, sources, width, pairs.cell_bytes, starts, counts, numbering)) >= 0:
         raise ValueError(
-            f"{place(block, i)} has {nodes[i]} nodes, but an edge to a node outside 0 to {nodes[i] - 1}. Number "
+            f"{block.place(i)} has {nodes[i]} nodes, but an edge to a node outside 0 to {nodes[i] - 1}. Number "
             "each graph's nodes from 0."
         )

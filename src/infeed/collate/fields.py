@@ -7,14 +7,8 @@ import numpy as np
 from infeed.arrays.memory import empty
 from infeed.arrays.types import Array
 from infeed.collate.block import Block
-from infeed.sources.source import Source
 
 ATTENTION = "attention_mask"
-
-
-def place(block: Block, piece: int) -> str:
-    """The example that a piece is from, for a message."""
-    return block.table._place(int(block.index[piece]))
 
 
 def as_int64(values: Array) -> Array:
@@ -27,13 +21,13 @@ def as_int64(values: Array) -> Array:
 
 def attention_mask(block: Block, dim: str) -> Array:
     """1 on the cells of examples, except those that the data's own mask hides."""
-    given = block.table.fields.get(ATTENTION)
+    given = block.fields.get(ATTENTION)
     return as_int64(block.field(ATTENTION) != 0 if given and given.axes == (dim,) else block.mask(dim))
 
 
 def token_field(block: Block, name: str, fill: int) -> Array:
     """A field of token ids or labels as int64, which is what losses and embeddings take."""
-    field = block.table.fields[name]
+    field = block.fields[name]
     if field.dtype.kind not in "iu" or len(field.axes) != 1 or not field.ragged:
         raise ValueError(
             f"{name!r} must be a list of integers whose length is a dimension, but it has the dtype {field.dtype} and "
@@ -44,15 +38,15 @@ def token_field(block: Block, name: str, fill: int) -> Array:
     return np.where(block.mask(str(field.axes[0])), block.field(name).astype(np.int64), fill)
 
 
-def pad_token(source: Source, given: int | None) -> int:
+def pad_token(block: Block, given: int | None) -> int:
     """Masks and labels come from sizes, so any id that the model has will do, the end token's too."""
-    choices = (given, source._tokens.pad_id, source._tokens.eos_id) if source._tokens else (given,)
+    choices = given, block.text.pad_id, block.text.eos_id
     return next((int(choice) for choice in choices if choice is not None), 0)
 
 
 def kept_fields(block: Block, names: Sequence[str], made: Collection[str]) -> dict[str, list[Array]]:
     """Each item's arrays for the fields in a collate's `keep`, padded with zeros."""
-    fields = block.table.fields
+    fields = block.fields
     if unknown := [name for name in names if name not in fields]:
         raise ValueError(f"keep names {unknown}, but the fields are {list(fields)}.")
     if taken := [name for name in names if name in made]:

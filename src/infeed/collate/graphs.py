@@ -7,20 +7,19 @@ from typing import Any, Literal
 import numpy as np
 
 from infeed.arrays.memory import empty
-from infeed.arrays.padding import Places, mask, pad
+from infeed.arrays.padding import CopyMap, mask, pad
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.collate.base import Collate, Item, as_items
+from infeed.collate.base import Batches, Collate
 from infeed.collate.block import Block
 from infeed.collate.edges import ENDS, edge_fields, renumber
-from infeed.collate.fields import place
 from infeed.collate.spare import PackWithSpare
 from infeed.collate.unions import Axis, jraph_arrays
 from infeed.planning.layout import check_cells
 from infeed.planning.pack.policy import Pack
 from infeed.planning.policy import Policy
-from infeed.sources.dimensions import as_list
 from infeed.sources.source import Source
+from infeed.store.dimensions import as_list
 
 _LABELS = ("label", "labels", "y")
 
@@ -57,10 +56,10 @@ class Graphs(Collate):
         return name.startswith("edge") or name in (*ENDS, self.edges)
 
     def _edge_dims(self, dims: Sequence[str], source: Source) -> set[str]:
-        declared = {dim for (name, _), dim in source._dimensions.declared.items() if self._of_edges(name)}
+        declared = {dim for (name, _), dim in source.schema.dimensions.declared.items() if self._of_edges(name)}
         return {dim for dim in dims if dim in declared or self._of_edges(dim)} or {dims[-1]}
 
-    def _planning(self, policy: Policy, source: Source) -> Policy:
+    def policy_for(self, policy: Policy, source: Source) -> Policy:
         if policy.oversize in ("truncate", "split"):
             raise ValueError(
                 f'oversize="{policy.oversize}" leaves edges to nodes that are gone. Raise the limit, or pass "drop".'
@@ -74,7 +73,7 @@ class Graphs(Collate):
             )
         return PackWithSpare.of(policy, spare) if isinstance(policy, Pack) and self.convention == "jraph" else policy
 
-    def _output_ids(self, ids: Ints, shards: int, stacked: bool) -> Ints:
+    def output_ids(self, ids: Ints, shards: int, stacked: bool) -> Ints:
         by_shard = ids.reshape(shards, -1)
         if self.convention == "pyg":
             by_shard = by_shard[by_shard >= 0][None]
@@ -83,46 +82,46 @@ class Graphs(Collate):
         return by_shard if stacked else by_shard.ravel()
 
     def _axis(self, block: Block, dims: list[str], spare: int) -> Axis:
-        placed, columns = block.placed, [block.table.dims.index(dim) for dim in dims]
+        pieces, columns = block.pieces, [block.dims.index(dim) for dim in dims]
         sizes = block.lengths[:, columns[0]]
         for dim, d in zip(dims[1:], columns[1:], strict=True):
             if (odd := block.lengths[:, d] != sizes).any():
                 i = int(odd.argmax())
                 raise ValueError(
-                    f"{place(block, i)} has {sizes[i]} entries in {dims[0]!r} but {block.lengths[i, d]} in {dim!r}, "
+                    f"{block.place(i)} has {sizes[i]} entries in {dims[0]!r} but {block.lengths[i, d]} in {dim!r}, "
                     "and Graphs takes both for nodes or both for edges. Say which is which, with dims={'nodes': "
                     "[...], 'edges': [...]}, and name the lists that belong to a whole graph in fixed=."
                 )
         if self.convention == "pyg":
-            return Axis.lined_up(sizes, placed.counts, np.zeros_like(placed.counts))
-        room = placed.shapes[:, 0] * placed.shapes[:, 1:][:, columns].min(axis=1) + (0 if block.packed else spare)
-        axis = Axis.lined_up(sizes, placed.counts, room)
+            return Axis.lined_up(sizes, pieces.counts, np.zeros_like(pieces.counts))
+        room = pieces.shapes[:, 0] * pieces.shapes[:, 1:][:, columns].min(axis=1) + (0 if block.packed else spare)
+        axis = Axis.lined_up(sizes, pieces.counts, room)
         if (room < axis.used + spare).any():
             raise ValueError("No node was left spare, as the dimensions have no names. Give sizes= as a dict.")
         return axis
 
     def _axes(self, block: Block) -> tuple[Axis, Axis, Axis, set[str]]:
         """The nodes, edges and graphs of `block`, and the dimensions that count edges."""
-        placed, dims = block.placed, block.table.dims
+        pieces, dims = block.pieces, block.dims
         of_edges = self._edge_dims(dims, block.source)
         nodes = self._axis(block, [dim for dim in dims if dim not in of_edges], 1)
         edges = self._axis(block, [dim for dim in dims if dim in of_edges], 0)
         if self.convention == "pyg":
-            places, room = ranges(0, placed.counts), placed.counts
-        elif placed.slots is None:  # A graph keeps the place of its id.
-            rows = placed.shapes[:, 0]
-            places, room = placed.rows - starts_of(rows)[:-1].repeat(placed.counts), rows + 1
+            places, room = ranges(0, pieces.counts), pieces.counts
+        elif pieces.slots is None:  # A graph keeps the place of its id.
+            rows = pieces.shapes[:, 0]
+            places, room = pieces.rows - starts_of(rows)[:-1].repeat(pieces.counts), rows + 1
         else:
-            places, room = placed.slots, np.full(len(placed.counts), placed.segments)
-        return nodes, edges, Axis.at_places(places, placed.counts, room), of_edges
+            places, room = pieces.slots, np.full(len(pieces.counts), pieces.segments)
+        return nodes, edges, Axis.at_places(places, pieces.counts, room), of_edges
 
-    def _collate(self, block: Block) -> list[Item]:
+    def collate(self, block: Block) -> Batches:
         if self.convention == "pyg" and block.joined > 1:
             raise ValueError(
                 'Graphs("pyg") gives each shard its own shape, so it cannot join the shards of several devices. Run '
                 'a process for each device, or use Graphs("jraph").'
             )
-        fields, pairs = block.table.fields, edge_fields(block, self.edges)
+        fields, pairs = block.fields, edge_fields(block, self.edges)
         nodes, edges, graphs, of_edges = self._axes(block)
         labels = [name for name in _LABELS if name in fields] if self.labels is None else self.labels
         if unknown := [name for name in labels if name not in fields]:
@@ -154,20 +153,20 @@ class Graphs(Collate):
                 f"The field {min(taken)!r} has the name of an array that Graphs adds. Rename it: columns=."
             )
         arrays = {name: axis.split(array, block.joined) for name, (array, axis) in (flat | made).items()}
-        if block.steps.shards == block.joined:
+        if block.is_whole_steps:
             totals = block.counts.astype(np.int64)
         else:
-            totals = block.step_sums(lambda placed: np.ones_like(placed.ids))
-        return as_items({**arrays, **others, "num_items_in_batch": list(np.maximum(totals, 1))})
+            totals = block.step_sums(lambda pieces: np.ones_like(pieces.ids))
+        return {**arrays, **others, "num_items_in_batch": list(np.maximum(totals, 1))}
 
 
 def _gather(block: Block, name: str, axis: Axis) -> Array:
     """A field's values along `axis`, which comes first, and zeros on padding."""
-    if block.table.fields[name].dtype.hasobject:
-        return axis.each(*block.table.objects(name, block.index))
+    if block.fields[name].dtype.hasobject:
+        return axis.each(*block.table.objects(name))
     ragged = block.ragged(name)
     check_cells(int(axis.room.max()) * ragged.cell_bytes // ragged.dtype.itemsize, f"The array of {name!r}")
-    return pad(ragged, Places(int(axis.bounds[-1]), axis.starts, None, ragged.sizes))
+    return pad(ragged, CopyMap(int(axis.bounds[-1]), axis.starts, None, ragged.sizes))
 
 
 def _known(values: Array, real: Array) -> Array:
@@ -184,7 +183,7 @@ def _check_node_count(block: Block, flat: dict[str, tuple[Array, Axis]], nodes: 
     if stated is not None and axis is graphs and (odd := stated[graphs.starts].ravel() != nodes.sizes).any():
         i = int(odd.argmax())
         raise ValueError(
-            f"{place(block, i)} has num_nodes={stated[graphs.starts[i]]}, but {nodes.sizes[i]} entries along its "
+            f"{block.place(i)} has num_nodes={stated[graphs.starts[i]]}, but {nodes.sizes[i]} entries along its "
             "dimension of nodes. Mend the example, or its declared size."
         )
 

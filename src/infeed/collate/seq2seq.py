@@ -8,15 +8,15 @@ import numpy as np
 
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, whole
-from infeed.collate.base import Collate, Item, as_items
+from infeed.collate.base import Batches, Collate
 from infeed.collate.block import Block
 from infeed.collate.fields import ATTENTION, attention_mask, kept_fields, pad_token, token_field
 from infeed.collate.targets import IGNORED, Rule
 from infeed.planning.pack.policy import Pack
 from infeed.planning.policy import Policy
-from infeed.sources.dimensions import KIN, TOKENS, as_list
 from infeed.sources.source import Source
-from infeed.sources.table import Field
+from infeed.store.dimensions import KIN, TOKENS, as_list
+from infeed.store.table import Field
 
 _INPUTS = (TOKENS, "input_values", "input_features")
 _LABELS = ("labels", "target", "targets", "target_ids", "tgt")
@@ -47,7 +47,7 @@ class Seq2Seq(Collate):
     keep: str | Sequence[str] = ()
     count: bool = True
 
-    _apart = ("labels",)
+    apart = ("labels",)
 
     def __post_init__(self) -> None:
         for name in ("pad", "decoder_start"):
@@ -55,7 +55,7 @@ class Seq2Seq(Collate):
                 whole(name, getattr(self, name), 0)
         object.__setattr__(self, "keep", tuple(as_list(self.keep)))
 
-    def _planning(self, policy: Policy, source: Source) -> Policy:
+    def policy_for(self, policy: Policy, source: Source) -> Policy:
         if isinstance(policy, Pack):
             raise ValueError(
                 "Seq2Seq cannot pack: encoders and cross-attention would leak between the examples of a row. Use "
@@ -82,7 +82,7 @@ class Seq2Seq(Collate):
         return inputs, labels
 
     def _inputs(self, block: Block, name: str, pad_id: int) -> dict[str, Sequence[Any]]:
-        field = block.table.fields[name]
+        field = block.fields[name]
         dims = [axis for axis in field.axes if isinstance(axis, str)]
         if field.dtype.hasobject or len(dims) > 1:
             raise ValueError(
@@ -102,24 +102,24 @@ class Seq2Seq(Collate):
             arrays[ATTENTION] = masks
         return arrays
 
-    def _collate(self, block: Block) -> list[Item]:
-        inputs, name = self._roles(block.table.fields)
-        pad_id = pad_token(block.source, self.pad)
+    def collate(self, block: Block) -> Batches:
+        inputs, name = self._roles(block.fields)
+        pad_id = pad_token(block, self.pad)
         arrays = self._inputs(block, inputs, pad_id)
         labels = token_field(block, name, IGNORED)
-        dim = str(block.table.fields[name].axes[0])
+        dim = str(block.fields[name].axes[0])
         arrays["labels"] = block.split(labels, (dim,))
         if self.decoder_start is not None:
             arrays["decoder_input_ids"] = [_shifted(rows, self.decoder_start, pad_id) for rows in arrays["labels"]]
         arrays["example_mask"] = block.split(block.example_mask(), ())
         if self.count:
-            before, starts = starts_of(labels != IGNORED), block.targets((dim,))
-            own = before[starts + block.lengths[:, block.table.dims.index(dim)]] - before[starts]
+            before, starts = starts_of(labels != IGNORED), block.starts((dim,))
+            own = before[starts + block.lengths[:, block.dims.index(dim)]] - before[starts]
             totals = Rule(dim, (name,), labels=name).step_totals(block, own, "Seq2Seq")
-            shards = np.diff(starts_of(own)[starts_of(block.placed.counts)]).reshape(len(block), block.joined)
+            shards = np.diff(starts_of(own)[starts_of(block.pieces.counts)]).reshape(len(block), block.joined)
             arrays["num_items_in_batch"] = list(totals)
             arrays["loss_weight"] = list((shards / totals[:, None]).astype(np.float32))
-        return as_items(arrays | kept_fields(block, self.keep, arrays))
+        return arrays | kept_fields(block, self.keep, arrays)
 
 
 def _shifted(labels: Array, start: int, pad_id: int) -> Array:

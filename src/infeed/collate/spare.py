@@ -1,16 +1,16 @@
 """Packing that leaves room in every row for jraph's padding graph: one node, and one place."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from infeed.arrays.types import Ints
 from infeed.planning.histogram import Histogram
-from infeed.planning.layout import Chance, Layout
+from infeed.planning.layout import EpochRandom, Layout
 from infeed.planning.pack.policy import Pack
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Fit, Policy, Tail
+from infeed.planning.policy import Fit, Held, Tail
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,7 +22,7 @@ class PackWithSpare(Pack):
     @classmethod
     def of(cls, policy: Pack, spare: tuple[int, ...]) -> Self:
         """A union of graphs is one row, so the rows of `policy` become one that is as long as all of them."""
-        lengths = policy._lengths(len(spare)) * policy.rows
+        lengths = policy.lengths(len(spare)) * policy.rows
         places = policy.max_segments and policy.max_segments * policy.rows
         if places == 1 or (lengths <= spare).any():
             raise ValueError(
@@ -32,20 +32,24 @@ class PackWithSpare(Pack):
         return cls(tuple(lengths.tolist()), 1, places, cost=policy.cost, oversize=policy.oversize, spare=spare)
 
     def _usable(self) -> Pack:
-        lengths = tuple((self._lengths(len(self.spare)) - self.spare).tolist())
+        lengths = tuple((self.lengths(len(self.spare)) - self.spare).tolist())
         return Pack(lengths, 1, self.max_segments and self.max_segments - 1, cost=self.cost, oversize=self.oversize)
 
-    def _clip(self, sizes: Ints) -> Ints:
-        return self._usable()._clip(sizes)
+    def clip(self, sizes: Ints) -> Ints:
+        return self._usable().clip(sizes)
 
-    def _limits(self) -> str:
+    def limits(self) -> str:
         return f"length={self.length}, of which one node is spare"
 
-    def _fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
-        return _SpareFit(self, self._usable()._fit(histogram, shards, tail))
+    def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
+        return _SpareFit(self, self._usable().fit(histogram, shards, tail))
 
-    def _settings_for_stream(self, sample: Histogram) -> dict[str, Any]:
-        return {name: places + 1 for name, places in self._usable()._settings_for_stream(sample).items()}
+    def held_for(self, sample: Histogram) -> Held:
+        return _with_spare(self._usable().held_for(sample))
+
+
+def _with_spare(held: Held) -> Held:
+    return {name: places + 1 for name, places in held.items()}
 
 
 @dataclass(frozen=True)
@@ -53,11 +57,9 @@ class _SpareFit:
     policy: PackWithSpare
     usable: Fit
 
-    def held(self) -> Policy:
-        held = self.usable.held()
-        assert isinstance(held, Pack)
-        return replace(self.policy, max_segments=held.max_segments and held.max_segments + 1)
+    def held(self) -> Held:
+        return _with_spare(self.usable.held())
 
-    def deal(self, pieces: Pieces, chance: Chance) -> Layout:
-        layout = self.usable.deal(pieces, chance)
+    def deal(self, pieces: Pieces, random: EpochRandom) -> Layout:
+        layout = self.usable.deal(pieces, random)
         return replace(layout, shapes=layout.shapes + np.append(0, self.policy.spare), segments=layout.segments + 1)

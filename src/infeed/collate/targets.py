@@ -16,12 +16,14 @@ from infeed.arrays.padding import concatenate
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.collate.block import Block
-from infeed.collate.fields import ATTENTION, place
-from infeed.planning.layout import Placed
-from infeed.sources.column import UNKNOWN
-from infeed.sources.from_python import table_from_records
-from infeed.sources.source import Source, Stored
-from infeed.sources.table import Table
+from infeed.collate.fields import ATTENTION
+from infeed.planning.layout import PlannedPieces
+from infeed.sources.source import Source
+from infeed.store.dimensions import TARGETS
+from infeed.store.from_python import table_from_records
+from infeed.store.numbers import UNKNOWN
+from infeed.store.table import Table
+from infeed.store.targets import Turns
 
 IGNORED = -100  # the label of a token that is no target
 
@@ -29,21 +31,21 @@ _CELLS_AT_ONCE = 1 << 22
 
 
 class Parts(NamedTuple):
-    """Part `i` is `kept[i]` tokens from `offsets[i]`, of example `ids[i]`, which has `whole[i]`."""
+    """Part `i` is `kept[i]` tokens from `offsets[i]`, of an example that has `whole[i]`."""
 
-    ids: Ints
     offsets: Ints
     kept: Ints
     whole: Ints
 
     @classmethod
-    def of(cls, ids: Ints, offsets: Ints | None, room: Ints, whole: Ints, closing: int) -> "Parts":
-        """The `closing` tokens that truncation moves forward are left out: the text does not end there."""
+    def of(cls, source: Source, ids: Ints, offsets: Ints | None, room: Ints, whole: Ints) -> "Parts":
+        """The closing tokens that truncation moves forward are left out: the text does not end there."""
         starts = np.zeros(len(ids), np.int64) if offsets is None else np.minimum(offsets[:, 0], whole)
         kept = np.minimum(room, whole - starts)
-        if closing and offsets is None:
-            kept = kept - closing * ((kept < whole) & (kept > closing))
-        return cls(ids, starts, kept, whole)
+        if source.schema.text.closing and offsets is None and len(cut := np.flatnonzero(kept < whole)):
+            closing = source.closing_of(ids[cut])
+            kept[cut] -= closing * (kept[cut] > closing)
+        return cls(starts, kept, whole)
 
     def take(self, chosen: Ints) -> "Parts":
         return Parts(*(column[chosen] for column in self))
@@ -68,33 +70,33 @@ class Rule:
         dim: The dimension of the tokens.
         marks: Fields that must all mark it: the labels by not being -100, masks by not being 0.
         labels: The field of labels.
-        spans: Whether, without labels, it must lie in a response or an assistant's turn.
+        turns: Whether, without labels, it must lie in a response or an assistant's turn.
         last: Whether only the last run of an example counts.
         context: Tokens at the start of a part that nothing predicts.
-        closing: As `Tokens.closing`.
     """
 
     dim: str
     marks: tuple[str, ...]
     labels: str = "labels"
-    spans: bool = False
+    turns: bool = False
     last: bool = False
     context: int = 0
-    closing: int = 0
 
-    def has_marks(self, fields: Container[str]) -> bool:
-        return any(name in fields for name in self.marks)
+    def _reads(self, fields: Container[str]) -> list[str]:
+        """Those of `fields` that bear on the targets."""
+        names = (*self.marks, TARGETS) if self.turns and self.labels not in fields else self.marks
+        return [name for name in names if name in fields]
 
-    def runs(self, source: Source, table: Table | None, index: Ints, parts: Parts) -> Runs:
-        """The targets of `parts`, which are the examples `index` of `table`."""
-        marks = [name for name in self.marks if table is not None and name in table.fields]
-        spans = source._tokens.targets if self.spans and source._tokens and self.labels not in marks else None
-        if table is not None and marks:
-            owners, starts, ends = self._marked(table, marks, spans, index, parts)
-        elif spans is not None:
-            owners, starts, ends = _spans(spans, parts.ids)
+    def runs(self, table: Table, parts: Parts) -> Runs:
+        """The targets of `parts`, one of each example of `table`."""
+        marks = [name for name in self._reads(table.fields) if name != TARGETS]
+        turns = _known_turns(table) if TARGETS in self._reads(table.fields) else None
+        if marks:
+            owners, starts, ends = self._marked(table, marks, turns, parts)
+        elif turns is not None:
+            owners, starts, ends = turns
         else:
-            owners, starts, ends = np.arange(len(parts.ids)), np.zeros_like(parts.whole), parts.whole
+            owners, starts, ends = np.arange(len(parts.whole)), np.zeros_like(parts.whole), parts.whole
         if self.last:
             chosen = np.flatnonzero(ends > starts)
             chosen = chosen[np.diff(owners[chosen], append=-1) != 0]
@@ -103,9 +105,7 @@ class Rule:
         starts = np.minimum(np.maximum(starts - offsets, self.context), kept)
         return Runs(owners, starts, np.maximum(np.minimum(ends - offsets, kept) - starts, 0))
 
-    def _marked(
-        self, table: Table, marks: list[str], spans: Table | None, index: Ints, parts: Parts
-    ) -> tuple[Ints, Ints, Ints]:
+    def _marked(self, table: Table, marks: list[str], turns: Turns | None, parts: Parts) -> tuple[Ints, Ints, Ints]:
         """The part, start and end of each run that the fields mark."""
         skips, lengths = (np.zeros_like(parts.offsets), parts.whole) if self.last else (parts.offsets, parts.kept)
         bounds = starts_of(lengths)
@@ -116,14 +116,14 @@ class Rule:
                     f"{name!r} must have one entry for each token. Put it in the tokens' dimension, "
                     f"dims={{{self.dim!r}: [..., {name!r}]}}, or leave it out with columns=."
                 )
-            whole = table.ragged(name, index)
+            whole = table.ragged(name)
             part = replace(whole, addresses=whole.addresses + skips * whole.cell_bytes, sizes=lengths[:, None])
             passes = concatenate(part)[0] != (IGNORED if name == self.labels else 0)
             marked &= passes
             if name == ATTENTION:  # A masked token predicts nothing.
                 marked[1:] &= passes[:-1]
-        if spans is not None:
-            owners, *cuts = _spans(spans, parts.ids)
+        if turns is not None:
+            owners, *cuts = turns
             starts, ends = (bounds[owners] + np.clip(cut - skips[owners], 0, lengths[owners]) for cut in cuts)
             depth = np.bincount(starts, minlength=len(marked) + 1) - np.bincount(ends, minlength=len(marked) + 1)
             marked &= np.cumsum(depth[:-1]) > 0
@@ -139,57 +139,60 @@ class Rule:
 
     def parts_of(self, block: Block) -> Parts:
         """The pieces of `block`, as they have turned out."""
-        d, placed = block.table.dims.index(self.dim), block.placed
-        return Parts.of(placed.ids, placed.offsets, placed.sizes[:, d], block.table.sizes[block.index, d], self.closing)
+        d, pieces = block.dims.index(self.dim), block.pieces
+        return Parts.of(block.source, pieces.ids, pieces.offsets, pieces.sizes[:, d], block.whole[:, d])
 
-    def count(self, source: Source, d: int, ids: Ints, offsets: Ints | None, room: Ints, read: bool = False) -> Ints:
+    def count(
+        self, source: Source, d: int, ids: Ints, offsets: Ints | None, room: Ints, fields: Container[str] = ()
+    ) -> Ints:
         """The targets of pieces before any transform. `d` is the tokens' column in the sizes.
 
-        A source that is read on demand is taken to have its declared sizes and no marks, unless `read`.
+        Examples are read only if they have `fields` that bear on the targets and that are not held in columns.
         """
-        whole = source._sizes[ids, d]
-        if isinstance(source, Stored):
-            measured = source._table.sizes[ids, d]
-            whole = np.where(measured == UNKNOWN, whole, measured)
-            read = self.has_marks(source._table.fields)
-        parts = Parts.of(ids, offsets, room, whole, self.closing)
-        if not read:
-            return self.runs(source, None, ids, parts).counts(len(ids))
+        table, schema = source.columns_of(ids), source.schema
+        is_measured = self.dim in table.measured_dims
+        whole = table.along((self.dim,), table.sizes)[:, 0] if is_measured else source.sizes_of(ids)[:, d]
+        parts = Parts.of(source, ids, offsets, room, whole)
+        must_read = not schema.complete and any(name not in schema.fields for name in self._reads(fields))
+        if not must_read and set(self._reads(schema.fields)) <= {TARGETS}:
+            return self.runs(table, parts).counts(len(ids))
         known = _KNOWN.setdefault(source, {})
         if self not in known:
             known[self] = np.full(len(source), UNKNOWN, np.int32)
         uncut = parts.kept == whole
         counts = np.where(uncut, known[self][ids], UNKNOWN).astype(np.int64)
         missing = np.flatnonzero(counts == UNKNOWN)
-        if isinstance(source, Stored):
-            rounds = np.cumsum((whole if self.last else parts.kept)[missing]) // _CELLS_AT_ONCE
-            for some in np.split(missing, np.flatnonzero(np.diff(rounds)) + 1) if len(missing) else ():
-                runs = self.runs(source, source._table_for(ids[some]), ids[some], parts.take(some))
-                counts[some] = runs.counts(len(some))
-        else:
+        if must_read:
             for i in missing:
                 one = slice(i, i + 1)
                 counts[i] = self._read_and_count(source, ids[one], None if offsets is None else offsets[one], room[one])
+        elif len(missing):
+            rounds = np.cumsum((whole if self.last else parts.kept)[missing]) // _CELLS_AT_ONCE
+            for some in np.split(missing, np.flatnonzero(np.diff(rounds)) + 1):
+                counts[some] = self.runs(table.select(some), parts.take(some)).counts(len(some))
         known[self][ids[uncut]] = counts[uncut]
         return counts
 
     def _read_and_count(self, source: Source, ids: Ints, offsets: Ints | None, room: Ints) -> int:
         with suppress(Exception):  # The rank that owns the example reports it, or makes filler of it.
-            table = table_from_records([source._read(int(ids[0]))], replace(source._dimensions, names=None))
-            parts = Parts.of(ids, offsets, room, table.sizes[:, table.dims.index(self.dim)], self.closing)
-            return int(self.runs(source, table, np.zeros(1, np.int64), parts).lengths.sum())
+            table = table_from_records([source[ids[0]]], replace(source.schema.dimensions, names=None))
+            parts = Parts.of(source, ids, offsets, room, table.sizes[:, table.dims.index(self.dim)])
+            return int(self.runs(table, parts).lengths.sum())
         return 0
 
     def step_totals(self, block: Block, own: Ints, collate: str, read: bool = False) -> Ints:
-        """[items]: the targets in each item's step, and at least 1. `own` is the count for each piece of `block`."""
-        source, d = block.source, block.table.dims.index(self.dim)
+        """[items]: the targets in each item's step, and at least 1. `own` is the count for each piece of `block`.
 
-        def expected(placed: Placed) -> Ints:
-            return self.count(source, d, placed.ids, placed.offsets, placed.sizes[:, d], read)
+        Unless they may be `read`, examples that are not held in columns are taken to be targets throughout.
+        """
+        d, fields = block.dims.index(self.dim), block.fields if read else ()
 
-        if block.steps.shards == block.joined:
+        def expected(pieces: PlannedPieces) -> Ints:
+            return self.count(block.source, d, pieces.ids, pieces.offsets, pieces.sizes[:, d], fields)
+
+        if block.is_whole_steps:
             return np.maximum(np.bincount(block.items, own, len(block)).astype(np.int64), 1)
-        if not (isinstance(source, Stored) and block.table is source._table):
+        if not block.is_stored:
             _check_counts(block, own, expected, collate)
         return np.maximum(block.step_sums(expected), 1)
 
@@ -198,18 +201,24 @@ class Rule:
 _KNOWN: WeakKeyDictionary[Source, dict[Rule, Ints]] = WeakKeyDictionary()
 
 
-def _spans(table: Table, ids: Ints) -> tuple[Ints, Ints, Ints]:
-    """The place in `ids`, start and end of each response or assistant's turn."""
-    cuts, bounds = concatenate(table.ragged("spans", ids))
-    return np.repeat(np.arange(len(ids)), np.diff(bounds) // 2), cuts[::2].astype(np.int64), cuts[1::2].astype(np.int64)
+def _known_turns(table: Table) -> Turns:
+    turns = table.turns()
+    if (lost := turns.starts < 0).any():
+        owner, before, after = (int(column[lost.argmax()]) for column in turns)
+        raise ValueError(
+            f"{table.place(owner)} has {after} tokens after its transform and {~before} before, so it is no longer "
+            f'known which are the response. Cut or extend {TARGETS!r} alike, return "labels" too, or pass '
+            'train_on="all".'
+        )
+    return turns
 
 
-def _check_counts(block: Block, own: Ints, expected: Callable[[Placed], Ints], collate: str) -> None:
-    counted = expected(block.placed)
+def _check_counts(block: Block, own: Ints, expected: Callable[[PlannedPieces], Ints], collate: str) -> None:
+    counted = expected(block.pieces)
     if (odd := own != counted).any():
         i = int(odd.argmax())
         raise ValueError(
-            f"{place(block, i)} has {own[i]} targets, but the other shards of its step count on the {counted[i]} that "
+            f"{block.place(i)} has {own[i]} targets, but the other shards of its step count on the {counted[i]} that "
             "the source shows, so num_items_in_batch would be wrong. Declare exact sizes and keep the number of "
             f"targets in a transform, or pass {collate}(count=False) and count the step's labels yourself, as "
             "infeed's Trainer does."

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from infeed.feed.jobs import Job
-from infeed.feed.shards import Share
+from infeed.feed.shards import RankSlice
 from infeed.feed.state import describe
 
 _ROOM = 4096  # bytes for one process's account
 _CLIP = 200  # characters of one setting
 
 
-def check_agreement(job: Job, settings: Mapping[str, object], share: Share) -> None:
+def check_agreement(job: Job, settings: Mapping[str, object], share: RankSlice) -> None:
     """Raise, on every rank alike, unless all have these `settings` and their shares make up whole steps."""
     account = {name: describe(value)[:_CLIP] for name, value in settings.items()}
     mine = json.dumps([account, share.width, share.own[:_CLIP]]).encode().ljust(_ROOM)

@@ -1,27 +1,51 @@
 """One pass over the rest of an epoch."""
 
+import os
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from infeed.feed.background import Background
-from infeed.feed.course import Course
-from infeed.feed.items import Chunk, ItemMaker, Stretch
+from infeed.arrays.parallel.background import Background
+from infeed.arrays.parallel.threads import Threads
+from infeed.feed.builder import Bundle
+from infeed.feed.device import Device
+from infeed.feed.position import Position, Stretch
 from infeed.feed.reading import Unreadable
 from infeed.feed.workers import Workers
 
 
-def _chunks(
-    maker: ItemMaker, stretches: Iterator[Stretch], workers: Workers, ids: bool
-) -> Generator[Chunk, None, None]:
+def _sent(
+    stretches: Iterator[Stretch], workers: Workers, threads: Threads, device: Device, with_ids: bool
+) -> Generator[tuple[Stretch, Bundle], None, None]:
     for stretch in stretches:
-        yield from maker.chunks(stretch, workers, ids)
+        for bundle in workers.bundles(stretch, threads, with_ids):
+            # Only now, so that those still waiting for their turn take no room on the device.
+            bundle.items = list(map(device.send, bundle.items))
+            error, bundle.error = bundle.error, None
+            if bundle.items:
+                yield stretch, bundle
+            if error:
+                raise error
 
 
-def _stop(workers: Workers, background: Background[Chunk]) -> None:
-    workers.close()
-    background.close()
+class _Running:
+    def __init__(self, owner: object, threads: Threads, background: Background[tuple[Stretch, Bundle]]) -> None:
+        self._threads, self.background, self._process = threads, background, os.getpid()
+        self.finalizer = weakref.finalize(owner, self.stop)
+
+    @property
+    def is_here(self) -> bool:
+        """A fork has none of the threads, and may have their locks as they were held."""
+        return os.getpid() == self._process
+
+    def stop(self) -> None:
+        """May be called again, if it was interrupted."""
+        if self.is_here:
+            self._threads.stop()
+            self.background.close()
+            self._threads.close()
+        self.finalizer.detach()
 
 
 class Pass(Iterator[Any]):
@@ -32,63 +56,77 @@ class Pass(Iterator[Any]):
 
     def __init__(
         self,
-        course: Course,
-        maker: ItemMaker,
+        position: Position,
+        workers: Workers,
+        device: Device,
         prefetch: int,
         with_ids: bool,
         errors: list[Unreadable],
-        begin: Callable[["Pass"], Workers],
+        begin: Callable[["Pass"], Threads],
     ) -> None:
-        self._course, self._maker, self._prefetch, self._with_ids = course, maker, prefetch, with_ids
-        self._errors, self._begin, self._receive = errors, begin, maker.placement.receive
-        self._running: tuple[Background[Chunk], Callable[[], object]] | None = None
-        self._chunk: Chunk | None = None
+        self._position, self._workers, self._device, self._prefetch = position, workers, device, prefetch
+        self._with_ids, self._errors, self._begin = with_ids, errors, begin
+        self._running: _Running | None = None
+        self._held: tuple[Stretch, Bundle] | None = None
         self._index = self._epoch = 0
         self._finished, self._refusal = False, ""
 
     def __next__(self) -> Any:
-        chunk, index = self._chunk, self._index
-        if chunk is None or index == len(chunk.items):
-            chunk, index = self._next_chunk(), 0
-        item = self._receive(chunk.items[index])
-        chunk.items[index], self._index = None, index + 1
-        self._course.handed_out(chunk.stretch, chunk.first + index + 1)
-        if self._course.epoch != self._epoch:
-            self._finish()
-        return item if chunk.ids is None else (chunk.ids[index], item)
+        position = self._position
+        before, errors = position.point, len(self._errors)
+        try:
+            held, index = self._held, self._index
+            if held is None or index == len(held[1].items):
+                held, index = self._next_bundle(), 0
+            stretch, bundle = held
+            item = self._device.receive(bundle.items[index])
+            for unreadable in bundle.unreadable.get(index, ()) if bundle.unreadable else ():
+                warnings.warn(f"Example {unreadable.id} became filler: {unreadable.error}", stacklevel=2)
+                self._errors.append(unreadable)
+            bundle.items[index], self._index = None, index + 1
+            position.handed_out(stretch, bundle.first + index + 1)
+            if position.point.supplier.epoch != self._epoch:
+                self._finish()
+            return (bundle.ids[index], item) if self._with_ids else item
+        except StopIteration:
+            raise
+        except BaseException:  # Such as Ctrl-C, at any line above. The caller has not got the item.
+            if not self._refusal:
+                position.point, self._finished = before, False
+                del self._errors[errors:]
+                self.pause()
+                self._workers.close()
+            raise
 
-    def _next_chunk(self) -> Chunk:
+    def _next_bundle(self) -> tuple[Stretch, Bundle]:
         if self._finished:
             raise StopIteration
         if self._refusal:
             raise RuntimeError(f"This iterator cannot go on, because {self._refusal}. Iterate over the loader anew.")
-        try:
-            chunk = (self._running or self._start())[0].next()
-            for unreadable in chunk.unreadable if chunk else ():
-                warnings.warn(f"Example {unreadable.id} became filler: {unreadable.error}", stacklevel=3)
-                self._errors.append(unreadable)
-        except BaseException:
-            self.pause()
-            raise
-        if chunk is None:  # A stream may turn out to be over only after its last item.
-            self._course.start(self._epoch + 1)
+        if self._running is None or not self._running.is_here:
+            self._start()
+        assert self._running is not None
+        if (
+            held := self._running.background.next()
+        ) is None:  # A stream may turn out to be over only after its last item.
+            self._position.start(self._epoch + 1)
             self._finish()
             raise StopIteration
-        self._chunk, self._index = chunk, 0
-        return chunk
+        self._held, self._index = held, 0
+        return held
 
-    def _start(self) -> tuple[Background[Chunk], Callable[[], object]]:
-        workers = self._begin(self)
-        stretches, self._epoch = self._course.ahead(workers.check), self._course.epoch
-        background = Background(_chunks(self._maker, stretches, workers, self._with_ids), self._prefetch)
-        self._running = background, weakref.finalize(self, _stop, workers, background)
-        return self._running
+    def _start(self) -> None:
+        threads = self._begin(self)
+        stretches, self._epoch = self._position.ahead(threads.check), self._position.epoch
+        background = Background(_sent(stretches, self._workers, threads, self._device, self._with_ids), self._prefetch)
+        self._running = _Running(self, threads, background)
 
     def pause(self) -> None:
         """Stop the threads and forget what they have made. The next item starts them again."""
-        running, self._running, self._chunk = self._running, None, None
-        if running:
-            running[1]()
+        self._held = None
+        if self._running:
+            self._running.stop()
+        self._running = None
 
     def _finish(self) -> None:
         self._finished = True

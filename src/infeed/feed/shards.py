@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.types import Ints, whole
+from infeed.feed.device import Device
 from infeed.feed.jobs import refuse_unstarted_job, running_job
-from infeed.feed.placement import Placement
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Shards:
 
 
 @dataclass(frozen=True)
-class Share:
+class RankSlice:
     """This process's part of every step."""
 
     count: int
@@ -75,7 +75,7 @@ def _rank_and_size(shards: Shards) -> tuple[int, int]:
     return int(rank), int(size)
 
 
-def resolve(shards: Shards, placement: Placement) -> Share:
+def resolve(shards: Shards, placement: Device) -> RankSlice:
     devices, blocks = int(shards.devices), placement.row_blocks()
     if blocks and devices not in (1, len(blocks.own)):
         raise ValueError(f"devices={devices}, but the sharding gives this process {len(blocks.own)} shards. Omit it.")
@@ -93,4 +93,4 @@ def resolve(shards: Shards, placement: Placement) -> Share:
             f"A step of {count} shard(s) cannot be divided evenly among {width} data-parallel devices. "
             f"Make shards a multiple of {width}."
         )
-    return Share(count, width, own, same_shape)
+    return RankSlice(count, width, own, same_shape)

@@ -2,13 +2,19 @@
 
 import base64
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from infeed.arrays.types import Array
-from infeed.sources.checksums import fields_checksum
+from infeed.feed.window import Window
+from infeed.planning.pieces import Pieces
+from infeed.sources.schema import REVISION
+from infeed.sources.source import Source
+from infeed.store.checksums import fields_checksum
+from infeed.store.fingerprint import digest
 
 VERSION = 1
 
@@ -47,10 +53,60 @@ def describe(setting: object) -> str:
     return re.sub(r" at 0x\w+", "", ascii(setting))
 
 
-def encode_mask(mask: Array | None) -> str | None:
+def window_fields(window: Window, step: int) -> dict[str, Any]:
+    """What a state says of the window in hand, after so many steps of its plan."""
+    return {
+        "source": window.content.source.fingerprint,
+        "revision": REVISION,
+        "plan": window.plan.fingerprint if window.plan else None,
+        "step": step,
+        "split_length": window.pieces.oversized.split_length,
+        "seen": _encoded(window.seen_after(step)),
+        "base": _encoded(window.base),
+    }
+
+
+def recognises(saved: Mapping[str, Any], source: Source) -> bool:
+    """Whether `source`, which has as many examples as were saved, is the saved data, as far as can be told."""
+    if saved["source"] == source.fingerprint:
+        return True
+    if saved.get("revision", 1) < source.schema.revision:
+        cause = "This state is from an earlier release, and a correction may since have changed how this data is read"
+    elif digest(np.ones((len(source), 1), np.int32)) in (saved["source"], source.fingerprint):
+        cause = "Under Fixed with a collate function, as in this run or the saved one, a dataset is not looked into"
+    else:
+        return False
+    warnings.warn(f"{cause}. So it is taken for the same data by its number of examples alone.", stacklevel=2)
+    return True
+
+
+def saved_masks(saved: Mapping[str, Any], source: Source, pieces: Pieces) -> tuple[Array | None, Array | None]:
+    """The pieces that were handed out before the saved plan was made, and by now."""
+    before, now = saved["split_length"], pieces.oversized.split_length
+    is_corrected = saved["source"] != source.fingerprint
+    if before != now and not (is_corrected and None in (before, now)):
+        was, is_now = (f"split at length {n}" if n else "not split" for n in (before, now))
+        raise ValueError(
+            f"In the saved epoch, examples were {was}; with this policy they are {is_now}, so the parts handed out "
+            "cannot be told from the rest. Keep the split length until the epoch ends."
+        )
+    return _decoded(saved["base"], pieces, before), _decoded(saved["seen"], pieces, before)
+
+
+def _encoded(mask: Array | None) -> str | None:
     """A bit for each entry, first entry in the highest bit, as Base64. None if there is no mask."""
     return None if mask is None else base64.b64encode(np.packbits(mask).tobytes()).decode()
 
 
-def decode_mask(text: str | None, count: int) -> Array | None:
-    return None if text is None else np.unpackbits(np.frombuffer(base64.b64decode(text), np.uint8), count=count) > 0
+def _decoded(text: str | None, pieces: Pieces, split_length: int | None) -> Array | None:
+    """A correction may have changed the number of parts. Those of an example then follow its first, if it was whole,
+    and else count as unseen: a repeat is the lesser harm."""
+    if text is None:
+        return None
+    packed = np.frombuffer(base64.b64decode(text), np.uint8)
+    mask = np.unpackbits(packed, count=len(pieces)) > 0
+    if split_length is None:
+        mask[pieces.examples :] = mask[pieces.further[:, 0]]
+    elif len(packed) != -(-len(pieces) // 8):
+        mask[pieces.examples :] = False
+    return mask

@@ -7,12 +7,14 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from infeed.arrays.types import Array
-from infeed.feed.placement import Placement, RowBlocks, is_numeric
+from infeed.feed.device import Device, RowBlocks, is_numeric
+from infeed.feed.nested import map_arrays
+from infeed.store.from_python import as_array
 
 
 def _narrowed(name: str, array: Any) -> Array:
     """`array` in the dtype that JAX gives it. JAX itself would let large integers wrap around."""
-    values: Array = np.asarray(array)
+    values = as_array(array)
     dtype = jax.dtypes.canonicalize_dtype(values.dtype)
     if dtype != values.dtype and dtype.kind in "iu":
         for extreme in (values.min(initial=0), values.max(initial=0)):
@@ -24,15 +26,23 @@ def _narrowed(name: str, array: Any) -> Array:
     return values.astype(dtype, copy=False)
 
 
-class JaxLocal(Placement):
+def _refuse(value: Any) -> None:
+    raise TypeError(
+        f"A {type(value).__name__} cannot be put on a JAX device. Have the collate return a dict of arrays."
+    )
+
+
+class JaxLocal(Device):
     """Puts whole arrays on one device, or their leading axis across this process's devices."""
 
     def __init__(self, target: Any) -> None:
         self._target = target
 
-    def send(self, item: dict[Any, Any]) -> Any:
-        arrays = {name: _narrowed(name, value) for name, value in item.items() if is_numeric(value)}
-        return item | dict(zip(arrays, self._put(list(arrays.values())), strict=True))
+    def send(self, item: Any) -> Any:
+        arrays: list[Array] = []
+        map_arrays(item, lambda array, name: arrays.append(_narrowed(name, array)), _refuse)
+        placed = iter(self._put(arrays))
+        return map_arrays(item, lambda *_: next(placed), _refuse)
 
     def spec(self, name: str, array: Any) -> Any:
         if not is_numeric(array):
@@ -79,7 +89,7 @@ class JaxGlobal(JaxLocal):
         return jax.make_array_from_callback((rows * self._blocks.count, *local.shape[1:]), sharding, part)
 
 
-def jax_placement(to: Any, stacked: int) -> Placement:
+def jax_device(to: Any, stacked: int) -> Device:
     if isinstance(to, jax.sharding.Sharding):
         return JaxGlobal(to)
     if isinstance(to, jax.Device):

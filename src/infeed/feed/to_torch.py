@@ -5,34 +5,51 @@ from typing import Any
 import numpy as np
 import torch
 
-from infeed.feed.placement import Placement, Spec, is_numeric
+from infeed.feed.device import Device, Spec, is_numeric
+from infeed.feed.nested import map_arrays
 
 
 def _tensor(array: Any) -> Any:
-    """A tensor that shares the memory of `array`."""
-    array = np.asarray(array)
+    """A tensor that shares the memory of `array`, if that may be written to."""
+    if type(array) is not np.ndarray:
+        if isinstance(array, torch.Tensor):
+            return array
+        array = np.array(array)
     if array.dtype.kind == "V":  # bfloat16 and the float8 types, which NumPy knows only through ml_dtypes
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
-    return torch.from_numpy(array)
+    try:
+        return torch.from_numpy(array)
+    except ValueError:  # It runs backwards, as a flipped image does.
+        return torch.from_numpy(array.copy())
 
 
-class TorchHost(Placement):
-    def send(self, item: dict[Any, Any]) -> Any:
-        return {name: self._move(value) if is_numeric(value) else value for name, value in item.items()}
+def _as_it_is(value: Any) -> Any:
+    return value
+
+
+class TorchHost(Device):
+    def send(self, item: Any) -> Any:
+        return map_arrays(item, self._move, self._move_itself)
 
     def spec(self, name: str, array: Any) -> Any:
         return Spec(array.shape, _tensor(array).dtype) if is_numeric(array) else super().spec(name, array)
 
-    def _move(self, array: Any) -> Any:
+    def _move(self, array: Any, name: Any) -> Any:
         return _tensor(array)
+
+    def _move_itself(self, value: Any) -> Any:
+        return value
 
 
 class TorchDevice(TorchHost):
     def __init__(self, device: Any) -> None:
         self._device = device
 
-    def _move(self, array: Any) -> Any:
+    def _move(self, array: Any, name: Any) -> Any:
         return _tensor(array).to(self._device)
+
+    def _move_itself(self, value: Any) -> Any:
+        return value.to(self._device)
 
 
 class Cuda(TorchDevice):
@@ -48,24 +65,27 @@ class Cuda(TorchDevice):
         super().__init__(torch.device("cuda", index))
         self._stream = torch.cuda.Stream(self._device)
 
-    def send(self, item: dict[Any, Any]) -> Any:
+    def send(self, item: Any) -> Any:
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            return super().send(item), self._stream.record_event()
+            return map_arrays(item, self._move, _as_it_is), self._stream.record_event()
 
-    def receive(self, sent: Any) -> dict[Any, Any]:
-        item: dict[Any, Any] = sent[0]
+    def receive(self, sent: Any) -> Any:
+        """An object that moves itself does so only here, as its tensors cannot be recorded."""
         consumer = torch.cuda.current_stream(self._device)
         consumer.wait_event(sent[1])
-        for value in item.values():
-            if isinstance(value, torch.Tensor):
-                value.record_stream(consumer)
-        return item
 
-    def _move(self, array: Any) -> Any:
-        return _tensor(array).pin_memory().to(self._device, non_blocking=True)
+        def recorded(tensor: Any, _: Any) -> Any:
+            tensor.record_stream(consumer)
+            return tensor
+
+        return map_arrays(sent[0], recorded, self._move_itself)
+
+    def _move(self, array: Any, name: Any) -> Any:
+        tensor = _tensor(array)
+        return (tensor.pin_memory() if tensor.is_cpu else tensor).to(self._device, non_blocking=True)
 
 
-def torch_placement(to: Any) -> Placement:
+def torch_device(to: Any) -> Device:
     try:
         device = torch.device("cpu" if to == "torch" else to)
     except RuntimeError as error:

@@ -1,136 +1,197 @@
-"""One window of a stream: the examples carried over from earlier windows, then new ones, and their plan."""
+"""Windows: sets of examples that are planned together. An epoch is a series of them.
+
+Data that fits is one window an epoch. A stream has many, and what fills no step of one is carried into the next.
+"""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from infeed.arrays.random import derive
 from infeed.arrays.types import Array, Ints
-from infeed.collate.base import Collate
-from infeed.feed.course import seen_after
 from infeed.planning.pieces import Pieces, cut
 from infeed.planning.plan import EmptyPlan, Plan, Planner, Settings
-from infeed.planning.policy import Policy, Tail
-from infeed.sources.from_python import table_from_records
-from infeed.sources.source import Source, Stored
-from infeed.sources.stream import Mark, Stream
-from infeed.sources.table import Field
+from infeed.planning.policy import Held, Policy, Tail
+from infeed.sources.source import Source
 
-# Once an example has waited through this many windows, all that wait go out with filler. That bounds both its
-# delay and how far back a restore has to read.
-_PATIENCE = 16
+
+class Losses(NamedTuple):
+    """Examples lost to `oversize` and `remainder`."""
+
+    dropped: int = 0
+    truncated: int = 0
+
+
+class LeftOver(NamedTuple):
+    """What a window carries into the next, where these examples come first."""
+
+    examples: Ints  # ascending
+    done: Ints  # [m, 2]: the place in `examples` and the offset of those parts of them that were handed out
+
+
+_NOTHING = LeftOver(np.zeros(0, np.int64), np.zeros((0, 2), np.int64))
 
 
 @dataclass(frozen=True)
 class Content:
-    """What a window holds."""
+    """What a supplier puts in a window."""
 
-    examples: list[Any]
-    ids: Ints  # their positions in the stream, ascending
-    start: int  # the position of the first that is new in this window
-    marks: list[Mark]  # where each window began, from that of the oldest example to this one; then where this ends
-    final: bool  # whether the stream ended here
-    done: Ints  # [m, 2]: the id and offset of pieces handed out before this plan
+    source: Source
+    final: bool = True  # whether the epoch ends with it
+    ids: Ints | None = None  # what the user calls each example, if not its index
+    number: int | None = None  # tells its shuffle from that of the epoch's other windows
+    carried: LeftOver = _NOTHING
+    overdue: bool = False  # whether what fills no step must go out with filler, instead of waiting
+    losses: Losses = field(default_factory=Losses)  # before this window
+    notes: Any = None  # the supplier's own
 
 
 @dataclass(frozen=True)
 class Window:
     content: Content
-    source: Source
+    epoch: int
     pieces: Pieces  # including those that are done
-    base: Array  # which of them are done
+    base: Array | None  # which of them were handed out before this plan was made, if any
     plan: Plan | None  # None if it makes no step
+    losses: Losses  # up to its end
+
+    def seen_after(self, steps: int) -> Array | None:
+        """The pieces that have been handed out after so many steps of the plan. None if none."""
+        if not steps or self.plan is None:
+            return self.base
+        seen = np.zeros(len(self.pieces), bool) if self.base is None else self.base.copy()
+        end, stride = int(self.plan.layout.steps[steps]), 1 << 14
+        for first in range(0, end, stride):
+            seen[self.plan.layout.held_by(slice(first, min(end, first + stride)))] = True
+        return seen
 
     @cached_property
-    def _waiting(self) -> Array:
-        """Which pieces are left over."""
-        seen = seen_after(self.plan, len(self.plan), self.base) if self.plan else self.base
-        return np.asarray(~np.asarray(seen) & (self.pieces.kinds < len(self.pieces.histogram.counts)))
+    def waiting(self) -> Array:
+        """Which pieces no step takes, though they fit."""
+        fitting = self.pieces.kinds < len(self.pieces.histogram.counts)
+        seen = self.seen_after(len(self.plan or ()))
+        return np.asarray(fitting if seen is None else fitting & ~seen)
 
-    @property
-    def left_over(self) -> int:
-        return int(self._waiting.sum())
-
-    def followed_by(self, examples: list[Any], end: Mark, final: bool) -> Content:
-        """The next window's content: what this one leaves over, then `examples`."""
-        content, start = self.content, self.content.marks[-1].position
-        carried = np.unique(self.pieces.origins(np.flatnonzero(self._waiting))[0])
-        ids = np.append(content.ids[carried], np.arange(start, end.position))
-        done = names(self.pieces, content.ids)[~self._waiting]
-        # A window without a step is merged with the next, so that it does not count as time waited.
-        marks = content.marks if self.plan else content.marks[:-1]
-        oldest = sum(mark.position <= (ids[0] if len(ids) else start) for mark in marks) - 1
-        examples = [content.examples[i] for i in carried.tolist()] + examples
-        return Content(examples, ids, start, [*marks[oldest:], end], final, done[np.isin(done[:, 0], ids)])
+    def left_over(self) -> LeftOver:
+        examples = np.unique(self.pieces.origins(np.flatnonzero(self.waiting))[0])
+        done = _origins(self.pieces)[~self.waiting]
+        done = done[np.isin(done[:, 0], examples)]
+        return LeftOver(examples, np.column_stack([np.searchsorted(examples, done[:, 0]), done[:, 1]]))
 
 
-def names(pieces: Pieces, ids: Ints) -> Ints:
-    """The id and offset of each piece."""
+def _origins(pieces: Pieces) -> Ints:
+    """The example and offset of each piece."""
     examples, offsets = pieces.origins(np.arange(len(pieces)))
-    return np.column_stack([ids[examples], np.zeros_like(examples) if offsets is None else offsets])
+    return np.column_stack([examples, np.zeros_like(examples) if offsets is None else offsets])
 
 
 @contextmanager
-def _by_position(ids: Ints) -> Iterator[None]:
-    """Make errors name an example by its position in the stream, not in the window."""
+def naming_by(ids: Ints | None) -> Iterator[None]:
+    """Make errors name an example by its id, not by its place in the window."""
     try:
         yield
     except ValueError as error:
-        if error.args and isinstance(error.args[0], str):
+        if ids is not None and error.args and isinstance(error.args[0], str):
             message = re.sub(r"^Example (\d+)", lambda found: f"Example {ids[int(found[1])]}", error.args[0])
             error.args = (message, *error.args[1:])
         raise
 
 
 @dataclass
+class _Cut:
+    source: Source
+    policy: Policy
+    pieces: Pieces
+    planner: Planner | None = None  # of all the pieces, as an epoch's only window
+
+
+@dataclass
 class WindowPlanner:
-    """Plans windows. The first one that it sees settles the fields and the shapes for all."""
+    """Plans windows, in shapes that the first one settles for all."""
 
-    stream: Stream
     settings: Settings
-    collate: Collate
-    held: dict[str, Any] | None = None  # changes to the policy that fix its shapes
-    fields: dict[str, Field] | None = None
+    policy_for: Callable[[Policy, Source], Policy]  # the collate's say
+    held: Held | None = None  # set by the first window that has others after it
+    _latest: _Cut | None = None  # Data that is one window is cut and fitted once, for all epochs.
 
-    def load(self, content: Content) -> Source:
-        with _by_position(content.ids):
-            source = self.stream._load(content.examples)
-            assert isinstance(source, Stored)
-            self.fields = self.fields or source._table.fields
-            if source._table.fields != self.fields:  # such as whole numbers in a field of floats
-                table = table_from_records(list(source), source._dimensions, like=self.fields)
-                source = Stored(table, source._dimensions, tokens=source._tokens)
-        return source
+    def _cut(self, content: Content) -> _Cut:
+        if (latest := self._latest) is None or latest.source is not content.source:
+            with naming_by(content.ids):
+                policy = self.policy_for(self.settings.policy, content.source)
+                latest = self._latest = _Cut(content.source, policy, cut(content.source.sizes_of(None), policy))
+        return latest
 
-    def cut(self, content: Content, source: Source) -> tuple[Policy, Pieces]:
-        """The policy that the collate wants for this window, and the pieces that it makes."""
-        policy = self.collate._planning(self.settings.policy, source)
-        with _by_position(content.ids):
-            return policy, cut(source._sizes, policy)
+    def pieces(self, content: Content) -> Pieces:
+        return self._cut(content).pieces
 
-    def plan(self, content: Content, source: Source, policy: Policy, pieces: Pieces, epoch: int) -> Window:
-        keys = [pairs[:, 0] * (1 << 31) + pairs[:, 1] for pairs in (names(pieces, content.ids), content.done)]
-        base, plan = np.isin(*keys), None
-        live = pieces.without(base)
-        # A stream that ends inside its first window is planned like any finite data.
-        if self.held is None and live.histogram.total and not content.final:
-            self.held = policy._settings_for_stream(live.histogram)
-        held = replace(policy, **self.held or {})
-        if (unheld := (held._clip(live.histogram.sizes) != live.histogram.sizes).any(axis=1)).any():
-            index = live.origins(np.flatnonzero(np.append(unheld, False)[live.kinds]))[0][0]
-            raise ValueError(
-                f"Example {content.ids[index]} has the size {source._sizes[index].tolist()}, and fits none of the "
-                f"{held._limits()} that were fitted to the stream's first window. Give the policy a max_length, so "
-                "that a shape is kept for it, or list the shapes."
+    def plan(self, content: Content, epoch: int, base: Array | None = None) -> Window:
+        """`base` marks the pieces that were handed out already. By default, those that `content.carried` says."""
+        whole = self._cut(content)
+        if base is None and len(content.carried.done):
+            base = np.isin(
+                *(pairs[:, 0] * (1 << 31) + pairs[:, 1] for pairs in (_origins(whole.pieces), content.carried.done))
             )
-        overdue = len(content.marks) > _PATIENCE + 1
-        tail: Tail = self.settings.remainder if content.final else "pad" if overdue else "carry"
-        settings = replace(self.settings, policy=policy, seed=derive(self.settings.seed, content.marks[-1].position))
-        with suppress(EmptyPlan):
-            plan = Plan(Planner.fitting(live, settings, held, tail), epoch)
-        return Window(content, source, pieces, base, plan)
+        base = base if base is not None and base.any() else None
+        try:
+            plan = Plan(self._planner(content, whole, base), epoch)
+        except EmptyPlan:
+            if content.ids is None and base is None:  # It is all the data.
+                raise
+            plan = None
+        window = Window(content, epoch, whole.pieces, base, plan, content.losses)
+        return window if content.ids is None else replace(window, losses=_losses(window, whole.policy))
+
+    def _planner(self, content: Content, whole: _Cut, base: Array | None) -> Planner:
+        seed = self.settings.seed if content.number is None else derive(self.settings.seed, content.number)
+        settings, policy = replace(self.settings, policy=whole.policy, seed=seed), whole.policy
+        live = whole.pieces if base is None else whole.pieces.without(base)
+        if self.held is None and not content.final and live.histogram.total:
+            self.held = policy.held_for(live.histogram)
+        if (held := self.held) is None and content.final:  # No other window shares these shapes.
+            if whole.planner is None:
+                whole.planner = Planner.fitting(whole.pieces, settings, policy, settings.remainder)
+            if base is None:
+                return whole.planner
+            held = whole.planner.fit.held()
+        policy = replace(policy, **held or {})
+        _check_held(policy, live, content)
+        tail: Tail = settings.remainder if content.final else "pad" if content.overdue else "carry"
+        return Planner.fitting(live, settings, policy, tail)
+
+    def shapes(self, window: Window) -> list[tuple[int, ...]]:
+        """Of the shards of `window` and of those to come, as far as they are known."""
+        listed = (self.held or {}).get("shapes") or getattr(self.settings.policy, "shapes", None)
+        if window.content.ids is not None and isinstance(listed, list | tuple):
+            return list(map(tuple, listed))
+        plans = [window.plan]
+        if window.base is not None and window.content.ids is None:  # The next epoch has all the pieces.
+            plans.append(self.plan(window.content, window.epoch).plan)
+        return list(dict.fromkeys(shape for plan in plans if plan for shape in plan.shapes))
+
+
+def _check_held(policy: Policy, live: Pieces, content: Content) -> None:
+    sizes = live.histogram.sizes
+    if content.ids is not None and (unheld := (policy.clip(sizes) != sizes).any(axis=1)).any():
+        index = live.origins(np.flatnonzero(np.append(unheld, False)[live.kinds]))[0][:1]
+        raise ValueError(
+            f"Example {content.ids[index[0]]} has the size {content.source.sizes_of(index)[0].tolist()}, and fits none "
+            f"of the {policy.limits()} that were fitted to the stream's first window. Give the policy a max_length, so "
+            "that a shape is kept for it, or list the shapes."
+        )
+
+
+def _losses(window: Window, policy: Policy) -> Losses:
+    """Carried examples were counted when they were new."""
+    content, oversized = window.content, window.pieces.oversized
+    sizes = content.source.sizes_of(np.arange(len(content.carried.examples)))
+    before = int((policy.clip(sizes.astype(np.int64)) != sizes).any(axis=1).sum()) if oversized.truncated else 0
+    unused = int(window.waiting.sum()) if content.final else 0
+    return Losses(
+        content.losses.dropped + oversized.dropped + unused,
+        content.losses.truncated + oversized.truncated - before,
+    )

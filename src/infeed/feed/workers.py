@@ -1,126 +1,155 @@
-"""Doing a Reading's work, or other tasks, in parallel, with results in the order asked for."""
+"""Having a window's items built, in order: on the caller's thread, on threads, or in processes that last."""
 
-import sys
-import threading
-import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
-from operator import methodcaller
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
-from infeed.feed.background import PATIENCE, start_thread
-from infeed.feed.buffer import Buffer, Closed
-from infeed.feed.reading import Reading, Request, Unreadable
-from infeed.feed.worker_process import WorkerProcess, pickled
-from infeed.sources.from_python import Record
+from infeed.arrays.parallel.ordered import Pending, in_order
+from infeed.arrays.parallel.processes import Processes, Shared
+from infeed.arrays.parallel.threads import Threads
+from infeed.feed.builder import BatchBuilder, Bundle, Order, Schedule
+from infeed.feed.outline import outline
+from infeed.feed.position import Stretch
+from infeed.feed.sample import Sample
+from infeed.sources.source import Source
+from infeed.sources.stored import Originals
 
-T = TypeVar("T")
-Results: TypeAlias = list[Record | Unreadable]
-Do: TypeAlias = Callable[[list[Request]], Results]
+# The most in a bundle. With more pieces, their addresses would not stay in the cache.
+_BYTES, _ITEMS, _PIECES = 8 << 20, 256, 1 << 15
+_LARGE_ITEM = 1 << 19  # bytes, from which a bundle may have twice as many, so as to hold several
+_SECONDS = 0.01  # of reading examples one by one
+_GROWTH = 16  # from one bundle to the next, since a few items may not be typical
+_GATHERED_AHEAD = 4  # bundles
+_PER_PART = 4  # worker threads for each part that an item's examples are read in
 
-_QUEUED = 4  # tasks that `together` has begun or lined up
 
+@dataclass
+class _Sent:
+    """What the worker processes hold."""
 
-def _settle(future: Future[T], task: Callable[[], T]) -> Future[T]:
-    try:
-        future.set_result(task())
-    except BaseException as error:
-        future.set_exception(error)
-    return future
+    source: Source
+    outline: int | None
+    shared: tuple[Shared, Shared]  # the builder and the source
 
 
 class Workers:
-    """`count` threads, each of which does the work itself or hands it to its own process. With none, the caller does.
+    """Items are built in bundles, which share the cost of Python and of handing them over."""
 
-    The threads are daemons, unlike those of a ThreadPoolExecutor, so a read that hangs cannot block Ctrl-C.
-    """
+    def __init__(self, builder: BatchBuilder, count: int, processes: bool, background: bool) -> None:
+        self.builder, self._count, self._background = builder, count, background
+        self._wants_processes = processes
+        self._processes: Processes | None = None
+        self._sent: _Sent | None = None
+        self._sample: Sample | None = None
+        self._size = 1  # the items in the next bundle, going by the latest
 
-    def __init__(self, reading: Reading, count: int, processes: bool) -> None:
-        self._reading, self.count = reading, count
-        self._tasks: Buffer[tuple[Callable[[Do], Any], Future[Any]]] = Buffer(sys.maxsize)  # Callers bound it.
-        work = pickled(reading) if processes and count else None
-        self._processes = [WorkerProcess(work) for _ in range(count)] if work else []
-        self._threads = [start_thread(self._serve, self._processes[i] if work else self.do) for i in range(count)]
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_processes": None, "_sent": None}
 
-    def check(self) -> None:
-        if self._tasks.closed:
-            raise Closed("The loader was closed.")
+    def threads(self, source: Source | None) -> Threads:
+        """For one pass. `source` is None for a stream, whose windows are all in columns."""
+        reader = self.builder.reader
+        gathers = self.builder.gathers(source) if source is not None else not (reader.raw or reader.transform)
+        # The Python work of gathering holds the GIL. Its copying does not, so two threads can take turns at each.
+        return Threads(int(self._background) if gathers else 0 if self._wants_processes else self._count)
 
-    def do(self, requests: list[Request]) -> Results:
-        """The work, on this thread."""
-        results = []
-        for request in requests:
-            self.check()
-            results.append(self._reading(request))
-        return results
-
-    def _serve(self, do: Do) -> None:
-        with suppress(Closed):
-            while True:
-                task, future = self._tasks.get()
-                if future.set_running_or_notify_cancel():
-                    _settle(future, partial(task, do))
-        if isinstance(do, WorkerProcess):
-            do.close()
-
-    def _submit(self, task: Callable[[Do], T]) -> Future[T]:
-        """Have a worker call `task` with its own way to do the work."""
-        future: Future[T] = Future()
-        self._tasks.put((task, future))
-        return future
-
-    def _submit_all(self, requests: list[Request]) -> list[Future[Results]]:
-        size = max(1, len(requests) // (2 * self.count))
-        parts = (requests[first : first + size] for first in range(0, len(requests), size))
-        return [self._submit(methodcaller("__call__", part)) for part in parts]
-
-    def in_order(self, jobs: Iterable[tuple[T, list[Request]]]) -> Iterator[tuple[T, Results]]:
-        """The results of each job's requests. Later jobs are started as far as it takes to keep all workers busy."""
-        if not self.count:
-            yield from ((job, self.do(requests)) for job, requests in jobs)
-            return
-        jobs = iter(jobs)
-        started: deque[tuple[T, list[Future[Results]]]] = deque()
-        while True:
-            while sum(len(futures) or 1 for _, futures in list(started)[1:]) < 2 * self.count:
-                if (following := next(jobs, None)) is None:
+    def bundles(self, stretch: Stretch, threads: Threads, with_ids: bool) -> Generator[Bundle, None, None]:
+        """Ends with the stretch, or with a bundle that has an error."""
+        first = stretch.first
+        while first < stretch.end:
+            for bundle in self._built(stretch._replace(first=first), threads, Order(0, 0, with_ids)):
+                self._sample = self._sample or bundle.sample
+                if bundle.sample not in (None, self._sample):  # It was begun before the first had settled the fields.
                     break
-                started.append((following[0], self._submit_all(following[1])))
-            if not started:
-                return
-            job, futures = started.popleft()
-            yield job, [result for future in futures for result in future.result()]
+                self._size_like(bundle, timed=not self.builder.gathers(stretch.window.content.source))
+                first += len(bundle.items)
+                yield bundle
+                if bundle.error:
+                    return
 
-    def together(self, tasks: Iterator[Callable[[], T]]) -> Iterator[T]:
-        """The results of `tasks`, in order. Rather than wait for one, this thread takes on the first not yet begun."""
-        if not self.count:
-            yield from (task() for task in tasks)
+    def _built(self, stretch: Stretch, threads: Threads, order: Order) -> Iterator[Bundle]:
+        window, builder = stretch.window, self.builder
+        source, schedule = window.content.source, Schedule(stretch.plan.layout, window.epoch, window.content.ids)
+        arguments: tuple[Any, ...] = builder, source, schedule
+        submit: Callable[[Any], Pending] = threads.submit
+        ahead, in_bundles, helps = 1, self._background, builder.gathers(source)
+        if helps:
+            ahead, in_bundles, order = (
+                _GATHERED_AHEAD if threads.count else 1,
+                True,
+                order._replace(check=threads.check),
+            )
+        elif self._wants_processes:
+            submit, arguments = self._in_processes(source, schedule, threads.check)
+            ahead, in_bundles = 2 * self._count, True
+        elif threads.count:  # An item's examples are shared out, so that many threads need not hold many items.
+            layout = schedule.layout
+            in_item = len(layout.order) * len(builder.rank_slice.own) // len(layout.firsts)
+            parts = max(1, min(-(-threads.count // _PER_PART), in_item))
+            order = order._replace(
+                check=threads.check, parts=parts, run=partial(in_order, submit, ahead=parts, helps=True)
+            )
+            ahead, in_bundles = 2 * threads.count // parts, False
+        else:
+            order = order._replace(check=threads.check)
+
+        def tasks() -> Iterator["partial[Bundle]"]:
+            first, end = stretch.first, stretch.first + 1  # The first item comes soon, as it comes alone.
+            while first < stretch.end:
+                each: Any = (*arguments, order._replace(first=first, end=end, sample=self._sample))
+                yield partial(BatchBuilder.build, *each)
+                first, end = end, min(stretch.end, end + (self._size if in_bundles else 1))
+
+        orders = tasks()
+        if helps and self._size == 1:  # Measure one item before lining up more.
+            yield next(orders)()
+        yield from in_order(submit, orders, ahead, helps)
+
+    def _size_like(self, bundle: Bundle, timed: bool) -> None:
+        if not (items := bundle.items):
             return
+        size = max(sum(getattr(array, "nbytes", 0) for array in _values(items[i])) for i in (0, -1))
+        room = _BYTES * (2 if size >= _LARGE_ITEM else 1)
+        fitting = min(room // max(1, size), _PIECES * len(items) // max(1, bundle.pieces))
+        if timed:
+            fitting = min(fitting, int(_SECONDS * len(items) / max(1e-9, bundle.seconds)))
+        self._size = max(1, min(fitting, _ITEMS, max(self._size, _GROWTH * len(items))))
 
-        def unless_closed(task: Callable[[], T], _: Do) -> T:
-            self.check()
-            return task()
+    def _in_processes(
+        self, source: Source, schedule: Schedule, check: Callable[[], None]
+    ) -> tuple[Any, tuple[Any, ...]]:
+        """How to submit tasks, and what stands for their first arguments. Those that have changed are sent anew."""
+        if self._processes is None or not self._processes.is_open:
+            self._processes = Processes(self._count)
+        builder, sent = self.builder, self._sent
+        now = outline((builder, source if builder.reader.raw or not source.schema.complete else None))
+        if sent is None or sent.source is not source or now is None or sent.outline != now:
+            builder = replace(builder, reader=replace(builder.reader, in_process=True))
+            try:
+                shared = Shared(builder), Shared(source, without=None if builder.reader.raw else Originals)
+            except Exception as error:
+                raise TypeError(
+                    f"The data, the transform or the collate cannot be sent to a worker process ({error}). Open files "
+                    "and connections inside the function that uses them, or use threads: processes=False."
+                ) from error
+            sent = self._sent = _Sent(source, now, shared)
+        return partial(self._processes.submit, check=check), (*sent.shared, Shared(schedule))
 
-        queue: list[tuple[Callable[[], T], Future[T]]] = []
-        while True:
-            for task in islice(tasks, _QUEUED - len(queue)):
-                queue.append((task, self._submit(partial(unless_closed, task))))
-            if not queue:
-                return
-            for place, (task, future) in enumerate(queue):
-                if not queue[0][1].done() and future.cancel():
-                    queue[place] = task, _settle(Future(), task)
-            yield queue.pop(0)[1].result()
+    def blanks(self, stretch: Stretch, shapes: list[tuple[int, ...]]) -> list[dict[str, Any]]:
+        """For each shard shape, an item that is all filler."""
+        window, bundle = stretch.window, Bundle(0, self._sample)
+        schedule = Schedule(stretch.plan.layout, window.epoch, window.content.ids)
+        items = [self.builder.blank(window.content.source, schedule, shape, bundle) for shape in shapes]
+        self._sample = bundle.sample
+        return items
 
     def close(self) -> None:
-        self._tasks.close()
-        for process in self._processes:
-            process.kill()
-        deadline = time.monotonic() + PATIENCE
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join(max(0, deadline - time.monotonic()))
+        """End the processes. The next pass starts others."""
+        processes, self._processes, self._sent = self._processes, None, None
+        if processes:
+            processes.close()
+
+
+def _values(item: Any) -> Any:
+    return item.values() if isinstance(item, dict) else item if isinstance(item, tuple) else [item]

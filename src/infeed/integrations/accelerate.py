@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from infeed.feed.loader import Loader
-from infeed.integrations.trainers import STATE_FILE, accumulation_for, check_ranks, load_state, position, save_state
+from infeed.integrations.trainers import STATE_FILE, accumulation_for, check_ranks, load_state, save_state
 
 __all__ = ["attach"]
 
@@ -21,7 +21,7 @@ def attach(accelerator: Any, loader: Loader) -> Loader:
     accelerator.gradient_accumulation_steps = steps
 
     def save(models: Any, weights: Any, folder: str) -> None:
-        if position(loader) % steps:
+        if loader.handed_out % steps:
             raise RuntimeError(
                 "save_state was called inside a step, whose gradients a checkpoint does not hold. Call it when "
                 "accelerator.sync_gradients is true."

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningDataModule
 from infeed.collate.base import Item
 from infeed.feed.loader import Loader
 from infeed.feed.to_torch import TorchHost
-from infeed.integrations.trainers import accumulation_for, check_ranks, position, restart
+from infeed.integrations.trainers import accumulation_for, check_ranks, restart
 
 __all__ = ["DataModule"]
 
@@ -45,7 +45,8 @@ class DataModule(LightningDataModule):
         if (maker := self._makers[name]) is None:
             raise ValueError(f"Lightning asks for {name} data, and this DataModule has none. Pass {name}= to it.")
         check_ranks(loader := maker(), self.trainer.world_size, f"What {name}= returns")
-        loader._epochs("Lightning's DataModule")
+        if not loader.has_length:
+            raise TypeError("Lightning's DataModule needs the whole data, and a stream has no known length.")
         return loader
 
     def train_dataloader(self) -> "_Training":
@@ -107,7 +108,7 @@ class _Training(_Whole):
         if not restored or loader.epoch < epoch:
             restart(loader, epoch)
         if restored:
-            left = len(loader) - position(loader) if loader.epoch == epoch else 0
+            left = len(loader) - loader.handed_out if loader.epoch == epoch else 0
             if left > self._length:
                 raise ValueError(
                     f"The rest of epoch {epoch} takes {left} items with these settings, and a whole epoch only "

@@ -13,7 +13,7 @@ def check_ranks(loader: Any, ranks: int, what: str) -> None:
     """Raise unless `loader` divides its data among exactly the trainer's `ranks`. Every rank must call this."""
     if not isinstance(loader, Loader):
         raise TypeError(f"{what} must be an infeed.Loader, got {type(loader).__name__}.")
-    share = loader._share
+    share = loader.rank_slice
     if share.width != ranks or len(share.own) != 1:
         raise ValueError(
             f"{what} gives this process {len(share.own)} of every {share.width} shard(s), but the trainer has {ranks} "
@@ -29,14 +29,9 @@ def accumulation_for(loader: Loader, given: int, name: str) -> int:
     if given not in (1, loader.accumulation):
         raise ValueError(
             f"{name} is {given}, but a step of the Loader has {loader.accumulation} item(s) in each process, so losses "
-            f"and checkpoints would be wrong. Give the Loader shards={given * loader._share.width} instead."
+            f"and checkpoints would be wrong. Give the Loader shards={given * loader.rank_slice.width} instead."
         )
     return loader.accumulation
-
-
-def position(loader: Loader) -> int:
-    """The items of `loader.plan` that have been handed out."""
-    return loader._course.current().first
 
 
 def restart(loader: Loader, epoch: int = 0) -> None:

@@ -1,6 +1,6 @@
 """Batching for plain iterators, under the names that gfsa, Trax and TensorFlow gave it."""
 
-from infeed.feed.buffer import Closed
+from infeed.arrays.parallel.buffer import Closed
 from infeed.ops.example_padding import pad_example
 from infeed.ops.inputs import Inputs, batch_fn, batcher
 from infeed.ops.keyed import BatchRemainderBehavior, batch, batch_bucketed

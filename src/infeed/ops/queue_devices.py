@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from infeed.arrays.types import whole
-from infeed.feed.placement import Placement, placement_for
+from infeed.feed.device import Device, device_for
 
 _DEVICES_PER_HOST = 8
 
@@ -17,7 +17,7 @@ class Destination:
     host: Any  # a label: every shard goes to a device of this process
     ordinal: int
     device: Any  # None for NumPy
-    placement: Placement
+    placement: Device
 
 
 def framework_of(array: Any) -> Any:
@@ -37,7 +37,7 @@ def _device(to: Any, shard: int, ordinal: int | None) -> Any:
     """`to` itself, unless it stands for all local devices. Those take shards in turn, or by `ordinal`."""
     if not isinstance(to, str) or to not in ("jax", "cuda"):
         return to
-    placement_for(to)  # This imports the framework, and raises if it has no such device.
+    device_for(to)  # This imports the framework, and raises if it has no such device.
     if to == "jax":
         devices = sys.modules["jax"].local_devices()
     else:
@@ -72,6 +72,6 @@ def destinations(
         ordinal = None if ordinal_of is None else whole(f"The ordinal of shard {shard}", ordinal_of(shard), 0)
         host, target = (place, to) if _is_host(place) else (host, place)
         device = _device(target, shard, ordinal)
-        return Destination(host, slot if ordinal is None else ordinal, device, placement_for(device))
+        return Destination(host, slot if ordinal is None else ordinal, device, device_for(device))
 
     return [destination(shard) for shard in range(count)]

@@ -8,7 +8,7 @@ import numpy as np
 
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.feed.placement import placement_for
+from infeed.feed.device import device_for
 from infeed.ops.stacking import Namer, Stack, as_array, grown, shape_table
 
 
@@ -57,7 +57,7 @@ class Sparse(NamedTuple):
         import torch
 
         indices, values, shape = _numeric(self, "PyTorch")
-        parts = placement_for("torch").send({"indices": indices.T.copy(), "values": values.copy()})
+        parts = device_for("torch").send({"indices": indices.T.copy(), "values": values.copy()})
         return torch.sparse_coo_tensor(**parts, size=shape.tolist(), check_invariants=True).coalesce()
 
     def to_jax(self) -> Any:
@@ -65,7 +65,7 @@ class Sparse(NamedTuple):
         from jax.experimental.sparse import BCOO
 
         indices, values, shape = _numeric(self, "JAX")
-        parts = placement_for("jax").send({"indices": indices.copy(), "values": values.copy()})
+        parts = device_for("jax").send({"indices": indices.copy(), "values": values.copy()})
         return BCOO((parts["values"], parts["indices"]), shape=tuple(shape.tolist()))
 
 

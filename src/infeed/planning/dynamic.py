@@ -11,9 +11,9 @@ from infeed.arrays.random import permutation
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Ints
 from infeed.planning.histogram import Histogram
-from infeed.planning.layout import Chance, Layout, longest, padded_layout
+from infeed.planning.layout import EpochRandom, Layout, longest, padded_layout
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Budgeted, Fit, Policy, Tail
+from infeed.planning.policy import Budgeted, Fit, Held, Tail
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,7 +37,7 @@ class Dynamic(Budgeted):
         if not isinstance(self.spread, Real) or not self.spread >= 0:
             raise ValueError(f"spread must be a number of at least 0, such as 0.05; got {self.spread!r}.")
 
-    def _fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
+    def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
         lengths = self._padded(histogram.sizes)
         classes, class_of = histogram.merged(np.column_stack([_class_tops(c, self.spread) for c in lengths.T]))
         tops = np.zeros_like(classes.sizes)
@@ -110,14 +110,14 @@ class _DynamicFit:
     counts: Ints  # of each shard, along the line of classes
     shards: int
 
-    def held(self) -> Policy:
-        return self.policy
+    def held(self) -> Held:
+        return {}
 
-    def deal(self, pieces: Pieces, chance: Chance) -> Layout:
-        order, _, kinds = pieces.grouped(self.class_of, self.classes, chance.key("pieces"), with_kinds=True)
+    def deal(self, pieces: Pieces, random: EpochRandom) -> Layout:
+        order, _, kinds = pieces.grouped(self.class_of, self.classes, random.key("pieces"), with_kinds=True)
         starts = starts_of(self.counts)
         lengths = self.policy._padded(longest(pieces.histogram, kinds, starts).astype(np.int64))
         # Shards left over are dropped at random, so every example runs the same risk.
-        sequence = permutation(len(self.counts), chance.always("shards"))[len(self.counts) % self.shards :]
-        sequence = sequence if chance.shuffle else np.sort(sequence)
+        sequence = permutation(len(self.counts), random.always("shards"))[len(self.counts) % self.shards :]
+        sequence = sequence if random.shuffle else np.sort(sequence)
         return padded_layout(pieces, order, starts, np.maximum(self.counts, 1), lengths, sequence)

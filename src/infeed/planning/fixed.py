@@ -6,9 +6,9 @@ import numpy as np
 
 from infeed.arrays.runs import even_split
 from infeed.planning.histogram import Histogram
-from infeed.planning.layout import Chance, Layout, check_cells, longest, padded_layout
+from infeed.planning.layout import EpochRandom, Layout, check_cells, longest, padded_layout
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Fit, Padded, Policy, Tail
+from infeed.planning.policy import Fit, Held, Padded, Tail
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,7 +24,7 @@ class Fixed(Padded):
         super().__post_init__()
         self._check("rows")
 
-    def _fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
+    def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
         rows = min(self.rows, self.max_rows or self.rows)
         check_cells(rows, "A batch")
         return _FixedFit(self, rows, shards, tail != "pad")
@@ -37,13 +37,13 @@ class _FixedFit:
     shards: int
     drop: bool
 
-    def held(self) -> Policy:
-        return self.policy
+    def held(self) -> Held:
+        return {}
 
-    def deal(self, pieces: Pieces, chance: Chance) -> Layout:
+    def deal(self, pieces: Pieces, random: EpochRandom) -> Layout:
         histogram = pieces.histogram
-        order, _, kinds = pieces.grouped(np.zeros_like(histogram.counts), 1, chance.key("pieces"), with_kinds=True)
-        if not chance.shuffle and len(pieces.further):
+        order, _, kinds = pieces.grouped(np.zeros_like(histogram.counts), 1, random.key("pieces"), with_kinds=True)
+        if not random.shuffle and len(pieces.further):
             order = order[np.argsort(pieces.origins(order)[0], kind="stable")]
             kinds = pieces.kinds[order]
         rest = len(order) % (self.rows * self.shards)

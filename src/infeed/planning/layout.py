@@ -1,6 +1,6 @@
 """One epoch's arrangement of pieces, as flat arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -23,7 +23,7 @@ def check_cells(cells: int, what: str) -> None:
 
 
 @dataclass(frozen=True)
-class Chance:
+class EpochRandom:
     """The randomness of one epoch."""
 
     seed: int
@@ -39,7 +39,7 @@ class Chance:
 
 
 @dataclass(slots=True)
-class Placed:
+class PlannedPieces:
     """The `m` pieces of a series of shards, shard by shard and row by row."""
 
     ids: Ints  # [m]
@@ -51,11 +51,11 @@ class Placed:
     shapes: Ints  # [shards, 1 + k]
     segments: int  # places in a row
 
-    def only(self, kept: Array) -> "Placed":
+    def only(self, kept: Array) -> "PlannedPieces":
         """With filler in place of the pieces that the mask `kept` does not mark."""
         offsets, slots = (None if part is None else part[kept] for part in (self.offsets, self.slots))
         counts = np.diff(starts_of(kept)[starts_of(self.counts)])
-        return Placed(
+        return PlannedPieces(
             self.ids[kept], self.sizes[kept], offsets, self.rows[kept], slots, counts, self.shapes, self.segments
         )
 
@@ -73,6 +73,8 @@ class Layout:
     row_starts: Ints | None = None
     segments: int = 1
     spare_rows: int = 0  # at most this many rows could be saved by a better packing
+    # [steps + 1]: the first shard of each step, and where they end. The planner adds these.
+    steps: Ints = field(default_factory=lambda: np.zeros(1, np.int64))
 
     def used_shapes(self) -> Ints:
         """Every shape that occurs, perhaps more than once."""
@@ -83,7 +85,7 @@ class Layout:
         firsts = self.firsts[shards]
         return self.order.take(ranges(firsts, self.ends[shards] - firsts))
 
-    def take(self, shards: Ints) -> Placed:
+    def take(self, shards: Ints) -> PlannedPieces:
         shapes, firsts = self.shapes[shards].astype(np.int64), self.firsts[shards]
         counts = lengths = self.ends[shards] - firsts
         if self.row_starts is None:  # A run is a shard, and a place in it is a row.
@@ -98,7 +100,7 @@ class Layout:
         _list_runs(self.order, firsts, lengths, bases, self.pieces.kinds, table, listed, sizes)
         ids, offsets = self.pieces.origins(listed[0])
         rows, slots = (listed[2], None) if self.row_starts is None else (listed[1], listed[2])
-        return Placed(ids, sizes, offsets, rows, slots, counts, shapes, self.segments)
+        return PlannedPieces(ids, sizes, offsets, rows, slots, counts, shapes, self.segments)
 
 
 @kernel

@@ -96,7 +96,7 @@ def cut(sizes: Ints, policy: Policy) -> Pieces:
     """Drop, truncate, split or refuse the examples that `policy` has no room for."""
     histogram, kinds = classify(sizes)
     pieces = Pieces(len(sizes), histogram, kinds, np.empty((0, 2), np.int64), Oversized())
-    clipped = policy._clip(histogram.sizes)
+    clipped = policy.clip(histogram.sizes)
     over = (clipped != histogram.sizes).any(axis=1)
     if not over.any():
         return pieces
@@ -106,10 +106,10 @@ def cut(sizes: Ints, policy: Policy) -> Pieces:
             example, others = int(bad[kinds].argmax()), int(histogram.counts[bad].sum()) - 1
             size, largest = (np.squeeze(s).tolist() for s in (sizes[example], histogram.sizes[bad].max(axis=0)))
             more = f" So are {others:,} more, up to the size {largest}." if others else ""
-            raise ValueError(f"Example {example} has the size {size}, too large for {policy._limits()}.{more} {remedy}")
+            raise ValueError(f"Example {example} has the size {size}, too large for {policy.limits()}.{more} {remedy}")
 
     def cells(of: Ints) -> int:
-        return int((policy._cells(of[over]) * histogram.counts[over]).sum().round())
+        return int((policy.cells(of[over]) * histogram.counts[over]).sum().round())
 
     affected = int(histogram.counts[over].sum())
     if policy.oversize == "drop":

@@ -2,16 +2,17 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 import xxhash
 
-from infeed.arrays.types import Array, Ints, whole
+from infeed.arrays.types import Ints, whole
 from infeed.planning.histogram import classify
-from infeed.planning.layout import Chance, Layout, check_cells
+from infeed.planning.layout import EpochRandom, Layout, check_cells
+from infeed.planning.occupied import occupied, without_last_step
 from infeed.planning.pieces import Pieces, cut
 from infeed.planning.policy import Fit, Policy, Remainder, Tail
 from infeed.planning.report import Report, make_report
@@ -56,13 +57,13 @@ class Step(_OnDemand[Shard]):
     """The shards of one optimiser step."""
 
     def __init__(self, layout: Layout, shards: range) -> None:
-        self._layout, self._shards = layout, shards
+        self.layout, self._shards = layout, shards
 
     def __len__(self) -> int:
         return len(self._shards)
 
     def _make(self, index: int) -> Shard:
-        placed = self._layout.take(np.array([self._shards[index]]))
+        placed = self.layout.take(np.array([self._shards[index]]))
         shape = tuple(placed.shapes[0].tolist())
         ids = np.full((shape[0], placed.segments), -1, np.int64)
         sizes, offsets = np.zeros((2, *ids.shape, len(shape) - 1), np.int64)
@@ -77,29 +78,29 @@ class Plan(_OnDemand[Step]):
     """One epoch, as a sequence of steps. Made by `infeed.plan`."""
 
     def __init__(self, planner: "Planner", epoch: int) -> None:
-        self._planner, self._epoch, self._layout = planner, epoch, planner.deal(epoch)
-        self._settings = planner.settings
+        self._planner, self._epoch, self.layout = planner, epoch, planner.deal(epoch)
+        self.settings = planner.settings
 
     def __len__(self) -> int:
-        return len(self._layout.firsts) // self._settings.shards
+        return len(self.layout.steps) - 1
 
     def _make(self, index: int) -> Step:
-        return Step(self._layout, range(index * self._settings.shards, (index + 1) * self._settings.shards))
+        return Step(self.layout, range(*self.layout.steps[index : index + 2]))
 
     def __repr__(self) -> str:
-        return f"<Plan of {len(self):,} steps of {self._settings.shards} shard(s): {self._settings.policy}>"
+        return f"<Plan of {len(self):,} steps of {self.settings.shards} shard(s): {self.settings.policy}>"
 
     @cached_property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         """The distinct `(rows, *lengths)` of the shards, shortest first."""
-        distinct = classify(np.roll(self._layout.used_shapes(), -1, axis=1))[0].sizes
+        distinct = classify(np.roll(self.layout.used_shapes(), -1, axis=1))[0].sizes
         return tuple(map(tuple, np.roll(distinct, 1, axis=1).tolist()))
 
     @cached_property
     def fingerprint(self) -> str:
         """A digest of where every piece goes. Equal plans have equal fingerprints, in any process."""
-        layout, pieces = self._layout, self._layout.pieces
-        hasher = xxhash.xxh3_128(f"{self._settings.shards}/{layout.segments}".encode())
+        layout, pieces = self.layout, self.layout.pieces
+        hasher = xxhash.xxh3_128(f"{self.settings.shards}/{layout.segments}".encode())
         parts = layout.order, layout.firsts, layout.ends, layout.used_shapes(), layout.row_starts
         for part in (*parts, pieces.kinds, pieces.histogram.sizes, pieces.further):
             if part is not None:
@@ -109,7 +110,7 @@ class Plan(_OnDemand[Step]):
     def report(self) -> Report:
         """Count the padding, the filler and the losses. This takes about as long as making the plan."""
         following = self._planner.deal(self._epoch + 1)
-        return make_report(self._layout, following, self._settings.policy, self._settings.shards, self.shapes)
+        return make_report(self.layout, following, self.settings.policy, self.settings.shards, self.shapes)
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,7 @@ class Settings:
     seed: int
     shuffle: bool
     remainder: Remainder
+    filler: bool = True  # whether a shard may hold nothing else
 
     def __post_init__(self) -> None:
         if not isinstance(self.policy, Policy):
@@ -140,6 +142,7 @@ class Planner:
     settings: Settings
     pieces: Pieces
     fit: Fit
+    tail: Tail
 
     @classmethod
     def create(cls, sizes: Any, settings: Settings) -> Self:
@@ -151,25 +154,24 @@ class Planner:
     def fitting(cls, pieces: Pieces, settings: Settings, policy: Policy, tail: Tail) -> Self:
         if not pieces.histogram.total:
             raise EmptyPlan(
-                f"All {pieces.examples:,} examples are too large for {policy._limits()} and were dropped, so the "
+                f"All {pieces.examples:,} examples are too large for {policy.limits()} and were dropped, so the "
                 'plan would be empty. Raise the limit, or pass oversize="truncate" or "split".'
             )
-        return cls(settings, pieces, policy._fit(pieces.histogram, settings.shards, tail))
-
-    def without(self, gone: Array) -> Self:
-        """A planner for the pieces that the mask `gone` does not mark, in the shapes of this one."""
-        return self.fitting(self.pieces.without(gone), self.settings, self.fit.held(), self.settings.remainder)
+        return cls(settings, pieces, policy.fit(pieces.histogram, settings.shards, tail), tail)
 
     def deal(self, epoch: int) -> Layout:
-        layout = self.fit.deal(self.pieces, Chance(self.settings.seed, epoch, self.settings.shuffle))
+        layout = self.fit.deal(self.pieces, EpochRandom(self.settings.seed, epoch, self.settings.shuffle))
+        if not self.settings.filler and self.tail == "carry" and self.settings.shards > 1:
+            layout = without_last_step(layout, self.settings.shards)
         if not len(layout.firsts):
             raise EmptyPlan(
                 f'{self.pieces.histogram.total:,} examples do not fill one step, and remainder="drop" would lose '
                 'them all, leaving the plan empty. Use remainder="pad", fewer shards or smaller batches.'
             )
+        layout = layout if self.settings.filler else occupied(layout)
         shapes = layout.used_shapes()
         check_cells(int((shapes[:, 0].astype(np.int64) * shapes[:, 1:].max(axis=1)).max()), "A batch")
-        return layout
+        return replace(layout, steps=np.arange(0, len(layout.firsts) + 1, self.settings.shards))
 
 
 def plan(

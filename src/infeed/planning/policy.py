@@ -12,7 +12,7 @@ from infeed.planning.histogram import Histogram
 from infeed.planning.sizes import MAX_SIZE
 
 if TYPE_CHECKING:
-    from infeed.planning.layout import Chance, Layout
+    from infeed.planning.layout import EpochRandom, Layout
     from infeed.planning.pieces import Pieces
 
 Oversize: TypeAlias = Literal["error", "drop", "truncate", "split"]
@@ -20,6 +20,8 @@ Remainder: TypeAlias = Literal["pad", "drop"]
 # "carry" is for a window of a stream: what fills no step is left out, by whatever rule packs best, for the next.
 Tail: TypeAlias = Literal["pad", "drop", "carry"]
 Cost: TypeAlias = Callable[..., Any]  # one array of lengths for each dimension -> an array of costs
+# Fields of a policy to change, as JSON values, so that its shapes are held. Empty if it promises no shapes.
+Held: TypeAlias = dict[str, Any]
 PerDimension: TypeAlias = int | Sequence[int | None] | None
 
 UNFIT = -1  # from `Policy._clip`, for an example that no cut would make fit
@@ -28,11 +30,11 @@ UNFIT = -1  # from `Policy._clip`, for an example that no cut would make fit
 class Fit(Protocol):
     """The half of a plan that is the same in every epoch."""
 
-    def deal(self, pieces: "Pieces", chance: "Chance") -> "Layout":
+    def deal(self, pieces: "Pieces", random: "EpochRandom") -> "Layout":
         """Put the pieces in their places."""
 
-    def held(self) -> "Policy":
-        """A policy that gives other pieces the shapes of this fit, where the policy promises shapes."""
+    def held(self) -> Held:
+        """What gives some of these pieces the shapes of this fit."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -73,7 +75,7 @@ class Policy(ABC):
             raise ValueError(f"{name}={value} has {len(values)} entries, but the sizes have {dims} dimension(s).")
         return np.array([min(entry or MAX_SIZE, MAX_SIZE) for entry in values], np.int64)
 
-    def _costs(self, lengths: Ints) -> Array:
+    def costs(self, lengths: Ints) -> Array:
         """The cost of each line of `lengths`, `[m, k]`."""
         cost = getattr(self, "cost", None)
         if cost is None:
@@ -89,23 +91,23 @@ class Policy(ABC):
             raise ValueError(f"cost{tuple(lengths[bad].tolist())} is {costs[bad]}. Make it finite and at least 0.")
         return costs
 
-    def _cells(self, sizes: Ints) -> Array:
+    def cells(self, sizes: Ints) -> Array:
         """What fill counts for each line of `sizes`."""
         return np.asarray(sizes.sum(axis=1))
 
     @abstractmethod
-    def _clip(self, sizes: Ints) -> Ints:
+    def clip(self, sizes: Ints) -> Ints:
         """The part of each size that fits: the same, less, or UNFIT."""
 
     @abstractmethod
-    def _limits(self) -> str:
+    def limits(self) -> str:
         """The arguments that decide what fits, for a message."""
 
     @abstractmethod
-    def _fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit: ...
+    def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit: ...
 
-    def _settings_for_stream(self, sample: Histogram) -> dict[str, Any]:
-        """Fields to change, as JSON values, so that more data like `sample` always gets the same shapes."""
+    def held_for(self, sample: Histogram) -> Held:
+        """What gives any data like `sample` the same shapes, with room for what the sample does not show."""
         return {}
 
 
@@ -121,10 +123,10 @@ class Padded(Policy):
         self._check("max_length", optional=True, per_dimension=True)
         self._check("max_rows", optional=True)
 
-    def _clip(self, sizes: Ints) -> Ints:
+    def clip(self, sizes: Ints) -> Ints:
         return np.minimum(sizes, self._each("max_length", sizes.shape[1]))
 
-    def _limits(self) -> str:
+    def limits(self) -> str:
         return f"max_length={self.max_length}"
 
 
@@ -142,9 +144,9 @@ class Budgeted(Padded):
         @property
         def multiple_of(self) -> int | Sequence[int]: ...
 
-    def _cells(self, sizes: Ints) -> Array:
+    def cells(self, sizes: Ints) -> Array:
         """With several dimensions, `cost` is what says whether they add up, or multiply as an image's do."""
-        return self._costs(sizes) if self.cost and sizes.shape[1] > 1 else super()._cells(sizes)
+        return self.costs(sizes) if self.cost and sizes.shape[1] > 1 else super().cells(sizes)
 
     def _padded(self, sizes: Ints) -> Ints:
         """The least lengths that hold `sizes`: positive multiples, or `max_length` where that is less."""
@@ -154,14 +156,14 @@ class Budgeted(Padded):
 
     def _rows(self, lengths: Ints) -> Ints:
         """How many rows of each of `lengths` the budget allows, which may be 0."""
-        costs, budget = self._costs(lengths), float(self.budget or np.inf)
+        costs, budget = self.costs(lengths), float(self.budget or np.inf)
         most = min(self.max_rows or MAX_SIZE, MAX_SIZE)
         with np.errstate(divide="ignore"):
             rows = np.minimum(np.floor(budget / costs), most)
         return np.asarray(rows - (rows * costs > budget), np.int64)
 
-    def _clip(self, sizes: Ints) -> Ints:
-        clipped = super()._clip(sizes)
+    def clip(self, sizes: Ints) -> Ints:
+        clipped = super().clip(sizes)
         over = self._rows(self._padded(clipped)) < 1
         if over.any() and sizes.shape[1] == 1 and self.max_length is None:
             fits, too_long = 0, int(clipped[over].min())
@@ -174,6 +176,6 @@ class Budgeted(Padded):
             clipped[over] = UNFIT
         return clipped
 
-    def _limits(self) -> str:
+    def limits(self) -> str:
         rounding = f" after rounding up to multiple_of={self.multiple_of}" if self.multiple_of != 1 else ""
-        return (f"{super()._limits()} and " if self.max_length else "") + f"budget={self.budget}{rounding}"
+        return (f"{super().limits()} and " if self.max_length else "") + f"budget={self.budget}{rounding}"

@@ -59,8 +59,8 @@ def _recurrence(handed: Ints, layout: Layout, following: Layout) -> float:
 def _shard_costs(handed_kinds: Ints, layout: Layout, policy: Policy) -> Array:
     """A packed shard costs what its pieces do; a padded one costs what its shape does."""
     if layout.row_starts is None:
-        return np.asarray(layout.shapes[:, 0] * policy._costs(layout.shapes[:, 1:].astype(np.int64)))
-    running = np.append(0.0, np.cumsum(policy._costs(layout.pieces.histogram.sizes)[handed_kinds]))
+        return np.asarray(layout.shapes[:, 0] * policy.costs(layout.shapes[:, 1:].astype(np.int64)))
+    running = np.append(0.0, np.cumsum(policy.costs(layout.pieces.histogram.sizes)[handed_kinds]))
     return np.diff(running[starts_of(layout.ends - layout.firsts)])
 
 
@@ -69,11 +69,11 @@ def make_report(layout: Layout, following: Layout, policy: Policy, shards: int, 
     pieces, histogram, oversized = layout.pieces, layout.pieces.histogram, layout.pieces.oversized
     handed = layout.held_by(slice(None))
     kinds = pieces.kinds[handed]
-    counts, cells = count(kinds, len(histogram.counts)), policy._cells(histogram.sizes)
+    counts, cells = count(kinds, len(histogram.counts)), policy.cells(histogram.sizes)
     real_rows = _company(layout)
     if layout.row_starts is not None:
         real_rows = np.count_nonzero(real_rows.reshape(len(layout.firsts), -1), axis=1)
-    filler_rows, row_cells = layout.shapes[:, 0] - real_rows, policy._cells(layout.shapes[:, 1:].astype(np.int64))
+    filler_rows, row_cells = layout.shapes[:, 0] - real_rows, policy.cells(layout.shapes[:, 1:].astype(np.int64))
     real, used, filler = (
         round((a * b).sum()) for a, b in [(counts, cells), (real_rows, row_cells), (filler_rows, row_cells)]
     )

@@ -1,1 +1,1 @@
-"""Files and datasets in, sizes and columns out."""
+"""`load`, `prepare`, views and streams: data in, a Source out."""

@@ -1,4 +1,4 @@
-"""`load`: anything that holds examples in, a Source out."""
+"""`load`: find the data, read it, tokenise it, store it, and open that as a Source."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -7,17 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from infeed.arrays.types import Ints
-from infeed.planning.sizes import as_sizes
-from infeed.sources.dimensions import Dimensions
-from infeed.sources.files.find import is_path, is_prepared
-from infeed.sources.from_arrow import table_from_arrow
-from infeed.sources.from_python import as_record, table_from_records
-from infeed.sources.inputs import Input, Reading, no_examples, open_input, text_only
-from infeed.sources.prepare import convert
-from infeed.sources.prepared import Folder, Prepared
-from infeed.sources.source import OnDemand, Source, Stored, Tokens, measure_on_demand
-from infeed.sources.text.in_memory import Tokenised
+from infeed.readers.find import are_paths, is_path, is_prepared
+from infeed.readers.opening import open_input
+from infeed.sources.convert import convert
+from infeed.sources.opening import open_folder, open_in_place
+from infeed.sources.options import Options
+from infeed.sources.sequences import open_sequence
+from infeed.sources.source import Source
+from infeed.store.prepared import Folder
 
 
 def load(
@@ -50,90 +47,34 @@ def load(
         fixed: Fields whose lists all have the same length, and so are not dimensions.
         format: The format of files whose names do not show it.
     """
-    if isinstance(data, Source):
-        given = (dims, sizes, tokenizer, chat_template, columns, format)
-        if eos or tokenize or fixed or any(option is not None for option in given):
-            raise ValueError("This is a Source already, and its options are settled. Pass them to the first load.")
-        return data
     if tokenizer is not None and _is_prepared(data):
         raise ValueError(f"{data} is prepared data, whose tokens are settled. Leave out tokenizer= (--tokenizer).")
-    dimensions = Dimensions.parse(dims, fixed)
-    return _open(data, dimensions, Reading.parse(columns, tokenizer, eos, chat_template, tokenize), sizes, format)
-
-
-def load_apart(data: Any, apart: Iterable[str]) -> Source:
-    """`load` with its defaults, except that these fields do not join the dimension of `input_ids`."""
-    return data if isinstance(data, Source) else _open(data, Dimensions().apart(apart), Reading(None, None), None, None)
+    options = Options.parse(locals())
+    if isinstance(data, Source) and options.are_given:
+        raise ValueError("This is a Source already, and its options are settled. Pass them to the first load.")
+    return open_source(data, options)
 
 
 def _is_prepared(data: Any) -> bool:
     return is_path(data) and is_prepared(Path(data).expanduser())
 
 
-def _open(data: Any, dimensions: Dimensions, reading: Reading, sizes: Any, format: str | None) -> Source:
+def _is_dataset(data: Any) -> bool:
+    """Whether indexing it gives its examples. That of a table or a frame gives columns."""
+    is_table = hasattr(data, "columns") and hasattr(data, "shape")
+    return hasattr(data, "__len__") and not (is_table or is_path(data) or are_paths(data) or isinstance(data, Mapping))
+
+
+def open_source(data: Any, options: Options, measured: bool = True) -> Source:
+    """Unless it is `measured`, a dataset is not looked into, and each example has the size 1."""
+    if isinstance(data, Source):
+        return data
     if _is_prepared(data):
-        folder = Folder(Path(data).expanduser())
-        return Prepared(folder, *_declare(dimensions, sizes, folder.manifest["examples"]), reading.columns)
-    if source := open_input(data, reading, format):
-        return _load_input(source, dimensions, sizes)
-    if isinstance(data, Mapping | bytes) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-        raise TypeError(
-            f"Cannot load a {type(data).__name__}. Pass a path, a pyarrow.Table, one split of a Hugging Face "
-            "dataset or a sequence of examples; for an iterable without a length, use infeed.stream."
-        )
-    if len(data) == 0:
-        raise no_examples("The data")
-    return _load_sequence(data, reading, dimensions, sizes)
-
-
-def _load_input(source: Input, dimensions: Dimensions, sizes: Any) -> Source:
-    text = source.reading.text
-    arrow = source.in_place()
-    # Ids that are there already need no tokenising, and so no copy.
-    if arrow is None or (text and (text.tokenize or text.eos or not arrow.has_only_ids())):
-        folder = convert(source, _declare(dimensions, sizes, None)[0])
-        return Prepared(folder, *_declare(dimensions, sizes, folder.manifest["examples"]), place=source.place)
-    if not (count := arrow.table.num_rows if arrow.rows is None else len(arrow.rows)):
-        raise no_examples("The data")
-    dimensions, declared = _declare(dimensions, sizes, count)
-    table = table_from_arrow(arrow.table, dimensions, rows=arrow.rows, place=arrow.place)
-    return Stored(table, dimensions, declared, Tokens(text.tokenizer.pad_id, text.tokenizer.eos_id) if text else None)
-
-
-def _load_sequence(data: Any, reading: Reading, dimensions: Dimensions, sizes: Any) -> Source:
-    in_memory, columns, tokens = isinstance(data, list | tuple | np.ndarray), reading.columns, None
-    if reading.text:
-        data = Tokenised(data, text_only(data, columns), columns, reading.text)
-        columns, tokens, dimensions = None, data.tokens, dimensions.apart(data.separate)
-        if isinstance(sizes, Mapping):
-            known = {dimensions.declared.get((name, 0), name): found for name, found in data.sizes().items()}
-            sizes = {**sizes, **{dim: found for dim, found in known.items() if dim not in sizes}}
-    dimensions, declared = _declare(dimensions, sizes, len(data))
-    source: Source
-    if declared is not None:
-        if missing := [dim for dim in dimensions.declared_names if dim not in (dimensions.sized or [dim])]:
-            raise ValueError(f"sizes has no entry for the dimensions {missing}. Add one for each.")
-        source = OnDemand(data, declared, replace(dimensions, names=dimensions.sized or None), columns)
-    elif in_memory:
-        records = [as_record(data[i], columns) for i in range(len(data))]
-        source = Stored(table_from_records(records, dimensions), dimensions)
-    else:
-        source = measure_on_demand(data, dimensions, columns)
-    source._tokens = tokens
-    return source
-
-
-def _declare(dimensions: Dimensions, sizes: Any, count: int | None) -> tuple[Dimensions, Ints | None]:
-    """Check declared sizes, against the number of examples if known, and note what they say about the dimensions."""
-    if sizes is None:
-        return dimensions, None
-    by_name = isinstance(sizes, Mapping)
-    parts = [as_sizes(part) for part in (sizes.values() if by_name else [sizes])]
-    count = len(parts[0]) if count is None and parts else count
-    if not parts or any(len(part) != count or (by_name and part.shape[1] > 1) for part in parts):
-        shapes = [list(part.shape) for part in parts]
-        raise ValueError(f"sizes has the shape {shapes}, but there are {count} examples. Give each one its size.")
-    declared = np.concatenate(parts, axis=1)
-    if by_name:
-        return replace(dimensions, sized=tuple(sizes)), declared
-    return replace(dimensions, count=declared.shape[1]), declared
+        return open_folder(Folder(Path(data).expanduser()), options)
+    if not measured and _is_dataset(data):
+        return open_sequence(data, replace(options, sizes=np.ones(len(data), np.int32)))
+    if (found := open_input(data, options.read)) is None:
+        return open_sequence(data, options)
+    if (source := open_in_place(found, options)) is not None:
+        return source
+    return open_folder(convert(found, options), options.after_reading(), found.place)

@@ -1,58 +1,81 @@
-"""What `load` returns: examples, and the size of each."""
+"""What `load` returns: examples, the size of each, and views of them."""
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
-from infeed.arrays.types import Ints
-from infeed.sources.column import UNKNOWN, Chunk, Numbers
-from infeed.sources.dimensions import Dimensions
-from infeed.sources.fingerprint import digest
-from infeed.sources.from_python import Record, as_record, table_from_records
-from infeed.sources.table import Table
+from infeed.arrays.padding import pad_and_stack
+from infeed.arrays.types import Array, Ints
+from infeed.sources.choosing import as_ids, held_out_ids
+from infeed.sources.schema import Schema
+from infeed.store.from_python import table_from_records
+from infeed.store.table import Record, Table
 
-
-@dataclass(frozen=True)
-class Tokens:
-    """What tokenising leaves for the collates, beside `input_ids`."""
-
-    pad_id: int | None = None
-    eos_id: int | None = None
-    closing: int = 0  # special tokens at the end of every example, which truncation keeps
-    # The tokens of responses and assistant turns: one field "spans", which holds start, end, start, end, ...
-    # for each example. None for plain text.
-    targets: Table | None = None
-
-
-def targets_table(cuts: Ints, starts: Ints) -> Table:
-    """`Tokens.targets`, given the starts and ends of all spans in turn, and where each example's begin."""
-    column = Numbers([Chunk(len(starts) - 1, starts, cuts)], cuts.dtype)
-    return Table({"spans": (column, [np.diff(starts)])}, len(column), Dimensions())
+_AT_ONCE = 256  # examples that iteration asks for
 
 
 class Source(ABC):
-    """A sequence of examples, each a dict, with their sizes. Made by `infeed.load`."""
+    """A sequence of examples, each a dict, with their sizes. Made by `infeed.load`.
 
-    def __init__(self, sizes: Ints, dimensions: Dimensions) -> None:
-        self._sizes = sizes.view()
-        self._sizes.flags.writeable = False
-        self._dimensions = dimensions
-        self._tokens: Tokens | None = None
+    Its views copy no data, and their ids count from 0.
+    """
+
+    def __init__(self, schema: Schema, count: int) -> None:
+        self.schema, self._count = schema, count
+
+    # What each kind of source answers. `ids` are valid indices, and None stands for all.
+
+    @abstractmethod
+    def sizes_of(self, ids: Ints | None) -> Ints:
+        """int32 `[m, k]`: the sizes to plan with. The caller must not change them."""
+
+    @abstractmethod
+    def columns_of(self, ids: Ints | None) -> Table:
+        """The fields of `schema.fields`, left where they lie."""
+
+    @abstractmethod
+    def read(self, ids: list[int], raw: bool = False) -> Iterator[Any]:
+        """Whole examples, one at a time: as dicts, or if `raw` as the user's dataset returns them."""
+
+    @abstractmethod
+    def _digest(self) -> str: ...
+
+    def closing_of(self, ids: Ints) -> Ints:
+        """How many special tokens end each example."""
+        return np.full(len(ids), self.schema.text.closing)
+
+    def values_of(self, name: str, ids: Ints | None) -> Array:
+        """A field without dimensions."""
+        if name not in self.schema.fields and not self.schema.complete:
+            examples = self._each(range(len(self)) if ids is None else ids.tolist())
+            values = [_field_of(example, name) for example in examples]
+            return np.array(values, object if any(isinstance(value, str | bytes) for value in values) else None)
+        table = self.columns_of(ids)
+        if (field := _field_of(table.fields, name)).ragged:
+            raise ValueError(f"{name!r} varies in size, so it is no one array. Take it from the examples, or a Loader.")
+        if field.dtype.hasobject:
+            return table.objects(name)[0]
+        return pad_and_stack(table.ragged(name), ())
+
+    # What follows from that.
 
     @property
     def sizes(self) -> Ints:
         """int32 `[n]`, or `[n, k]` for several dimensions."""
-        return self._sizes[:, 0] if self._sizes.shape[1] == 1 else self._sizes
+        sizes = self.sizes_of(None).view()
+        sizes.flags.writeable = False
+        return sizes[:, 0] if sizes.shape[1] == 1 else sizes
 
     @property
-    @abstractmethod
     def dims(self) -> tuple[str, ...]:
         """The names of the dimensions, in the order of the columns of `sizes`."""
+        if self.schema.complete:
+            return self.columns_of(np.zeros(0, np.int64)).dims
+        return self.schema.dimensions.names or table_from_records([self[0]], self.schema.dimensions).dims
 
     @cached_property
     def fingerprint(self) -> str:
@@ -60,89 +83,77 @@ class Source(ABC):
         return self._digest()
 
     def __len__(self) -> int:
-        return len(self._sizes)
+        return self._count
 
-    def __getitem__(self, index: int) -> Record:
+    @overload
+    def __getitem__(self, index: int) -> Record: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Source": ...
+    def __getitem__(self, index: int | slice) -> "Record | Source":
+        if isinstance(index, slice):
+            return self.select(np.arange(*index.indices(len(self))))
         index = operator.index(index)
         if not -len(self) <= index < len(self):
             raise IndexError(f"There is no example {index}: the source has {len(self)}.")
-        return self._read(index % len(self))
+        (example,) = self.read([index % len(self)])
+        return dict(example)
 
     def __iter__(self) -> Iterator[Record]:
-        return map(self._read, range(len(self)))
+        return map(self.__getitem__, range(len(self)))
+
+    def _each(self, ids: range | list[int]) -> Iterator[Record]:
+        """Quicker than iterating, as it reads ahead."""
+        for first in range(0, len(ids), _AT_ONCE):
+            some = list(ids[first : first + _AT_ONCE])
+            yield from (example for _, example in zip(some, self.read(some), strict=True))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is worked out when first needed."""
+        kind = type(self)
+        return {
+            key: value for key, value in vars(self).items() if not isinstance(getattr(kind, key, 0), cached_property)
+        }
 
     def __repr__(self) -> str:
         return f"<Source of {len(self):,} examples>"
 
-    @abstractmethod
-    def _read(self, index: int) -> Record: ...
+    def select(self, ids: Any) -> "Source":
+        """The examples with these indices, in that order, or those that a mask of booleans marks."""
+        from infeed.sources.views import Selection
 
-    @abstractmethod
-    def _digest(self) -> str: ...
+        return Selection(self, as_ids(ids, len(self)))
 
+    def filter(self, function: Callable[[Record], Any]) -> "Source":
+        """The examples for which `function(example)` is true. Reads each once, now; `select` with a mask is quicker."""
+        kept = np.zeros(len(self), bool)
+        for index, example in enumerate(self._each(range(len(self)))):
+            try:
+                kept[index] = bool(function(example))
+            except Exception as error:
+                error.add_note(f"Raised by filter's function, for example {index}.")
+                raise
+        return self.select(kept)
 
-class Stored(Source):
-    """Examples in columns, which kernels gather with no Python for each example."""
+    def split(self, held_out: float, *, seed: int = 0) -> "tuple[Source, Source]":
+        """The rest, and a random share or count of the examples, both in the source's order.
 
-    def __init__(
-        self, table: Table, dimensions: Dimensions, declared: Ints | None = None, tokens: Tokens | None = None
-    ) -> None:
-        """`declared` holds the sizes that the user gave, which replace the measured ones."""
-        if unknown := dimensions.fixed - table.fields.keys():
-            raise ValueError(f"fixed names {sorted(unknown)}, but the fields are {list(table.fields)}.")
-        sizes = table.sizes
-        if declared is not None:
-            sizes = sizes.copy()
-            sizes[:, [table.dims.index(dim) for dim in dimensions.sized or table.dims]] = declared
-        # If no field has a dimension yet, the fields that a transform makes are free to name them.
-        super().__init__(sizes, replace(dimensions, names=table.dims) if table.measured_dims else dimensions)
-        self._table, self._tokens = table, tokens
+        Which are held out depends on `len(self)` and the arguments alone, in every process and every release.
+        """
+        chosen = held_out_ids(len(self), held_out, seed)
+        return self.select(~chosen), self.select(chosen)
 
-    @property
-    def dims(self) -> tuple[str, ...]:
-        return self._table.dims
+    def column(self, name: str) -> Array:
+        """A field of scalars, or of one shape, as an array. Of stored data, no other field is read."""
+        return self.values_of(name, None)
 
-    def _table_for(self, examples: Ints) -> Table:
-        """The table, once it is safe to read these examples from it."""
-        return self._table
+    def assign(self, **fields: Any) -> "Source":
+        """With more fields, or others in place of those of the same name. Each has a value for every example."""
+        from infeed.sources.views import assigned
 
-    def _read(self, index: int) -> Record:
-        return self._table_for(np.array([index])).example(index)
-
-    def _column_digests(self) -> list[dict[str, str]]:
-        tables = [self._table, self._tokens.targets if self._tokens else None]
-        return [table.column_digests() for table in tables if table is not None]
-
-    def _digest(self) -> str:
-        return digest(self._sizes, *self._column_digests())
+        return assigned(self, fields)
 
 
-class OnDemand(Source):
-    """A Python sequence whose examples are read only when a batch needs them."""
-
-    def __init__(self, data: Any, sizes: Ints, dimensions: Dimensions, columns: Mapping[str, str] | None) -> None:
-        super().__init__(sizes, dimensions)
-        self._data, self._columns = data, columns
-
-    @property
-    def dims(self) -> tuple[str, ...]:
-        return self._dimensions.names or table_from_records([self[0]], self._dimensions).dims
-
-    def _read(self, index: int) -> Record:
-        return as_record(self._data[index], self._columns)
-
-    def _digest(self) -> str:
-        return digest(self._sizes)
-
-
-def measure_on_demand(data: Any, dimensions: Dimensions, columns: Mapping[str, str] | None) -> OnDemand:
-    """Read `data` once for its sizes, and keep none of it: it may be large, or differ at each reading."""
-    blocks = []
-    for first in range(0, len(data), 64):
-        records = [as_record(data[i], columns) for i in range(first, min(len(data), first + 64))]
-        table = table_from_records(records, dimensions, place=lambda i, first=first: f"Example {first + i}")  # type: ignore[misc]
-        dimensions = replace(dimensions, names=table.dims)
-        if (table.sizes == UNKNOWN).any():
-            raise ValueError(f"Example {first} lacks a field of the dimensions {table.dims}. Mend the example.")
-        blocks.append(table.sizes)
-    return OnDemand(data, np.concatenate(blocks), dimensions, columns)
+def _field_of(fields: Any, name: str) -> Any:
+    if name not in fields:
+        raise ValueError(f"There is no field {name!r}: the fields are {list(fields)}.")
+    return fields[name]

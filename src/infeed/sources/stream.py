@@ -4,13 +4,16 @@ import copy
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from infeed.arrays.types import whole
-from infeed.sources.from_python import as_record
-from infeed.sources.load import load
-from infeed.sources.source import Source
-from infeed.sources.text.tokenizer import open_tokenizer
+from infeed.sources.options import Options
+
+_ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None)})
 
 
 class Mark(NamedTuple):
@@ -44,6 +47,24 @@ class Cursor:
             return Mark(self.position)
 
 
+def snapshot(value: Any) -> Any:
+    """A copy of an example, since a generator may go on to fill the same dict or buffer with the next."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return value
+    if kind is dict:
+        return {key: snapshot(entry) for key, entry in value.items()}
+    if kind is list or kind is tuple:
+        return kind(value if _ATOMS.issuperset(map(type, value)) else map(snapshot, value))
+    if kind is memoryview or (kind is np.ndarray and not value.dtype.hasobject):
+        return np.array(value)
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return value.clone()  # A deep copy would take all the storage that it is a slice of.
+    with suppress(Exception):  # What cannot be copied, such as an open file, is no buffer either.
+        return copy.deepcopy(value)
+    return {key: snapshot(entry) for key, entry in value.items()} if isinstance(value, Mapping) else value
+
+
 def _is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
@@ -54,8 +75,8 @@ class Stream:
     `dropped` and `truncated` count the examples lost to `oversize` and `remainder`, as far as loaders have read.
     """
 
-    def __init__(self, factory: Any, window: int, options: dict[str, Any]) -> None:
-        self._factory, self.window, self._options = factory, window, options
+    def __init__(self, factory: Any, window: int, options: Options) -> None:
+        self._factory, self.window, self.options = factory, window, options
         self.dropped = self.truncated = 0
         self._last: tuple[Any, Any] = (None, None)  # the iterable last opened, and its state before that
 
@@ -65,8 +86,17 @@ class Stream:
     def __bool__(self) -> bool:
         return True
 
-    def _open(self, epoch: int, mark: Mark) -> Cursor:
-        """A cursor at `mark` if that has a state, and else at the start."""
+    @property
+    def is_one_shot(self) -> bool:
+        """Whether it can be opened only once, as a generator can."""
+        return isinstance(self._factory, Iterator) and not _is_stateful(self._factory)
+
+    def put_back(self, examples: list[Any]) -> None:
+        """Let a stream that `is_one_shot` be opened again, given all the examples that were read from it."""
+        self._factory = chain(examples, self._factory)
+
+    def open(self, epoch: int, mark: Mark) -> Cursor:
+        """A cursor at `mark` if that has a state, and else at the start. Earlier cursors may move with it."""
         iterable = self._factory() if callable(self._factory) else self._factory
         last, first_state = self._last
         if iterable is not last:
@@ -79,7 +109,7 @@ class Stream:
         elif first_state is not None:
             iterable.load_state_dict(copy.deepcopy(first_state))
         elif isinstance(iterable, Iterator):
-            raise RuntimeError(
+            raise UsedUp(
                 "This stream's iterator has been used, and cannot start again. Give stream() a function that makes "
                 "a new one each time."
             )
@@ -93,8 +123,9 @@ class Stream:
             position = mark.position
         return Cursor(iter(iterable) if iterator is None else iterator, stateful, position)
 
-    def _load(self, examples: list[Any]) -> Source:
-        return load([as_record(example) for example in examples], **self._options)
+
+class UsedUp(RuntimeError):
+    """A stream could not be opened again, and is where it was."""
 
 
 def stream(
@@ -119,7 +150,4 @@ def stream(
     """
     if isinstance(factory, str | bytes | Mapping) or not (callable(factory) or hasattr(factory, "__iter__")):
         raise TypeError(f"stream takes an iterable of examples or a function that makes one, not {factory!r:.80}.")
-    opened = None if tokenizer is None else open_tokenizer(tokenizer)
-    text = {"tokenizer": opened, "eos": eos, "chat_template": chat_template}
-    fields = {"dims": dims, "tokenize": tokenize, "columns": columns, "fixed": fixed}
-    return Stream(factory, whole("window", window), {**text, **fields})
+    return Stream(factory, whole("window", window), Options.parse(locals()))

@@ -22,7 +22,7 @@ from infeed.arrays.types import Ints, whole
 from infeed.integrations.torch.bucket_sampler import BucketSampler, warn_of_skipped
 from infeed.integrations.torch.token_batches import produce_batches
 from infeed.integrations.torch.token_dataset import FIELDS, texts_of
-from infeed.sources.cache import MANIFEST, Damaged, cached
+from infeed.store.cache import MANIFEST, Damaged, cached
 
 _VERSION = 1
 _FILES = ("shapes.npy", "tokens.npy")

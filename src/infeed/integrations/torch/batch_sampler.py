@@ -3,13 +3,10 @@
 from collections.abc import Iterator
 from typing import Any, Self
 
-import numpy as np
-
 from infeed.arrays.types import whole
+from infeed.feed.device import Device
 from infeed.feed.jobs import running_job
-from infeed.feed.placement import Placement
 from infeed.feed.shards import Shards, resolve
-from infeed.planning.layout import Layout
 from infeed.planning.plan import Planner, Settings
 from infeed.planning.policy import Policy, Remainder
 from infeed.sources.source import Source
@@ -39,30 +36,25 @@ class BatchSampler:
         remainder: Remainder = "pad",
     ) -> None:
         self._shards = shards if isinstance(shards, Shards) else Shards(shards)
-        self._share, self._epoch = resolve(self._shards, Placement()), 0
+        self._share, self._epoch = resolve(self._shards, Device()), 0
         if self._shards.devices > 1 or getattr(policy, "oversize", None) == "split":
             raise ValueError('A list of indices cannot express devices= or oversize="split". Use infeed.Loader.')
         sizes = sizes.sizes if isinstance(sizes, Source) else sizes
-        self._planner = Planner.create(sizes, Settings(policy, self._share.count, seed, shuffle, remainder))
-        layout = self._planner.deal(0)
-        self._length = len(layout.firsts) // self._share.width
-        if (examples := int((layout.ends - layout.firsts).sum())) < len(layout.firsts):
-            raise ValueError(
-                f"{examples} examples cannot fill {len(layout.firsts)} batches, and a DataLoader has no filler. Use "
-                'fewer shards, remainder="drop", or infeed.Loader.'
-            )
+        self._planner = Planner.create(
+            sizes, Settings(policy, self._share.count, seed, shuffle, remainder, filler=False)
+        )
+        self._length = len(self._planner.deal(0).firsts) // self._share.width
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> Iterator[list[int]]:
-        if resolve(self._shards, Placement()) != self._share:
+        if resolve(self._shards, Device()) != self._share:
             raise RuntimeError("A distributed job started or ended after this BatchSampler was made. Make it anew.")
         layout = self._planner.deal(self._epoch)
         self._epoch += 1
-        firsts, ends = _without_empty_shards(layout)
         for shard in self._share.shards(0, self._length):
-            yield layout.order[firsts[shard] : ends[shard]].tolist()
+            yield layout.order[layout.firsts[shard] : layout.ends[shard]].tolist()
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch."""
@@ -86,12 +78,3 @@ class BatchSampler:
                 f"shards=Shards({processes}, rank=0, world_size=1)."
             )
         return False
-
-
-def _without_empty_shards(layout: Layout) -> tuple[Any, Any]:
-    firsts, ends = layout.firsts.copy(), layout.ends.copy()
-    for empty in np.flatnonzero(firsts == ends):
-        fullest = (ends - firsts).argmax()
-        ends[fullest] -= 1
-        firsts[empty], ends[empty] = ends[fullest], ends[fullest] + 1
-    return firsts, ends

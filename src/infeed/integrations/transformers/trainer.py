@@ -12,7 +12,6 @@ from accelerate.utils import recursively_apply
 
 from infeed.collate.base import Item
 from infeed.collate.causal_lm import CausalLM
-from infeed.feed.course import Epochs
 from infeed.feed.loader import Loader
 from infeed.feed.to_torch import TorchHost
 from infeed.integrations import trainers
@@ -26,7 +25,7 @@ class _Feed:
 
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
-        self.dataset = loader._course.source if isinstance(loader._course, Epochs) else None
+        self.dataset = loader.source if loader.has_length else None
         self.ids: Any = None  # of the item handed out last
 
     def __len__(self) -> int:
@@ -108,7 +107,7 @@ class Trainer(transformers.Trainer):
                 remedy = "Pass ignore_data_skip=True to start the epoch afresh."
                 trainers.load_state(loader, Path(self._checkpoint, trainers.STATE_FILE), remedy)
             if dataloader.dataset is not None:
-                left = (len(loader) - trainers.position(loader)) // loader.accumulation
+                left = (len(loader) - loader.handed_out) // loader.accumulation
                 if args.max_steps > 0:
                     epochs = loader.epoch + 1 + math.ceil(max(0, max_steps - done - left) / per_epoch)
                 else:
@@ -120,7 +119,7 @@ class Trainer(transformers.Trainer):
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         super()._init_training_state(*args, **kwargs)
         loader = self.train_dataset
-        return loader.epoch, trainers.position(loader) if isinstance(loader._course, Epochs) else 0
+        return loader.epoch, loader.handed_out if loader.has_length else 0
 
     def _run_epoch(self, *, model: Any, train_dataloader: _Feed, **kwargs: Any) -> None:
         loader = train_dataloader.loader
@@ -137,9 +136,9 @@ class Trainer(transformers.Trainer):
         super()._save_checkpoint(model, trial)
 
     def _check_isolation(self, model: Any, loader: Loader) -> None:
-        collate = loader._maker.collate
+        collate = loader.collate
         if isinstance(collate, CausalLM):
-            policy = loader._settings.policy
+            policy = loader.settings.policy
             form = min(policy.rows, 2) if isinstance(policy, Pack) else 1, collate.flat
             if (isinstance(policy, Pack) or collate.flat) and form not in self._isolated:
                 check_isolation(model, rows=form[0], flat=form[1])

@@ -1,8 +1,7 @@
 """The `Buckets` policy, and dealing examples into its shapes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,9 +13,9 @@ from infeed.planning.buckets.capacity import Bucket
 from infeed.planning.buckets.joint import JointSearch, first_fit
 from infeed.planning.buckets.tails import Share, carried_tails, dropped_tails, padded_tails
 from infeed.planning.histogram import Histogram
-from infeed.planning.layout import Chance, Layout, check_cells, padded_layout
+from infeed.planning.layout import EpochRandom, Layout, check_cells, padded_layout
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import UNFIT, Budgeted, Fit, Policy, Tail
+from infeed.planning.policy import UNFIT, Budgeted, Fit, Held, Tail
 from infeed.planning.sizes import MAX_SIZE
 
 _CROWD = 16
@@ -64,9 +63,9 @@ class Buckets(Budgeted):
             raise ValueError(f"The sizes have {dims} dimension(s), so each shape needs rows and {dims} length(s).")
         return shapes
 
-    def _clip(self, sizes: Ints) -> Ints:
+    def clip(self, sizes: Ints) -> Ints:
         if isinstance(self.shapes, int):
-            return super()._clip(sizes)
+            return super().clip(sizes)
         sizes = np.minimum(sizes, self._each("max_length", sizes.shape[1]))
         best = np.zeros_like(sizes)
         for shape in self._listed(sizes.shape[1]):
@@ -74,30 +73,30 @@ class Buckets(Budgeted):
             best = np.where((clipped.sum(axis=1) > best.sum(axis=1))[:, None], clipped, best)
         return best
 
-    def _limits(self) -> str:
+    def limits(self) -> str:
         if isinstance(self.shapes, int):
-            return super()._limits()
+            return super().limits()
         return (f"max_length={self.max_length} and " if self.max_length else "") + f"shapes={list(self.shapes)}"
 
     def _fitted(self, histogram: Histogram, most: int, shards: int, keep_cover: bool) -> Ints:
         """The best `(rows, *lengths)`, cheapest first."""
         padded, _ = histogram.merged(self._padded(histogram.sizes))
         if padded.sizes.shape[1] == 1:
-            costs, rows = self._costs(padded.sizes), self._rows(padded.sizes)
+            costs, rows = self.costs(padded.sizes), self._rows(padded.sizes)
             if (np.diff(costs) < 0).any():
                 raise ValueError("cost falls as the length grows. It must be monotone.")
             lengths = padded.sizes[least_emitted(padded.counts, costs, rows, most, shards)]
         else:
-            lengths = JointSearch(padded, self._costs, self._rows, shards).fit(most, keep_cover)
+            lengths = JointSearch(padded, self.costs, self._rows, shards).fit(most, keep_cover)
         return np.column_stack([self._rows(lengths), lengths])
 
-    def _fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
+    def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
         if isinstance(self.shapes, int):
             shapes = self._fitted(histogram, self.shapes, shards, keep_cover=tail == "drop")
         else:
             shapes = self._listed(histogram.sizes.shape[1])
         chosen = first_fit(histogram.sizes, shapes[:, 1:])
-        costs = self._costs(shapes[:, 1:])
+        costs = self.costs(shapes[:, 1:])
         # Cheapest first, up to the first that holds everything and is no earlier than any that is chosen.
         sequence = np.lexsort((*shapes[:, 1:].T, costs))
         bucket_of = np.argsort(sequence)[chosen]
@@ -113,12 +112,12 @@ class Buckets(Budgeted):
             shares, lost = (carried_tails if tail == "carry" else padded_tails)(buckets, counts, shards), 0
         return _BucketsFit(self, bucket_of, buckets, shares, lost, shards)
 
-    def _settings_for_stream(self, sample: Histogram) -> dict[str, Any]:
+    def held_for(self, sample: Histogram) -> Held:
         if not isinstance(self.shapes, int):
             return {}
         # Larger examples may come, so one shape is kept for the limit: always if that is `max_length`, and for
         # the budget's only if the sample thins out at its top, since a crowd there shows a limit of its own.
-        limit = self._clip(np.full((1, sample.sizes.shape[1]), MAX_SIZE))
+        limit = self.clip(np.full((1, sample.sizes.shape[1]), MAX_SIZE))
         lengths = self._padded(sample.sizes)
         thins_out = self.shapes > 1 and sample.counts[(lengths == lengths.max(axis=0)).all(axis=1)].sum() < _CROWD
         if (limit != UNFIT).all() and (self.max_length or thins_out):
@@ -139,15 +138,15 @@ class _BucketsFit:
     def _shapes(self) -> list[tuple[int, ...]]:
         return [(share.rows, *bucket.lengths) for bucket, share in zip(self.buckets, self.shares, strict=True)]
 
-    def held(self) -> Policy:
+    def held(self) -> Held:
         used = [shape for shape, share in zip(self._shapes(), self.shares, strict=True) if share.steps]
-        return replace(self.policy, shapes=used) if isinstance(self.policy.shapes, int) else self.policy
+        return {"shapes": list(map(list, used))} if isinstance(self.policy.shapes, int) else {}
 
-    def deal(self, pieces: Pieces, chance: Chance) -> Layout:
+    def deal(self, pieces: Pieces, random: EpochRandom) -> Layout:
         pool, starts, _ = pieces.grouped(self.bucket_of, len(self.buckets), None)
         kept = starts_of(np.array([share.kept for share in self.shares]))
         if self.lost:
-            gone = np.sort(permutation(len(pool), chance.always("dropped"))[: self.lost])
+            gone = np.sort(permutation(len(pool), random.always("dropped"))[: self.lost])
             pool, starts = np.delete(pool, gone), starts - np.searchsorted(gone, starts)
         received: list[list[Ints]] = [[] for _ in self.shares]
         counts = []
@@ -155,14 +154,14 @@ class _BucketsFit:
             end = kept[index]  # The members move up to those kept so far, into the room of those passed on.
             for part in (pool[starts[index] : starts[index + 1]], *received[index]):
                 pool[end : end + len(part)], end = part, end + len(part)
-            members = shuffle(pool[kept[index] : end], chance.key(f"bucket {index}"))
+            members = shuffle(pool[kept[index] : end], random.key(f"bucket {index}"))
             if share.target is not None:
                 received[share.target].append(members[share.kept :].copy())
             counts.append(even_split(even_split(share.kept, share.steps), self.shards).ravel())
         steps = np.array([share.steps for share in self.shares])
         shapes = np.repeat(np.array(self._shapes()), steps * self.shards, axis=0)
         # Unshuffled, the largest shape comes first, so that a lack of memory shows at once.
-        sequence = ranges(starts_of(steps)[-2::-1], steps[::-1])[permutation(steps.sum(), chance.key("steps"))]
+        sequence = ranges(starts_of(steps)[-2::-1], steps[::-1])[permutation(steps.sum(), random.key("steps"))]
         sequence = ranges(sequence * self.shards, np.full(len(sequence), self.shards))
         starts = starts_of(np.concatenate(counts))
         return padded_layout(pieces, pool[: kept[-1]], starts, shapes[:, 0], shapes[:, 1:], sequence)

@@ -1,8 +1,7 @@
 """The `Pack` policy, and dealing examples into its patterns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,12 +10,12 @@ from infeed.arrays.random import shuffle
 from infeed.arrays.runs import even_split, starts_of
 from infeed.arrays.types import Ints
 from infeed.planning.histogram import Histogram
-from infeed.planning.layout import Chance, Layout, check_cells
+from infeed.planning.layout import EpochRandom, Layout, check_cells
 from infeed.planning.pack.patterns import Patterns
 from infeed.planning.pack.regroup import Regrouping
 from infeed.planning.pack.solve import solve
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Cost, Fit, Policy, Tail
+from infeed.planning.policy import Cost, Fit, Held, Policy, Tail
 
 _STRIDE = 8
 _STICKY = 0.08  # the share of recurring row-mates above which rows are mixed
@@ -48,19 +47,19 @@ class Pack(Policy):
         lengths = self.length if isinstance(self.length, Sequence) else (self.length,)
         check_cells(self.rows * max(self.max_segments or 1, *lengths, 1), "A batch")
 
-    def _lengths(self, dims: int) -> Ints:
+    def lengths(self, dims: int) -> Ints:
         if dims > 1 and isinstance(self.length, int):
             raise ValueError(f"The sizes have {dims} dimensions, so length must be a tuple with a length for each.")
         return self._each("length", dims)
 
-    def _clip(self, sizes: Ints) -> Ints:
-        return np.minimum(sizes, self._lengths(sizes.shape[1]))
+    def clip(self, sizes: Ints) -> Ints:
+        return np.minimum(sizes, self.lengths(sizes.shape[1]))
 
-    def _limits(self) -> str:
+    def limits(self) -> str:
         return f"length={self.length}"
 
-    def _fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
-        patterns, bound = solve(histogram, self._lengths(histogram.sizes.shape[1]), self.max_segments)
+    def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
+        patterns, bound = solve(histogram, self.lengths(histogram.sizes.shape[1]), self.max_segments)
         segments = self.max_segments or int(patterns.lengths.max())
         spare, rounds = patterns.rows - bound, _mixing_rounds(patterns, histogram)
         if tail == "carry":  # The emptiest rows wait for better company.
@@ -70,10 +69,10 @@ class Pack(Policy):
             patterns = patterns.select(order, repeats)
         return _PackFit(self, patterns, spare, segments, rounds, shards, tail == "drop")
 
-    def _settings_for_stream(self, sample: Histogram) -> dict[str, Any]:
+    def held_for(self, sample: Histogram) -> Held:
         if self.max_segments:
             return {}
-        limits = self._lengths(sample.sizes.shape[1])
+        limits = self.lengths(sample.sizes.shape[1])
         mean = (sample.sizes * sample.counts[:, None]).sum(axis=0) // sample.total
         usual = int((limits // np.maximum(mean, 1)).min())
         return {"max_segments": min(int(limits.max()), _HEADROOM * (usual + 1))}
@@ -118,41 +117,41 @@ class _PackFit:
     shards: int
     drop: bool
 
-    def held(self) -> Policy:
-        return replace(self.policy, max_segments=self.segments)
+    def held(self) -> Held:
+        return {"max_segments": self.segments}
 
-    def _row_patterns(self, chance: Chance) -> Ints:
+    def _row_patterns(self, random: EpochRandom) -> Ints:
         """The pattern of every row of whole steps, and then that of filler once more."""
         filler, per_step = len(self.patterns.repeats), self.shards * self.policy.rows
         count, rest = self.patterns.rows, self.patterns.rows % per_step
         spare = 0 if self.drop else -count % per_step
         rows = np.repeat(np.arange(filler + 1, dtype=np.int32), np.append(self.patterns.repeats, spare + 1))
         if self.drop:  # Rows left over are dropped at random, so every example runs the same risk.
-            shuffle(rows[:count], chance.always("rows"))
-            return rows[rest:] if chance.shuffle else np.sort(rows[rest:])
-        shuffle(rows[:count], chance.key("rows"))
+            shuffle(rows[:count], random.always("rows"))
+            return rows[rest:] if random.shuffle else np.sort(rows[rest:])
+        shuffle(rows[:count], random.key("rows"))
         if rest:  # The last step's rows are spread over its shards.
             last = np.full((self.shards, self.policy.rows), filler, np.int32)
             last[np.arange(self.policy.rows) < even_split(rest, self.shards)[:, None]] = rows[count - rest : count]
             rows[count - rest : -1] = last.ravel()
         return rows
 
-    def deal(self, pieces: Pieces, chance: Chance) -> Layout:
-        histogram, policy, starts = pieces.histogram, self.policy, self._row_patterns(chance)
-        pool, cursors, _ = pieces.grouped(np.arange(len(histogram.counts)), len(histogram.counts), chance.key("pieces"))
+    def deal(self, pieces: Pieces, random: EpochRandom) -> Layout:
+        histogram, policy, starts = pieces.histogram, self.policy, self._row_patterns(random)
+        pool, cursors, _ = pieces.grouped(np.arange(len(histogram.counts)), len(histogram.counts), random.key("pieces"))
         order = np.empty(len(pool) + _STRIDE, np.int32)
         slots = starts_of(np.append(self.patterns.lengths, 0))  # The last pattern is that of filler.
         kinds = np.append(self.patterns.kinds, np.zeros(_STRIDE, int)).astype(np.int32)
         _fill_rows(starts, kinds, slots, pool, cursors, order)
-        order, limits = order[: starts[-1]], policy._lengths(histogram.sizes.shape[1])
-        mix, balance = self.mixing_rounds and chance.shuffle, policy.cost and self.shards > 1
+        order, limits = order[: starts[-1]], policy.lengths(histogram.sizes.shape[1])
+        mix, balance = self.mixing_rounds and random.shuffle, policy.cost and self.shards > 1
         if len(order) and (mix or balance):
             regrouping = Regrouping(starts, pieces.sizes(order), limits, self.segments)
             if mix:
-                regrouping.mix(self.mixing_rounds, chance.always("company"))
+                regrouping.mix(self.mixing_rounds, random.always("company"))
             if balance:
-                costs = policy._costs(histogram.sizes)[pieces.kinds[order]]
-                regrouping.balance(costs, self.shards, policy.rows, chance.always("balance"))
+                costs = policy.costs(histogram.sizes)[pieces.kinds[order]]
+                regrouping.balance(costs, self.shards, policy.rows, random.always("balance"))
             places, starts = regrouping.finish()
             order = order[places]
         shapes = np.broadcast_to(np.append(policy.rows, limits), ((len(starts) - 1) // policy.rows, 1 + len(limits)))

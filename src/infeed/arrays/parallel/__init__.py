@@ -1,0 +1,1 @@
+"""Threads and processes, and the one ordered map over either."""

@@ -1,0 +1,223 @@
+"""Making this process's items of a window. A pure function, which runs on any thread or in a worker process."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from infeed.arrays.parallel.buffer import Closed
+from infeed.arrays.parallel.worker import portable
+from infeed.arrays.random import derive
+from infeed.arrays.types import Array, Ints
+from infeed.collate.base import Collate, Item, as_items
+from infeed.collate.block import Block
+from infeed.collate.function import CollateFunction
+from infeed.feed.generators import seeded
+from infeed.feed.reading import ExampleReader, Unreadable, renamed
+from infeed.feed.sample import Sample, take_sample
+from infeed.feed.shards import RankSlice
+from infeed.planning.layout import Layout, PlannedPieces
+from infeed.sources.source import Source
+
+
+class Schedule(NamedTuple):
+    """What it takes to build a window's items, beside its source."""
+
+    layout: Layout
+    epoch: int
+    ids: Ints | None  # what the user calls each example of the source, if not its index
+
+    def named(self, examples: Ints) -> Ints:
+        return examples if self.ids is None else self.ids[examples]
+
+
+def _in_turn(reads: list[Callable[[], list[Any]]]) -> list[list[Any]]:
+    return [read() for read in reads]
+
+
+def _go_on() -> None:
+    """Nothing cancels the work."""
+
+
+class Order(NamedTuple):
+    """A request for the items from `first` up to `end`."""
+
+    first: int
+    end: int
+    with_ids: bool = False
+    sample: Sample | None = None  # of the examples that are read one by one, once the first have settled it
+    check: Callable[[], None] = _go_on  # raises to cancel
+    parts: int = 1  # to read an item's examples in
+    run: Callable[[Any], Any] = _in_turn  # does those reads, and gives their results in order
+
+
+@dataclass(slots=True)
+class Bundle:
+    """Consecutive items. If there is an `error`, it is that of the item after them."""
+
+    first: int
+    sample: Sample | None
+    items: list[Any] = field(default_factory=list)
+    ids: list[Array] = field(default_factory=list)  # if they were ordered
+    unreadable: dict[int, list[Unreadable]] = field(default_factory=dict)  # by the place in `items`
+    error: Exception | None = None
+    pieces: int = 0
+    seconds: float = 0.0  # that it took
+
+
+@dataclass(frozen=True)
+class BatchBuilder:
+    rank_slice: RankSlice
+    stack: bool
+    collate: Collate | CollateFunction
+    reader: ExampleReader
+
+    def gathers(self, source: Source) -> bool:
+        """Whether kernels can take the items from the source's columns, with no example read on its own."""
+        return source.schema.complete and not self.reader.raw and self.reader.transform is None
+
+    def build(self, source: Source, schedule: Schedule, order: Order) -> Bundle:
+        order.check()
+        bundle, start = Bundle(order.first, order.sample), time.perf_counter()
+        try:
+            if self.reader.raw:
+                self._by_function(source, schedule, order, bundle)
+            else:
+                self._by_kernels(source, schedule, order, bundle)
+        except Closed:
+            raise
+        except Exception as error:
+            bundle.error = portable(error) if self.reader.in_process else error
+        bundle.seconds = time.perf_counter() - start
+        return bundle
+
+    def _read(self, source: Source, schedule: Schedule, examples: Ints, order: Order) -> list[Any]:
+        def read(some: Ints) -> list[Any]:
+            listed = some.tolist()
+            ids = listed if schedule.ids is None else schedule.ids[some].tolist()
+            return self.reader.read(source, schedule.epoch, listed, ids, order.check)
+
+        if (parts := min(order.parts, len(examples))) <= 1:
+            return read(examples)
+        return list(chain.from_iterable(order.run([partial(read, some) for some in np.array_split(examples, parts)])))
+
+    def _readable(self, results: list[Any], bundle: Bundle, item: int) -> Array | None:
+        """Which of an item's results are examples, or None if all are."""
+        if not self.reader.as_filler or not (lost := [result for result in results if type(result) is Unreadable]):
+            return None
+        bundle.unreadable[item - bundle.first] = lost
+        return np.array([type(result) is not Unreadable for result in results])
+
+    def _by_function(self, source: Source, schedule: Schedule, order: Order, bundle: Bundle) -> None:
+        layout, function = schedule.layout, self.collate
+        assert not isinstance(function, Collate)
+        for item, shard in enumerate(self.rank_slice.shards(order.first, order.end).tolist(), order.first):
+            examples = layout.order[layout.firsts[shard] : layout.ends[shard]]
+            results, ids = self._read(source, schedule, examples, order), schedule.named(examples).astype(np.int64)
+            if (kept := self._readable(results, bundle, item)) is not None:
+                if not kept.any():
+                    raise ValueError(
+                        f"Example {results[0].id} cannot be read ({results[0].error}), nor can any other of its batch, "
+                        "and a collate function cannot make a batch of filler. Mend or remove it."
+                    )
+                results, ids = [results[i] for i in np.flatnonzero(kept)], ids[kept]
+            try:
+                if self.reader.in_process:
+                    key = derive("collate", self.reader.seed, schedule.epoch, int(ids[0]))
+                    bundle.items.append(seeded(key, partial(function, results)))
+                else:
+                    bundle.items.append(function(results))
+            except Exception as error:
+                told = f"The collate function failed on the examples {ids.tolist()!s:.200}"
+                raise renamed(error, f"{told} with {type(error).__name__}: {error}") from error
+            bundle.ids += [ids] * order.with_ids
+            bundle.pieces += len(ids)
+
+    def _by_kernels(self, source: Source, schedule: Schedule, order: Order, bundle: Bundle) -> None:
+        """All items in one block. If that fails, one by one, so that an error comes in its item's turn."""
+        read: list[list[Any]] = []
+        end, error = order.end, None
+        if not self.gathers(source):
+            layout, own = schedule.layout, len(self.rank_slice.own)
+            shards = self.rank_slice.shards(order.first, order.end)
+            examples = layout.pieces.origins(layout.held_by(shards))[0]
+            ends = np.cumsum(layout.ends[shards] - layout.firsts[shards])[own - 1 :: own].tolist()
+            try:
+                for start, stop in zip([0, *ends], ends, strict=False):
+                    read.append(self._read(source, schedule, examples[start:stop], order))
+            except Exception as failure:
+                end, error = order.first + len(read), failure
+        try:
+            if end > order.first:
+                self._add(source, schedule, order._replace(end=end), read, bundle)
+        except Exception:
+            if end == order.first + 1:
+                raise
+            for at, item in enumerate(range(order.first, end)):
+                self._add(source, schedule, order._replace(first=item, end=item + 1), read[at : at + 1], bundle)
+        if error:
+            raise error
+
+    def _add(self, source: Source, schedule: Schedule, order: Order, read: list[list[Any]], bundle: Bundle) -> None:
+        """`read` has the results for each item, unless the source's columns serve."""
+        shards = self.rank_slice.shards(order.first, order.end)
+        pieces, records = schedule.layout.take(shards), list(chain.from_iterable(read))
+        masks = [self._readable(results, bundle, item) for item, results in enumerate(read, order.first)]
+        if any(mask is not None for mask in masks):
+            kept = np.array([type(record) is not Unreadable for record in records])
+            pieces, records = pieces.only(kept), [records[i] for i in np.flatnonzero(kept)]
+        block = self._block(source, schedule, shards, pieces, records, bundle)
+        items = self._items(block)
+        if order.with_ids:
+            ids = block.split(block.each(schedule.named(pieces.ids), -1))
+            bundle.ids += map(self._stacked, ids) if self.stack else ids
+        bundle.items += items
+        bundle.pieces += len(pieces.ids)
+
+    def blank(self, source: Source, schedule: Schedule, shape: tuple[int, ...], bundle: Bundle) -> Item:
+        """An item of this shard shape that is all filler."""
+        shards = self.rank_slice.shards(0, 1)
+        pieces = schedule.layout.take(shards)
+        pieces = replace(pieces.only(np.zeros(len(pieces.ids), bool)), shapes=np.tile(shape, (len(shards), 1)))
+        return self._items(self._block(source, schedule, shards, pieces, [], bundle))[0]
+
+    def _block(
+        self,
+        source: Source,
+        schedule: Schedule,
+        shards: Ints,
+        pieces: PlannedPieces,
+        records: list[Any],
+        bundle: Bundle,
+    ) -> Block:
+        table = None
+        if not self.gathers(source):
+
+            def probe(example: int) -> tuple[int, Any]:
+                one = np.array([example])
+                return int(schedule.named(one)[0]), self._read(source, schedule, one, Order(0, 0))[0]
+
+            ids = schedule.named(pieces.ids)
+            bundle.sample = bundle.sample or take_sample(source, records, ids.tolist(), probe)
+            table = bundle.sample.table(source, records, ids)
+        return Block(schedule.layout, shards, len(self.rank_slice.own), pieces, source, table)
+
+    def _items(self, block: Block) -> list[Item]:
+        assert isinstance(self.collate, Collate)
+        items = as_items(self.collate.collate(block), len(block))
+        return [{key: self._stacked(value) for key, value in item.items()} for item in items] if self.stack else items
+
+    def _stacked(self, value: Any) -> Any:
+        devices = len(self.rank_slice.own)
+        if not isinstance(value, np.ndarray | np.generic):
+            return value
+        value = np.asarray(value)
+        return (
+            value.reshape(devices, value.shape[0] // devices, *value.shape[1:])
+            if value.ndim
+            else np.full(devices, value)
+        )

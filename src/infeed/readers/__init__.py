@@ -1,0 +1,1 @@
+"""Files, tables and Python objects in, blocks of records out."""

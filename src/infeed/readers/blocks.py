@@ -1,0 +1,132 @@
+"""Blocks: a few thousand examples by column, on their way from a reader to the store."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from infeed.arrays.runs import starts_of
+from infeed.arrays.types import Ints
+from infeed.readers.names import choose_names
+from infeed.store.from_arrow import plain_types
+from infeed.store.schemas import MAX_FIELDS, TOO_WIDE
+from infeed.store.table import Place, Record
+
+BLOCK_BYTES = 1 << 20
+BLOCK_ROWS = 1 << 14
+MAX_RECORD = 64 << 20  # characters
+MAX_DEPTH = 32  # lists and dicts inside one another
+
+TOO_LONG = f"is longer than the limit of {MAX_RECORD:,} characters. Cut it into several records"
+TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it"
+
+Values: TypeAlias = "list[Any] | pa.Array | pa.ChunkedArray"
+
+_UNSTORABLE = (pa.ArrowException, OverflowError, TypeError, ValueError)
+
+
+@dataclass(frozen=True)
+class RecordBlock:
+    columns: dict[str, Values]
+    rows: int
+    place: Place  # names a row in a message
+    done: float = 0.0  # the share of the input that has been read
+
+    @classmethod
+    def of_records(cls, records: list[Record], place: Place, done: float = 0.0) -> "RecordBlock":
+        """A field that a record lacks is None there."""
+        if len(names := _keys(records)) > MAX_FIELDS:
+            index = _first_to_fail(records, lambda some: len(_keys(some)) > MAX_FIELDS)
+            raise ValueError(f"{place(index)}: the data {TOO_WIDE}.")
+        return cls({name: [record.get(name) for record in records] for name in names}, len(records), place, done)
+
+    def values(self, name: str) -> list[Any]:
+        column = self.columns.get(name, [None] * self.rows)
+        return column if isinstance(column, list) else list(column.to_pylist())
+
+    def named(self, columns: Mapping[str, str] | None) -> "RecordBlock":
+        """Keep and rename `columns`."""
+        names = choose_names(list(self.columns), columns, self.place)
+        return replace(self, columns={new: self.columns[old] for new, old in names.items()})
+
+    def to_arrow(self) -> pa.Table:
+        for name, values in self.columns.items():  # Past the limits Arrow is very slow, or overflows its stack.
+            if isinstance(values, list) and (cause := _past_limits(values)):
+                index = _first_to_fail(values, _past_limits)
+                raise ValueError(f"{self.place(index)}: field {name!r} {cause}, or leave it out with columns=.")
+        return pa.table({n: self._array(n, v) if isinstance(v, list) else v for n, v in self.columns.items()})
+
+    def _array(self, name: str, values: list[Any]) -> pa.Array:
+        try:
+            array = pa.array(values)
+            # Arrow takes True for 1.0 without a word.
+            if not (pa.types.is_floating(array.type) and any(isinstance(value, bool) for value in values)):
+                return array
+            index, cause = list(map(type, values)).index(bool), "numbers and true or false"
+        except _UNSTORABLE as error:
+            index, cause = _first_to_fail(values, _unstorable), str(error)[:200]
+        raise ValueError(
+            f"{self.place(index)}: field {name!r} changes type, or has a value too large for its type ({cause}). "
+            "Give it one type in every record, or leave it out with columns= (--column)."
+        )
+
+
+def _first_to_fail(values: list[Any], fails: Callable[[list[Any]], Any]) -> int:
+    """The index of the value with which a list that `fails` begins to."""
+    return bisect_left(range(len(values) - 1), True, key=lambda last: bool(fails(values[: last + 1])))
+
+
+def _unstorable(values: list[Any]) -> bool:
+    try:
+        pa.array(values)
+    except _UNSTORABLE:
+        return True
+    return False
+
+
+def _keys(values: list[Any]) -> dict[str, None]:
+    return dict.fromkeys(chain.from_iterable(value for value in values if type(value) is dict))
+
+
+def _past_limits(level: list[Any]) -> str | None:
+    for _ in range(MAX_DEPTH + 1):
+        if {list, dict}.isdisjoint(kinds := set(map(type, level))):
+            return None
+        if dict in kinds and len(_keys(level)) > MAX_FIELDS:
+            return TOO_WIDE
+        inner = (value.values() if type(value) is dict else value for value in level if type(value) in (list, dict))
+        level = list(chain.from_iterable(inner))
+    return TOO_DEEP
+
+
+def arrow_blocks(table: pa.Table, rows: Ints | None, place: Place) -> Iterator[RecordBlock]:
+    """Cut `table`, or those `rows` of it, into blocks."""
+    count = table.num_rows if rows is None else len(rows)
+    step = max(1, min(BLOCK_ROWS, BLOCK_BYTES * table.num_rows // max(1, table.nbytes)))
+    batches = table.to_batches()
+    starts = starts_of(np.array([batch.num_rows for batch in batches], np.int64))
+
+    def taken(wanted: Ints) -> pa.Table:  # Arrow's `take` would first join all the chunks.
+        held_by = np.searchsorted(starts, wanted, side="right") - 1
+        found = zip(held_by.tolist(), (wanted - starts[held_by]).tolist(), strict=True)
+        return pa.Table.from_batches([batches[index].slice(row, 1) for index, row in found]).combine_chunks()
+
+    def bounded(part: pa.Table, first: int) -> Iterator[RecordBlock]:
+        if (half := part.num_rows // 2) and part.nbytes > 4 * BLOCK_BYTES:  # These rows are far above the mean.
+            yield from bounded(part.slice(0, half), first)
+            yield from bounded(part.slice(half), first + half)
+        else:
+            columns = dict(zip(part.column_names, part.columns, strict=True))
+            yield RecordBlock(columns, part.num_rows, shifted(place, first), (first + part.num_rows) / count)
+
+    for first in range(0, count, step):
+        part = table.slice(first, step) if rows is None else taken(rows[first : first + step])
+        yield from bounded(plain_types(part), first)
+
+
+def shifted(place: Place, first: int) -> Place:
+    return lambda index: place(first + index)

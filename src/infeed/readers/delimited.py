@@ -1,0 +1,138 @@
+"""CSV and TSV. The `csv` module splits the cells; here we find the header and the dialect."""
+
+import csv
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from infeed.readers.blocks import MAX_RECORD, TOO_LONG, RecordBlock
+from infeed.readers.cells import Parse, Spellings
+from infeed.readers.find import File
+from infeed.readers.lines import Lines, parse_ids, record_blocks
+from infeed.readers.names import plain_name
+from infeed.store.dimensions import KIN
+from infeed.store.table import Record
+
+_SAMPLE = 40  # rows among which the header is sought
+_LIST_MARKS = str.maketrans("[],", "   ")
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    delimiter: str
+    quoted: bool = True
+    header: int = 0  # its line
+    spaced: bool = False  # whether a space follows each delimiter
+
+
+def _rows(lines: Lines, dialect: _Dialect) -> Iterator[tuple[int, list[str]]]:
+    """The rows from the header on that are not blank, each with its first line."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    text = (line for line in lines if lines.number >= dialect.header)
+    quote = '"' if dialect.quoted else None
+    start = max(1, dialect.header)
+    try:
+        for row in csv.reader(
+            text, delimiter=dialect.delimiter, quotechar=quote, skipinitialspace=dialect.spaced, strict=True
+        ):
+            if any(map(str.strip, row)):
+                yield start, row
+            start = lines.number + 1
+    except csv.Error as error:
+        cause = (
+            f"has broken quoting ({error}). Close the quote, and double the quotes inside a quoted cell; if the "
+            "file is cut off, fetch it again"
+        )
+        raise lines.fault(TOO_LONG if "limit" in str(error) else cause, start) from None
+
+
+def _find_header(file: File, expected: Collection[str]) -> _Dialect:
+    """The header is the first row that names an expected column; failing that, the first full row."""
+    best, best_score = _Dialect(","), (False, False, False, 0)
+    for delimiter in "\t,;|" if file.format == "tsv" else ",;\t|":
+        sample: list[tuple[int, list[str]]] = []
+        with suppress(ValueError):  # Another delimiter may do better. If none does, reading reports the fault.
+            sample.extend(islice(_rows(Lines(file), _Dialect(delimiter, quoted=delimiter != "\t")), _SAMPLE))
+        if not sample:
+            continue
+        width = Counter(len(row) for _, row in reversed(sample)).most_common(1)[0][0]
+        known = [(n, row) for n, row in sample if any(plain_name(cell.strip('"')) in expected for cell in row)]
+        filled = [sum(bool(cell.strip()) for cell in row) for _, row in sample]
+        full = [
+            r for r, cells in zip(sample, filled, strict=True) if len(r[1]) == width and cells >= min(2, max(filled))
+        ]
+        line, row = (known or full or sample)[0]
+        score = (True, bool(known), len(row) == width and width > 1, len(row))
+        if score > best_score:
+            spaced = len(row) > 1 and all(cell.startswith(" ") for cell in row[1:])
+            best, best_score = _Dialect(delimiter, header=line, spaced=spaced), score
+    return best
+
+
+class Sheet:
+    """One file, whose header is sought among the `expected` names."""
+
+    def __init__(self, file: File, expected: Collection[str]) -> None:
+        self._file, self._dialect = file, _find_header(file, expected)
+        if self._dialect.delimiter == "\t":
+            self._dialect = replace(self._dialect, quoted=self._has_quoting())
+
+    def survey(self, spellings: Spellings) -> None:
+        """Read the file once, to note how the cells of each column are spelt."""
+        for line, _, record in self._records(Lines(self._file)):
+            spellings.note(record, self._file, line, decimal_comma=self._dialect.delimiter == ";")
+
+    def _has_quoting(self) -> bool:
+        """Spreadsheets quote cells in TSV, but in most TSV a quote is a character like any other."""
+
+        def reads(quoted: bool) -> bool:
+            try:
+                return len({len(row) for _, row in _rows(Lines(self._file), replace(self._dialect, quoted=quoted))}) < 2
+            except ValueError:
+                return False
+
+        opening = shows_quoting = False
+        for line, row in _rows(Lines(self._file), replace(self._dialect, quoted=False)):
+            for cell in row:
+                if cell.startswith('"'):
+                    opening = True
+                    shows_quoting |= line == self._dialect.header or '""' in cell or (len(row) == 1 and cell[-1] != '"')
+        return opening and reads(quoted=True) and (shows_quoting or not reads(quoted=False))
+
+    def _records(self, lines: Lines) -> Iterator[tuple[int, int, Record]]:
+        rows = _rows(lines, self._dialect)
+        line, header = next(rows, (0, []))
+        names = [plain_name(cell) or f"unnamed_{i}" for i, cell in enumerate(header)]
+        if len(set(names)) < len(names):
+            raise lines.fault(f"is the header, and two columns share a name in {header}. Rename one", line)
+        named = max((i + 1 for i, cell in enumerate(header) if cell.strip()), default=0)
+        for number, row in rows:
+            if len(row) < named or any(map(str.strip, row[len(names) :])):
+                raise lines.fault(
+                    f"has {len(row)} cell(s), but the header on line {line} has {len(names)}. Quote cells that hold "
+                    f"{self._dialect.delimiter!r} or a line break; if the file is cut off, fetch it again",
+                    number,
+                )
+            row += [""] * (len(names) - len(row))
+            if (size := sum(map(len, row))) > MAX_RECORD:
+                raise lines.fault(TOO_LONG, number)
+            yield number, size, dict(zip(names, row, strict=False))
+
+    def blocks(self, types: Mapping[str, Parse], textual: Collection[str], ids: str) -> Iterator[RecordBlock]:
+        """Columns in `textual` stay text, and the column `ids` holds lists."""
+        lines = Lines(self._file)
+        for block in record_blocks(lines, self._records(lines)):
+            for name in list(block.columns):
+                cells, kind = block.values(name), types.get(name, str)
+                if name in textual:
+                    continue
+                if name.startswith("unnamed_") and name not in types:
+                    del block.columns[name]
+                elif name == ids or (name in KIN and kind is str and ids in block.columns):
+                    cells = [cell.translate(_LIST_MARKS) for cell in cells]
+                    block.columns[name] = parse_ids(cells, block.place, least=0 if name == ids else -(2**31))
+                elif kind is not str:
+                    block.columns[name] = [kind(cell) if cell.strip() else None for cell in cells]
+            yield block

@@ -1,0 +1,116 @@
+"""Several files as one input: one after another, or side by side."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import accumulate
+
+import pyarrow as pa
+import xxhash
+
+from infeed.readers.binary import open_in_place, read_binary, row_of
+from infeed.readers.blocks import RecordBlock
+from infeed.readers.cells import Spellings
+from infeed.readers.delimited import Sheet
+from infeed.readers.find import File, tokens_file
+from infeed.readers.input import Input, ReadOptions, no_examples
+from infeed.readers.json_records import read_json
+from infeed.readers.lines import read_aligned, read_text
+from infeed.readers.names import KNOWN_NAMES, TEXT_NAMES, plain_name
+from infeed.readers.tables import Arrow, pick
+from infeed.store.dimensions import TOKENS
+from infeed.store.schemas import conform, merge_schemas
+
+
+class Files(Input):
+    lies_in_files = True
+
+    def __init__(self, files: list[File], options: ReadOptions) -> None:
+        more = f" and {len(files) - 1} more" if len(files) > 1 else ""
+        super().__init__(f"{files[0]}{more}", options)
+        self.files = files
+
+    def digest(self) -> str:
+        hasher = xxhash.xxh3_128()
+        for file in self.files:
+            for path in [file.path, tokens_file(file)] if file.format == "megatron" else [file.path]:
+                hasher.update(f"/{file.format}/{file.compression}/{path.stat().st_size}/".encode())
+                with path.open("rb") as stored:
+                    while content := stored.read(1 << 20):
+                        hasher.update(content)
+        return str(hasher.hexdigest())
+
+    def _holds_ids(self, file: File) -> bool:
+        return file.format == "ids" or not self.options.has_tokenizer
+
+    def blocks(self) -> Iterator[RecordBlock]:
+        columns, text = self.options.columns, self.options.has_tokenizer
+        renamed = {new: plain_name(old) for new, old in (columns or {}).items()}
+        tokenised = {plain_name(renamed.get(name, name)) for name in self.options.tokenize}
+        textual = tokenised | {renamed.get(name, name) for name in TEXT_NAMES if text or name == "text"}
+        expected = set(renamed.values()) or tokenised or KNOWN_NAMES
+        sheets = {file: Sheet(file, expected) for file in self.files if file.format in ("csv", "tsv")}
+        spellings, ids = Spellings(), renamed.get(TOKENS, TOKENS)
+        for sheet in sheets.values():
+            sheet.survey(spellings)
+        types = spellings.types(textual | {ids}, renamed.values())
+        sizes = [file.path.stat().st_size + 1 for file in self.files]
+        total = sum(sizes)
+        for file, size, end in zip(self.files, sizes, accumulate(sizes), strict=True):
+            if file in sheets:
+                blocks = sheets[file].blocks(types, textual, ids)
+            elif file.format in ("json", "jsonl"):
+                blocks = read_json(file)
+            elif file.format in ("text", "ids"):
+                # Text without a tokenizer is wanted only by those who ask for it by name.
+                blocks = read_text(file, self._holds_ids(file) and "text" not in renamed.values())
+            else:
+                blocks = read_binary(file, columns)
+            for block in blocks:
+                yield replace(block.named(columns), done=(end - size + block.done * size) / total)
+
+    def in_place(self) -> Arrow | None:
+        found, schema = [], None
+        for file in self.files:
+            if (table := open_in_place(file)) is None:
+                return None
+            if table.num_rows:
+                table = pick(table, self.options.columns, row_of(file))
+                schema = merge_schemas(schema, table.schema, str(file))
+                found.append((file, table))
+        if not found:
+            raise no_examples(self.name)
+        firsts = [0, *accumulate(table.num_rows for _, table in found)]
+
+        def place(index: int) -> str:
+            at = bisect_right(firsts, index) - 1
+            return row_of(found[at][0])(index - firsts[at])
+
+        joined = pa.concat_tables([conform(table, schema, str(file)) for file, table in found])
+        return Arrow(joined, None, replace(self.options, columns=None), place)
+
+
+class Aligned(Files):
+    """Line `i` of each field's files makes example `i`."""
+
+    aligned = True
+
+    def __init__(self, fields: Mapping[str, list[File]], options: ReadOptions) -> None:
+        if len({len(files) for files in fields.values()}) > 1:
+            counts = {name: len(files) for name, files in fields.items()}
+            raise ValueError(f"Aligned fields need the same number of files, but have {counts}.")
+        super().__init__([file for files in fields.values() for file in files], options)
+        self._fields = fields
+
+    def digest(self) -> str:
+        return f"{list(self._fields)}{super().digest()}"
+
+    def blocks(self) -> Iterator[RecordBlock]:
+        sets = list(zip(*self._fields.values(), strict=True))
+        for number, files in enumerate(sets):
+            named = dict(zip(self._fields, files, strict=True))
+            for block in read_aligned(named, {name: self._holds_ids(file) for name, file in named.items()}):
+                yield replace(block.named(self.options.columns), done=(number + block.done) / len(sets))
+
+    def in_place(self) -> None:
+        return None

@@ -1,0 +1,155 @@
+"""From paths, folders and globs to files, each with its format."""
+
+import glob
+import json
+import os
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from infeed.store.cache import MANIFEST, MARKER
+
+_EXTENSIONS = {
+    "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
+    "csv": (".csv",),
+    "ids": (".ids",),
+    "json": (".json",),
+    "jsonl": (".jsonl", ".ndjson", ".jsonlines"),
+    "megatron": (".idx", ".bin"),
+    "parquet": (".parquet", ".pq", ".parq"),
+    "text": (".txt", ".text"),
+    "tsv": (".tsv", ".tab"),
+}
+_FORMATS = {extension: name for name, extensions in _EXTENSIONS.items() for extension in extensions}
+_COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+_NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "thumbs", "desktop")
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    format: str
+
+    @property
+    def compression(self) -> str | None:
+        return _COMPRESSIONS.get(self.path.suffix.lower())
+
+    def open(self) -> tuple[Any, Any]:
+        """The file as it is stored, and a stream of its uncompressed bytes."""
+        stored = pa.OSFile(str(self.path))
+        return stored, pa.CompressedInputStream(stored, self.compression) if self.compression else stored
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def is_prepared(path: Path) -> bool:
+    """Whether this is a folder that `prepare` wrote, or began to."""
+    return (path / MARKER).exists() or ((path / MANIFEST).exists() and (path / "shard-00000.arrow").exists())
+
+
+def format_of(path: Path) -> str | None:
+    suffix = path.suffix.lower()
+    return _FORMATS.get(Path(path.stem).suffix.lower() if suffix in _COMPRESSIONS else suffix)
+
+
+def _looks_like_path(text: str) -> bool:
+    if "://" in text or "\n" in text or not text.strip("./"):
+        return False
+    if format_of(Path(text)) and (os.sep in text or " " not in text):
+        return True
+    return ("." in text or os.sep in text) and os.path.exists(text)
+
+
+def are_paths(values: Any) -> bool:
+    """Whether this is a list of paths rather than of texts. Half will do, so that a misspelt path is not text."""
+    if not isinstance(values, list | tuple) or not values or not all(map(is_path, values)):
+        return False
+    sample = values[:64]
+    if not all(isinstance(value, str) for value in sample) or all(v.strip("./") and os.path.isdir(v) for v in sample):
+        return True
+    return 2 * sum(map(_looks_like_path, sample)) >= len(sample)
+
+
+def find_files(paths: Iterable[Any], format: str | None) -> list[File]:
+    """The files of each path in turn; those of a folder or a glob are sorted by name."""
+    if format is not None and format not in _EXTENSIONS:
+        raise ValueError(f"format must be one of {', '.join(_EXTENSIONS)}; got {format!r}.")
+    files: list[File] = []
+    for given in paths:
+        found = [file for path in _matches(given) for file in _files_at(path, format)]
+        if not found:
+            raise ValueError(f"{given} holds no data file. The known extensions are {' '.join(_FORMATS)}.")
+        files += dict.fromkeys(found)  # Megatron's two files are one.
+    return files
+
+
+def _matches(given: Any) -> list[Path]:
+    text = os.path.expanduser(os.fspath(given))
+    if "://" in text:
+        raise ValueError(f"{text} is an address, and only local files are read. Download it, or use infeed.stream.")
+    if os.path.exists(text):
+        return [Path(text)]
+    if os.path.exists(text + ".idx"):
+        return [Path(text + ".idx")]
+    if matches := sorted(glob.glob(text, recursive=True)):
+        paths = [Path(match) for match in matches]
+        return [path for path in paths if path.is_dir() or _is_data(path)] or paths
+    raise FileNotFoundError(f"There is no file or folder {text!r:.200}. Check the path; to load texts, pass a list.")
+
+
+def _is_data(path: Path) -> bool:
+    return not (path.name.startswith((".", "_", "~$")) or path.stem.lower() in _NOT_DATA)
+
+
+def _files_at(path: Path, format: str | None) -> list[File]:
+    if not path.is_dir():
+        if not path.is_file():
+            raise ValueError(f"{path} is not a regular file, and cannot be read twice. Save it, or use infeed.stream.")
+        if (found := format or format_of(path)) is None:
+            raise ValueError(
+                f"Cannot tell the format of {path} from its name. Pass format= (--format), one of "
+                f"{', '.join(_EXTENSIONS)}."
+            )
+        return [File(_sibling(path, ".idx") if found == "megatron" else path, found)]
+    if (path / "dataset_dict.json").exists():
+        splits = sorted(entry.name for entry in path.iterdir() if entry.is_dir())
+        raise ValueError(f"{path} holds the splits {splits}. Load the folder of one of them.")
+    if (path / "state.json").exists() and (path / "dataset_info.json").exists():
+        return _saved_dataset(path)
+    if is_prepared(path):
+        raise ValueError(f"{path} holds prepared data, which is loaded on its own. Name the other files apart from it.")
+    entries = [entry for entry in sorted(path.iterdir()) if _is_data(entry) and not is_prepared(entry)]
+    if unknown := [e for e in entries if not (format or e.is_dir() or format_of(e))]:
+        warnings.warn(f"Leaving out {len(unknown)} file(s) of unknown format, such as {unknown[0]}.", stacklevel=2)
+    left_out = set(unknown)
+    return [file for entry in entries if entry not in left_out for file in _files_at(entry, format)]
+
+
+def _saved_dataset(folder: Path) -> list[File]:
+    """What `datasets.Dataset.save_to_disk` wrote."""
+    try:
+        listed = json.loads((folder / "state.json").read_bytes())["_data_files"]
+        return [File(folder / Path(entry["filename"]).name, "arrow") for entry in listed]
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"{folder / 'state.json'} does not list the dataset's files. Save it again.") from None
+
+
+def _sibling(path: Path, suffix: str) -> Path:
+    for candidate in (path.with_suffix(suffix), path.with_suffix(suffix.upper())):
+        if candidate.exists():
+            return candidate
+    raise FileNotFoundError(f"{path} is half of a Megatron dataset, and {path.with_suffix(suffix)} is missing.")
+
+
+def tokens_file(index: File) -> Path:
+    """The `.bin` file of a Megatron index."""
+    return _sibling(index.path, ".bin")

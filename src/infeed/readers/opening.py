@@ -1,0 +1,36 @@
+"""Choosing the reader for what the user gave."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from infeed.readers.files import Aligned, Files
+from infeed.readers.find import File, are_paths, find_files, format_of, is_path
+from infeed.readers.input import Input, ReadOptions
+from infeed.readers.tables import open_table
+
+
+def open_input(data: Any, options: ReadOptions) -> Input | None:
+    """`data` as an Input, or None if it is not files or a table."""
+    format = options.format
+    if is_path(data) or are_paths(data) or (format and isinstance(data, list | tuple) and all(map(is_path, data))):
+        return Files(find_files(_listed(data), format), options)
+    if isinstance(data, Mapping) and data and all(is_path(paths) or are_paths(paths) for paths in data.values()):
+        if format not in (None, "text", "ids"):
+            raise ValueError(f"Aligned files hold text or ids, so format cannot be {format!r}.")
+        fields = {name: find_files(_listed(paths), format or "text") for name, paths in data.items()}
+        return Aligned({name: [_as_lines(f, format) for f in files] for name, files in fields.items()}, options)
+    if format is not None:
+        raise ValueError(f"format applies to files, but the data is a {type(data).__name__}.")
+    return open_table(data, options)
+
+
+def _listed(paths: Any) -> list[Any]:
+    return [paths] if is_path(paths) else list(paths)
+
+
+def _as_lines(file: File, format: str | None) -> File:
+    named = format_of(file.path)
+    if format is None and named not in (None, "text", "ids"):
+        raise ValueError(f"A dict of paths takes aligned text files, but {file} is {named}. Load it on its own.")
+    return replace(file, format=format or named or "text")

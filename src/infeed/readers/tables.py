@@ -1,0 +1,103 @@
+"""Arrow tables, and the data frames and Hugging Face datasets that have one behind them."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from infeed.arrays.types import Ints
+from infeed.readers.blocks import RecordBlock, arrow_blocks
+from infeed.readers.input import Input, ReadOptions
+from infeed.readers.names import TEXT_NAMES, choose_names
+from infeed.store.dimensions import TOKENS
+from infeed.store.table import Place, example_number
+
+
+class Arrow(Input):
+    """Those `rows` of a table, or all."""
+
+    originals: Any = None  # the dataset that it is from, if that gives the same examples in a form of its own
+
+    def __init__(self, table: pa.Table, rows: Ints | None, options: ReadOptions, place: Place = example_number) -> None:
+        super().__init__("The table", options)
+        self.table, self.rows, self._place = pick(table, options.columns, place), rows, place
+
+    def blocks(self) -> Iterator[RecordBlock]:
+        return arrow_blocks(self.table, self.rows, self._place)
+
+    def digest(self) -> str:
+        hasher = xxhash.xxh3_128(self.table.schema.remove_metadata().serialize())
+        hasher.update(b"all" if self.rows is None else self.rows.tobytes())
+        for batch in self.table.to_batches(4096):
+            hasher.update(batch.serialize())
+            for column in batch.columns:  # A batch is serialised without its dictionaries.
+                if pa.types.is_dictionary(column.type):
+                    hasher.update(pa.record_batch({"": column.dictionary}).serialize())
+        return str(hasher.hexdigest())
+
+    def has_only_ids(self) -> bool:
+        """Whether there are token ids, and no text that a tokenizer would be meant for."""
+        return TOKENS in self.table.column_names and TEXT_NAMES.isdisjoint(self.table.column_names)
+
+    def in_place(self) -> "Arrow":
+        return self
+
+    def place(self, index: int) -> str:
+        return self._place(index)
+
+
+def pick(table: pa.Table, columns: Mapping[str, str] | None, place: Place) -> pa.Table:
+    names = choose_names(table.column_names, columns, place)
+    return table.select(list(names.values())).rename_columns(list(names))
+
+
+def open_table(data: Any, options: ReadOptions) -> Arrow | None:
+    """`data` as a table, or None if it is none."""
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        return Arrow(data if isinstance(data, pa.Table) else pa.Table.from_batches([data]), None, options)
+    if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
+        return Arrow(pa.Table.from_pandas(data, preserve_index=False), None, options)
+    return _from_dataset(data, options)
+
+
+def _decoded_columns(data: Any) -> list[str] | None:
+    """The columns that a Hugging Face dataset decodes as it is read, such as audio. None for other data."""
+    datasets = sys.modules.get("datasets")
+    if datasets is None or not isinstance(data, datasets.Dataset) or data.format["type"] == "custom":
+        return None
+    return [name for name in data.column_names if datasets.features.features.require_decoding(data.features[name])]
+
+
+class _Dataset(Arrow):
+    """The table behind a Hugging Face dataset, which knows its files."""
+
+    lies_in_files = True
+
+    def __init__(self, data: Any, names: list[str], options: ReadOptions) -> None:
+        # `select`, `shuffle` and `filter` leave the table alone, and record the rows to use in `_indices`.
+        rows = None if data._indices is None else data._indices.column(0).to_numpy().astype(np.int64)
+        super().__init__(data.data.table.select(names), rows, options)
+        self._arguments, self.originals = (data, names, options), data if options.columns is None else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Dataset, self._arguments
+
+
+def _from_dataset(data: Any, options: ReadOptions) -> Arrow | None:
+    """The table behind a Hugging Face dataset, if reading it gives what `data[i]` gives."""
+    if (decoded := _decoded_columns(data)) is None:
+        return None
+    names = data.column_names if data.format["output_all_columns"] else data.format["columns"]
+    if set(decoded) & set(choose_names(list(names), options.columns, example_number).values()):
+        return None
+    return _Dataset(data, list(names), options)
+
+
+def text_only(data: Any, columns: Mapping[str, str] | None) -> Any:
+    """`data`, without the audio or images that a Hugging Face dataset would decode."""
+    text = {(columns or {}).get(name, name).lower() for name in TEXT_NAMES}
+    costly = [name for name in _decoded_columns(data) or () if name.lower() not in text]
+    return data.remove_columns(costly) if costly else data

@@ -1,1 +1,0 @@
-"""Finding files and reading them, a block at a time."""

@@ -1,0 +1,53 @@
+"""A Python sequence whose examples are read only when a batch needs them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from infeed.arrays.types import Ints
+from infeed.readers.blocks import shifted
+from infeed.readers.sequences import read_many
+from infeed.sources.schema import Schema
+from infeed.sources.source import Source
+from infeed.store.dimensions import Dimensions
+from infeed.store.fingerprint import digest
+from infeed.store.from_python import as_record, table_from_records
+from infeed.store.numbers import UNKNOWN
+from infeed.store.table import Record, Table, example_number
+
+_AT_ONCE = 64
+
+
+class OnDemand(Source):
+    def __init__(self, data: Any, sizes: Ints, schema: Schema, columns: Mapping[str, str] | None) -> None:
+        super().__init__(schema, len(sizes))
+        self._data, self._sizes, self._columns = data, sizes, columns
+
+    def sizes_of(self, ids: Ints | None) -> Ints:
+        return self._sizes if ids is None else self._sizes.take(ids, axis=0)
+
+    def columns_of(self, ids: Ints | None) -> Table:
+        return Table((), {}, {}, np.empty((len(self), 0), np.int32), example_number).select(ids)
+
+    def read(self, ids: list[int], raw: bool = False) -> Iterator[Any]:
+        examples = read_many(self._data, ids)
+        return examples if raw and self._columns is None else map(as_record, examples, repeat(self._columns))
+
+    def _digest(self) -> str:
+        return digest(self._sizes)
+
+
+def measure(read: Callable[[int], Record], count: int, dimensions: Dimensions) -> tuple[Ints, Dimensions]:
+    """Read each example once for its sizes, and keep none: the data may be large, or differ at each reading."""
+    blocks = []
+    for first in range(0, count, _AT_ONCE):
+        records = [read(i) for i in range(first, min(count, first + _AT_ONCE))]
+        table = table_from_records(records, dimensions, place=shifted(example_number, first))
+        dimensions = replace(dimensions, names=table.dims)
+        if (table.sizes == UNKNOWN).any():
+            raise ValueError(f"Example {first} lacks a field of the dimensions {table.dims}. Mend the example.")
+        blocks.append(table.sizes)
+    return np.concatenate(blocks), dimensions

@@ -1,0 +1,88 @@
+"""Stored columns as a Source."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from infeed.readers.input import Input, no_examples
+from infeed.readers.names import choose_names
+from infeed.sources.options import Options
+from infeed.sources.schema import Schema
+from infeed.sources.source import Source
+from infeed.sources.stored import Stored
+from infeed.store.binding import Disagreement, bind
+from infeed.store.column import Measured
+from infeed.store.dimensions import Dimensions
+from infeed.store.from_arrow import measure_table, stored_targets
+from infeed.store.prepared import Folder
+from infeed.store.table import Place, example_number
+from infeed.text.tokenising import TextInfo, text_info
+
+T = TypeVar("T")
+
+
+def with_labels_apart(attempt: Callable[[Dimensions], T], schema: Schema, least: int = 2) -> tuple[T, Schema]:
+    """`attempt`, and again with `labels` in a dimension of their own if `least` or more examples ask for that.
+
+    A translation's labels are not as long as its `input_ids`. Only a collate can tell whether that is meant, so the
+    schema keeps the error for those that do not take it so. One example alone is a fault, and raises at once.
+    """
+    try:
+        return attempt(schema.dimensions), schema
+    except Disagreement as error:
+        if error.field != "labels" or error.count < least or ("labels", 0) in schema.dimensions.declared:
+            raise
+        schema = replace(schema, dimensions=schema.dimensions.apart(["labels"]), objection=str(error))
+    return attempt(schema.dimensions), schema
+
+
+def open_columns(
+    measured: Mapping[str, Measured], count: int, options: Options, schema: Schema, place: Place, **known: Any
+) -> Stored:
+    """`schema` has what is known of the text, and `known` the further arguments of Stored."""
+    dimensions, declared = options.declared(count)
+    schema = replace(schema, dimensions=dimensions)
+    if options.like:
+        return Stored(bind(measured, count, dimensions, place, options.like), schema, declared, **known)
+    table, schema = with_labels_apart(lambda tried: bind(measured, count, tried, place), schema)
+    return Stored(table, schema, declared, **known)
+
+
+def open_folder(folder: Folder, options: Options, place: Place = example_number) -> Stored:
+    manifest = folder.manifest
+    names = choose_names(list(folder.measured), options.read.columns, lambda _: str(folder.path))
+    reopen = partial(_open_folder_again, folder.path, manifest["key"], options)
+    stored = [entry for entry in manifest.get("dims", ()) if names.get(entry[0]) == entry[0]]
+    options = replace(options, dimensions=options.dimensions.or_stored(stored))
+    options = options.apart(new for new, old in names.items() if old in manifest["separate"])
+    measured = {new: folder.measured[old] for new, old in names.items()}
+    schema = Schema(options.dimensions, text=TextInfo(**manifest["text"] or {}), revision=manifest.get("revision", 1))
+    count, digests = manifest["examples"], folder.digests(names)
+    return open_columns(measured, count, options, schema, place, digests=digests, reopen=reopen)
+
+
+def _open_folder_again(path: Path, key: str, options: Options) -> Source:
+    if (folder := Folder(path)).manifest["key"] != key:
+        raise ValueError(f"{path} was prepared anew from other data after it was loaded. Load it again.")
+    return open_folder(folder, options)
+
+
+def open_in_place(found: Input, options: Options) -> Stored | None:
+    """None unless the data is a table in need of no tokenising, and so of no copy."""
+    text = options.text
+    if (arrow := found.in_place()) is None or (text and (text.tokenize or text.eos or not arrow.has_only_ids())):
+        return None
+    return _open_arrow(found, arrow, replace(options, text=None), text_info(text) if text else TextInfo())
+
+
+def _open_arrow(found: Input, arrow: Any, options: Options, text: TextInfo) -> Stored:
+    arrow = arrow or found.in_place()
+    table, rows, place = arrow.table, arrow.rows, arrow.place
+    if not (count := table.num_rows if rows is None else len(rows)):
+        raise no_examples("The data")
+    measured = measure_table(table, rows, place) | stored_targets(table, rows, place)
+    reopen = partial(_open_arrow, found, None, options, text) if found.lies_in_files else None
+    schema = Schema(options.dimensions, text=text)
+    return open_columns(measured, count, options, schema, place, originals=arrow.originals, reopen=reopen)

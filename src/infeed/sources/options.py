@@ -1,0 +1,62 @@
+"""The options of `load`, `prepare` and `stream`, checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from infeed.arrays.types import Ints
+from infeed.planning.sizes import as_sizes
+from infeed.readers.input import ReadOptions, parse_columns
+from infeed.store.dimensions import Dimensions, as_list
+from infeed.store.table import Field
+from infeed.text.layouts import TextOptions
+from infeed.text.tokenizer import open_tokenizer
+
+
+@dataclass(frozen=True)
+class Options:
+    read: ReadOptions = field(default_factory=ReadOptions)
+    text: TextOptions | None = None
+    dimensions: Dimensions = field(default_factory=Dimensions)
+    sizes: Any = None  # as the user declared them
+    like: Mapping[str, Field] | None = None  # the fields that Python examples must have, if those are settled
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Options":
+        """From the arguments of one of those functions, by name. Each takes only some."""
+        get, tokenize = given.get, tuple(as_list(given["tokenize"] or ()))
+        dimensions, text = Dimensions.parse(get("dims"), get("fixed", ())), None
+        read = ReadOptions(parse_columns(given["columns"]), get("format"), given["tokenizer"] is not None, tokenize)
+        if read.has_tokenizer:
+            text = TextOptions(open_tokenizer(given["tokenizer"]), bool(given["eos"]), given["chat_template"], tokenize)
+        elif given["eos"] or given["chat_template"] is not None or tokenize:
+            raise ValueError("eos, chat_template and tokenize need a tokenizer. Pass tokenizer= (--tokenizer).")
+        return cls(read, text, dimensions, get("sizes"))
+
+    @property
+    def are_given(self) -> bool:
+        return self.sizes is not None or self != Options()
+
+    def after_reading(self) -> "Options":
+        """Those that are left to apply, once the data has been read, tokenised and stored."""
+        return Options(dimensions=self.dimensions, sizes=self.sizes)
+
+    def apart(self, names: Any) -> "Options":
+        return replace(self, dimensions=self.dimensions.apart(names))
+
+    def declared(self, count: int | None) -> tuple[Dimensions, Ints | None]:
+        """Check declared sizes, against the number of examples if known, and note what they say of the dimensions."""
+        if (sizes := self.sizes) is None:
+            return self.dimensions, None
+        by_name = isinstance(sizes, Mapping)
+        parts = [as_sizes(part) for part in (sizes.values() if by_name else [sizes])]
+        count = len(parts[0]) if count is None and parts else count
+        if not parts or any(len(part) != count or (by_name and part.shape[1] > 1) for part in parts):
+            shapes = [list(part.shape) for part in parts]
+            raise ValueError(f"sizes has the shape {shapes}, but there are {count} examples. Give each one its size.")
+        declared = np.concatenate(parts, axis=1)
+        if by_name:
+            return replace(self.dimensions, sized=tuple(sizes)), declared
+        return replace(self.dimensions, count=declared.shape[1]), declared

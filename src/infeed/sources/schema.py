@@ -1,0 +1,24 @@
+"""What is known of a source without reading any example."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from infeed.store.dimensions import Dimensions
+from infeed.store.table import Field
+from infeed.text.tokenising import TextInfo
+
+# Raised by each release that corrects how some data is read, tokenised or fingerprinted. A state holds it.
+REVISION = 2
+
+
+@dataclass(frozen=True)
+class Schema:
+    dimensions: Dimensions
+    fields: Mapping[str, Field] = field(default_factory=dict)  # those held in columns, which kernels can gather
+    complete: bool = False  # whether examples have no other fields, which only reading them would show
+    exact: bool = False  # whether the sizes are those of the columns, and not declared bounds
+    text: TextInfo = field(default_factory=TextInfo)
+    # The latest revision that may have changed this data's fingerprint. An older state cannot vouch for the data.
+    revision: int = 1
+    # Why `labels` has a dimension of its own though nobody asked for one. An error, except to a collate that would.
+    objection: str = ""

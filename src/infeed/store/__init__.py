@@ -1,0 +1,1 @@
+"""Tables and their columns, the prepared format, and the cache."""

@@ -1,0 +1,123 @@
+"""Which axes of which fields vary together. Decided from the schema, never from values that happen to agree."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeAlias
+
+TOKENS = "input_ids"
+# For each token, the number of the response or assistant's turn that it is a target of, from 1; 0 if it is none.
+TARGETS = "target_turns"
+
+# Fields with one entry for each token.
+KIN = frozenset(
+    {
+        "assistant_masks",
+        "attention_mask",
+        "completion_mask",
+        "labels",
+        "loss_mask",
+        "loss_weights",
+        "offset_mapping",
+        "position_ids",
+        "special_tokens_mask",
+        "token_type_ids",
+        TARGETS,
+    }
+)
+
+Axes: TypeAlias = tuple[str | None, ...]  # for each axis of a field, its dimension or None
+
+
+def as_list(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    """What is known of the dimensions before the fields are seen."""
+
+    declared: dict[tuple[str, int], str] = field(default_factory=dict)  # (field, axis) -> dimension
+    fixed: frozenset[str] = frozenset()  # fields whose first axis is not a dimension
+    names: tuple[str, ...] | None = None  # all the dimensions, once that is settled
+    count: int | None = None  # how many there are, if an array of sizes says so
+    sized: tuple[str, ...] = ()  # dimensions with declared sizes, which need no field
+    separate: frozenset[str] = frozenset()  # fields that have their own dimension, whatever their name
+
+    @classmethod
+    def parse(cls, dims: Mapping[str, str | Iterable[str]] | None, fixed: str | Iterable[str]) -> Self:
+        if not isinstance(dims, Mapping | None):
+            raise TypeError(f'dims maps names to fields, as in {{"frames": ["audio"]}}; got {dims!r}.')
+        declared: dict[tuple[str, int], str] = {}
+        for dim, members in (dims or {}).items():
+            if not as_list(members):
+                raise ValueError(f"dims[{dim!r}] is empty. List the fields that have this dimension.")
+            for member in as_list(members):
+                name, colon, axis = member.rpartition(":")
+                key = (name, int(axis)) if colon and axis.isdecimal() else (member, 0)
+                if declared.setdefault(key, dim) != dim:
+                    raise ValueError(f"dims puts {member!r} in both {declared[key]!r} and {dim!r}. Choose one.")
+        return cls(declared, frozenset(as_list(fixed)))
+
+    def or_stored(self, declared: Iterable[Sequence[Any]]) -> Self:
+        """With the `[field, axis, dimension]`s that were stored with the data, unless `dims` was given."""
+        return replace(self, declared=self.declared or {(name, axis): dim for name, axis, dim in declared})
+
+    def apart(self, names: Iterable[str]) -> Self:
+        """Keep these fields from joining the dimension of `input_ids`, unless `dims` says that they do."""
+        return replace(self, separate=self.separate | set(names))
+
+    @property
+    def declared_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.declared.values()))
+
+    @property
+    def of_tokens(self) -> str:
+        return self.declared.get((TOKENS, 0), TOKENS)
+
+    def bind(self, varies: Mapping[str, Sequence[bool]]) -> tuple[tuple[str, ...], dict[str, Axes]]:
+        """Name the dimensions, and each field's axes, given which axes the schema allows to vary."""
+        for (name, axis), dim in self.declared.items():
+            if name in varies and axis >= len(varies[name]):
+                raise ValueError(
+                    f"dims puts axis {axis} of {name!r} in {dim!r}, but that field has {len(varies[name])} "
+                    "numeric axes. Axes count from 0."
+                )
+        axes = self._axes(varies, lists=[name for name, flags in varies.items() if flags and flags[0]])
+        if not any(dim for dims in axes.values() for dim in dims) and not (self.count or self.sized):
+            axes = self._axes(varies, lists=[name for name, flags in varies.items() if flags])
+        found = [dim for dims in axes.values() for dim in dims if dim]
+        names = self._settle(found, list(varies)) if self.names is None else self.names
+        return names, {name: tuple(d if d in names else None for d in dims) for name, dims in axes.items()}
+
+    def _axes(self, varies: Mapping[str, Sequence[bool]], lists: list[str]) -> dict[str, Axes]:
+        def dimension(name: str, axis: int) -> str | None:
+            if (name, axis) in self.declared or axis > 0 or name not in lists or name in self.fixed:
+                return self.declared.get((name, axis))
+            return dimension(TOKENS, 0) if name in KIN - self.separate and TOKENS in lists else name
+
+        return {name: tuple(dimension(name, a) for a in range(len(flags))) for name, flags in varies.items()}
+
+    def _settle(self, found: list[str], fields: list[str]) -> tuple[str, ...]:
+        """Dimensions follow the order of the fields, except that declared ones keep the order of `dims`."""
+        declared = self.declared_names
+        if len(declared) == self.count:
+            return declared
+        found = list(dict.fromkeys([*found, *self.sized]))
+        for dim in declared:
+            if dim not in found:
+                raise ValueError(f"dims[{dim!r}] names no field of the data, whose fields are {fields}.")
+        in_order = iter(declared)
+        names = tuple(next(in_order) if dim in declared else dim for dim in found)
+        if self.count and not names:
+            return ("size",) if self.count == 1 else tuple(f"size_{d}" for d in range(self.count))
+        if not names:
+            raise ValueError(
+                f"None of the fields {fields} is a list of numbers, so there is nothing to size. For text, "
+                "pass tokenizer= (--tokenizer); for data that a transform reads, declare sizes=."
+            )
+        if self.count not in (None, len(names)):
+            raise ValueError(
+                f"sizes has {self.count} column(s), but the data has the dimensions {list(names)}. Give a "
+                "column for each, or a dict by dimension, or name lists of constant length in fixed=."
+            )
+        return names

@@ -1,0 +1,119 @@
+"""Several tables as one, over the same memory."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from infeed.arrays.runs import starts_of
+from infeed.arrays.types import Array, Ints
+from infeed.store.column import Checks, Column, Mixed, Objects, Spans, Values
+from infeed.store.dimensions import TARGETS
+from infeed.store.numbers import Chunk, Numbers
+from infeed.store.table import Field, Table
+from infeed.store.targets import spans_of
+
+
+def joined_fields(parts: Sequence[dict[str, Field]]) -> dict[str, Field]:
+    """Every field, with the axes that it first has and a dtype that holds all the parts that have those."""
+    fields: dict[str, Field] = {}
+    for part in parts:
+        for name, field in part.items():
+            first = fields.setdefault(name, field)
+            if first.dtype != field.dtype and _fits(field, first):
+                fields[name] = Field(np.promote_types(first.dtype, field.dtype), first.axes)
+    if TARGETS in fields:
+        fields[TARGETS] = Field(np.dtype(np.int32), fields[TARGETS].axes)
+    return fields
+
+
+def _fits(field: Field | None, joined: Field) -> bool:
+    return field is not None and field.axes == joined.axes and field.dtype.hasobject == joined.dtype.hasobject
+
+
+def join(tables: Sequence[Table], fields: dict[str, Field]) -> Table:
+    """The examples of `tables` in turn. A field is faulty in a table that lacks it, or has it with other axes."""
+    dims = tuple(dim for dim in tables[0].dims if all(dim in table.dims for table in tables))
+    sizes = np.concatenate([table.sizes[:, [table.dims.index(dim) for dim in dims]] for table in tables])
+    made: dict[Any, Any] = {}  # Most columns share their rows and checks.
+    columns = {}
+    for name, field in fields.items():
+        parts = [_spans(table) if name == TARGETS else _part(table, name, field) for table in tables]
+        firsts = starts_of(np.array([len(part.values) for part in parts]))
+        if (key := (firsts.tobytes(), *((id(part.rows), id(part.checks)) for part in parts))) not in made:
+            made[key] = _rows(parts, firsts), _checks(parts, firsts)
+        faulty = None
+        if any(part.faulty is not None for part in parts):
+            faulty = np.concatenate([np.zeros(len(p.values), bool) if p.faulty is None else p.faulty for p in parts])
+        rows, checks = made[key]
+        columns[name] = Column(_values([part.values for part in parts], firsts, field.dtype), rows, checks, faulty)
+    starts = starts_of(np.array([len(table) for table in tables]))
+
+    def place(index: int) -> str:
+        part = int(np.searchsorted(starts, index, side="right")) - 1
+        return f"Example {index} ({tables[part].place(index - int(starts[part]))} of part {part})"
+
+    return Table(dims, fields, columns, sizes, place)
+
+
+def _nothing(rows: int, dtype: np.dtype[Any]) -> Chunk:
+    return Chunk(rows, None, np.empty(0, dtype))
+
+
+def _part(table: Table, name: str, field: Field) -> Column:
+    if _fits(table.fields.get(name), field):
+        return table.columns[name]
+    count = len(table)
+    if field.dtype.hasobject:
+        return Column(
+            Objects(count, partial(np.full_like, fill_value=None, dtype=object), ""), faulty=np.ones(count, bool)
+        )
+    return Column(Numbers([_nothing(count, field.dtype)], field.dtype), faulty=np.ones(count, bool))
+
+
+def _spans(table: Table) -> Column:
+    if TARGETS in table.fields and isinstance(table.columns[TARGETS].values, Spans):
+        return table.columns[TARGETS]
+    return Column(spans_of(*table.turns_or_whole().as_runs(len(table))))
+
+
+def _rows(parts: list[Column], firsts: Ints) -> Ints | None:
+    if all(part.rows is None for part in parts):
+        return None
+    rows = (np.arange(len(part.values)) if part.rows is None else part.rows for part in parts)
+    return np.concatenate([first + some for first, some in zip(firsts, rows, strict=False)])
+
+
+def _checks(parts: list[Column], firsts: Ints) -> Checks | None:
+    if not any(part.checks for part in parts):
+        return None
+    each = [part.checks or Checks(np.zeros(1, np.int64), [None]) for part in parts]
+    starts = np.concatenate([first + one.firsts for first, one in zip(firsts, each, strict=False)])
+    return Checks(starts, [check for one in each for check in one.checks])
+
+
+def _values(parts: list[Any], firsts: Ints, dtype: np.dtype[Any]) -> Values:
+    if isinstance(parts[0], Objects):
+        blanks = {part.blank for part in parts}
+        takes = [part.take for part in parts]
+        return Objects(int(firsts[-1]), partial(_take, takes, firsts), blanks.pop() if len(blanks) == 1 else None)
+    if isinstance(parts[0], Spans):
+        return Spans(Numbers([chunk for part in parts for chunk in part.cuts.chunks], dtype))
+    layers = [{one.dtype: one for one in (part.parts if isinstance(part, Mixed) else [part])} for part in parts]
+    joined = []
+    for kind in dict.fromkeys(kind for layer in layers for kind in layer):
+        chunks = [
+            layer[kind].chunks if kind in layer else [_nothing(len(part), kind)]
+            for layer, part in zip(layers, parts, strict=True)
+        ]
+        joined.append(Numbers([chunk for some in chunks for chunk in some], kind))
+    return joined[0] if len(joined) == 1 else Mixed(joined, dtype)
+
+
+def _take(takes: list[Callable[[Ints], Array]], firsts: Ints, rows: Ints) -> Array:
+    taken, owners = np.empty(len(rows), object), np.searchsorted(firsts, rows, side="right") - 1
+    for part in np.unique(owners).tolist():
+        own = owners == part
+        taken[own] = takes[part](rows[own] - firsts[part])
+    return taken

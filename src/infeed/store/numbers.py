@@ -1,0 +1,111 @@
+"""Rows of numbers, left in the memory where they were found."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from infeed.arrays.kernels import address_of, index, kernel, prefetch, read_int32, read_int64
+from infeed.arrays.paging import Watch, request
+from infeed.arrays.ragged import Ragged
+from infeed.arrays.runs import starts_of
+from infeed.arrays.types import Array, Ints
+
+UNKNOWN = -1  # a size that the data does not show, such as the width of an empty list of lists
+
+_AHEAD = 32  # rows between asking for an offset and reading it
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Row `i` is `values[offsets[i] : offsets[i + 1]]`. Without offsets, the rows share the values equally."""
+
+    rows: int
+    offsets: Ints | None  # contiguous, int32 or int64
+    values: Array  # contiguous, flat
+
+
+@kernel
+def _find_offsets(chunks: Ints, guide: Ints, shift: int, rows: Ints, addresses: Ints, owners: Ints) -> int:
+    """Find the chunk of each of `rows`, and the address of its offset. Returns the index of a missing one, or -1.
+
+    For a chunk without offsets, the address is the offset itself.
+    """
+    for i in range(len(rows)):
+        if not 0 <= rows[i] < chunks[-1, 0]:
+            return i
+        c = index(guide[index(rows[i] >> shift)])
+        while chunks[c + index(1), 0] <= rows[i]:
+            c += index(1)
+        owners[i], addresses[i] = c, chunks[c, 1] + chunks[c, 2] * (rows[i] - chunks[c, 0])
+    return -1
+
+
+@kernel
+def _read_offsets(chunks: Ints, addresses: Ints, counts: Ints) -> int:
+    """Turn what was found into each row's address and value count. Returns the index of a damaged row, or -1."""
+    for i in range(len(addresses)):
+        prefetch(addresses[index(min(i + _AHEAD, len(addresses) - 1))])
+        c, at = index(counts[i]), addresses[i]
+        if chunks[c, 1] == 0:
+            start, end = at, at + chunks[c, 2]
+        elif chunks[c, 2] == 4:
+            start, end = read_int32(at), read_int32(at + 4)
+        else:
+            start, end = read_int64(at), read_int64(at + 8)
+        if start < 0 or end < start or end > chunks[c, 4]:
+            return i
+        addresses[i], counts[i] = chunks[c, 3] + start * chunks[c, 5], end - start
+    return -1
+
+
+class Numbers:
+    """Rows of numbers in chunks, such as the record batches of memory-mapped Arrow files."""
+
+    def __init__(self, chunks: Sequence[Chunk], dtype: np.dtype[Any]) -> None:
+        self.dtype = dtype
+        self.chunks = [chunk for chunk in chunks if chunk.rows]
+        firsts = starts_of(np.array([chunk.rows for chunk in self.chunks], np.int64))
+        self._firsts: list[int] = firsts.tolist()
+        # For each chunk: first row, offsets, their width (or the values in a row), values, their count and width.
+        self._table = np.zeros((len(firsts), 6), np.int64)
+        self._table[:, 0] = firsts
+        for line, chunk in zip(self._table, self.chunks, strict=False):
+            if chunk.offsets is None:
+                line[1:3] = 0, len(chunk.values) // chunk.rows
+            else:
+                line[1:3] = address_of(chunk.offsets), chunk.offsets.itemsize
+            line[3:] = address_of(chunk.values), len(chunk.values), dtype.itemsize
+        # The chunk of every (1 << shift)-th row, which spares a binary search for each example.
+        self._shift = (len(self) // (2 * len(firsts))).bit_length()
+        self._guide = np.searchsorted(firsts, np.arange(0, len(self), 1 << self._shift), side="right") - 1
+        self._watch = Watch(sum(chunk.values.nbytes for chunk in self.chunks))
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Numbers, (self.chunks, self.dtype)  # The addresses mean nothing to a copy.
+
+    def locate(self, rows: Ints) -> Ragged:
+        """Where `rows` lie, each as a flat array."""
+        addresses, counts = np.empty((2, len(rows)), np.int64)
+        rows, paged = np.ascontiguousarray(rows, np.int64), self._watch.is_paged()
+        if (bad := _find_offsets(self._table, self._guide, self._shift, rows, addresses, counts)) >= 0:
+            raise IndexError(f"Row {rows[bad]} is not among the {len(self)} stored.")
+        if paged:
+            request(np.sort(addresses[self._table[counts, 1] != 0]), 16)
+        if (bad := _read_offsets(self._table, addresses, counts)) >= 0:
+            raise ValueError(f"Row {rows[bad]} points outside its data, which is damaged. Write it anew.")
+        return Ragged(addresses, counts[:, None], (), self.dtype, self, paged)
+
+    def row(self, row: int) -> Array:
+        """A flat view of one row."""
+        c = bisect_right(self._firsts, row) - 1
+        chunk, row = self.chunks[c], row - self._firsts[c]
+        if chunk.offsets is None:
+            width = len(chunk.values) // chunk.rows
+            return chunk.values[row * width : (row + 1) * width]
+        return chunk.values[chunk.offsets[row] : chunk.offsets[row + 1]]

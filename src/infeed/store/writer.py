@@ -1,0 +1,186 @@
+"""Writing prepared data, in bounded memory and so that a killed run can continue."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from infeed.arrays.paging import mapped
+from infeed.arrays.runs import starts_of
+from infeed.arrays.types import Ints
+from infeed.store.cache import MANIFEST
+from infeed.store.checksums import checksum
+from infeed.store.column import Column
+from infeed.store.fingerprint import column_digest
+from infeed.store.from_arrow import measure, premeasured
+from infeed.store.prepared import VERSION, Json, ShardFile, read_manifest, sealed
+from infeed.store.schemas import conform, merge_schemas
+from infeed.store.table import example_number
+from infeed.store.targets import SPANS, span_runs, spans_of
+
+_JOURNAL = "journal.json"  # the shards finished so far
+_SIDE_FILES = ("sizes.npy", "spans.npy", "span_counts.npy")
+# A kill loses the open shard. Shards start small and double, so that it never loses most of the work.
+_MOST_BLOCKS = 256
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    draft = path.with_suffix(".draft")
+    with draft.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+class _OpenShard:
+    def __init__(self, path: Path, schema: pa.Schema) -> None:
+        self._path, self._draft = path, path.with_suffix(".draft")
+        self._file = self._draft.open("wb")
+        self._writer = pa.ipc.new_file(self._file, schema)
+        self.rows: list[int] = []
+        self._ends: list[int] = []
+
+    def add(self, table: pa.Table) -> None:
+        self._writer.write_batch(pa.record_batch([column.combine_chunks() for column in table.columns], table.schema))
+        self.rows.append(table.num_rows)
+        self._ends.append(self._file.tell())
+
+    def abandon(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+
+    def close(self) -> Json:
+        """Returns the shard's entry in the manifest."""
+        self._writer.close()
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        self._file.close()
+        self._draft.replace(self._path)
+        content = mapped(self._path)
+        ends = [*self._ends, content.size]
+        checksums = [checksum(content[start:end]) for start, end in zip([0, *ends], ends, strict=False)]
+        return {"file": self._path.name, "rows": self.rows, "ends": ends, "checksums": checksums}
+
+
+class Writer:
+    """Takes a table for each block. `blocks` and `examples` count those held, from an earlier run too."""
+
+    def __init__(self, folder: Path, key: str) -> None:
+        self._folder, self._key = folder, key
+        self._open: _OpenShard | None = None
+        self._schema: pa.Schema | None = None
+        self._entries: list[Json] = []
+        with suppress(ValueError):  # Keep the shards up to the first that is not sound.
+            journal = read_manifest(folder / _JOURNAL)
+            for entry in journal["shards"] if journal["key"] == key else ():
+                shard = ShardFile(folder, entry)
+                shard.check_all()
+                self._schema = merge_schemas(self._schema, shard.batches()[0].schema, str(shard.path))
+                self._entries.append(entry)
+        kept = {_JOURNAL, *(entry["file"] for entry in self._entries)}
+        for path in folder.iterdir():
+            if path.name not in kept:
+                path.unlink()
+        self.blocks = sum(len(entry["rows"]) for entry in self._entries)
+        self.examples = sum(sum(entry["rows"]) for entry in self._entries)
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._open:
+            self._open.abandon()
+
+    def add(self, table: pa.Table, where: str) -> None:
+        """`where` names the table's first example."""
+        schema = merge_schemas(self._schema, table.schema, where)
+        if self._open and schema != self._schema:
+            self._close_shard()
+        self._schema = schema
+        self._open = self._open or _OpenShard(self._folder / f"shard-{len(self._entries):05}.arrow", schema)
+        self._open.add(conform(table, schema, where))
+        self.blocks, self.examples = self.blocks + 1, self.examples + table.num_rows
+        if len(self._open.rows) >= min(_MOST_BLOCKS, 2 << len(self._entries)):
+            self._close_shard()
+
+    def _close_shard(self) -> None:
+        if self._open:
+            self._entries.append(self._open.close())
+            self._open = None
+            journal = {"version": VERSION, "key": self._key, "shards": self._entries}
+            _write_whole(self._folder / _JOURNAL, sealed(journal))
+
+    def forget(self) -> None:
+        """Keep a later run from continuing this one."""
+        (self._folder / _JOURNAL).unlink(missing_ok=True)
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        for entry in self._entries:
+            yield from ShardFile(self._folder, entry).batches()
+
+    def _widen_shards(self, name: str) -> None:
+        """Give the shards that were written before a column widened the final schema."""
+        for index, entry in enumerate(self._entries):
+            shard = ShardFile(self._folder, entry)
+            if (batches := shard.batches())[0].schema != self._schema:
+                self._open = _OpenShard(shard.path, self._schema)
+                for batch in batches:
+                    self._open.add(conform(pa.table(batch), self._schema, name))
+                self._entries[index], self._open = self._open.close(), None
+
+    def _save(self, name: str, shape: tuple[int, ...], parts: Iterable[Ints]) -> Ints:
+        with (self._folder / name).open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, {"descr": "<i4", "fortran_order": False, "shape": shape})
+            for part in parts:
+                file.write(part.astype("<i4").tobytes())
+        return np.asarray(np.load(self._folder / name, mmap_mode="r"))
+
+    def finish(self, description: Json) -> None:
+        """Write the sizes and the manifest, and delete what an earlier preparation left in the final folder."""
+        self._close_shard()
+        self._widen_shards(description["source"])
+        batches = list(self._batches())
+        names = [name for name in batches[0].schema.names if not (name == SPANS and description["text"])]
+
+        def shapes(batch: pa.RecordBatch) -> dict[str, list[Any]]:
+            return {name: measure(name, pa.chunked_array([batch[name]]), None, example_number)[1] for name in names}
+
+        def varying(batch: pa.RecordBatch) -> Ints:
+            found = [size for shape in shapes(batch).values() for size in shape if not isinstance(size, int)]
+            return np.array(found, np.int32).T
+
+        fixed = {name: [n if isinstance(n, int) else None for n in shape] for name, shape in shapes(batches[0]).items()}
+        axes = sum(shape.count(None) for shape in fixed.values())
+        saved = self._save("sizes.npy", (self.examples, axes)[: 1 if axes == 1 else 2], map(varying, batches))
+        table, sizes = pa.Table.from_batches(batches), iter(saved.reshape(self.examples, axes).T)
+        columns = {
+            name: premeasured(table[name], [next(sizes) if n is None else n for n in shape])[0]
+            for name, shape in fixed.items()
+        }
+        digests = {name: column_digest(column, self.examples) for name, column in columns.items()}
+        if len(names) < table.num_columns:
+            arrays = table[SPANS].chunks
+            counts = self._save("span_counts.npy", (self.examples,), (a.value_lengths().to_numpy() for a in arrays))
+            spans = self._save("spans.npy", (int(counts.sum()), 2), (span_runs(array)[0] for array in arrays))
+            digests[SPANS] = column_digest(Column(spans_of(spans.ravel(), 2 * starts_of(counts))), self.examples)
+        written = [self._folder / name for name in _SIDE_FILES if (self._folder / name).exists()]
+        manifest = {
+            "version": VERSION,
+            "key": self._key,
+            "examples": self.examples,
+            **description,
+            "shapes": fixed,
+            "digests": digests,
+            "arrays": {path.name: checksum(mapped(path)) for path in written},
+            "shards": self._entries,
+        }
+        _write_whole(self._folder / MANIFEST, sealed(manifest))
+        final = self._folder.parent
+        for path in [final / MANIFEST, *final.glob("shard-[0-9]*.arrow"), *(final / name for name in _SIDE_FILES)]:
+            path.unlink(missing_ok=True)
+        self.forget()

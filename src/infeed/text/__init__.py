@@ -1,0 +1,1 @@
+"""Records in, token ids and targets out."""
