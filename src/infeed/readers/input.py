@@ -21,8 +21,14 @@ class ReadOptions:
     has_tokenizer: bool = False
     tokenize: tuple[str, ...] = ()  # fields that hold text, beside those with the usual names
 
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "ReadOptions":
+        """From the arguments of `load`, `prepare` or `stream`, by name."""
+        tokenize = tuple(as_list(given["tokenize"] or ()))
+        return cls(_parse_columns(given["columns"]), given.get("format"), given["tokenizer"] is not None, tokenize)
 
-def parse_columns(columns: Any) -> Mapping[str, str] | None:
+
+def _parse_columns(columns: Any) -> Mapping[str, str] | None:
     if columns is None:
         return None
     columns = dict(columns) if isinstance(columns, Mapping) else {name: name for name in as_list(columns)}
@@ -33,6 +39,7 @@ def parse_columns(columns: Any) -> Mapping[str, str] | None:
 
 class Input(ABC):
     aligned = False
+    revision = 1  # the latest whose corrections changed what its blocks hold, known once they have been read
     lies_in_files = False  # whether it is pickled as their paths
 
     def __init__(self, name: str, options: ReadOptions) -> None:

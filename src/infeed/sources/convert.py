@@ -69,4 +69,5 @@ def _build(found: Input, options: Options, partial: Path, key: str, content: str
             writer.forget()
             raise ValueError(f"{found.name} changed while it was being read. Run again once it is complete.")
         text = tokenising.info and asdict(tokenising.info)
-        writer.finish({"source": found.name, "text": text, "separate": tokenising.separate} | found.description())
+        description = {"source": found.name, "text": text, "separate": tokenising.separate, "revision": found.revision}
+        writer.finish(description | found.description())

@@ -25,10 +25,13 @@ def load(
     tokenizer: Any = None,
     eos: bool = False,
     chat_template: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    each_turn: bool = False,
     tokenize: str | Sequence[str] = (),
     columns: str | Sequence[str] | Mapping[str, str] | None = None,
     fixed: Iterable[str] = (),
     format: str | None = None,
+    split: str | None = None,
 ) -> Source:
     """Open `data` as a Source.
 
@@ -42,10 +45,13 @@ def load(
             and chats into `input_ids`.
         eos: End each example with the tokenizer's end token.
         chat_template: A Jinja template to use instead of the tokenizer's.
+        chat_template_kwargs: Variables for the template. A row's field of that name goes over them.
+        each_turn: Make an example of each assistant turn, with the chat before it as its prompt.
         tokenize: Fields of text to tokenise each on its own, under its own name.
         columns: The fields to keep; as a dict, from their new names to their names in the data.
         fixed: Fields whose lists all have the same length, and so are not dimensions.
         format: The format of files whose names do not show it.
+        split: In a folder that holds several, such as `train` and `test`, the one to read.
     """
     if tokenizer is not None and _is_prepared(data):
         raise ValueError(f"{data} is prepared data, whose tokens are settled. Leave out tokenizer= (--tokenizer).")

@@ -8,11 +8,10 @@ import numpy as np
 
 from infeed.arrays.types import Ints
 from infeed.planning.sizes import as_sizes
-from infeed.readers.input import ReadOptions, parse_columns
-from infeed.store.dimensions import Dimensions, as_list
+from infeed.readers.input import ReadOptions
+from infeed.store.dimensions import Dimensions
 from infeed.store.table import Field
 from infeed.text.layouts import TextOptions
-from infeed.text.tokenizer import open_tokenizer
 
 
 @dataclass(frozen=True)
@@ -26,14 +25,8 @@ class Options:
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         """From the arguments of one of those functions, by name. Each takes only some."""
-        get, tokenize = given.get, tuple(as_list(given["tokenize"] or ()))
-        dimensions, text = Dimensions.parse(get("dims"), get("fixed", ())), None
-        read = ReadOptions(parse_columns(given["columns"]), get("format"), given["tokenizer"] is not None, tokenize)
-        if read.has_tokenizer:
-            text = TextOptions(open_tokenizer(given["tokenizer"]), bool(given["eos"]), given["chat_template"], tokenize)
-        elif given["eos"] or given["chat_template"] is not None or tokenize:
-            raise ValueError("eos, chat_template and tokenize need a tokenizer. Pass tokenizer= (--tokenizer).")
-        return cls(read, text, dimensions, get("sizes"))
+        dimensions = Dimensions.parse(given.get("dims"), given.get("fixed", ()))
+        return cls(ReadOptions.parse(given), TextOptions.parse(given), dimensions, given.get("sizes"))
 
     @property
     def are_given(self) -> bool:

@@ -20,9 +20,12 @@ def prepare(
     tokenizer: Any = None,
     eos: bool = False,
     chat_template: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    each_turn: bool = False,
     tokenize: str | Sequence[str] = (),
     columns: str | Sequence[str] | Mapping[str, str] | None = None,
     format: str | None = None,
+    split: str | None = None,
 ) -> Path:
     """Write `data` into `folder` as Arrow shards with their sizes, for `load(folder)`. Returns the folder.
 

@@ -136,6 +136,7 @@ def stream(
     tokenizer: Any = None,
     eos: bool = False,
     chat_template: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     tokenize: str | Sequence[str] = (),
     columns: str | Sequence[str] | Mapping[str, str] | None = None,
     fixed: Iterable[str] = (),
@@ -146,7 +147,7 @@ def stream(
         factory: A function that returns the iterable, or one that can be iterated again and again. It must give
             the same examples in the same order on every rank. Its `set_epoch` and `state_dict` are used if present.
         window: How many examples are held, shuffled and planned together.
-        dims, tokenizer, eos, chat_template, tokenize, columns, fixed: As for `load`.
+        dims, tokenizer, eos, chat_template, chat_template_kwargs, tokenize, columns, fixed: As for `load`.
     """
     if isinstance(factory, str | bytes | Mapping) or not (callable(factory) or hasattr(factory, "__iter__")):
         raise TypeError(f"stream takes an iterable of examples or a function that makes one, not {factory!r:.80}.")

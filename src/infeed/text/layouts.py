@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,10 +13,10 @@ from infeed.arrays.runs import ranges
 from infeed.arrays.types import Ints
 from infeed.readers.blocks import MAX_RECORD, TOO_LONG, RecordBlock, Values
 from infeed.readers.names import choose_names
-from infeed.store.dimensions import TOKENS
+from infeed.store.dimensions import TOKENS, as_list
 from infeed.store.targets import SPANS, span_array
 from infeed.text.chat import Renderer, as_chat, parsed, template_of
-from infeed.text.tokenizer import Runs, Spans, Tokenizer, as_runs
+from infeed.text.tokenizer import Runs, Spans, Tokenizer, as_runs, open_tokenizer
 
 _ALPACA_GAP = "\n\n"
 
@@ -28,6 +29,16 @@ class TextOptions:
     eos: bool = False
     chat_template: str | None = None
     tokenize: tuple[str, ...] = ()  # fields to tokenise each on its own, instead of a usual layout
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "TextOptions | None":
+        """From the arguments of `load`, `prepare` or `stream`, by name. None if there is no tokenizer."""
+        eos, template, tokenize = bool(given["eos"]), given["chat_template"], tuple(as_list(given["tokenize"] or ()))
+        if given["tokenizer"] is not None:
+            return cls(open_tokenizer(given["tokenizer"]), eos, template, tokenize)
+        if eos or template is not None or tokenize:
+            raise ValueError("eos, chat_template and tokenize need a tokenizer. Pass tokenizer= (--tokenizer).")
+        return None
 
     def __post_init__(self) -> None:
         if self.eos and self.tokenizer.eos_id is None:
