@@ -11,6 +11,7 @@ import pytest
 from corpora import heavy_tailed, name_of, planned_ids, policies, size_lists
 from hypothesis import given, reject
 from hypothesis import strategies as st
+from plan_checks import assert_within_limits, pieces_of
 
 import infeed
 from infeed import Buckets, Dynamic, Fixed, Pack
@@ -26,25 +27,6 @@ def plan_or_reject(*args, **options):
         if "empty" not in str(error):
             raise
     reject()
-
-
-def pieces_of(plan):
-    shards = [shard for step in plan for shard in step]
-    return [(s.ids[i], *s.offsets[i], *s.sizes[i]) for s in shards for i in zip(*np.nonzero(s.ids >= 0), strict=True)]
-
-
-def assert_within_limits(plan, policy, shards):
-    for step in plan:
-        assert len(step) == shards
-        assert any((shard.ids >= 0).any() for shard in step)
-        assert isinstance(policy, Dynamic) or len({shard.shape for shard in step}) == 1
-        for shard in step:
-            assert shard.shape in plan.shapes
-            assert shard.ids.shape == shard.sizes.shape[:2] == (shard.shape[0], shard.ids.shape[1])
-            assert (shard.sizes.sum(axis=1) <= shard.shape[1:]).all()
-            assert not shard.sizes[shard.ids < 0].any()
-            cost = getattr(policy, "cost", None) or (lambda *lengths: sum(lengths))
-            assert shard.shape[0] * cost(*shard.shape[1:]) <= getattr(policy, "budget", np.inf)
 
 
 @pytest.mark.parametrize("policy", policies(60), ids=name_of)

@@ -6,11 +6,12 @@ from typing import Self
 import numpy as np
 
 from infeed.arrays.types import Ints
+from infeed.planning.arrange.line import Line
 from infeed.planning.histogram import Histogram
 from infeed.planning.layout import EpochRandom, Layout
 from infeed.planning.pack.policy import Pack
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Fit, Held, Tail
+from infeed.planning.policy import Arranger, Fit, Held, Tail
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,6 +45,12 @@ class PackWithSpare(Pack):
     def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
         return _SpareFit(self, self._usable().fit(histogram, shards, tail))
 
+    def arranger(self, pieces: Pieces, shards: int, per_step: int) -> Arranger:
+        return _SpareArranger(self, self._usable().arranger(pieces, shards, per_step))
+
+    def widened(self, layout: Layout) -> Layout:
+        return replace(layout, shapes=layout.shapes + np.append(0, self.spare), segments=layout.segments + 1)
+
     def held_for(self, sample: Histogram) -> Held:
         return _with_spare(self._usable().held_for(sample))
 
@@ -61,5 +68,16 @@ class _SpareFit:
         return _with_spare(self.usable.held())
 
     def deal(self, pieces: Pieces, random: EpochRandom) -> Layout:
-        layout = self.usable.deal(pieces, random)
-        return replace(layout, shapes=layout.shapes + np.append(0, self.policy.spare), segments=layout.segments + 1)
+        return self.policy.widened(self.usable.deal(pieces, random))
+
+
+@dataclass(frozen=True)
+class _SpareArranger:
+    policy: PackWithSpare
+    usable: Arranger
+
+    def held(self) -> Held:
+        return _with_spare(self.usable.held())
+
+    def arrange(self, pieces: Pieces, line: Line, shards: int) -> Layout:
+        return self.policy.widened(self.usable.arrange(pieces, line, shards))

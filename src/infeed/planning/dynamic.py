@@ -1,6 +1,7 @@
 """`Dynamic`: as many examples of similar size as the budget allows, each shard in a shape of its own."""
 
 import heapq
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -10,10 +11,14 @@ import numpy as np
 from infeed.arrays.random import permutation
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Ints
+from infeed.planning.arrange.first_fit import Room
+from infeed.planning.arrange.padded import OwnShapes
 from infeed.planning.histogram import Histogram
 from infeed.planning.layout import EpochRandom, Layout, longest, padded_layout
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Budgeted, Fit, Held, Tail
+from infeed.planning.policy import Arranger, Budgeted, Fit, Held, Tail
+
+_GRID = 1 << 14  # points at which the cost of several dimensions is known to an arrangement
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,6 +52,21 @@ class Dynamic(Budgeted):
         if tail == "pad":
             counts = _divide(counts, -len(counts) % shards)
         return _DynamicFit(self, np.argsort(sequence)[class_of], len(sequence), counts.astype(np.int32), shards)
+
+    def arranger(self, pieces: Pieces, shards: int, per_step: int) -> Arranger:
+        lengths = self._padded(pieces.histogram.sizes)
+        return OwnShapes(self, self._grid(lengths), self.costs(lengths), self._padded, even=True)
+
+    def _grid(self, lengths: Ints) -> Room:
+        """A kernel cannot call `cost`, so it gets a table. Several dimensions are rounded up to keep it small."""
+        ticks, spread = [np.unique(column) for column in lengths.T], 0.01
+        while len(ticks) > 1 and math.prod(map(len, ticks)) > _GRID:
+            ticks, spread = [np.unique(_class_tops(column, spread)) for column in lengths.T], spread * 1.5
+        extent = np.array([len(tick) for tick in ticks])
+        strides, points = np.cumprod(extent) // extent, np.arange(extent.prod())
+        grid = np.column_stack([tick[points // s % len(tick)] for tick, s in zip(ticks, strides, strict=True)])
+        sizes = np.column_stack([np.searchsorted(tick, column) for tick, column in zip(ticks, lengths.T, strict=True)])
+        return Room(sizes * strides, np.zeros((0, 0), np.int64), self._rows(grid), self.costs(grid).copy(), 0.0)
 
     def _cut(self, tops: Ints, counts: Ints) -> Ints:
         """Cut the line of classes into shards that are within budget whichever members they get."""

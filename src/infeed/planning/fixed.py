@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from infeed.arrays.runs import even_split
+from infeed.planning.arrange.padded import SharedShapes
 from infeed.planning.histogram import Histogram
 from infeed.planning.layout import EpochRandom, Layout, check_cells, longest, padded_layout
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Fit, Held, Padded, Tail
+from infeed.planning.policy import Arranger, Fit, Held, Padded, Tail
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,10 +25,17 @@ class Fixed(Padded):
         super().__post_init__()
         self._check("rows")
 
-    def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
+    def _rows(self) -> int:
         rows = min(self.rows, self.max_rows or self.rows)
         check_cells(rows, "A batch")
-        return _FixedFit(self, rows, shards, tail != "pad")
+        return rows
+
+    def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
+        return _FixedFit(self, self._rows(), shards, tail != "pad")
+
+    def arranger(self, pieces: Pieces, shards: int, per_step: int) -> Arranger:
+        sizes = pieces.histogram.sizes
+        return SharedShapes(np.append(self._rows(), sizes.max(axis=0))[None], self.costs(sizes), tight=True)
 
 
 @dataclass(frozen=True)

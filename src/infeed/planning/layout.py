@@ -73,11 +73,14 @@ class Layout:
     row_starts: Ints | None = None
     segments: int = 1
     spare_rows: int = 0  # at most this many rows could be saved by a better packing
-    # [steps + 1]: the first shard of each step, and where they end. The planner adds these.
+    # [steps + 1]: the first shard of each step, and where they end. The planner adds these if all steps are alike.
     steps: Ints = field(default_factory=lambda: np.zeros(1, np.int64))
+    all_shapes: Ints | None = None  # those of every epoch, if this one may lack some
 
     def used_shapes(self) -> Ints:
         """Every shape that occurs, perhaps more than once."""
+        if self.all_shapes is not None:
+            return self.all_shapes
         return self.shapes if self.row_starts is None else self.shapes[:1]
 
     def held_by(self, shards: Ints | slice) -> Ints:
@@ -146,3 +149,15 @@ def padded_layout(
     table[:, 0], table[:, 1], table[:, 2], table[:, 3:] = starts[:-1], starts[1:], rows, lengths
     table = table if sequence is None else table.take(sequence, axis=0)
     return Layout(pieces, order, table[:, 0], table[:, 1], table[:, 2:])
+
+
+def packed_layout(
+    pieces: Pieces, order: Ints, row_starts: Ints, rows: int, lengths: Ints, segments: int, spare_rows: int
+) -> Layout:
+    """The layout whose rows are these runs of `order`, `rows` to a shard."""
+    shapes = np.broadcast_to(np.append(rows, lengths), ((len(row_starts) - 1) // rows, 1 + len(lengths)))
+    return Layout(pieces, order, row_starts[:-1:rows], row_starts[rows::rows], shapes, row_starts, segments, spare_rows)
+
+
+def no_layout(pieces: Pieces) -> Layout:
+    return padded_layout(pieces, np.zeros(0, np.int32), np.zeros(1, np.int32), 1, pieces.histogram.sizes[:0])

@@ -13,6 +13,7 @@ from infeed.arrays.kernels import index, int64, kernel
 from infeed.arrays.random import shuffle_runs
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.planning.constraints import Codes, Constraints
 from infeed.planning.histogram import Histogram, classify, count, relabel
 from infeed.planning.policy import UNFIT, Policy
 from infeed.planning.sizes import MAX_SIZE
@@ -55,6 +56,8 @@ class Pieces:
     kinds: Ints  # of each piece; one past the last kind for a piece that is left out
     further: Ints  # [pieces - examples, 2]: the example and offset of each further part
     oversized: Oversized
+    groups: Codes | None = None  # of each example; see `Constraints`
+    keys: Codes | None = None
 
     def __len__(self) -> int:
         return len(self.kinds)
@@ -92,8 +95,14 @@ class Pieces:
         return replace(self, histogram=Histogram(self.histogram.sizes[used], counts[used]), kinds=kinds)
 
 
-def cut(sizes: Ints, policy: Policy) -> Pieces:
+def cut(sizes: Ints, policy: Policy, constraints: Constraints | None = None) -> Pieces:
     """Drop, truncate, split or refuse the examples that `policy` has no room for."""
+    constraints = constraints or Constraints()
+    constraints.check(len(sizes))
+    return replace(_cut(sizes, policy), groups=constraints.groups, keys=constraints.keys)
+
+
+def _cut(sizes: Ints, policy: Policy) -> Pieces:
     histogram, kinds = classify(sizes)
     pieces = Pieces(len(sizes), histogram, kinds, np.empty((0, 2), np.int64), Oversized())
     clipped = policy.clip(histogram.sizes)

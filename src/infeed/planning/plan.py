@@ -10,13 +10,15 @@ import numpy as np
 import xxhash
 
 from infeed.arrays.types import Ints, whole
+from infeed.planning.arrange.steps import StepsFit
+from infeed.planning.constraints import Constraints
 from infeed.planning.histogram import classify
 from infeed.planning.layout import EpochRandom, Layout, check_cells
 from infeed.planning.occupied import occupied, without_last_step
 from infeed.planning.pieces import Pieces, cut
 from infeed.planning.policy import Fit, Policy, Remainder, Tail
 from infeed.planning.report import Report, make_report
-from infeed.planning.sizes import as_sizes
+from infeed.planning.sizes import MAX_SIZE, as_sizes
 
 T = TypeVar("T")
 
@@ -102,7 +104,8 @@ class Plan(_OnDemand[Step]):
         layout, pieces = self.layout, self.layout.pieces
         hasher = xxhash.xxh3_128(f"{self.settings.shards}/{layout.segments}".encode())
         parts = layout.order, layout.firsts, layout.ends, layout.used_shapes(), layout.row_starts
-        for part in (*parts, pieces.kinds, pieces.histogram.sizes, pieces.further):
+        steps = None if self.settings.per_step is None else np.append(layout.steps, layout.shapes)
+        for part in (*parts, pieces.kinds, pieces.histogram.sizes, pieces.further, steps):
             if part is not None:
                 hasher.update(str(part.shape).encode() + np.ascontiguousarray(part).data)
         return str(hasher.hexdigest())
@@ -123,6 +126,7 @@ class Settings:
     shuffle: bool
     remainder: Remainder
     filler: bool = True  # whether a shard may hold nothing else
+    per_step: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.policy, Policy):
@@ -133,6 +137,8 @@ class Settings:
         object.__setattr__(self, "shards", whole("shards", self.shards))
         if self.shards > MAX_SHARDS:
             raise ValueError(f"shards={self.shards} is more than the limit of {MAX_SHARDS:,}.")
+        if self.per_step is not None:
+            object.__setattr__(self, "per_step", whole("per_step", self.per_step, most=MAX_SIZE))
 
 
 @dataclass(frozen=True)
@@ -145,10 +151,10 @@ class Planner:
     tail: Tail
 
     @classmethod
-    def create(cls, sizes: Any, settings: Settings) -> Self:
+    def create(cls, sizes: Any, settings: Settings, constraints: Constraints | None = None) -> Self:
         if not len(sizes := as_sizes(sizes)):
             raise EmptyPlan("There are no examples, so the plan would be empty.")
-        return cls.fitting(cut(sizes, settings.policy), settings, settings.policy, settings.remainder)
+        return cls.fitting(cut(sizes, settings.policy, constraints), settings, settings.policy, settings.remainder)
 
     @classmethod
     def fitting(cls, pieces: Pieces, settings: Settings, policy: Policy, tail: Tail) -> Self:
@@ -157,21 +163,30 @@ class Planner:
                 f"All {pieces.examples:,} examples are too large for {policy.limits()} and were dropped, so the "
                 'plan would be empty. Raise the limit, or pass oversize="truncate" or "split".'
             )
-        return cls(settings, pieces, policy.fit(pieces.histogram, settings.shards, tail), tail)
+        shards, per_step = settings.shards, settings.per_step
+        if per_step is None:
+            return cls(settings, pieces, policy.fit(pieces.histogram, shards, tail), tail)
+        arranger = policy.arranger(pieces, shards, per_step)
+        return cls(settings, pieces, StepsFit(arranger, per_step, shards, tail != "pad", settings.filler), tail)
 
     def deal(self, epoch: int) -> Layout:
-        layout = self.fit.deal(self.pieces, EpochRandom(self.settings.seed, epoch, self.settings.shuffle))
-        if not self.settings.filler and self.tail == "carry" and self.settings.shards > 1:
-            layout = without_last_step(layout, self.settings.shards)
+        settings = self.settings
+        layout = self.fit.deal(self.pieces, EpochRandom(settings.seed, epoch, settings.shuffle))
+        if settings.per_step is None:
+            layout = replace(layout, steps=np.arange(0, len(layout.firsts) + 1, settings.shards))
+        if not settings.filler and self.tail == "carry" and settings.shards > 1:
+            layout = without_last_step(layout)
         if not len(layout.firsts):
             raise EmptyPlan(
                 f'{self.pieces.histogram.total:,} examples do not fill one step, and remainder="drop" would lose '
                 'them all, leaving the plan empty. Use remainder="pad", fewer shards or smaller batches.'
             )
-        layout = layout if self.settings.filler else occupied(layout)
+        if not settings.filler:
+            spans, width = (layout.steps, settings.shards) if settings.per_step else (layout.steps[[0, -1]], 1)
+            layout = occupied(layout, spans, width)
         shapes = layout.used_shapes()
         check_cells(int((shapes[:, 0].astype(np.int64) * shapes[:, 1:].max(axis=1)).max()), "A batch")
-        return replace(layout, steps=np.arange(0, len(layout.firsts) + 1, self.settings.shards))
+        return layout
 
 
 def plan(
@@ -183,6 +198,7 @@ def plan(
     epoch: int = 0,
     shuffle: bool = True,
     remainder: Remainder = "pad",
+    per_step: int | None = None,
 ) -> Plan:
     """Decide which example goes where. A pure function: no data is read and no global state is touched.
 
@@ -193,6 +209,7 @@ def plan(
         seed: With `epoch`, decides the shuffle. The number of steps depends on neither.
         shuffle: If False, the plan is the same for every seed and epoch.
         remainder: `"pad"` completes the last steps with filler; `"drop"` loses less than one step instead.
+        per_step: Each step is this many random examples, whatever the policy, in as few rounds of `shards` as fit.
     """
     epoch = whole("epoch", epoch, least=0)
-    return Plan(Planner.create(sizes, Settings(policy, shards, seed, shuffle, remainder)), epoch)
+    return Plan(Planner.create(sizes, Settings(policy, shards, seed, shuffle, remainder, per_step=per_step)), epoch)

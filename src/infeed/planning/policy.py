@@ -12,6 +12,7 @@ from infeed.planning.histogram import Histogram
 from infeed.planning.sizes import MAX_SIZE
 
 if TYPE_CHECKING:
+    from infeed.planning.arrange.line import Line
     from infeed.planning.layout import EpochRandom, Layout
     from infeed.planning.pieces import Pieces
 
@@ -35,6 +36,16 @@ class Fit(Protocol):
 
     def held(self) -> Held:
         """What gives some of these pieces the shapes of this fit."""
+
+
+class Arranger(Protocol):
+    """A policy's way with steps whose examples are given."""
+
+    def arrange(self, pieces: "Pieces", line: "Line", shards: int) -> "Layout":
+        """Put each step of `line` in the fewest shards that are a multiple of `shards`."""
+
+    def held(self) -> Held:
+        """As for a `Fit`."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -105,6 +116,9 @@ class Policy(ABC):
 
     @abstractmethod
     def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit: ...
+
+    @abstractmethod
+    def arranger(self, pieces: "Pieces", shards: int, per_step: int) -> Arranger: ...
 
     def held_for(self, sample: Histogram) -> Held:
         """What gives any data like `sample` the same shapes, with room for what the sample does not show."""

@@ -28,7 +28,7 @@ class Report:
     dropped: int  # examples, or parts of split ones, lost to oversize="drop" or remainder="drop"
     truncated: int  # examples cut short
     split: int  # examples cut into several pieces
-    imbalance: float  # the cost of each step's costliest shard over that of its mean shard, through the epoch
+    imbalance: float  # the cost of each step's costliest place over that of its mean place, through the epoch
     recurrence: float  # the share of row-mates, or unless packed shard-mates, that meet again next epoch
     real_cells: int
     padding_cells: int  # unused, in rows that hold an example
@@ -77,7 +77,7 @@ def make_report(layout: Layout, following: Layout, policy: Policy, shards: int, 
     real, used, filler = (
         round((a * b).sum()) for a, b in [(counts, cells), (real_rows, row_cells), (filler_rows, row_cells)]
     )
-    costs = _shard_costs(kinds, layout, policy).reshape(-1, shards)
+    costs = np.add.reduceat(_shard_costs(kinds, layout, policy).reshape(-1, shards), layout.steps[:-1] // shards)
     return Report(
         examples=pieces.examples,
         steps=len(costs),

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, Self
 
+import numpy as np
+
 from infeed.arrays.types import whole
 from infeed.feed.device import Device
 from infeed.feed.jobs import running_job
@@ -23,6 +25,8 @@ class BatchSampler:
         policy: As for `Loader`. With `oversize="truncate"`, it is your `collate_fn` that must cut.
         shards, seed, shuffle, remainder: As for `Loader`. For Accelerate to deal out the batches, give every process
             all of them: `shards=Shards(processes, rank=0, world_size=1)`.
+        per_step: As for `Loader`. The number of batches then varies between steps, which `batches_per_step` tells,
+            and between epochs: `len` is that of the pass under way, or else of the next.
     """
 
     def __init__(
@@ -34,6 +38,7 @@ class BatchSampler:
         seed: int = 0,
         shuffle: bool = True,
         remainder: Remainder = "pad",
+        per_step: int | None = None,
     ) -> None:
         self._shards = shards if isinstance(shards, Shards) else Shards(shards)
         self._share, self._epoch = resolve(self._shards, Device()), 0
@@ -41,24 +46,36 @@ class BatchSampler:
             raise ValueError('A list of indices cannot express devices= or oversize="split". Use infeed.Loader.')
         sizes = sizes.sizes if isinstance(sizes, Source) else sizes
         self._planner = Planner.create(
-            sizes, Settings(policy, self._share.count, seed, shuffle, remainder, filler=False)
+            sizes, Settings(policy, self._share.count, seed, shuffle, remainder, filler=False, per_step=per_step)
         )
-        self._length = len(self._planner.deal(0).firsts) // self._share.width
+        self._passing: int | None = None  # the epoch of the pass under way
+        self._counted = 0, self._planner.deal(0).steps
+
+    def batches_per_step(self) -> list[int]:
+        """How many of this process's batches make each step, in the pass under way or else the next."""
+        epoch = self._epoch if self._passing is None else self._passing
+        if self._planner.settings.per_step and epoch != self._counted[0]:
+            self._counted = epoch, self._planner.deal(epoch).steps
+        counts: list[int] = (np.diff(self._counted[1]) // self._share.width).tolist()
+        return counts
 
     def __len__(self) -> int:
-        return self._length
+        return sum(self.batches_per_step())
 
     def __iter__(self) -> Iterator[list[int]]:
         if resolve(self._shards, Device()) != self._share:
             raise RuntimeError("A distributed job started or ended after this BatchSampler was made. Make it anew.")
         layout = self._planner.deal(self._epoch)
-        self._epoch += 1
-        for shard in self._share.shards(0, self._length):
-            yield layout.order[layout.firsts[shard] : layout.ends[shard]].tolist()
+        self._counted, self._passing, self._epoch = (self._epoch, layout.steps), self._epoch, self._epoch + 1
+        try:
+            for shard in self._share.shards(0, len(layout.firsts) // self._share.width):
+                yield layout.order[layout.firsts[shard] : layout.ends[shard]].tolist()
+        finally:
+            self._passing = None
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch."""
-        self._epoch = whole("epoch", epoch, 0)
+        self._epoch, self._passing = whole("epoch", epoch, 0), None
 
     @property
     def sampler(self) -> Self:

@@ -8,6 +8,7 @@ import numpy as np
 from infeed.arrays.random import permutation, shuffle
 from infeed.arrays.runs import even_split, ranges, starts_of
 from infeed.arrays.types import Ints, whole
+from infeed.planning.arrange.padded import SharedShapes
 from infeed.planning.buckets.boundaries import least_emitted
 from infeed.planning.buckets.capacity import Bucket
 from infeed.planning.buckets.joint import JointSearch, first_fit
@@ -15,7 +16,7 @@ from infeed.planning.buckets.tails import Share, carried_tails, dropped_tails, p
 from infeed.planning.histogram import Histogram
 from infeed.planning.layout import EpochRandom, Layout, check_cells, padded_layout
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import UNFIT, Budgeted, Fit, Held, Tail
+from infeed.planning.policy import UNFIT, Arranger, Budgeted, Fit, Held, Tail
 from infeed.planning.sizes import MAX_SIZE
 
 _CROWD = 16
@@ -111,6 +112,17 @@ class Buckets(Budgeted):
         else:
             shares, lost = (carried_tails if tail == "carry" else padded_tails)(buckets, counts, shards), 0
         return _BucketsFit(self, bucket_of, buckets, shares, lost, shards)
+
+    def arranger(self, pieces: Pieces, shards: int, per_step: int) -> Arranger:
+        sizes, held = pieces.histogram.sizes, {}
+        if isinstance(self.shapes, int):
+            shapes = self._fitted(pieces.histogram, self.shapes, shards, keep_cover=False)
+            shapes[:, 0] = np.minimum(shapes[:, 0], -(-per_step // shards))
+            held = {"shapes": shapes.tolist()}
+        else:
+            shapes = self._listed(sizes.shape[1])
+        shapes = shapes[np.argsort(shapes[:, 0] * self.costs(shapes[:, 1:]), kind="stable")]
+        return SharedShapes(shapes, self.costs(sizes), holding=held)
 
     def held_for(self, sample: Histogram) -> Held:
         if not isinstance(self.shapes, int):

@@ -9,13 +9,14 @@ from infeed.arrays.kernels import copy_bytes, index, int64, kernel, prefetch
 from infeed.arrays.random import shuffle
 from infeed.arrays.runs import even_split, starts_of
 from infeed.arrays.types import Ints
+from infeed.planning.arrange.packed import PackedRows
 from infeed.planning.histogram import Histogram
-from infeed.planning.layout import EpochRandom, Layout, check_cells
+from infeed.planning.layout import EpochRandom, Layout, check_cells, packed_layout
 from infeed.planning.pack.patterns import Patterns
 from infeed.planning.pack.regroup import Regrouping
 from infeed.planning.pack.solve import solve
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Cost, Fit, Held, Policy, Tail
+from infeed.planning.policy import Arranger, Cost, Fit, Held, Policy, Tail
 
 _STRIDE = 8
 _STICKY = 0.08  # the share of recurring row-mates above which rows are mixed
@@ -69,6 +70,12 @@ class Pack(Policy):
             patterns = patterns.select(order, repeats)
         return _PackFit(self, patterns, spare, segments, rounds, shards, tail == "drop")
 
+    def arranger(self, pieces: Pieces, shards: int, per_step: int) -> Arranger:
+        histogram = pieces.histogram
+        limits = self.lengths(histogram.sizes.shape[1])
+        segments = self.max_segments or min(per_step, _most_in_a_row(histogram, limits))
+        return PackedRows(limits, self.rows, segments, self.costs(histogram.sizes))
+
     def held_for(self, sample: Histogram) -> Held:
         if self.max_segments:
             return {}
@@ -76,6 +83,18 @@ class Pack(Policy):
         mean = (sample.sizes * sample.counts[:, None]).sum(axis=0) // sample.total
         usual = int((limits // np.maximum(mean, 1)).min())
         return {"max_segments": min(int(limits.max()), _HEADROOM * (usual + 1))}
+
+
+def _most_in_a_row(histogram: Histogram, limits: Ints) -> int:
+    """No row can hold more pieces than this."""
+    most = histogram.total
+    for column, limit in zip(histogram.sizes.T, limits.tolist(), strict=True):
+        order = np.argsort(column, kind="stable")
+        sizes, counts = column[order], histogram.counts[order]
+        cells = starts_of(sizes * counts)
+        if (last := int(np.searchsorted(cells, limit, side="right")) - 1) < len(sizes):
+            most = min(most, int(counts[:last].sum() + (limit - cells[last]) // sizes[last]))
+    return most
 
 
 def _mixing_rounds(patterns: Patterns, histogram: Histogram) -> int:
@@ -154,6 +173,4 @@ class _PackFit:
                 regrouping.balance(costs, self.shards, policy.rows, random.always("balance"))
             places, starts = regrouping.finish()
             order = order[places]
-        shapes = np.broadcast_to(np.append(policy.rows, limits), ((len(starts) - 1) // policy.rows, 1 + len(limits)))
-        firsts, ends = starts[: -1 : policy.rows], starts[policy.rows :: policy.rows]
-        return Layout(pieces, order, firsts, ends, shapes, starts, self.segments, self.spare_rows)
+        return packed_layout(pieces, order, starts, policy.rows, limits, self.segments, self.spare_rows)

@@ -1,0 +1,98 @@
+"""Arranging given steps with `per_step`, beside verl's method."""
+
+import heapq
+import statistics
+from functools import partial
+
+import numpy as np
+from common import in_turns, sizes_of, spread, tiled
+
+import infeed
+
+CASES = [
+    ("kyoto_articles", 8192, 256, 8),
+    ("kyoto_articles", 8192, 1024, 8),
+    ("kyoto_articles", 8192, 8192, 64),
+    ("medquad:sum", 4096, 256, 8),
+    ("medquad:sum", 4096, 1024, 8),
+]
+STEPS = 8
+
+
+def cost(size):
+    return size + size * size / 24576
+
+
+def karmarkar_karp(costs, parts, equal_size):
+    """Merge the two partial partitions of widest spread, heaviest set with lightest, until one is left."""
+    ranked, stride, heap = sorted(zip(costs, range(len(costs)), strict=True)), parts if equal_size else 1, []
+    for first in range(0, len(ranked), stride):
+        sets = [(load, [index]) for load, index in ranked[first : first + stride]][::-1]
+        sets += [(0, [])] * (parts - len(sets))
+        heap.append((sets[-1][0] - sets[0][0], first, sets))
+    heapq.heapify(heap)
+    while len(heap) > 1:
+        (_, serial, one), (_, _, other) = heapq.heappop(heap), heapq.heappop(heap)
+        sets = sorted(((a + b, x + y) for (a, x), (b, y) in zip(one, other[::-1], strict=True)), reverse=True)
+        heapq.heappush(heap, (sets[-1][0] - sets[0][0], serial, sets))
+    return [members for _, members in heap[0][2]]
+
+
+def verl(sizes, budget, ranks):
+    """Equal counts for the ranks, then as many passes for all as the fullest needs. A pass may exceed the budget."""
+    shares = [sizes[members] for members in karmarkar_karp(cost(sizes).tolist(), ranks, True)]
+    passes = max(-(-int(share.sum()) // budget) for share in shares)
+    return [[share[part] for part in karmarkar_karp(cost(share).tolist(), passes, False)] for share in shares]
+
+
+def ours(sizes, budget, ranks):
+    return infeed.plan(sizes, infeed.Pack(budget, cost=cost), shards=ranks, per_step=len(sizes))
+
+
+def figures(ranks, budget):
+    loads = [sum(cost(part).sum() for part in rank) for rank in ranks]
+    return len(ranks[0]), max(loads) / np.mean(loads), np.mean([part.sum() > budget for rank in ranks for part in rank])
+
+
+def one_step():
+    print(f"\nOne step, the mean of {STEPS}. verl's time is that of splitting among ranks alone")
+    for name, budget, count, ranks in CASES:
+        sizes, rng = np.minimum(sizes_of(name), budget).astype(np.int64), np.random.default_rng(0)
+        steps = [rng.choice(sizes, count, replace=False) for _ in range(STEPS)]
+        planned = [ours(step, budget, ranks)[0] for step in steps]
+        results = {
+            "infeed": [[[shard.sizes for shard in step[rank::ranks]] for rank in range(ranks)] for step in planned],
+            "verl": [verl(step, budget, ranks) for step in steps],
+        }
+        jobs = {
+            "infeed": partial(ours, budget=budget, ranks=ranks),
+            "verl": lambda step, ranks=ranks: karmarkar_karp(cost(step).tolist(), ranks, True),
+        }
+        seconds = in_turns({who: lambda job=job, steps=steps: list(map(job, steps)) for who, job in jobs.items()})
+        bound = np.mean([-(-step.sum() // (budget * ranks)) for step in steps])
+        ratio = statistics.median(seconds["verl"]) / statistics.median(seconds["infeed"])
+        print(f"  {name}, {count:,} x {ranks} at {budget}: at least {bound:.2f} passes; verl's time / ours {ratio:.2f}")
+        for who, result in results.items():
+            passes, slowest, over = np.mean([figures(step, budget) for step in result], axis=0)
+            took = spread([1000 * time / STEPS for time in seconds[who]])
+            print(f"    {who:<7}{passes:6.2f} passes, slowest / mean {slowest:.5f}, {over:.1%} over budget, {took} ms")
+
+
+def whole_epoch():
+    print("\nAn epoch of a million medquad lengths on 8 shards")
+    sizes = tiled(np.minimum(sizes_of("medquad:sum"), 4096), 1_000_000)
+    for policy in (infeed.Pack(4096, cost=cost), infeed.Dynamic(4096), infeed.Buckets(4096), infeed.Fixed(4)):
+        for per_step in (32, 256, 8192):
+            job = partial(infeed.plan, sizes, policy, shards=8, per_step=per_step)
+            seconds, report = in_turns({"": job}, rounds=1)[""][0], job().report()
+            quality = f"fill {report.fill:.3f}, slowest / mean {report.imbalance:.4f}"
+            print(f"  {type(policy).__name__}, {per_step:,} a step: {seconds:.2f} s, {quality}", flush=True)
+
+
+def main():
+    for part in (one_step, whole_epoch):
+        part()
+
+
+if __name__ == "__main__":
+    main()

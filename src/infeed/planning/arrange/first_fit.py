@@ -1,0 +1,161 @@
+"""First fit for one example a row: each piece joins the earliest shard of its group that takes it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from infeed.arrays.kernels import int64, kernel
+from infeed.arrays.types import Array, Ints
+from infeed.planning.arrange.line import Line, runs_of
+
+_REFUSALS = 64  # pieces that a shard may turn away for their size, once a later one is open, before it is closed
+_HALVINGS = 12  # of the range in which the least cost of a step's costliest shard lies
+
+_COUNT, _ROWS, _NEXT, _PATIENCE, _ROUND, _TOP = range(6)  # what is kept for each shard; `_TOP` has a column a dimension
+
+
+class Room(NamedTuple):
+    """What a shard may hold. Either `shapes` are listed, or it grows over a grid of lengths."""
+
+    sizes: Ints  # [kinds, k]; on a grid, the index along each dimension times its stride
+    shapes: Ints  # [shapes, 1 + k], cheapest first
+    rows: Ints  # that the budget allows at each point of the grid
+    costs: Array  # of one row there
+    least: float  # a row costs at least this share of what its shard pads it to
+
+
+class _Work(NamedTuple):
+    shards: Ints
+    firsts: Ints  # of each group: its first shard that may be open
+    lasts: Ints  # of each group
+    latest: Ints  # of each key: the last shard that holds it
+    rounds: Ints  # [shapes, 2]: the first shard of the latest round in that shape, and how many it still lacks
+    shard_of: Ints  # of each piece, counted within its step
+    round_of: Ints  # likewise the first shard of its round
+    shape_of: Ints
+
+
+@kernel
+def _takes(room: Room, shard: Ints, kind: int, cap: float) -> bool:
+    point = own = 0
+    for d in range(room.sizes.shape[1]):
+        if len(room.shapes) and room.sizes[kind, d] > shard[_TOP + d]:
+            return False
+        point, own = point + max(room.sizes[kind, d], shard[_TOP + d]), own + room.sizes[kind, d]
+    if len(room.shapes):
+        return True
+    cost = room.costs[point]
+    return bool(
+        shard[_COUNT] < room.rows[point] and (shard[_COUNT] + 1) * cost <= cap and room.costs[own] >= room.least * cost
+    )
+
+
+@kernel
+def _next_shape(room: Room, rounds: Ints, kind: int, left: int, width: int) -> int:
+    """A shape whose round lacks a shard, or else the cheapest of those whose round takes most of what is `left`."""
+    best, most = 0, 0
+    for shape in range(len(room.shapes)):
+        fits = True
+        for d in range(room.sizes.shape[1]):
+            fits &= room.sizes[kind, d] <= room.shapes[shape, 1 + d]
+        if fits and rounds[shape, 1]:
+            return shape
+        if fits and min(left, room.shapes[shape, 0] * width) > most:
+            best, most = shape, min(left, room.shapes[shape, 0] * width)
+    return best
+
+
+@kernel
+def _still_open(shards: Ints, s: int) -> int:
+    """The first open shard from `s` on in its group, or else the group's last. Shortens the way for later calls."""
+    while s >= 0 and not shards[s, _PATIENCE] and shards[s, _NEXT] >= 0:
+        following = shards[s, _NEXT]
+        if not shards[following, _PATIENCE] and shards[following, _NEXT] >= 0:
+            shards[s, _NEXT] = shards[following, _NEXT]
+        s = shards[s, _NEXT]
+    return s
+
+
+@kernel
+def _fill(line: Line, first: int, end: int, room: Room, width: int, cap: float, work: _Work) -> int:
+    """Seat the pieces of one step, and return the number of shards. A key only ever moves on to later shards."""
+    shards, count = work.shards, 0
+    for at in range(first, end):
+        work.firsts[line.groups[at]] = -1
+        if len(line.keys):
+            work.latest[line.keys[at]] = -1
+    for shape in range(len(work.rounds)):
+        work.rounds[shape, 1] = 0
+    for at in range(first, end):
+        kind, group = line.kinds[at], line.groups[at]
+        s = work.firsts[group] = _still_open(shards, work.firsts[group])
+        if len(line.keys) and work.latest[line.keys[at]] >= s >= 0:
+            s = _still_open(shards, shards[work.latest[line.keys[at]], _NEXT])
+        while s >= 0 and not (shards[s, _PATIENCE] and _takes(room, shards[s], kind, cap)):
+            # Along one dimension sizes only fall, so a shard that refuses a piece will refuse the rest.
+            shards[s, _PATIENCE] = max(0, shards[s, _PATIENCE] - 1) if room.sizes.shape[1] > 1 else 0
+            s = _still_open(shards, shards[s, _NEXT])
+        if s < 0:
+            s, count = count, count + 1
+            shards[s, _COUNT], shards[s, _NEXT], shards[s, _PATIENCE], shards[s, _ROWS] = 0, -1, _REFUSALS, end
+            if work.firsts[group] < 0:
+                work.firsts[group] = s
+            else:
+                shards[work.lasts[group], _NEXT] = s
+            work.lasts[group] = s
+            shape = _next_shape(room, work.rounds, kind, end - at, width)
+            for d in range(room.sizes.shape[1]):
+                shards[s, _TOP + d] = room.shapes[shape, 1 + d] if len(room.shapes) else 0
+            if len(room.shapes):
+                if not work.rounds[shape, 1]:
+                    work.rounds[shape, 0], work.rounds[shape, 1] = s, width
+                work.rounds[shape, 1] -= 1
+                shards[s, _ROWS], shards[s, _ROUND] = room.shapes[shape, 0], work.rounds[shape, 0]
+                work.shape_of[first + s] = shape
+        shards[s, _COUNT] += 1
+        if shards[s, _COUNT] == shards[s, _ROWS]:
+            shards[s, _PATIENCE] = 0
+        for d in range(room.sizes.shape[1]):
+            shards[s, _TOP + d] = max(shards[s, _TOP + d], room.sizes[kind, d])
+        if len(line.keys):
+            work.latest[line.keys[at]] = s
+        work.shard_of[at], work.round_of[at] = first + s, first + shards[s, _ROUND]
+    return count
+
+
+@kernel
+def _fill_steps(line: Line, starts: Ints, room: Room, width: int, halvings: int, work: _Work) -> None:
+    for step in range(len(starts) - 1):
+        first, end = starts[step], starts[step + 1]
+        count = _fill(line, first, end, room, width, np.inf, work)
+        low, high, allowed = 0.0, 0.0, (count + width - 1) // width * width
+        if halvings and allowed > 1:  # Find the least cap on a shard's cost that needs no further round.
+            for s in range(count):
+                point = int64(0)
+                for d in range(room.sizes.shape[1]):
+                    point += work.shards[s, _TOP + d]
+                high = max(high, work.shards[s, _COUNT] * room.costs[point])
+            for _ in range(halvings):
+                middle = (low + high) / 2
+                fits = _fill(line, first, end, room, width, middle, work) <= allowed
+                low, high = (low, middle) if fits else (middle, high)
+            _fill(line, first, end, room, width, high, work)
+
+
+def first_fit(line: Line, room: Room, width: int, even: bool) -> tuple[Ints, Ints, Ints]:
+    """A number for each piece's shard and one for its round, both rising with the steps, and the shape of each number.
+
+    A *round* is up to `width` shards in one of the listed shapes. On a grid, `even` lowers the costliest shard of each
+    step for as long as that takes no further multiple of `width`.
+    """
+    starts = runs_of(line.steps)
+    work = _Work(
+        np.zeros((np.diff(starts).max(), _TOP + room.sizes.shape[1]), np.int64),
+        np.empty(line.groups.max() + 1, np.int64),
+        np.empty(line.groups.max() + 1, np.int64),
+        np.empty(line.keys.max(initial=0) + 1, np.int64),
+        np.empty((len(room.shapes), 2), np.int64),
+        *np.zeros((3, len(line.kinds)), np.int64),
+    )
+    _fill_steps(line, starts, room, width, _HALVINGS * even, work)
+    return work.shard_of, work.round_of, work.shape_of
