@@ -1,6 +1,6 @@
-"""`prepare` beside `datasets.map`, at ten times the data, and reopened.
+"""`prepare` beside `datasets.map` for pairs and for chats, at ten times the data, and reopened.
 
-    python benchmarks/prepare.py DATA_FOLDER [--repeats 3]
+    python benchmarks/prepare.py DATA_FOLDER [--repeats 3] [--only pairs|chats]
 
 Each run is a new process, timed after its imports and with its tokenizer loaded. Private memory is sampled from
 /proc, so this needs Linux.
@@ -8,6 +8,7 @@ Each run is a new process, timed after its imports and with its tokenizer loaded
 
 import argparse
 import gzip
+import os
 import statistics
 import tempfile
 import threading
@@ -19,6 +20,7 @@ from common import in_new_process, private_megabytes, spread
 import infeed
 
 TOKENIZER = "openai-community/gpt2"
+CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def timed(work):
@@ -81,6 +83,25 @@ def with_datasets(path, name):
     return {**result, "tokens": tokens}
 
 
+def chats_with_datasets(path, name, batched):
+    """The same ids on every core, without targets: the template has no markers for them."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    tokenizer = open_tokenizer(name)
+    features = datasets.Features(input_ids=datasets.List(datasets.Value("int32")))
+
+    def encode(rows):
+        return {"input_ids": tokenizer.apply_chat_template(rows["messages"], return_dict=False)}
+
+    with tempfile.TemporaryDirectory() as folder:
+        dataset, made = datasets.Dataset.from_json(str(path), cache_dir=folder), []
+        options = {"batched": batched, "remove_columns": dataset.column_names, "features": features}
+        result = timed(lambda: made.append(dataset.map(encode, num_proc=len(os.sched_getaffinity(0)), **options)))
+        tokens = sum(len(chunk.flatten()) for chunk in made[0].data["input_ids"].chunks)
+    return {**result, "tokens": tokens}
+
+
 def alternate(runs, repeats):
     """Make each run in turn, `repeats` times over, so that all meet the same noise."""
     results = [[] for _ in runs]
@@ -99,12 +120,23 @@ def ratio(values, others):
     return statistics.median(values) / statistics.median(others)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path, help="the folder that holds medquad.jsonl.gz")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--scale-tokenizer", default="bytes", help=f"for the tenfold run; {TOKENIZER} takes minutes")
-    options = parser.parse_args()
+def chats(options):
+    """CPU time and memory leave out other processes, so only the clock is compared."""
+    content = gzip.decompress((options.data / "oasst1.jsonl.gz").read_bytes())
+    with tempfile.TemporaryDirectory() as folder:
+        for copies in options.copies:
+            (path := Path(folder, f"{copies}.jsonl")).write_bytes(content * copies)
+            print(f"oasst1 x {copies} with {CHAT_TOKENIZER}: median (least to most) of {options.repeats} runs")
+            peers = [(chats_with_datasets, path, CHAT_TOKENIZER, batched) for batched in (False, True)]
+            results = alternate([(with_infeed, path, CHAT_TOKENIZER), *peers], options.repeats)
+            for label, result in zip(["prepare", "datasets.map", "batched map"], results, strict=True):
+                times = ratio(result["seconds"], results[0]["seconds"])
+                print(
+                    f"  {label:<14}{result['tokens'][0]:>13,} tokens, {spread(result['seconds'])} s, {times:.2f} times"
+                )
+
+
+def pairs(options):
     content = gzip.decompress((options.data / "medquad.jsonl.gz").read_bytes())
     with tempfile.TemporaryDirectory() as folder:
         once, tenfold = Path(folder, "once.jsonl"), Path(folder, "tenfold.jsonl")
@@ -128,6 +160,19 @@ def main():
         time_ratio, memory_ratio = (ratio(large[key], small[key]) for key in ("seconds", "memory"))
         print(f"  time grows {time_ratio:.1f} times, peak private memory {memory_ratio:.2f} times")
         print(f"  reopening the larger takes {ratio(large['reopening'], large['seconds']):.2%} of preparing it")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path, help="the folder that holds medquad.jsonl.gz and oasst1.jsonl.gz")
+    parser.add_argument("--only", choices=["pairs", "chats"])
+    parser.add_argument("--copies", type=int, nargs="+", default=[1], help="of oasst1, a comparison for each")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--scale-tokenizer", default="bytes", help=f"for the tenfold run; {TOKENIZER} takes minutes")
+    options = parser.parse_args()
+    for part in (pairs, chats):
+        if options.only in (None, part.__name__):
+            part(options)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,12 @@ from infeed.store.dimensions import KIN, TOKENS
 from infeed.store.table import Place
 from infeed.store.targets import with_targets
 
-TEXT_NAMES = frozenset(
+_ANY_CASE = frozenset(
     {"completion", "context", "conversations", "input", "instruction", "messages", "output", "prompt", "response"}
     | {"system", "text", "tools"}
 )
-KNOWN_NAMES = TEXT_NAMES | KIN | {TOKENS}
+TEXT_NAMES = _ANY_CASE | {"chat_template_kwargs", "history", "text_pair"}
+KNOWN_NAMES = _ANY_CASE | KIN | {TOKENS}
 
 
 def plain_name(name: str) -> str:

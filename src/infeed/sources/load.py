@@ -15,6 +15,7 @@ from infeed.sources.options import Options
 from infeed.sources.sequences import open_sequence
 from infeed.sources.source import Source
 from infeed.store.prepared import Folder
+from infeed.text.outdated import warn_if_outdated
 
 
 def load(
@@ -76,7 +77,7 @@ def open_source(data: Any, options: Options, measured: bool = True) -> Source:
     if isinstance(data, Source):
         return data
     if _is_prepared(data):
-        return open_folder(Folder(Path(data).expanduser()), options)
+        return open_folder(warn_if_outdated(Folder(Path(data).expanduser())), options)
     if not measured and _is_dataset(data):
         return open_sequence(data, replace(options, sizes=np.ones(len(data), np.int32)))
     if (found := open_input(data, options.read)) is None:

@@ -5,14 +5,17 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from infeed.arrays.parallel.ordered import in_order
 from infeed.arrays.parallel.threads import Threads
 from infeed.readers.blocks import RecordBlock
 from infeed.readers.input import no_examples
 from infeed.readers.progress import Progress
-from infeed.text.layouts import TextOptions, find_layout
+from infeed.text.findings import Findings
+from infeed.text.layout import Tokenised
+from infeed.text.layouts import find_layout
+from infeed.text.options import TextOptions
 
 T = TypeVar("T")
 
@@ -29,6 +32,7 @@ class TextInfo:
     pad_id: int | None = None
     eos_id: int | None = None
     closing: int = 0  # special tokens at the end of every example, which truncation keeps
+    opening: int = 0  # likewise at the start
 
 
 class Tokenising:
@@ -44,22 +48,25 @@ class Tokenising:
 
     @property
     def info(self) -> TextInfo | None:
-        return text_info(self._options, self.layout.closing) if self._options and self.layout else None
+        layout = self.layout
+        return text_info(self._options, layout.closing, layout.opening) if self._options and layout else None
 
-    def run(self, finish: Callable[[RecordBlock], T], task: str, skip: int = 0) -> Generator[T, None, None]:
+    def run(self, finish: Callable[[Tokenised], T], task: str, skip: int = 0) -> Generator[T, None, None]:
         """`finish` of each tokenised block but the first `skip`, in order, showing progress under the name `task`."""
 
-        def convert(block: RecordBlock) -> tuple[T, int, float]:
-            return finish(self.layout.apply(block) if self.layout else block), block.rows, block.done
+        def convert(block: RecordBlock, draft: Any) -> tuple[T, int, float]:
+            made = layout.apply(block, draft) if layout else Tokenised(block, Findings(), block)
+            return finish(made), block.rows, block.done
 
-        blocks = chain([self.first], self._rest)
+        layout, blocks = self.layout, chain([self.first], self._rest)
         examples = sum(block.rows for block in islice(blocks, skip))
-        with closing(Threads(_THREADS)) as threads, Progress(task) as progress:
-            for result, rows, done in in_order(threads.submit, (partial(convert, b) for b in blocks), _THREADS + 1):
+        drafts = layout.drafted(blocks) if layout else ((block, None) for block in blocks)
+        with closing(drafts), closing(Threads(_THREADS)) as threads, Progress(task) as progress:
+            for result, rows, done in in_order(threads.submit, (partial(convert, *d) for d in drafts), _THREADS + 1):
                 yield result
                 progress.update(examples := examples + rows, done)
 
 
-def text_info(options: TextOptions, closing: int = 0) -> TextInfo:
+def text_info(options: TextOptions, closing: int = 0, opening: int = 0) -> TextInfo:
     tokenizer = options.tokenizer
-    return TextInfo(tokenizer.name, tokenizer.vocabulary, tokenizer.pad_id, tokenizer.eos_id, closing)
+    return TextInfo(tokenizer.name, tokenizer.vocabulary, tokenizer.pad_id, tokenizer.eos_id, closing, opening)

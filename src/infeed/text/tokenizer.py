@@ -3,11 +3,9 @@
 import json
 import os
 from abc import ABC, abstractmethod
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
-from itertools import chain
-from operator import itemgetter
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,14 +14,20 @@ import numpy as np
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.store.checksums import checksum
+from infeed.text.pieces import Piecewise
 
 Runs: TypeAlias = tuple[Ints, Ints]  # values, and where those of each example start
+Lists: TypeAlias = list[list[int]]
 Spans: TypeAlias = list[tuple[int, int]]
 
 
 def as_runs(lists: Sequence[Sequence[int]]) -> Runs:
     starts = starts_of(np.fromiter(map(len, lists), np.int64, len(lists)))
     return np.fromiter(chain.from_iterable(lists), np.int32, starts[-1]), starts
+
+
+def _lists(runs: Runs) -> Lists:
+    return [ids.tolist() for ids in np.split(runs[0], runs[1][1:-1])]
 
 
 class Tokenizer(ABC):
@@ -33,6 +37,8 @@ class Tokenizer(ABC):
     pad_id: int | None = None
     eos_id: int | None = None
     chat_template: str | dict[str, str] | None = None
+    has_types = False  # whether its model takes `token_type_ids`
+    lacks_target_language = False
 
     def __init__(self) -> None:
         self.named_tokens: dict[str, Any] = {}  # such as "eos_token", for chat templates
@@ -56,10 +62,44 @@ class Tokenizer(ABC):
         """The special tokens that usually go before and after a text."""
         return [], []
 
-    def encode_with_spans(self, texts: list[str], spans: list[Spans]) -> tuple[Runs, list[list[int]]]:
-        """Also turn each text's spans of characters into start, end, start, end, ... in tokens."""
-        heads = [[text[:cut] for span in found for cut in span] for text, found in zip(texts, spans, strict=True)]
-        return self.encode(texts), [np.diff(self.encode(parts)[1]).tolist() for parts in heads]
+    @property
+    def target_frame(self) -> tuple[list[int], list[int]] | None:
+        """Those around a translation, if the tokenizer treats one differently."""
+        return None
+
+    @property
+    def starts_decoder(self) -> bool:
+        """Whether the first token of the frame is the one that the model puts before its labels, as Whisper's is."""
+        return "<|startoftranscript|>" in self.added_tokens and bool(self.frame[0])
+
+    @property
+    def adds_space(self) -> bool:
+        """Whether it puts a space before a text, as SentencePiece does."""
+        return False
+
+    def encode_targets(self, texts: list[str]) -> Runs:
+        """The ids of translations, without special tokens."""
+        return self.encode(texts)
+
+    def encode_pairs(self, texts: list[str], seconds: list[str]) -> tuple[Lists, Lists]:
+        """The ids of each two texts with their special tokens, and their types. An empty second text is none."""
+        firsts, others = (_lists(self.encode(part)) for part in (texts, seconds))
+        return [a + b for a, b in zip(firsts, others, strict=True)], []
+
+    def encode_with_spans(self, texts: list[str], spans: list[Spans]) -> tuple[Runs, Lists]:
+        """Also turn each text's spans of characters into start, end, start, end, ... in tokens.
+
+        A token that overlaps a span belongs to it, and one that overlaps two belongs to the first.
+        """
+        runs = self.encode(texts)
+        cuts: Lists = []
+        for text, found, ids in zip(texts, spans, np.split(runs[0], runs[1][1:-1]), strict=True):
+            heads, starts = self.encode([text[:cut] for span in found for cut in span])
+            cuts.append(np.minimum(np.diff(starts), len(ids)).tolist())
+            for i in range(0, len(cuts[-1]), 2):
+                if len(differing := np.flatnonzero(heads[starts[i] :][: cuts[-1][i]] != ids[: cuts[-1][i]])):
+                    cuts[-1][i] = int(differing[0])
+        return runs, [list(accumulate(row, max)) for row in cuts]
 
 
 class Bytes(Tokenizer):
@@ -85,6 +125,8 @@ class _HuggingFace(Tokenizer):
         self.eos_id = getattr(original, "eos_token_id", None)
         self.chat_template = getattr(original, "chat_template", None)
         self.named_tokens = dict(getattr(original, "special_tokens_map", {}))
+        self.has_types = "token_type_ids" in getattr(original, "model_input_names", ["token_type_ids"])
+        self.lacks_target_language = getattr(original, "tgt_lang", "") is None
 
     @abstractmethod
     def _encode_one(self, text: str, special: bool) -> list[int]: ...
@@ -98,10 +140,21 @@ class _HuggingFace(Tokenizer):
         yield "a"
         yield from sorted(self._original.get_vocab())
 
+    def _encode_target(self, text: str, special: bool) -> list[int]:
+        return list(self._original(text_target=text, add_special_tokens=special, verbose=False)["input_ids"])
+
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
+        return self._frame_of(self._encode_one)
+
+    @cached_property
+    def target_frame(self) -> tuple[list[int], list[int]] | None:
+        translates = getattr(self._original, "tgt_lang", None) or hasattr(self._original, "spm_target")
+        return self._frame_of(self._encode_target) if translates else None
+
+    def _frame_of(self, encode: Callable[[str, bool], list[int]]) -> tuple[list[int], list[int]]:
         for probe in self._probes():
-            bare, framed = self._encode_one(probe, False), self._encode_one(probe, True)
+            bare, framed = encode(probe, False), encode(probe, True)
             found = [at for at in range(len(framed)) if bare and framed[at : at + len(bare)] == bare]
             if len(found) == 1:
                 return framed[: found[0]], framed[found[0] + len(bare) :]
@@ -146,16 +199,22 @@ class _Compiled(_HuggingFace):
     def encode(self, texts: list[str]) -> Runs:
         return as_runs([encoding.ids for encoding in self._own.encode_batch_fast(texts, add_special_tokens=False)])
 
-    def encode_with_spans(self, texts: list[str], spans: list[Spans]) -> tuple[Runs, list[list[int]]]:
-        encodings = self._own.encode_batch(texts, add_special_tokens=False)
-        cuts: list[list[int]] = []
-        for encoding, found in zip(encodings, spans, strict=True):
-            offsets = encoding.offsets
-            cuts.append([])
-            for start, end in found:  # A token that overlaps the span belongs to it.
-                cuts[-1].append(bisect_right(offsets, start, key=itemgetter(1)))
-                cuts[-1].append(bisect_left(offsets, end, key=itemgetter(0)))
-        return as_runs([encoding.ids for encoding in encodings]), cuts
+    @cached_property
+    def adds_space(self) -> bool:
+        normalizer, splitter = self._backend.normalizer, self._backend.pre_tokenizer
+        text = normalizer.normalize_str("a") if normalizer else "a"
+        return len("".join(piece for piece, _ in splitter.pre_tokenize_str(text)) if splitter else text) > 1
+
+    def encode_pairs(self, texts: list[str], seconds: list[str]) -> tuple[Lists, Lists]:
+        encodings = self._own.encode_batch_fast([(a, b) if b else a for a, b in zip(texts, seconds, strict=True)])
+        return [encoding.ids for encoding in encodings], [encoding.type_ids for encoding in encodings]
+
+    def encode_with_spans(self, texts: list[str], spans: list[Spans]) -> tuple[Runs, Lists]:
+        return self._piecewise.encode(texts, spans)
+
+    @cached_property
+    def _piecewise(self) -> Piecewise:
+        return Piecewise(self._own)
 
 
 class _Interpreted(_HuggingFace):
@@ -179,6 +238,18 @@ class _Interpreted(_HuggingFace):
     def encode(self, texts: list[str]) -> Runs:
         return as_runs([self._encode_one(text, False) for text in texts])
 
+    @cached_property
+    def adds_space(self) -> bool:
+        return "".join(self._original.tokenize("a")).startswith(("\u2581", "\u0120"))
+
+    def encode_targets(self, texts: list[str]) -> Runs:
+        return as_runs([self._encode_target(text, False) for text in texts])
+
+    def encode_pairs(self, texts: list[str], seconds: list[str]) -> tuple[Lists, Lists]:
+        pairs = zip(texts, seconds, strict=True)
+        encoded = [self._original(a, b or None, return_token_type_ids=True, verbose=False) for a, b in pairs]
+        return [one["input_ids"] for one in encoded], [one["token_type_ids"] for one in encoded]
+
 
 def open_tokenizer(given: Any) -> Tokenizer:
     """Open whatever `tokenizer=` takes. The result can be passed as `tokenizer=` again, at no cost."""
@@ -200,18 +271,14 @@ def open_tokenizer(given: Any) -> Tokenizer:
     )
 
 
-def import_transformers(purpose: str) -> Any:
+def _from_pretrained(name: str) -> Tokenizer:
     try:
         import transformers
     except ImportError:
         raise ImportError(
-            f"{purpose} needs transformers: pip install 'infeed[text]'. The tokenizer \"bytes\" is built in."
+            f"The tokenizer {name!r} needs transformers: pip install 'infeed[text]'. The tokenizer "
+            '"bytes" is built in.'
         ) from None
-    return transformers
-
-
-def _from_pretrained(name: str) -> Tokenizer:
-    transformers = import_transformers(f"The tokenizer {name!r}")
     try:
         if Path(name).is_file():
             return open_tokenizer(transformers.PreTrainedTokenizerFast(tokenizer_file=name))

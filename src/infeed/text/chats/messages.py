@@ -1,0 +1,197 @@
+"""The spellings of messages, calls and tools, as the one that templates expect."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from itertools import product
+from typing import Any, NamedTuple, TypeAlias
+
+Message: TypeAlias = dict[str, Any]
+Chat: TypeAlias = list[Message]
+
+REASONING = ("reasoning_content", "thinking", "reasoning")  # in the order in which Transformers prefers them
+
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
+_RESULT_ROLES = ("function", "function_response", "observation")
+_BARE_KEYS = frozenset({"role", "content", "from", "value"})
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_MEND = "Mend or remove the example"
+
+
+class Conversation(NamedTuple):
+    chat: Chat
+    tools: list[Any] | None
+    variables: dict[str, Any]
+    learnt: list[int]  # the assistant's messages that are targets
+    is_bare: bool  # whether it is only roles and texts
+
+
+def parsed(value: Any) -> Any:
+    """CSV files, and some Arrow ones, hold structured values as JSON text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def plain(value: Any, nulls: Collection[str] | None = None) -> Any:
+    """As JSON's types, which give a template no method to call. Given `nulls`, only those keys may hold None."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, Mapping):
+        kept = (pair for pair in value.items() if pair[1] is not None or nulls is None or pair[0] in nulls)
+        return {str(key): plain(entry, nulls) for key, entry in kept}
+    if isinstance(value, list | tuple):
+        return [plain(entry, nulls) for entry in value]
+    if isinstance(value, str):
+        return str.__str__(value)
+    return plain(value.tolist(), nulls) if hasattr(value, "tolist") else str(value)
+
+
+def is_missing(value: Any) -> bool:
+    """pandas has NaN where others have None, and a CSV file an empty text."""
+    return value is None or (isinstance(value, float) and value != value) or (isinstance(value, str) and not value)
+
+
+def read_conversation(row: Mapping[str, Any], lists: list[str], in_arrow: bool, roles: Collection[str]) -> Conversation:
+    """Only the last of the fields `lists` is learnt. A template's own `roles` are left as they are."""
+    *prompts, reply = (_listed(row[name]) for name in lists)
+    given = [message for part in (*prompts, reply) for message in part]
+    # Arrow gives each dict the keys of all others. That shows in its rows wherever they go: a user has null calls.
+    in_arrow = in_arrow or any(None in m.values() for m in given if isinstance(m, dict) and m.get("role") == "user")
+    chat = [_message(number, message, in_arrow, roles) for number, message in enumerate(given)]
+    is_bare = all(m.keys() <= _BARE_KEYS for m in given) and all(
+        len(m) == 2 and isinstance(m["content"], str) and m["role"] != "tool" for m in chat
+    )
+    first = len(chat) - len(reply)
+    if not is_missing(row["system"]) and (system := plain(row["system"])):
+        opening = _message(0, {"role": "system", "content": system}, in_arrow, roles)
+        if any(chat[0][key] != opening[key] for key in opening):
+            is_bare &= chat[0]["role"] != "system"
+            chat, first = [opening, *chat], first + 1
+    learnt = [i for i, message in enumerate(chat) if _is_learnt(i, message) and i >= first]
+    variables = {} if is_missing(found := row["chat_template_kwargs"]) else parsed(plain(found, ()))
+    if not isinstance(variables, dict):
+        raise ValueError(f"chat_template_kwargs is {found!r:.60}, not a dict of variables. {_MEND}")
+    tools = read_tools(row["tools"], in_arrow)
+    return Conversation(chat, tools, variables, learnt, is_bare and not tools)
+
+
+def _listed(value: Any) -> list[Any]:
+    messages = plain(parsed(value))
+    if not isinstance(messages, list) or not messages:
+        raise ValueError(f"the chat is {value!r:.60}, not a list of messages. {_MEND}")
+    return list(map(parsed, messages))
+
+
+def _is_learnt(number: int, message: Message) -> bool:
+    weight = message.pop("weight", 1)
+    if message["role"] == "assistant" and weight not in (0, 1):
+        raise ValueError(f"message {number} has the weight {weight!r:.20}. Give it 1 to learn it, or 0 not to")
+    return bool(message["role"] == "assistant" and weight)
+
+
+def _message(number: int, given: Any, in_arrow: bool, roles: Collection[str]) -> Message:
+    entries = given.items() if isinstance(given, dict) else ()
+    message = {key: entry for key, entry in entries if entry is not None}
+    if in_arrow:
+        message = plain(message, ())
+    role, content = message.pop("role", None) or message.pop("from", None), message.pop("content", None)
+    content = message.pop("value", None) if content is None else content
+    role = role.strip().lower() if isinstance(role, str) else None
+    if role in _RESULT_ROLES and role not in roles:
+        role = "tool"
+    if role == "function_call" and role not in roles:
+        role, content, message["tool_calls"] = "assistant", "", content
+    if calls := parsed(message.pop("tool_calls", None)) or parsed(message.pop("function_call", None)):
+        message["tool_calls"] = [_call(number, call) for call in (calls if isinstance(calls, list) else [calls])]
+    if content is None and (calls or any(map(message.get, REASONING))):
+        content = ""
+    if role == "tool" and not (content is None or isinstance(content, str) or _are_parts(content)):
+        content = json.dumps(content, ensure_ascii=False)
+    if role is None or not isinstance(content, str | list):
+        raise ValueError(
+            f"message {number} is {given!r:.80}, but needs text in 'role' and 'content' (or in 'from' and "
+            f"'value'). {_MEND}"
+        )
+    if isinstance(content, list):
+        content = [_part(number, part) for part in content]
+    return {"role": _ROLES.get(role, role), "content": content, **message}
+
+
+def _are_parts(content: Any) -> bool:
+    kinds = (*_TEXT_PARTS, "image", "image_url", "audio", "video")
+    return isinstance(content, list) and all(isinstance(p, dict) and p.get("type") in kinds for p in content)
+
+
+def _part(number: int, given: Any) -> dict[str, Any]:
+    part = {"text": given} if isinstance(given, str) else plain(given, ())
+    if isinstance(part, dict):
+        if part.get("type", "text") not in _TEXT_PARTS:
+            return part
+        if isinstance(text := part.get("text", part.get("content")), str):
+            return {"type": "text", "text": text}
+    raise ValueError(f"message {number} has the part {given!r:.80}, which needs its words in 'text'. {_MEND}")
+
+
+def _call(number: int, given: Any) -> dict[str, Any]:
+    """With its wrapper, and its arguments as they were given."""
+    call = parsed(given)
+    if isinstance(call, dict):
+        call = {key: entry for key, entry in call.items() if entry is not None}
+        if "function" not in call:
+            outer = {key: call.pop(key) for key in ("type", "id") if key in call}
+            call = {"type": "function", **outer, "function": call}
+        if isinstance(function := parsed(call["function"]), dict) and isinstance(function.get("name"), str):
+            arguments = function.pop("parameters", None) if "arguments" not in function else function["arguments"]
+            return {**call, "function": {**function, "arguments": arguments or {}}}
+    raise ValueError(f"message {number} has the tool call {given!r:.80}, which needs 'name' and 'arguments'. {_MEND}")
+
+
+def read_tools(given: Any, in_arrow: bool) -> list[Any] | None:
+    """Each in its wrapper. A null can mean something in a schema only as a value that it names."""
+    if is_missing(given):
+        return None
+    if isinstance(given, list | tuple) and any(map(callable, given)):
+        from transformers.utils import get_json_schema
+
+        given = [get_json_schema(tool) if callable(tool) else tool for tool in given]
+    tools = parsed(plain(given, () if in_arrow else ("default", "const"))) or []
+    tools = list(map(parsed, tools if isinstance(tools, list) else [tools]))
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise ValueError(f"tools is {given!r:.60}, not a list of JSON schemas. {_MEND}")
+    bare = ({key: entry for key, entry in tool.items() if (key, entry) != ("type", "function")} for tool in tools)
+    wrapped = [
+        {"type": "function", "function": new} if "name" in new else old for old, new in zip(tools, bare, strict=True)
+    ]
+    return wrapped or None
+
+
+def spellings(chat: Chat, tools: list[Any] | None, in_parts: bool) -> Iterator[tuple[Chat, list[Any] | None]]:
+    """The ways in which templates want a chat, the usual one first. Some read only content that is `in_parts`."""
+    chat = [{**message, "content": _content(message["content"], in_parts)} for message in chat]
+    has_calls = any("tool_calls" in message for message in chat)
+    either = (False, True) if has_calls else (False,)
+    for bare, null, as_text in product((False, True) if tools else either, either, either):
+        spelt = [_with_calls(m, bare, null, as_text) if "tool_calls" in m else m for m in chat] if has_calls else chat
+        yield spelt, [tool.get("function", tool) for tool in tools] if tools and bare else tools
+
+
+def _content(content: str | list[Any], in_parts: bool) -> str | list[Any]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}] if in_parts else content
+    is_text = not in_parts and all(part["type"] == "text" for part in content)
+    return "".join(part["text"] for part in content) if is_text else content
+
+
+def _with_calls(message: Message, bare: bool, null: bool, as_text: bool) -> Message:
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = call["function"]["arguments"]
+        if not as_text:
+            arguments = parsed(arguments)
+        elif not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        function = {**call["function"], "arguments": arguments}
+        outer = {key: entry for key, entry in call.items() if key not in ("type", "function")}
+        calls.append(outer | function if bare else {**call, "function": function})
+    return {**message, "content": message["content"] or None if null else message["content"], "tool_calls": calls}
