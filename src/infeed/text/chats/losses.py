@@ -12,7 +12,7 @@ from infeed.text.chats.turns import Turn
 # Each goes on from "3 examples".
 EARLIER = (
     "have reasoning in an earlier turn, which the chat template drops, so it is not learnt. Pass each_turn=True to "
-    "load or prepare (--each-turn), which makes an example of each turn"
+    "load or prepare, which makes an example of each turn"
 )
 NEVER = (
     "have reasoning, or words beside a tool call, that the chat template does not write. To learn them, pass "
@@ -23,6 +23,7 @@ APART = (
     "have words beside a tool call, which the chat template writes after the call's result, where they are not "
     "learnt. Give them as reasoning, or in a message of their own"
 )
+EMPTY = "have no reply, and no message that the chat template writes. Check their roles, and chat_template="
 MEDIA = "have images or other media in a message. Only the template's token for each is kept: give them in a field"
 
 
@@ -40,6 +41,8 @@ def _said(message: Message) -> list[str]:
 def losses(render: Render, chat: Chat, tools: Any, text: str, turns: list[Turn]) -> list[tuple[int | None, str]]:
     """Raises for a message, a part or a call. Lesser losses are returned, each with its turn if it has one."""
     written = {match[0].lower() for match in STAND_IN.finditer(text)}
+    if not (turns or written) and any(map(_said, chat)):
+        return [(None, EMPTY)]
     found: list[tuple[int | None, str]] = [
         (turn.number, cause) for turn in turns for cause in _of_turn(chat[turn.number], turn, text, written)
     ]
