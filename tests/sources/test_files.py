@@ -226,23 +226,44 @@ BROKEN = {
     "twice.csv": ("input_ids,x,X\n1,1,1\n", r"line 1 is the header, and two columns share a name"),
     "blank.csv": ("input_ids,x\n1,1\n2,\n", r"line 3: field 'x' has a null"),
     "thousands.csv": ("input_ids;x\n1;5\n2;1,234\n", r"line 3: column 'x' has '1,234'.*more than one way"),
-    "stray.csv": ("input_ids,x\n" + "1,0.5\n" * 30 + "1,#DIV/0!\n", r"line 32: column 'x' changes type"),
+    "stray.csv": ("input_ids,x\n" + "1,0.5\n" * 30 + "1,#DIV/0!\n", r"line 32: field 'x' has a null"),
     "header.csv": ("input_ids,x\n", r"has no examples"),
     "empty.jsonl": ("", r"has no examples"),
     "cut.parquet": (PARQUET[:-9], r"is cut off, damaged or not Parquet"),
     "cut.arrow": (ARROW[:-9], r"is cut off, damaged or not Arrow"),
     "null.parquet": (serialised(pq.write_table, [{"x": [1]}, {"x": None}]), r"row 1: field 'x' has a null"),
     "a.xyz": ("1", r"Pass format="),
+    "wide.csv": ((",".join(f"c{i}" for i in range(5000)) + "\n") * 3, r"line 1 has more than the limit of 4,096"),
 }
+BROKEN_IF_NAMED = [
+    "null.jsonl",
+    "type.jsonl",
+    "late-type.jsonl",
+    "bool.jsonl",
+    "blank.csv",
+    "thousands.csv",
+    "stray.csv",
+]
 
 
 @pytest.mark.parametrize("name", BROKEN)
 def test_a_broken_file_is_named_with_line_cause_and_remedy(name, write, small_blocks):
     content, message = BROKEN[name]
     path = write(name, content)
+    columns = ["input_ids", "x"] if name in BROKEN_IF_NAMED else None
     for _ in range(2):  # What the first attempt left in the cache changes nothing.
         with pytest.raises(ValueError, match=f"{name}.*{message}"):
-            infeed.load(path)
+            infeed.load(path, columns=columns)
+
+
+@pytest.mark.filterwarnings("ignore:.*more than one way")
+@pytest.mark.parametrize("name", BROKEN_IF_NAMED)
+def test_a_broken_field_that_nothing_names_fails_in_the_batch_that_needs_it(name, write, small_blocks):
+    content, message = BROKEN[name]
+    source = infeed.load(write(name, content))
+    assert len(list(infeed.Loader(source, infeed.Fixed(1), collate=infeed.CausalLM()))) == len(source)
+    with pytest.raises(ValueError, match=f"{name}, {message.partition(':')[0]}: field 'x'"):
+        list(infeed.Loader(source, infeed.Fixed(1)))
 
 
 @pytest.mark.parametrize(("name", "start"), [("a.jsonl", '"'), ("a.json", '["'), ("a.txt", ""), ("a.csv", "text\n")])

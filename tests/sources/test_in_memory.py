@@ -6,6 +6,7 @@ import pickle
 import datasets
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 from hypothesis import given
@@ -29,7 +30,9 @@ class Counted:
         return self.records[index]
 
 
-@pytest.mark.parametrize("kind", [list, tuple, Counted, pa.Table.from_pylist, pd.DataFrame, datasets.Dataset.from_list])
+@pytest.mark.parametrize(
+    "kind", [list, tuple, Counted, pa.Table.from_pylist, pd.DataFrame, pl.DataFrame, datasets.Dataset.from_list]
+)
 def test_every_kind_of_data_gives_back_its_examples(kind, examples):
     source = infeed.load(kind(RECORDS))
     assert examples(source) == RECORDS
@@ -196,3 +199,29 @@ def test_a_bad_example_is_named_with_cause_and_remedy(kind, bad, message):
 def test_bad_arguments_are_explained(data, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         infeed.load(data, **options)
+
+
+@pytest.mark.parametrize("index", [[2, 0, 1], [10, 20, 30], ["a", "b", "c"]])
+def test_a_pandas_series_is_read_by_position(index):
+    series = pd.Series([np.full((n, 2), n, np.float32) for n in (1, 2, 3)], index=index)
+    source = infeed.load(series)
+    assert (source.sizes.tolist(), source[2]["input_ids"].dtype) == ([1, 2, 3], np.float32)
+    assert infeed.load(pd.Series(["a", "bb", "ccc"], index=index), tokenizer="bytes").sizes.tolist() == [1, 2, 3]
+    assert list(infeed.Loader(series, infeed.Fixed(1), collate=lambda some: len(some[0]), shuffle=False)) == [1, 2, 3]
+
+
+def test_in_pandas_nan_is_a_number_among_numbers_and_else_missing(examples):
+    frame = pd.DataFrame({"x": [[np.nan], [1.0, 2.0]], "y": [0.5, np.nan], "url": ["a", np.nan], "id": [1, "b"]})
+    source = infeed.load(frame)
+    np.testing.assert_equal(
+        examples(source),
+        [{"x": [np.nan], "y": 0.5, "url": "a", "id": 1}, {"x": [1.0, 2.0], "y": np.nan, "url": None, "id": "b"}],
+    )
+    np.testing.assert_array_equal(source.column("y"), [0.5, np.nan])
+
+
+def test_a_polars_series_is_a_sequence_of_examples():
+    assert next(iter(infeed.Loader(pl.Series([[1], [2, 3]]), infeed.Fixed(2), shuffle=False)))[
+        "input_ids"
+    ].tolist() == [[1, 0], [2, 3]]
+    assert infeed.load(pl.Series(["a", "bc"]), tokenizer="bytes").sizes.tolist() == [1, 2]

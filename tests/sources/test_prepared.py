@@ -196,11 +196,46 @@ def test_a_damaged_cache_entry_is_built_anew(pairs, expected, examples):
     infeed.load(pairs, tokenizer="bytes")
     (entry,) = cache.entries()
     spoil(entry)
-    with pytest.raises(ValueError, match="load again"):
-        list(infeed.load(pairs, tokenizer="bytes"))
+    assert examples(infeed.load(pairs, tokenizer="bytes")) == examples(expected)
+    manifest = entry / "infeed.json"
+    manifest.write_bytes(manifest.read_bytes().replace(b'"version": 1', b'"version": 9'))
     assert examples(infeed.load(pairs, tokenizer="bytes")) == examples(expected)
     (entry / "sizes.npy").write_bytes(b"")
     assert examples(infeed.load(pairs, tokenizer="bytes")) == examples(expected)
+
+
+@given(st.data())
+def test_fuzz_damage_to_any_byte_of_a_cache_entry_is_mended(write, examples, data):
+    path = write("a.jsonl", [{"prompt": "a", "response": "b", "id": 1}, {"prompt": "c", "response": "d", "id": "x"}])
+    sound = examples(infeed.load(path, tokenizer="bytes"))
+    file = data.draw(st.sampled_from(sorted(cache.entries()[0].glob("[!.]*"))))
+    content = bytearray(file.read_bytes())
+    content[data.draw(st.integers(0, len(content) - 1))] ^= 1 << data.draw(st.integers(0, 7))
+    file.write_bytes(content)
+    assert examples(infeed.load(path, tokenizer="bytes")) == sound
+
+
+def test_damage_to_a_cache_entry_in_use_is_an_error_and_the_next_load_is_right(pairs, expected, examples):
+    sent = pickle.dumps(infeed.load(pairs, tokenizer="bytes"))
+    spoil(*cache.entries())
+    with pytest.raises(ValueError, match="load again"):
+        list(pickle.loads(sent))
+    assert examples(infeed.load(pairs, tokenizer="bytes")) == examples(expected)
+
+
+def test_version_1_1_of_the_format_opens_with_its_irregular_fields(examples):
+    source = infeed.load(FIXTURE.with_name("prepared_v1_1"))
+    assert examples(source) == [
+        {"input_ids": [97], "id": 1, "url": None, "meta": {"title": "Dune"}, "marks": [[1], [2, 3]]},
+        {"input_ids": [98, 99], "id": "b2", "url": "u", "meta": {"title": 1984}, "marks": [[4]]},
+    ]
+    assert source.fingerprint == "4f34b134c3096c30eee5ca8db364dc3b"
+
+
+def test_a_folder_has_the_later_version_only_if_it_needs_it(write, tmp_path):
+    for url, version in [("u", 1), (None, 1.1)]:
+        folder = infeed.prepare(write("a.jsonl", [{"input_ids": [1], "url": url}]), tmp_path / "out")
+        assert json.loads((folder / "infeed.json").read_text())["version"] == version
 
 
 def test_prepare_replaces_only_its_own_files_and_only_on_success(pairs, write, tmp_path):

@@ -26,6 +26,11 @@ Eos = Annotated[bool, Option("--eos", help="End each example with the tokenizer'
 ChatTemplate = Annotated[
     Path | None, Option(metavar="FILE", help="A Jinja template to use instead of the tokenizer's.")
 ]
+ChatTemplateKwargs = Annotated[
+    str | None, Option(metavar="JSON", help="Variables for the chat template, as an object.")
+]
+EachTurn = Annotated[bool, Option("--each-turn", help="Make an example of each assistant turn.")]
+Split = Annotated[str | None, Option(metavar="NAME", help="Read only the files of this split, such as train.")]
 Tokenize = Annotated[list[str] | None, Option(metavar="FIELD", help="Tokenise this field on its own. Repeatable.")]
 Column = Annotated[
     list[str] | None, Option(metavar="[FIELD=]COLUMN", help="Keep only this column, as in text=body. Repeatable.")
@@ -76,11 +81,14 @@ def plan(
     seed: Annotated[int, Option(metavar="N", help="Of the shuffle.")] = 0,
     eos: Eos = False,
     chat_template: ChatTemplate = None,
+    chat_template_kwargs: ChatTemplateKwargs = None,
+    each_turn: EachTurn = False,
     tokenize: Tokenize = None,
     column: Column = None,
     dim: Annotated[list[str] | None, Option(metavar="NAME=FIELD,...", help="Declare a dimension. Repeatable.")] = None,
     fixed: Annotated[list[str] | None, Option(metavar="FIELD", help="A list of constant length. Repeatable.")] = None,
     format: Format = None,
+    split: Split = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the report, as .png, .svg or .pdf.")] = None,
     json: Json = False,
 ) -> None:
@@ -108,7 +116,7 @@ def plan(
         from infeed.cli.plot import check_target, draw
 
         check_target(plot)
-    options = inputs.reading_options(tokenizer, eos, chat_template, tokenize, column, format)
+    options = inputs.reading_options(locals())
     subject = inputs.open_subject(data, options | inputs.dimension_options(dim, fixed))
     outcomes = settings.outcomes(subject.sizes)
     if plot:
@@ -123,15 +131,18 @@ def prepare(
     tokenizer: Tokenizer = None,
     eos: Eos = False,
     chat_template: ChatTemplate = None,
+    chat_template_kwargs: ChatTemplateKwargs = None,
+    each_turn: EachTurn = False,
     tokenize: Tokenize = None,
     column: Column = None,
     format: Format = None,
+    split: Split = None,
 ) -> None:
     """Convert and tokenise data into Arrow shards that open at once. A killed run continues."""
     from infeed.cli import inputs, store
     from infeed.sources.prepare import prepare
 
-    options = inputs.reading_options(tokenizer, eos, chat_template, tokenize, column, format)
+    options = inputs.reading_options(locals())
     store.print_prepared(prepare(inputs.paths(data), output, **options))
 
 

@@ -1,8 +1,11 @@
 """From arguments to sizes: those of any data that `load` takes, bare ones, or a histogram."""
 
 import glob
+import json
 import os
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
@@ -57,25 +60,30 @@ def paths(arguments: list[str]) -> Any:
     return found.get("", found)
 
 
-def reading_options(
-    tokenizer: str | None,
-    eos: bool,
-    chat_template: Path | None,
-    tokenize: list[str] | None,
-    column: list[str] | None,
-    format: str | None,
-) -> dict[str, Any]:
-    """The arguments of `load` and `prepare` that are not at their defaults."""
-    pairs = [entry.partition("=") for entry in column or ()]
+def reading_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """From a command's parameters, by name: the arguments of `load` and `prepare` that are not at their defaults."""
+    pairs, template = [entry.partition("=") for entry in given["column"] or ()], given["chat_template"]
     options = {
-        "tokenizer": tokenizer,
-        "eos": eos,
-        "chat_template": chat_template and chat_template.read_text("utf-8-sig"),
-        "tokenize": tokenize,
+        "tokenizer": given["tokenizer"],
+        "eos": given["eos"],
+        "chat_template": template and template.read_text("utf-8-sig"),
+        "chat_template_kwargs": _variables(given["chat_template_kwargs"]),
+        "each_turn": given["each_turn"],
+        "tokenize": given["tokenize"],
         "columns": {new: old or new for new, _, old in pairs},
-        "format": format,
+        "format": given["format"],
+        "split": given["split"],
     }
     return {name: value for name, value in options.items() if value}
+
+
+def _variables(text: str | None) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(variables := json.loads(text or "{}"), dict):
+            return variables
+    raise ValueError(
+        f"""--chat-template-kwargs takes a JSON object, as in '{{"enable_thinking": false}}'; got {text!r:.80}."""
+    )
 
 
 def dimension_options(dim: list[str] | None, fixed: list[str] | None) -> dict[str, Any]:

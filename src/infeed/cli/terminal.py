@@ -9,8 +9,8 @@ from rich.text import Text
 
 
 def printable(text: str) -> str:
-    """`text` with escapes for control characters, and for those that the output's encoding lacks."""
-    plain = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    """`text` with escapes for control characters, and for those that the output's encoding lacks. It is one line."""
+    plain = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     encoding = sys.stdout.encoding or "utf-8"
     return plain.encode(encoding, "backslashreplace").decode(encoding)
 

@@ -1,5 +1,6 @@
 """Parquet, Arrow and Megatron files."""
 
+import os
 import shutil
 import struct
 import tempfile
@@ -16,7 +17,7 @@ import pyarrow.parquet as pq
 from infeed.arrays.paging import mapped
 from infeed.arrays.runs import starts_of
 from infeed.readers.blocks import BLOCK_BYTES, BLOCK_ROWS, RecordBlock, arrow_blocks, shifted
-from infeed.readers.find import File, tokens_file
+from infeed.readers.find import DAMAGE, File, tokens_file
 from infeed.readers.names import choose_names
 from infeed.store.dimensions import TOKENS
 from infeed.store.table import Place
@@ -29,13 +30,20 @@ def row_of(file: File) -> Place:
     return lambda index: f"{file}, row {index}"
 
 
+def _mapped(path: Path) -> pa.Buffer:
+    try:
+        return mapped(path)
+    except UnicodeEncodeError:
+        raise ValueError(f"The name of {str(path)!a} is not UTF-8, so it cannot be mapped. Rename it.") from None
+
+
 @contextmanager
 def _reading(file: File) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, PermissionError):
         raise
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pa.ArrowException, UnicodeDecodeError, *DAMAGE) as error:
         raise ValueError(
             f"{file} is cut off, damaged or not {file.format.title()} ({str(error).strip():.200}). Fetch or write it "
             "again."
@@ -77,7 +85,7 @@ def open_in_place(file: File) -> pa.Table | None:
     if file.format != "arrow" or file.compression:
         return None
     with _reading(file):
-        content, batches = mapped(file.path), []
+        content, batches = _mapped(file.path), []
         for batch in _batches(content):
             buffers = [buffer for column in batch.columns for buffer in column.buffers() if buffer and buffer.size > 64]
             if any(not 0 <= buffer.address - content.address < content.size for buffer in buffers):
@@ -101,14 +109,15 @@ def read_binary(file: File, columns: Mapping[str, str] | None) -> Iterator[Recor
 
 
 def _arrow(path: Path) -> Iterator[tuple[pa.RecordBatch, float]]:
-    content, read = mapped(path), 0
+    content, read = _mapped(path), 0
     for batch in _batches(content):
         read += batch.nbytes
         yield batch, min(1.0, read / content.size)
 
 
 def _parquet(file: File, path: Path, columns: Mapping[str, str] | None) -> Iterator[tuple[pa.RecordBatch, float]]:
-    with pq.ParquetFile(path, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True) as reader:
+    options = {"buffer_size": BLOCK_BYTES, "pre_buffer": False, "page_checksum_verification": True}
+    with pa.OSFile(os.fsencode(path)) as stored, pq.ParquetFile(stored, **options) as reader:
         metadata, read = reader.metadata, 0
         names = choose_names(reader.schema_arrow.names, columns, row_of(file)).values()
         # pandas saves the index of a filtered frame as a column, which is no part of the examples.
@@ -126,7 +135,7 @@ def _megatron(file: File) -> pa.Table:
     def fault(cause: str) -> ValueError:
         return ValueError(f"{file} {cause}. Fetch or write both files of the dataset again.")
 
-    index, tokens = mapped(file.path), mapped(tokens_file(file))
+    index, tokens = _mapped(file.path), _mapped(tokens_file(file))
     header = index[: _MEGATRON_HEADER.size].to_pybytes().ljust(_MEGATRON_HEADER.size, b"\0")
     magic, version, code, count, bounds = _MEGATRON_HEADER.unpack(header)
     if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_DTYPES:

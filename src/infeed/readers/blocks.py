@@ -1,5 +1,6 @@
 """Blocks: a few thousand examples by column, on their way from a reader to the store."""
 
+import json
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,8 +13,10 @@ import pyarrow as pa
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.readers.names import choose_names
-from infeed.store.from_arrow import plain_types
-from infeed.store.schemas import MAX_FIELDS, TOO_WIDE
+from infeed.store.dimensions import ALWAYS_USED
+from infeed.store.from_arrow import measure, plain_types
+from infeed.store.json_text import as_json, is_json, is_sparse
+from infeed.store.schemas import MAX_FIELDS, TOO_WIDE, with_used
 from infeed.store.table import Place, Record
 
 BLOCK_BYTES = 1 << 20
@@ -26,6 +29,8 @@ TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it"
 
 Values: TypeAlias = "list[Any] | pa.Array | pa.ChunkedArray"
 
+_FEW_KEYS = 32  # as many as a schema may have, however rarely they are filled
+_SPARSE = "sparse"
 _UNSTORABLE = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
@@ -35,6 +40,7 @@ class RecordBlock:
     rows: int
     place: Place  # names a row in a message
     done: float = 0.0  # the share of the input that has been read
+    picked: frozenset[str] = frozenset()  # the fields that were asked for by name, which must be sound
 
     @classmethod
     def of_records(cls, records: list[Record], place: Place, done: float = 0.0) -> "RecordBlock":
@@ -46,29 +52,47 @@ class RecordBlock:
 
     def values(self, name: str) -> list[Any]:
         column = self.columns.get(name, [None] * self.rows)
-        return column if isinstance(column, list) else list(column.to_pylist())
+        if isinstance(column, list):
+            return column
+        return (
+            [json.loads(text or "null") for text in column.to_pylist()]
+            if is_json(column.type)
+            else list(column.to_pylist())
+        )
 
     def named(self, columns: Mapping[str, str] | None) -> "RecordBlock":
         """Keep and rename `columns`."""
         names = choose_names(list(self.columns), columns, self.place)
-        return replace(self, columns={new: self.columns[old] for new, old in names.items()})
+        return replace(
+            self, columns={new: self.columns[old] for new, old in names.items()}, picked=frozenset(columns or ())
+        )
 
     def to_arrow(self) -> pa.Table:
-        for name, values in self.columns.items():  # Past the limits Arrow is very slow, or overflows its stack.
-            if isinstance(values, list) and (cause := _past_limits(values)):
-                index = _first_to_fail(values, _past_limits)
-                raise ValueError(f"{self.place(index)}: field {name!r} {cause}, or leave it out with columns=.")
-        return pa.table({n: self._array(n, v) if isinstance(v, list) else v for n, v in self.columns.items()})
+        table = pa.table({n: self._array(n, v) if isinstance(v, list) else v for n, v in self.columns.items()})
+        for name in filter(self.picked.__contains__, self.columns):
+            if faulty := measure(name, table[name], None, self.place)[0].faulty:
+                faulty.refuse(None, self.place)
+        return with_used(table, self.picked) if self.picked else table
 
     def _array(self, name: str, values: list[Any]) -> pa.Array:
+        """As JSON if no Arrow type suits the values, unless the field is sure to be used."""
+        if (form := _form(values)) == _SPARSE:
+            return as_json(values)
+        if form:  # Past the limits Arrow is very slow, or overflows its stack.
+            index = _first_to_fail(values, lambda some: _form(some) == form)
+            raise ValueError(f"{self.place(index)}: field {name!r} {form}, or leave it out with columns=.")
         try:
             array = pa.array(values)
             # Arrow takes True for 1.0 without a word.
             if not (pa.types.is_floating(array.type) and any(isinstance(value, bool) for value in values)):
                 return array
-            index, cause = list(map(type, values)).index(bool), "numbers and true or false"
+            failure = None
         except _UNSTORABLE as error:
-            index, cause = _first_to_fail(values, _unstorable), str(error)[:200]
+            failure = str(error)[:200]
+        if name not in ALWAYS_USED and name not in self.picked:
+            return as_json(values)
+        index = _first_to_fail(values, _unstorable) if failure else list(map(type, values)).index(bool)
+        cause = failure or "numbers and true or false"
         raise ValueError(
             f"{self.place(index)}: field {name!r} changes type, or has a value too large for its type ({cause}). "
             "Give it one type in every record, or leave it out with columns= (--column)."
@@ -92,12 +116,18 @@ def _keys(values: list[Any]) -> dict[str, None]:
     return dict.fromkeys(chain.from_iterable(value for value in values if type(value) is dict))
 
 
-def _past_limits(level: list[Any]) -> str | None:
+def _form(level: list[Any]) -> str | None:
+    """The limit that the values are past; else whether their dicts share few keys."""
+    form = None
     for _ in range(MAX_DEPTH + 1):
         if {list, dict}.isdisjoint(kinds := set(map(type, level))):
-            return None
-        if dict in kinds and len(_keys(level)) > MAX_FIELDS:
-            return TOO_WIDE
+            return form
+        if dict in kinds:
+            widths, keys = [len(value) for value in level if type(value) is dict], len(_keys(level))
+            if keys > _FEW_KEYS and is_sparse(keys * len(level), sum(widths) + len(level)):
+                form = _SPARSE
+            if (max(widths) if form else keys) > MAX_FIELDS:
+                return TOO_WIDE
         inner = (value.values() if type(value) is dict else value for value in level if type(value) in (list, dict))
         level = list(chain.from_iterable(inner))
     return TOO_DEEP

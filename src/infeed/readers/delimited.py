@@ -7,15 +7,18 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from infeed.readers.blocks import MAX_RECORD, TOO_LONG, RecordBlock
+from infeed.readers.blocks import BLOCK_BYTES, MAX_RECORD, TOO_LONG, RecordBlock
 from infeed.readers.cells import Parse, Spellings
 from infeed.readers.find import File
-from infeed.readers.lines import Lines, parse_ids, record_blocks
+from infeed.readers.input import Notes
+from infeed.readers.lines import Lines, note_carriage_returns, parse_ids, record_blocks
 from infeed.readers.names import plain_name
 from infeed.store.dimensions import KIN
+from infeed.store.schemas import MAX_FIELDS
 from infeed.store.table import Record
 
 _SAMPLE = 40  # rows among which the header is sought
+_TOO_WIDE = f"has more than the limit of {MAX_FIELDS:,} different columns. Put such values in one column, as a list"
 _LIST_MARKS = str.maketrans("[],", "   ")
 
 
@@ -53,8 +56,12 @@ def _find_header(file: File, expected: Collection[str]) -> _Dialect:
     best, best_score = _Dialect(","), (False, False, False, 0)
     for delimiter in "\t,;|" if file.format == "tsv" else ",;\t|":
         sample: list[tuple[int, list[str]]] = []
+        size = 0
         with suppress(ValueError):  # Another delimiter may do better. If none does, reading reports the fault.
-            sample.extend(islice(_rows(Lines(file), _Dialect(delimiter, quoted=delimiter != "\t")), _SAMPLE))
+            for line, row in islice(_rows(Lines(file), _Dialect(delimiter, quoted=delimiter != "\t")), _SAMPLE):
+                sample.append((line, row[: MAX_FIELDS + 1]))
+                if (size := size + len(row) + sum(map(len, row))) > 4 * BLOCK_BYTES and len(sample) > 1:
+                    break
         if not sample:
             continue
         width = Counter(len(row) for _, row in reversed(sample)).most_common(1)[0][0]
@@ -76,13 +83,20 @@ class Sheet:
 
     def __init__(self, file: File, expected: Collection[str]) -> None:
         self._file, self._dialect = file, _find_header(file, expected)
+        line, header = next(_rows(Lines(file), replace(self._dialect, quoted=self._dialect.delimiter != "\t")), (0, []))
+        if len(header) > MAX_FIELDS:
+            raise Lines(file).fault(_TOO_WIDE, line)
         if self._dialect.delimiter == "\t":
             self._dialect = replace(self._dialect, quoted=self._has_quoting())
 
-    def survey(self, spellings: Spellings) -> None:
+    def survey(self, spellings: Spellings, notes: Notes) -> None:
         """Read the file once, to note how the cells of each column are spelt."""
-        for line, _, record in self._records(Lines(self._file)):
+        lines = Lines(self._file)
+        record: Record = {}
+        for line, _, record in self._records(lines):
             spellings.note(record, self._file, line, decimal_comma=self._dialect.delimiter == ";")
+        if len(record) == 1:  # With more columns, a row that is cut in two is an error.
+            note_carriage_returns(notes, lines)
 
     def _has_quoting(self) -> bool:
         """Spreadsheets quote cells in TSV, but in most TSV a quote is a character like any other."""

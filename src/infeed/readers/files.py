@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import pyarrow as pa
 import xxhash
@@ -13,13 +14,13 @@ from infeed.readers.blocks import RecordBlock
 from infeed.readers.cells import Spellings
 from infeed.readers.delimited import Sheet
 from infeed.readers.find import File, tokens_file
-from infeed.readers.input import Input, ReadOptions, no_examples
+from infeed.readers.input import Input, Notes, ReadOptions, no_examples
 from infeed.readers.json_records import read_json
 from infeed.readers.lines import read_aligned, read_text
 from infeed.readers.names import KNOWN_NAMES, TEXT_NAMES, plain_name
 from infeed.readers.tables import Arrow, pick
 from infeed.store.dimensions import TOKENS
-from infeed.store.schemas import conform, merge_schemas
+from infeed.store.schemas import Unfit, conform, merge_schemas, with_used
 
 
 class Files(Input):
@@ -28,11 +29,19 @@ class Files(Input):
     def __init__(self, files: list[File], options: ReadOptions) -> None:
         more = f" and {len(files) - 1} more" if len(files) > 1 else ""
         super().__init__(f"{files[0]}{more}", options)
-        self.files = files
+        self.files, self._notes = files, Notes(is_corrected=any(file.is_corrected for file in files))
+        self.revision = 1 + self._notes.is_corrected
+
+    def description(self) -> dict[str, Any]:
+        notes = self._notes
+        told = {"warnings": list(notes.warnings.values())} if notes.warnings else {}
+        return told | ({"revision": 2} if notes.is_corrected else {})
 
     def digest(self) -> str:
         hasher = xxhash.xxh3_128()
         for file in self.files:
+            if file.partition or file.is_corrected:
+                hasher.update(ascii([file.partition, file.is_corrected]).encode())
             for path in [file.path, tokens_file(file)] if file.format == "megatron" else [file.path]:
                 hasher.update(f"/{file.format}/{file.compression}/{path.stat().st_size}/".encode())
                 with path.open("rb") as stored:
@@ -50,33 +59,43 @@ class Files(Input):
         textual = tokenised | {renamed.get(name, name) for name in TEXT_NAMES if text or name == "text"}
         expected = set(renamed.values()) or tokenised or KNOWN_NAMES
         sheets = {file: Sheet(file, expected) for file in self.files if file.format in ("csv", "tsv")}
-        spellings, ids = Spellings(), renamed.get(TOKENS, TOKENS)
+        spellings, ids = Spellings(self._notes), renamed.get(TOKENS, TOKENS)
         for sheet in sheets.values():
-            sheet.survey(spellings)
-        types = spellings.types(textual | {ids}, renamed.values())
+            sheet.survey(spellings, self._notes)
+        types = spellings.types(textual, renamed.values(), ids)
         sizes = [file.path.stat().st_size + 1 for file in self.files]
         total = sum(sizes)
         for file, size, end in zip(self.files, sizes, accumulate(sizes), strict=True):
             if file in sheets:
                 blocks = sheets[file].blocks(types, textual, ids)
             elif file.format in ("json", "jsonl"):
-                blocks = read_json(file)
+                blocks = read_json(file, KNOWN_NAMES | expected)
             elif file.format in ("text", "ids"):
                 # Text without a tokenizer is wanted only by those who ask for it by name.
-                blocks = read_text(file, self._holds_ids(file) and "text" not in renamed.values())
+                blocks = read_text(file, self._holds_ids(file) and "text" not in renamed.values(), self._notes)
             else:
-                blocks = read_binary(file, columns)
+                blocks = read_binary(file, columns and {n: o for n, o in columns.items() if o not in file.partition})
             for block in blocks:
-                yield replace(block.named(columns), done=(end - size + block.done * size) / total)
+                yield replace(
+                    self._with_partition(block, file).named(columns), done=(end - size + block.done * size) / total
+                )
+
+    def _with_partition(self, block: RecordBlock, file: File) -> RecordBlock:
+        """A field that the file has too is taken from the file."""
+        kept = self.options.columns
+        for name, value in file.partition.items():
+            if name not in block.columns and (kept is None or name in kept.values()):
+                block.columns[name], self._notes.is_corrected = [value] * block.rows, True
+        return block
 
     def in_place(self) -> Arrow | None:
         found, schema = [], None
         for file in self.files:
-            if (table := open_in_place(file)) is None:
+            if file.partition or (table := open_in_place(file)) is None:
                 return None
             if table.num_rows:
                 table = pick(table, self.options.columns, row_of(file))
-                schema = merge_schemas(schema, table.schema, str(file))
+                schema = merge_schemas(schema, with_used(table, self.options.columns or ()).schema, str(file))
                 found.append((file, table))
         if not found:
             raise no_examples(self.name)
@@ -86,7 +105,10 @@ class Files(Input):
             at = bisect_right(firsts, index) - 1
             return row_of(found[at][0])(index - firsts[at])
 
-        joined = pa.concat_tables([conform(table, schema, str(file)) for file, table in found])
+        try:
+            joined = pa.concat_tables([conform(table, schema, str(file)) for file, table in found])
+        except Unfit:
+            return None
         return Arrow(joined, None, replace(self.options, columns=None), place)
 
 
@@ -109,7 +131,9 @@ class Aligned(Files):
         sets = list(zip(*self._fields.values(), strict=True))
         for number, files in enumerate(sets):
             named = dict(zip(self._fields, files, strict=True))
-            for block in read_aligned(named, {name: self._holds_ids(file) for name, file in named.items()}):
+            for block in read_aligned(
+                named, {name: self._holds_ids(file) for name, file in named.items()}, self._notes
+            ):
                 yield replace(block.named(self.options.columns), done=(number + block.done) / len(sets))
 
     def in_place(self) -> None:

@@ -3,15 +3,25 @@
 import glob
 import json
 import os
+import sys
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from infeed.readers.folders import is_of_split, partition_columns, splits_among, warn_of_tables
 from infeed.store.cache import MANIFEST, MARKER
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+DAMAGE = (OSError, EOFError, zstd.ZstdError)  # what reading from `File.open` raises
 
 _EXTENSIONS = {
     "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
@@ -33,6 +43,8 @@ _NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "t
 class File:
     path: Path
     format: str
+    partition: dict[str, Any] = field(default_factory=dict, compare=False)  # fields in the names of its folders
+    is_corrected: bool = field(default=False, compare=False)  # whether revision 1 found other files beside it
 
     @property
     def compression(self) -> str | None:
@@ -40,11 +52,14 @@ class File:
 
     def open(self) -> tuple[Any, Any]:
         """The file as it is stored, and a stream of its uncompressed bytes."""
-        stored = pa.OSFile(str(self.path))
+        stored = pa.OSFile(os.fsencode(self.path))
+        if self.compression == "zstd":  # Arrow refuses the windows of `zstd --long`.
+            return stored, zstd.ZstdFile(stored, options={zstd.DecompressionParameter.window_log_max: 31})
         return stored, pa.CompressedInputStream(stored, self.compression) if self.compression else stored
 
     def __str__(self) -> str:
-        return str(self.path)
+        """A name may hold line breaks, or bytes that are not UTF-8."""
+        return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(self.path))
 
 
 def is_path(value: Any) -> bool:
@@ -79,38 +94,67 @@ def are_paths(values: Any) -> bool:
     return 2 * sum(map(_looks_like_path, sample)) >= len(sample)
 
 
-def find_files(paths: Iterable[Any], format: str | None) -> list[File]:
+def find_files(paths: Iterable[Any], format: str | None, split: str | None = None) -> list[File]:
     """The files of each path in turn; those of a folder or a glob are sorted by name."""
     if format is not None and format not in _EXTENSIONS:
         raise ValueError(f"format must be one of {', '.join(_EXTENSIONS)}; got {format!r}.")
     files: list[File] = []
+    paths, names = list(paths), []
     for given in paths:
-        found = [file for path in _matches(given) for file in _files_at(path, format)]
+        root, matches, is_corrected = _matches(given)
+        # Megatron's two files are one, and a glob may match both a folder and its files.
+        found = list(dict.fromkeys(file for path in matches for file in _files_at(path, format, split)))
         if not found:
             raise ValueError(f"{given} holds no data file. The known extensions are {' '.join(_FORMATS)}.")
-        files += dict.fromkeys(found)  # Megatron's two files are one.
+        parts = [file.path.parts[len(root.parts) :] or (file.path.name,) for file in found]
+        if split is None and len(splits := splits_among(parts)) > 1:
+            warnings.warn(
+                f"{given} seems to hold the splits {splits}, which are read as one. To read one of them, pass "
+                f"split={splits[0]!r} (--split).",
+                stacklevel=2,
+            )
+        for file, below, partition in zip(found, parts, partition_columns(parts), strict=True):
+            names.append(below)
+            if split is None or is_of_split((root.name, *below), split):
+                files.append(replace(file, partition=partition, is_corrected=is_corrected))
+    if not files:
+        raise ValueError(
+            f"No file or folder in {paths[0]} is named after the split {split!r}. Those found are "
+            f"{splits_among(names)}: pass one of them, or leave out split= (--split)."
+        )
+    warn_of_tables(file.path for file in files)
     return files
 
 
-def _matches(given: Any) -> list[Path]:
+def _matches(given: Any) -> tuple[Path, list[Path], bool]:
+    """The part of the path that was spelt out, what matches it, and whether folders were passed over."""
     text = os.path.expanduser(os.fspath(given))
     if "://" in text:
         raise ValueError(f"{text} is an address, and only local files are read. Download it, or use infeed.stream.")
-    if os.path.exists(text):
-        return [Path(text)]
-    if os.path.exists(text + ".idx"):
-        return [Path(text + ".idx")]
-    if matches := sorted(glob.glob(text, recursive=True)):
-        paths = [Path(match) for match in matches]
-        return [path for path in paths if path.is_dir() or _is_data(path)] or paths
-    raise FileNotFoundError(f"There is no file or folder {text!r:.200}. Check the path; to load texts, pass a list.")
+    for path in (text, text + ".idx"):
+        if os.path.exists(path):
+            return Path(path), [Path(path)], False
+    if not (paths := [Path(match) for match in sorted(glob.glob(text, recursive=True))]):
+        raise FileNotFoundError(
+            f"There is no file or folder {text!r:.200}. Check the path; to load texts, pass a list."
+        )
+    spelt = Path(text).parts
+    root = Path(*takewhile(lambda part: glob.escape(part) == part, spelt))
+
+    def is_in_view(path: Path) -> bool:
+        folders = (path if path.is_dir() else path.parent).parts[len(root.parts) :]
+        return not any(name.startswith(("_", ".")) and "=" not in name and name not in spelt for name in folders)
+
+    paths = [path for path in paths if path.is_dir() or _is_data(path)] or paths
+    kept = list(filter(is_in_view, paths)) or paths
+    return root, kept, len(kept) < len(paths)
 
 
 def _is_data(path: Path) -> bool:
     return not (path.name.startswith((".", "_", "~$")) or path.stem.lower() in _NOT_DATA)
 
 
-def _files_at(path: Path, format: str | None) -> list[File]:
+def _files_at(path: Path, format: str | None, split: str | None) -> list[File]:
     if not path.is_dir():
         if not path.is_file():
             raise ValueError(f"{path} is not a regular file, and cannot be read twice. Save it, or use infeed.stream.")
@@ -122,7 +166,9 @@ def _files_at(path: Path, format: str | None) -> list[File]:
         return [File(_sibling(path, ".idx") if found == "megatron" else path, found)]
     if (path / "dataset_dict.json").exists():
         splits = sorted(entry.name for entry in path.iterdir() if entry.is_dir())
-        raise ValueError(f"{path} holds the splits {splits}. Load the folder of one of them.")
+        if split in splits:
+            return _files_at(path / str(split), format, split)
+        raise ValueError(f"{path} holds the splits {splits}. Pass one of them as split= (--split).")
     if (path / "state.json").exists() and (path / "dataset_info.json").exists():
         return _saved_dataset(path)
     if is_prepared(path):
@@ -131,7 +177,7 @@ def _files_at(path: Path, format: str | None) -> list[File]:
     if unknown := [e for e in entries if not (format or e.is_dir() or format_of(e))]:
         warnings.warn(f"Leaving out {len(unknown)} file(s) of unknown format, such as {unknown[0]}.", stacklevel=2)
     left_out = set(unknown)
-    return [file for entry in entries if entry not in left_out for file in _files_at(entry, format)]
+    return [file for entry in entries if entry not in left_out for file in _files_at(entry, format, split)]
 
 
 def _saved_dataset(folder: Path) -> list[File]:

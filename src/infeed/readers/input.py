@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from infeed.readers.blocks import RecordBlock
@@ -20,12 +20,16 @@ class ReadOptions:
     format: str | None = None
     has_tokenizer: bool = False
     tokenize: tuple[str, ...] = ()  # fields that hold text, beside those with the usual names
+    split: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "ReadOptions":
         """From the arguments of `load`, `prepare` or `stream`, by name."""
         tokenize = tuple(as_list(given["tokenize"] or ()))
-        return cls(_parse_columns(given["columns"]), given.get("format"), given["tokenizer"] is not None, tokenize)
+        if (split := given.get("split")) is not None and not (isinstance(split, str) and split):
+            raise ValueError(f'split must be a name such as "train"; got {split!r}.')
+        columns = _parse_columns(given["columns"])
+        return cls(columns, given.get("format"), given["tokenizer"] is not None, tokenize, split)
 
 
 def _parse_columns(columns: Any) -> Mapping[str, str] | None:
@@ -68,6 +72,17 @@ class Input(ABC):
                 return block.place(index)
             index -= block.rows
         return self.name
+
+
+@dataclass
+class Notes:
+    """What reading has come across."""
+
+    warnings: dict[str, str] = field(default_factory=dict)  # the first of each kind
+    is_corrected: bool = False  # whether revision 1 read the files otherwise
+
+    def warn(self, kind: str, message: str) -> None:
+        self.warnings.setdefault(kind, message)
 
 
 def no_examples(name: str) -> ValueError:

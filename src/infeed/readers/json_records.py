@@ -2,26 +2,69 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import chain
 from typing import Any
+
+import numpy as np
 
 from infeed.readers.blocks import BLOCK_BYTES, MAX_RECORD, TOO_DEEP, TOO_LONG, RecordBlock
 from infeed.readers.find import File
 from infeed.readers.lines import Lines, record_blocks
+from infeed.readers.names import plain_name
 from infeed.store.from_python import as_record
+from infeed.store.json_text import is_sparse
 from infeed.store.table import Record
 
 _SPACE = re.compile(r"[ \t\n\ufeff]*")
+_DEPTHS = bytes.maketrans(b'"[{]}', bytes([0, 1, 1, 255, 255]))  # as int8
+_NOT_MARKS = bytes(set(range(256)) - set(b'"[{]}'))
+_MANY_FIELDS = 128
+_RARE = "rare_fields"
 _DECODER = json.JSONDecoder()
 _LONGEST_WORD = 16  # A fault this near the end of the text read so far may be a word or an escape cut in two.
 
 
-def read_json(file: File) -> Iterator[RecordBlock]:
-    """Either format under either name, except that lines which are lists of numbers need the name `.jsonl`."""
+def read_json(file: File, kept: Collection[str] = ()) -> Iterator[RecordBlock]:
+    """Either format under either name, except that lines which are lists of numbers need the name `.jsonl`.
+
+    The fields in `kept` stay fields, however rare they are.
+    """
     lines = Lines(file)
-    by_line = file.format == "jsonl" and not _Scanner(Lines(file)).starts_array_of_records()
+    starts_as_array = _Scanner(Lines(file)).starts_array_of_records()
+    by_line = _has_lists_on_lines(file) if starts_as_array else file.format == "jsonl"
     values = _by_line(lines) if by_line else _Scanner(lines).values()
-    return record_blocks(lines, ((line, size, _record(value, lines, line)) for line, size, value in values))
+    records = ((line, size, _record(value, lines, line)) for line, size, value in values)
+    return record_blocks(lines, records, lambda some: _with_rare_fields_apart(some, kept))
+
+
+def _has_lists_on_lines(file: File) -> bool:
+    """Whether the first line is a whole list, such as a chat, and another list follows."""
+    lines = filter(None, map(str.strip, Lines(file).pieces(BLOCK_BYTES)))
+    return next(lines).endswith("]") and next(lines, "").startswith("[")
+
+
+def _with_rare_fields_apart(records: list[Record], kept: Collection[str]) -> list[Record]:
+    """If a column for each key would be nearly all empty, those that few records have go into one dict."""
+    counts = Counter(chain.from_iterable(records))
+    if len(counts) <= _MANY_FIELDS or not is_sparse(len(counts) * len(records), counts.total()):
+        return records
+    rare = {key for key, count in counts.items() if 8 * count < len(records) and plain_name(key) not in kept}
+    rare.add(_RARE)
+    return [
+        {key: value for key, value in record.items() if key not in rare}
+        | {_RARE: {key: value for key, value in record.items() if key in rare}}
+        for record in records
+    ]
+
+
+def _closes(text: str) -> bool:
+    """Whether the list, dict or string that `text` starts with ends in it. Much quicker than parsing it."""
+    plain = text.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(plain.translate(_DEPTHS, _NOT_MARKS), np.int8)
+    outside = ~np.logical_xor.accumulate(marks == 0)
+    return bool(((np.cumsum(marks * outside, dtype=np.int32) <= 0) & outside).any())
 
 
 def _record(value: Any, lines: Lines, line: int) -> Record:
@@ -54,19 +97,30 @@ class _Scanner:
     """Finds where values start in a window on the text, and leaves each value to the `json` module."""
 
     def __init__(self, lines: Lines) -> None:
-        self._lines, self._pieces = lines, lines.pieces(BLOCK_BYTES)
+        self._lines, self._pieces = lines, lines.pieces(max(1, BLOCK_BYTES // 16), by_line=False)
         self._text, self._at, self._line = "", 0, 1
 
-    def _read_more(self) -> bool:
-        """At least double the unread text. False at the end of the file."""
+    def _read_more(self, least: int = 0) -> bool:
+        """So many characters, or else double the unread text. False at the end of the file."""
         parts = [self._text[self._at :]]
-        wanted = max(BLOCK_BYTES // 16, len(parts[0]))
+        wanted = least or max(BLOCK_BYTES // 16, len(parts[0]))
         for piece in self._pieces:
             parts.append(piece)
             if (wanted := wanted - len(piece)) <= 0:
                 break
         self._text, self._at = "".join(parts), 0
         return len(parts) > 1
+
+    def _read_rest_of_value(self) -> bool:
+        """Parsing a long value again at each doubling would take many seconds to find it past the limit."""
+        if (unread := len(self._text) - self._at) > MAX_RECORD:
+            raise self._lines.fault(TOO_LONG, self._line) from None
+        if unread < BLOCK_BYTES:
+            return self._read_more()
+        found = self._read_more(MAX_RECORD + 1 - unread)
+        if len(self._text) > MAX_RECORD and not _closes(self._text):
+            raise self._lines.fault(TOO_LONG, self._line) from None
+        return found
 
     def _move_to(self, at: int) -> None:
         self._line += self._text.count("\n", self._at, at)
@@ -94,9 +148,7 @@ class _Scanner:
             except json.JSONDecodeError as error:
                 line = self._line + self._text.count("\n", self._at, error.pos)
                 cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < _LONGEST_WORD
-                if cut and len(self._text) - self._at > MAX_RECORD:
-                    raise self._lines.fault(TOO_LONG, self._line) from None
-                if not (cut and self._read_more()):
+                if not (cut and self._read_rest_of_value()):
                     raise self._lines.fault(_malformed(error), line) from None
             except (ValueError, RecursionError) as error:
                 raise self._lines.fault(_malformed(error), self._line) from None

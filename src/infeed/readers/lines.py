@@ -1,7 +1,8 @@
 """Files of lines: plain text, token ids, and aligned files."""
 
 import io
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
@@ -11,7 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from infeed.readers.blocks import BLOCK_BYTES, BLOCK_ROWS, MAX_RECORD, TOO_LONG, RecordBlock
-from infeed.readers.find import File
+from infeed.readers.find import DAMAGE, File
+from infeed.readers.input import Notes
 from infeed.store.dimensions import TOKENS
 from infeed.store.table import Place, Record
 
@@ -22,33 +24,40 @@ _NOT_UTF8 = "is not UTF-8 text. Save the file as UTF-8; if it is compressed, end
 class Lines:
     """The lines of a UTF-8 file, each ending in "\\n" whatever it was saved with, except perhaps the last."""
 
-    def __init__(self, file: File) -> None:
-        self.file = file
+    def __init__(self, file: File, newline: str | None = None) -> None:
+        """With `newline="\\n"` nothing else ends a line, and carriage returns stay."""
+        self.file, self._newline = file, newline
+        self.endings: Any = None  # the line ending met, or a tuple of several, once the file has been read
         self.number = 0  # of the line last handed out
         self.done = 0.0  # the share of the file that has been read
 
     def fault(self, cause: str, line: int | None = None) -> ValueError:
         return ValueError(f"{self.file}, line {line or self.number} {cause}.")
 
-    def pieces(self, longest: int) -> Iterator[str]:
-        """Lines, of which those over `longest` characters come in several pieces."""
+    def pieces(self, longest: int, by_line: bool = True) -> Iterator[str]:
+        """Lines, of which those over `longest` characters come in several pieces. Or the text in such pieces."""
         stored, stream = self.file.open()
         size, self.number, ended, unreported = stored.size(), 0, True, 0
-        with io.TextIOWrapper(stream, "utf-8-sig") as text:
+        with stored, io.TextIOWrapper(stream, "utf-8-sig", newline=self._newline) as text:
+            read = text.readline if by_line else text.read
             try:
-                while piece := text.readline(longest):
+                while piece := read(longest):
                     self.number += ended
-                    if self.number == 1 and "\0" in piece:  # as UTF-16 has in every other byte
+                    if self.number == 1 and "\0" in piece.partition("\n")[0]:  # as UTF-16 has in every other byte
                         raise self.fault(_NOT_UTF8)
-                    ended, unreported = piece[-1] == "\n", unreported + len(piece)
+                    ended, unreported = not by_line or piece[-1] == "\n", unreported + len(piece)
                     if unreported > BLOCK_BYTES // 4:
                         self.done, unreported = stored.tell() / size, 0
                     yield piece
-            except UnicodeDecodeError as error:
-                raise self.fault(_NOT_UTF8, self.number + ended + error.object.count(b"\n", 0, error.start)) from None
-            except OSError as error:
+            except (UnicodeDecodeError, *DAMAGE) as error:
+                if not by_line:  # Find the line.
+                    deque(self.pieces(longest), maxlen=0)
+                if isinstance(error, UnicodeDecodeError):
+                    line = self.number + ended + error.object.count(b"\n", 0, error.start)
+                    raise self.fault(_NOT_UTF8, line) from None
                 cause = f"cannot be read ({error}). The file is cut off or damaged: fetch or write it again"
                 raise self.fault(cause, self.number + ended) from None
+            self.endings = text.newlines
         self.done = 1.0
 
     def __iter__(self) -> Iterator[str]:
@@ -61,7 +70,9 @@ class Lines:
         return lambda index: f"{self.file}, line {numbers[index]}"
 
 
-def record_blocks(lines: Lines, records: Iterable[tuple[int, int, Record]]) -> Iterator[RecordBlock]:
+def record_blocks(
+    lines: Lines, records: Iterable[tuple[int, int, Record]], arrange: Callable[[list[Record]], list[Record]] = list
+) -> Iterator[RecordBlock]:
     """Gather records, each given with its line and its size in characters."""
     held: list[Record] = []
     numbers: list[int] = []
@@ -71,25 +82,61 @@ def record_blocks(lines: Lines, records: Iterable[tuple[int, int, Record]]) -> I
         numbers.append(number)
         total += size
         if total >= BLOCK_BYTES or len(held) == BLOCK_ROWS:
-            yield RecordBlock.of_records(held, lines.place(numbers), lines.done)
+            yield RecordBlock.of_records(arrange(held), lines.place(numbers), lines.done)
             held, numbers, total = [], [], 0
     if held:
-        yield RecordBlock.of_records(held, lines.place(numbers), 1.0)
+        yield RecordBlock.of_records(arrange(held), lines.place(numbers), 1.0)
 
 
-def read_text(file: File, as_ids: bool) -> Iterator[RecordBlock]:
+def _note_blank(notes: Notes, file: File, line: int) -> None:
+    notes.warn(
+        "blank",
+        f"{file}, line {line} is blank. Blank lines are skipped, so the numbers of examples are not those of lines. If "
+        "results must match the lines, remove the blank ones, or load the lines as a list.",
+    )
+
+
+def note_carriage_returns(notes: Notes, lines: Lines) -> None:
+    if isinstance(lines.endings, tuple) and "\r" in lines.endings:
+        notes.warn(
+            "return",
+            f"{lines.file} has both line feeds and carriage returns (\\r) on their own, and each ends a line. If the "
+            "carriage returns are part of the text, remove them.",
+        )
+
+
+def read_text(file: File, as_ids: bool, notes: Notes) -> Iterator[RecordBlock]:
     """An example for each line that is not blank."""
     lines, name = Lines(file), TOKENS if as_ids else "text"
-    records = ((lines.number, len(line), {name: line.removesuffix("\n")}) for line in lines if line.strip())
-    for block in record_blocks(lines, records):
+
+    def filled() -> Iterator[tuple[int, int, Record]]:
+        blank = 0  # Those at the end shift nothing.
+        for line in lines:
+            if not line.strip():
+                blank = blank or lines.number
+                continue
+            if blank and "blank" not in notes.warnings:
+                _note_blank(notes, file, blank)
+            yield lines.number, len(line), {name: line.removesuffix("\n")}
+        note_carriage_returns(notes, lines)
+
+    for block in record_blocks(lines, filled()):
         yield replace(block, columns={name: parse_ids(block.values(name), block.place)}) if as_ids else block
 
 
-def read_aligned(files: Mapping[str, File], as_ids: Mapping[str, bool]) -> Iterator[RecordBlock]:
+def _by_line_feeds(file: File) -> Lines:
+    """Lines as `wc -l` counts them, by which files are aligned. Unless carriage returns are the file's line ending."""
+    start = next(Lines(file, "\n").pieces(BLOCK_BYTES, by_line=False), "").rstrip()
+    return Lines(file, None if "\r" in start and "\n" not in start else "\n")
+
+
+def read_aligned(files: Mapping[str, File], as_ids: Mapping[str, bool], notes: Notes) -> Iterator[RecordBlock]:
     """An example for each line number, unless that line is blank in every file."""
-    readers = {name: Lines(file) for name, file in files.items()}
+    readers = {name: _by_line_feeds(file) for name, file in files.items()}
+    first = next(iter(readers.values()))
 
     def records() -> Iterator[tuple[int, int, Record]]:
+        blank = 0
         for number, row in enumerate(zip_longest(*readers.values()), 1):
             filled = [name for name, line in zip(readers, row, strict=True) if line and line.strip()]
             if filled and None in row:
@@ -98,11 +145,15 @@ def read_aligned(files: Mapping[str, File], as_ids: Mapping[str, bool]) -> Itera
                     f"{files[filled[0]]} has a line {number}, but {short.file} ends at line {short.number}. "
                     "Aligned files need the same number of lines: find where they part, and mend it."
                 )
-            if filled:
-                record = {name: line.removesuffix("\n") for name, line in zip(readers, row, strict=True)}
-                yield number, sum(map(len, row)), record
+            if not filled:
+                blank = blank or number
+                continue
+            if blank and "blank" not in notes.warnings:
+                _note_blank(notes, first.file, blank)
+            record = {name: line.rstrip("\r\n") for name, line in zip(readers, row, strict=True)}
+            notes.is_corrected |= any("\r" in line for line in record.values())
+            yield number, sum(map(len, row)), record
 
-    first = next(iter(readers.values()))
     for block in record_blocks(first, records()):
         for name in filter(as_ids.get, files):
 

@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,8 @@ from infeed.readers.blocks import RecordBlock, arrow_blocks
 from infeed.readers.input import Input, ReadOptions
 from infeed.readers.names import TEXT_NAMES, choose_names
 from infeed.store.dimensions import TOKENS
-from infeed.store.table import Place, example_number
+from infeed.store.from_python import as_array, as_record
+from infeed.store.table import Place, Record, example_number
 
 
 class Arrow(Input):
@@ -26,7 +29,8 @@ class Arrow(Input):
         self.table, self.rows, self._place = pick(table, options.columns, place), rows, place
 
     def blocks(self) -> Iterator[RecordBlock]:
-        return arrow_blocks(self.table, self.rows, self._place)
+        picked = frozenset(self.options.columns or ())
+        return (replace(block, picked=picked) for block in arrow_blocks(self.table, self.rows, self._place))
 
     def digest(self) -> str:
         hasher = xxhash.xxh3_128(self.table.schema.remove_metadata().serialize())
@@ -58,9 +62,59 @@ def open_table(data: Any, options: ReadOptions) -> Arrow | None:
     """`data` as a table, or None if it is none."""
     if isinstance(data, pa.Table | pa.RecordBatch):
         return Arrow(data if isinstance(data, pa.Table) else pa.Table.from_batches([data]), None, options)
-    if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
-        return Arrow(pa.Table.from_pandas(data, preserve_index=False), None, options)
+    if _is(data, "pandas", "DataFrame"):
+        names = choose_names(list(map(str, data.columns)), options.columns, example_number).values()
+        columns = {str(name): _from_pandas(str(name), column) for name, column in data.items() if str(name) in names}
+        return Arrow(pa.table(columns), None, options)
+    if _is(data, "polars", "DataFrame"):
+        return Arrow(data.to_arrow(), None, options)
+    if by_position(data) is not data:
+        found = Arrow(
+            RecordBlock.of_records([_listed(entry) for entry in data], example_number).to_arrow(), None, options
+        )
+        found.originals = by_position(data) if options.columns is None else None
+        found.revision = 2  # Revision 1 read it by label.
+        return found
     return _from_dataset(data, options)
+
+
+def _is(data: Any, library: str, kind: str) -> bool:
+    return library in sys.modules and isinstance(data, getattr(sys.modules[library], kind))
+
+
+def by_position(data: Any) -> Any:
+    """`data`, unless it is a pandas Series whose labels are not its positions: then its values."""
+    if _is(data, "pandas", "Series") and not data.index.equals(sys.modules["pandas"].RangeIndex(len(data))):
+        return data.tolist()
+    return data
+
+
+def _listed(example: Any) -> Record:
+    return {name: _nested(value) for name, value in as_record(example).items()}
+
+
+def _nested(value: Any) -> Any:
+    """Arrow takes arrays of one axis only, and lists of those."""
+    if not getattr(value, "ndim", 0):
+        return value
+    return as_array(value) if value.ndim == 1 else list(map(_nested, value))
+
+
+def _from_pandas(name: str, column: Any) -> pa.Array:
+    """NaN is a number among numbers, and marks a missing value among anything else."""
+    is_plain = isinstance(column.dtype, np.dtype)
+    if is_plain and column.dtype.kind == "f" and name.lower() not in TEXT_NAMES:
+        return pa.array(column.to_numpy(), from_pandas=False)
+    with suppress(pa.ArrowException, OverflowError, TypeError, ValueError):
+        array = pa.array(column, from_pandas=True)
+        if not (is_plain and pa.types.is_list(array.type) and _has_floats(array.type)):
+            return array
+    values = [None if missing else _nested(value) for value, missing in zip(column, column.isna(), strict=True)]
+    return RecordBlock({name: values}, len(values), example_number).to_arrow()[name]
+
+
+def _has_floats(kind: pa.DataType) -> bool:
+    return _has_floats(kind.value_type) if pa.types.is_list(kind) else bool(pa.types.is_floating(kind))
 
 
 def _decoded_columns(data: Any) -> list[str] | None:

@@ -10,12 +10,12 @@ import numpy as np
 from infeed.arrays.types import Ints
 from infeed.readers.blocks import shifted
 from infeed.readers.sequences import read_many
+from infeed.readers.tables import by_position
 from infeed.sources.schema import Schema
 from infeed.sources.source import Source
 from infeed.store.dimensions import Dimensions
 from infeed.store.fingerprint import digest
 from infeed.store.from_python import as_record, table_from_records
-from infeed.store.numbers import UNKNOWN
 from infeed.store.table import Record, Table, example_number
 
 _AT_ONCE = 64
@@ -23,8 +23,8 @@ _AT_ONCE = 64
 
 class OnDemand(Source):
     def __init__(self, data: Any, sizes: Ints, schema: Schema, columns: Mapping[str, str] | None) -> None:
-        super().__init__(schema, len(sizes))
-        self._data, self._sizes, self._columns = data, sizes, columns
+        super().__init__(replace(schema, dimensions=schema.dimensions.picking(columns, lenient=True)), len(sizes))
+        self._data, self._sizes, self._columns = by_position(data), sizes, columns
 
     def sizes_of(self, ids: Ints | None) -> Ints:
         return self._sizes if ids is None else self._sizes.take(ids, axis=0)
@@ -42,12 +42,17 @@ class OnDemand(Source):
 
 def measure(read: Callable[[int], Record], count: int, dimensions: Dimensions) -> tuple[Ints, Dimensions]:
     """Read each example once for its sizes, and keep none: the data may be large, or differ at each reading."""
-    blocks = []
+    blocks, dimensions = [], dimensions.picking(None, lenient=True)
     for first in range(0, count, _AT_ONCE):
         records = [read(i) for i in range(first, min(count, first + _AT_ONCE))]
         table = table_from_records(records, dimensions, place=shifted(example_number, first))
-        dimensions = replace(dimensions, names=table.dims)
-        if (table.sizes == UNKNOWN).any():
-            raise ValueError(f"Example {first} lacks a field of the dimensions {table.dims}. Mend the example.")
         blocks.append(table.sizes)
+        kept = [d for d, dim in enumerate(table.dims) if dim in table.measured_dims]
+        if lost := set(table.dims) - set(table.measured_dims):  # Lists that turn out irregular are no dimension.
+            if dimensions.used.isdisjoint(table.measured_dims) or lost & dimensions.used.union(
+                dimensions.declared_names
+            ):
+                raise ValueError(f"Example {first} lacks a field of the dimensions {table.dims}. Mend the example.")
+            blocks = [sizes[:, kept] for sizes in blocks]
+        dimensions = replace(dimensions, names=table.measured_dims)
     return np.concatenate(blocks), dimensions

@@ -43,6 +43,9 @@ def open_columns(
 ) -> Stored:
     """`schema` has what is known of the text, and `known` the further arguments of Stored."""
     dimensions, declared = options.declared(count)
+    # Lists that someone built in memory are meant as arrays. Those in a file, or beside text, may be metadata.
+    lenient = known.get("reopen") is not None or schema.text.tokenizer is not None
+    dimensions = dimensions.picking(options.read.columns, lenient)
     schema = replace(schema, dimensions=dimensions)
     if options.like:
         return Stored(bind(measured, count, dimensions, place, options.like), schema, declared, **known)
@@ -52,6 +55,8 @@ def open_columns(
 
 def open_folder(folder: Folder, options: Options, place: Place = example_number) -> Stored:
     manifest = folder.manifest
+    if options.read.split is not None:
+        raise ValueError(f"{folder.path} is prepared data, which has no splits. Pass split= (--split) to prepare.")
     names = choose_names(list(folder.measured), options.read.columns, lambda _: str(folder.path))
     reopen = partial(_open_folder_again, folder.path, manifest["key"], options)
     stored = [entry for entry in manifest.get("dims", ()) if names.get(entry[0]) == entry[0]]
@@ -64,7 +69,7 @@ def open_folder(folder: Folder, options: Options, place: Place = example_number)
 
 
 def _open_folder_again(path: Path, key: str, options: Options) -> Source:
-    if (folder := Folder(path)).manifest["key"] != key:
+    if (folder := Folder(path, again=True)).manifest["key"] != key:
         raise ValueError(f"{path} was prepared anew from other data after it was loaded. Load it again.")
     return open_folder(folder, options)
 
@@ -84,5 +89,5 @@ def _open_arrow(found: Input, arrow: Any, options: Options, text: TextInfo) -> S
         raise no_examples("The data")
     measured = measure_table(table, rows, place) | stored_targets(table, rows, place)
     reopen = partial(_open_arrow, found, None, options, text) if found.lies_in_files else None
-    schema = Schema(options.dimensions, text=text)
+    schema = Schema(options.dimensions, text=text, revision=found.revision)
     return open_columns(measured, count, options, schema, place, originals=arrow.originals, reopen=reopen)

@@ -9,7 +9,7 @@ from infeed.readers.sequences import read_many
 from infeed.sources.schema import Schema
 from infeed.sources.source import Source
 from infeed.store.dimensions import TARGETS
-from infeed.store.fingerprint import digest, table_digests
+from infeed.store.fingerprint import digest, has_unsorted_keys, table_digests
 from infeed.store.table import Table
 
 
@@ -52,6 +52,8 @@ class Stored(Source):
             dimensions = replace(dimensions, names=table.dims)
         # Revision 1 took targets that are the data's own for no field, or for an ordinary one.
         revision = max(schema.revision, 2 if TARGETS in table.fields and schema.text.tokenizer is None else 1)
+        if revision < 2 and not digests and has_unsorted_keys(table.columns.values(), len(table)):
+            revision = 2
         schema = replace(schema, dimensions=dimensions, fields=table.fields, revision=revision)
         super().__init__(replace(schema, complete=True, exact=declared is None), len(table))
 

@@ -1,13 +1,15 @@
 """Binding the axes of columns to dimensions, and checking that they agree."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
-from infeed.arrays.types import Ints
+from infeed.arrays.types import Array, Ints
 from infeed.store.column import Measured, Objects, Spans
 from infeed.store.dimensions import TARGETS, TOKENS, Dimensions
-from infeed.store.numbers import UNKNOWN
+from infeed.store.faults import Faults
+from infeed.store.numbers import UNKNOWN, Numbers
 from infeed.store.table import Field, Place, Table, example_number
 
 
@@ -28,6 +30,15 @@ def bind(
 ) -> Table:
     """A table of `count` examples. Axes that are no dimension get their size from the fields in `like`, if given."""
     plain = {name: found for name, found in measured.items() if name != TARGETS}
+    used = dimensions.used
+    lenient = dimensions.lenient and any(shape and name in used for name, (_, shape) in plain.items())
+    for name, (column, shape) in plain.items():
+        varying = not all(isinstance(size, int) for size in shape)
+        if varying and lenient and name not in used:
+            is_dimension = dimensions.names is None or name in dimensions.names
+            plain[name] = _tolerated(name, plain[name], is_dimension, like[name] if like else None)
+        elif column.faulty and (varying or name in used):
+            column.faulty.refuse(column.rows, place)
     varies = {name: [not isinstance(size, int) for size in shape] for name, (_, shape) in plain.items()}
     dims, bound = dimensions.bind(varies)
     binder, fields = _Binder(dims, count, place), {}
@@ -49,7 +60,59 @@ def bind(
         for sizes in shape:
             binder.join(dim, TARGETS, sizes)
         fields[TARGETS] = Field(np.dtype(np.int32) if isinstance(values, Spans) else values.dtype, (dim,))
-    return Table(dims, fields, {name: measured[name][0] for name in fields}, binder.finish(), place)
+    columns = {name: plain.get(name, measured[name])[0] for name in fields}
+    return Table(dims, fields, columns, binder.finish(), place)
+
+
+def _usual(sizes: Ints, expected: str | int | None) -> tuple[int, Array]:
+    """The size of an axis that is no dimension, and the examples that have another."""
+    known = sizes != UNKNOWN
+    size = int(expected if expected is not None else sizes[known.argmax()] if known.any() else 0)
+    return size, known & (sizes != size)
+
+
+def _other_size(name: str, axis: int, found: int, size: int, dim: str) -> str:
+    member = f"{name}:{axis}" if axis else name
+    return (
+        f" has {found} entries along axis {axis} of {name!r}, where others have {size}. If that axis varies, make it "
+        f"a dimension or add it to one in load, as in dims={{{dim!r}: [{member!r}, ...]}}, and give it sizes if they "
+        "are declared"
+    )
+
+
+def _tolerated(name: str, measured: Measured, is_dimension: bool, like: Field | None) -> Measured:
+    """Lists of numbers that nothing names. If irregular they pass as objects, unless `like` has settled their axes."""
+    column, shape = measured
+    usual, odd = {}, np.zeros(len(column.values) if column.rows is None else len(column.rows), bool)
+    for axis, sizes in enumerate(shape):
+        if not isinstance(sizes, int) and (axis or not is_dimension):
+            usual[axis], others = _usual(sizes, like.axes[axis] if like else None)
+            odd |= others
+    if odd.any():
+        rows, faulty = column.stored(np.arange(len(odd))), column.faulty
+        mask, shapes = np.zeros(len(column.values), bool), np.zeros((len(column.values), len(shape)), np.int32)
+        mask[rows], shapes[rows] = odd, np.column_stack(np.broadcast_arrays(*shape))
+        assert isinstance(column.values, Numbers)
+        held = faulty.held if faulty else partial(_lists, column.values, shapes)
+        cause = partial(_cause, name, shapes, usual, faulty)
+        column = column._replace(faulty=Faults(mask | faulty.mask if faulty else mask, held, cause))
+    if not column.faulty:
+        return measured
+    if not like:
+        return column.as_held(), []
+    return column, [size if isinstance(size, int) else np.where(odd, UNKNOWN, size) for size in shape]
+
+
+def _lists(values: Numbers, shapes: Ints, rows: Ints) -> Array:
+    lists = (values.row(row).reshape(np.maximum(shapes[row], 0)).tolist() for row in rows.tolist())
+    return np.fromiter(lists, object, len(rows))
+
+
+def _cause(name: str, shapes: Ints, usual: dict[int, int], earlier: Faults | None, row: int) -> str:
+    if earlier and earlier.mask[row]:
+        return earlier.cause(row)
+    axis = next(axis for axis, size in usual.items() if shapes[row, axis] not in (size, UNKNOWN))
+    return _other_size(name, axis, shapes[row, axis], usual[axis], name)
 
 
 class _Binder:
@@ -61,16 +124,10 @@ class _Binder:
     def shared_size(self, name: str, axis: int, sizes: int | Ints, expected: str | int | None) -> int:
         if isinstance(sizes, int):
             return sizes
-        known = sizes != UNKNOWN
-        size = int(expected if expected is not None else sizes[known.argmax()] if known.any() else 0)
-        if (odd := known & (sizes != size)).any():
-            member = f"{name}:{axis}" if axis else name
-            raise ValueError(
-                f"{self._place(int(odd.argmax()))} has {sizes[odd.argmax()]} entries along axis {axis} of "
-                f"{name!r}, where others have {size}. If that axis varies, make it a dimension or add it to "
-                f"one in load, as in dims={{{(*self._dims, name)[0]!r}: [{member!r}, ...]}}, and give it sizes if they "
-                "are declared."
-            )
+        size, odd = _usual(sizes, expected)
+        if odd.any():
+            cause = _other_size(name, axis, sizes[odd.argmax()], size, (*self._dims, name)[0])
+            raise ValueError(f"{self._place(int(odd.argmax()))}{cause}.")
         return size
 
     def join(self, dim: str, name: str, given: int | Ints) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from infeed.arrays.padding import concatenate
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.types import Array, Ints
+from infeed.store.faults import Faults
 from infeed.store.numbers import Numbers
 
 
@@ -89,10 +90,14 @@ class Column(NamedTuple):
     values: Values
     rows: Ints | None = None
     checks: Checks | None = None
-    faulty: Array | None = None  # bool: the rows of `values` that hold nothing that a batch could use
+    faulty: Faults | None = None  # the rows of `values` that hold nothing that a batch could use
 
     def stored(self, examples: Ints) -> Ints:
         return examples if self.rows is None else self.rows[examples]
+
+    def as_held(self) -> "Column":
+        """A column with faults as the objects that its records hold."""
+        return self._replace(values=Objects(len(self.values), self.faulty.held, None)) if self.faulty else self
 
 
 # A column with the size of each axis: an int where the schema fixes it, else each example's, or UNKNOWN.

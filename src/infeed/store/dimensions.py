@@ -25,6 +25,8 @@ KIN = frozenset(
     }
 )
 
+ALWAYS_USED = KIN | {TOKENS}
+
 Axes: TypeAlias = tuple[str | None, ...]  # for each axis of a field, its dimension or None
 
 
@@ -42,6 +44,8 @@ class Dimensions:
     count: int | None = None  # how many there are, if an array of sizes says so
     sized: tuple[str, ...] = ()  # dimensions with declared sizes, which need no field
     separate: frozenset[str] = frozenset()  # fields that have their own dimension, whatever their name
+    picked: frozenset[str] = frozenset()  # fields that were asked for by name
+    lenient: bool = False  # whether an irregular list that nothing names is metadata, and not a faulty dimension
 
     @classmethod
     def parse(cls, dims: Mapping[str, str | Iterable[str]] | None, fixed: str | Iterable[str]) -> Self:
@@ -65,6 +69,15 @@ class Dimensions:
     def apart(self, names: Iterable[str]) -> Self:
         """Keep these fields from joining the dimension of `input_ids`, unless `dims` says that they do."""
         return replace(self, separate=self.separate | set(names))
+
+    def picking(self, names: Iterable[str] | None, lenient: bool) -> Self:
+        return replace(self, picked=self.picked.union(names or ()), lenient=self.lenient or lenient)
+
+    @property
+    def used(self) -> frozenset[str]:
+        """The fields that are sure to be used, in which a faulty value is an error at once."""
+        declared = (name for name, _ in self.declared)
+        return ALWAYS_USED.union(declared, self.fixed, self.sized, self.separate, self.picked)
 
     @property
     def declared_names(self) -> tuple[str, ...]:

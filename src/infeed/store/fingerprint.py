@@ -4,7 +4,7 @@ Loader states and prepared data store these digests, so what goes into them must
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -47,26 +47,46 @@ def _numbers(column: Numbers | Mixed, count: int, rows: Ints | None) -> str:
     return str(hasher.hexdigest())
 
 
-def _objects(column: Objects, count: int, rows: Ints | None) -> str:
+def _dumped(values: list[Any]) -> bytes:
+    return json.dumps(values, default=_plain, skipkeys=True).encode()
+
+
+def _in_order(values: list[Any]) -> bytes:
+    """With the keys of dicts sorted. They are sorted as text, since they may be of several types."""
+    return json.dumps(json.loads(_dumped(values)), sort_keys=True).encode()
+
+
+def _sampled(column: Objects, count: int, rows: Ints | None) -> Iterator[list[Any]]:
     def taken(examples: Ints) -> list[Any]:
         return list(column.take(examples if rows is None else rows[examples]))
 
-    def dumped(values: list[Any]) -> bytes:
-        return json.dumps(values, default=_plain, skipkeys=True).encode()
-
     sample = taken(np.arange(0, count, 1 + count // 16))
-    mean = 128 + len(dumped(sample)) // max(1, len(sample))
+    mean = 128 + len(_dumped(sample)) // max(1, len(sample))
     stride = 1 + count * mean // (_TEXT if all(isinstance(value, str) for value in sample) else _STRUCTURE)
-    hasher = xxhash.xxh3_128()
     for first in range(0, count, stride * 256):
-        hasher.update(dumped(taken(np.arange(first, min(count, first + stride * 256), stride))))
-    return str(hasher.hexdigest())
+        yield taken(np.arange(first, min(count, first + stride * 256), stride))
 
 
 def column_digest(column: Column, count: int) -> str:
     """Of the values of `count` examples."""
-    values = column.values.cuts if isinstance(column.values, Spans) else column.values
-    return _objects(values, count, column.rows) if isinstance(values, Objects) else _numbers(values, count, column.rows)
+    values = column.values.cuts if isinstance(column.values, Spans) else column.as_held().values
+    if isinstance(values, Numbers | Mixed):
+        return _numbers(values, count, column.rows)
+    assert isinstance(values, Objects)
+    hasher = xxhash.xxh3_128()
+    for some in _sampled(values, count, column.rows):
+        hasher.update(_in_order(some) if values.blank is None else _dumped(some))
+    return str(hasher.hexdigest())
+
+
+def has_unsorted_keys(columns: Iterable[Column], count: int) -> bool:
+    """Whether these columns had other digests in revision 1, which took the keys of dicts as they came."""
+    return any(
+        _in_order(some) != _dumped(some)
+        for values, rows, _, faulty in columns
+        if isinstance(values, Objects) and values.blank is None and not faulty
+        for some in _sampled(values, count, rows)
+    )
 
 
 def table_digests(table: Table) -> list[dict[str, str]]:

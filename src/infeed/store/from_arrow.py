@@ -13,13 +13,12 @@ from infeed.arrays.padding import concatenate
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.store.column import Checks, Column, Measured, Objects
-from infeed.store.dimensions import TARGETS
+from infeed.store.dimensions import ALWAYS_USED, TARGETS
+from infeed.store.faults import Faults
+from infeed.store.json_text import decoded, is_json, odd_rows, texts_of
 from infeed.store.numbers import UNKNOWN, Chunk, Numbers
 from infeed.store.table import Place
 from infeed.store.targets import SPANS, holds_spans, span_runs, spans_of
-
-_NULL = "a null or missing value. Fill it in, remove the example, or leave the field out with columns="
-_JAGGED = "inner lists of different lengths, so it is not an array. Flatten it, or leave it out with columns="
 
 _WIDE_TEXT = {
     pa.string(): pa.large_string(),
@@ -126,7 +125,7 @@ class _Descent:
     rows: int
     offsets: Ints | None = None  # where each row's entries of `level` start; None if they share them equally
     shape: list[int | Ints] = field(default_factory=list)
-    faults: list[tuple[str, Array]] = field(default_factory=list)  # a cause, and the rows that have it
+    faults: list[Array] = field(default_factory=list)  # masks of the rows with nulls, or with lists that are no array
 
     def bounds(self) -> Ints:
         if self.offsets is not None:
@@ -138,7 +137,7 @@ class _Descent:
             self.level = self.level.storage
         if self.level.null_count:
             nulls_before = starts_of(self.level.is_null().to_numpy(zero_copy_only=False))
-            self.faults.append((_NULL, np.diff(nulls_before[self.bounds()]) > 0))
+            self.faults.append(np.diff(nulls_before[self.bounds()]) > 0)
 
     def enter_fixed_list(self) -> None:
         size = self.level.type.list_size
@@ -157,7 +156,7 @@ class _Descent:
             lengths = np.append(np.diff(inner), UNKNOWN)
             changes = starts_of(lengths[1:] != lengths[:-1])
             first, last = bounds[:-1], np.maximum(bounds[:-1], bounds[1:] - 1)
-            self.faults.append((_JAGGED, changes[first] != changes[last]))
+            self.faults.append(changes[first] != changes[last])
             self.shape.append(np.where(bounds[1:] > first, lengths[first], UNKNOWN).astype(np.int32))
             self.offsets = inner[bounds]
         self.level = self.level.values
@@ -179,15 +178,28 @@ def _values(leaf: pa.Array, dtype: np.dtype[Any]) -> Array:
 
 
 def measure(name: str, column: pa.ChunkedArray, rows: Ints | None, place: Place) -> Measured:
-    """Our view of a column of `plain_types`, checked for nulls and for lists that are not arrays."""
+    """Our view of a column of `plain_types`. Nulls, lists that are not arrays and odd types are its faults."""
+    mask: Array | None
+    if is_json(column.type):
+        held = _objects(column)
+        mask, numbers = odd_rows(texts_of(column))
+        values, shape, _ = (held, [], None) if numbers is None else _measure(name, numbers, rows)
+    else:
+        values, shape, mask = _measure(name, column, rows)
+    if mask is None or not (mask if rows is None else mask[rows]).any():
+        return Column(values, rows), shape
+    faults = Faults.of(name, mask, held.take if is_json(column.type) else partial(_take_any, column))
+    if name in ALWAYS_USED:
+        faults.refuse(rows, place)
+    return Column(values, rows, None, faults), shape
 
+
+def _measure(
+    name: str, column: pa.ChunkedArray, rows: Ints | None
+) -> tuple[Numbers | Objects, list[int | Ints], Array | None]:
     def selected(parts: list[Array]) -> Array:
         joined = np.concatenate(parts)
         return joined if rows is None else joined[rows]
-
-    def refuse(cause: str, faulty: list[Array]) -> None:
-        if (found := selected(faulty)).any():
-            raise ValueError(f"{place(int(found.argmax()))}: field {name!r} has {cause}.")
 
     kind = column.type
     if isinstance(kind, pa.FixedShapeTensorType) and (kind.permutation or []) != sorted(kind.permutation or []):
@@ -198,25 +210,19 @@ def measure(name: str, column: pa.ChunkedArray, rows: Ints | None, place: Place)
     arrays = column.chunks or [pa.nulls(0, column.type)]
     dtype = _number_type(column.type)
     if dtype is None:
-        if column.null_count:
-            refuse(_NULL, [array.is_null().to_numpy(zero_copy_only=False) for array in arrays])
-        return Column(_objects(column), rows), []
+        return _objects(column), [], column.is_null().to_numpy() if column.null_count else None
     walks = [_Descent(array, len(array)) for array in arrays]
     chunks = [walk.finish(dtype) for walk in walks]
-    for cause in (_NULL, _JAGGED):
-        found = [[faulty for why, faulty in walk.faults if why is cause] for walk in walks]
-        if any(found):
-            refuse(
-                cause,
-                [np.any([np.zeros(w.rows, bool), *f], axis=0) for w, f in zip(walks, found, strict=True)],
-            )
+    mask = None
+    if any(walk.faults for walk in walks):
+        mask = np.concatenate([np.any([np.zeros(walk.rows, bool), *walk.faults], axis=0) for walk in walks])
     shape = [
         size if isinstance(size, int) else selected([np.asarray(walk.shape[axis]) for walk in walks])
         for axis, size in enumerate(walks[0].shape)
     ]
     if isinstance(kind, pa.FixedShapeTensorType):
         shape = list(kind.shape)
-    return Column(Numbers(chunks, dtype), rows), shape
+    return Numbers(chunks, dtype), shape, mask
 
 
 def premeasured(column: pa.ChunkedArray, shape: list[int | Ints], checks: Checks | None = None) -> Measured:
@@ -239,6 +245,8 @@ def premeasured(column: pa.ChunkedArray, shape: list[int | Ints], checks: Checks
 
 def _objects(column: pa.ChunkedArray) -> Objects:
     """Strings are gathered as bytes by our kernels: Arrow's `take` would first join all the chunks."""
+    if is_json(column.type):
+        return Objects(len(column), partial(decoded, _objects(texts_of(column)).take), None)
     if not any(column.type == kind for kind in _WIDE_TEXT):
         return Objects(len(column), partial(_take_any, column), None)
     chunks = [Chunk(len(array), _offsets(array), _buffer(array, 2, np.uint8)) for array in column.chunks]

@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -11,7 +13,8 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.store.binding import bind
 from infeed.store.column import Column, Measured, Objects
-from infeed.store.dimensions import TARGETS, TOKENS, Dimensions
+from infeed.store.dimensions import ALWAYS_USED, TARGETS, TOKENS, Dimensions
+from infeed.store.faults import NULL, Faults
 from infeed.store.numbers import UNKNOWN, Chunk, Numbers
 from infeed.store.table import Field, Place, Record, Table, example_number
 from infeed.store.targets import SPANS, listed_cuts, turn_numbers, with_targets
@@ -20,13 +23,15 @@ _LARGE = 1 << 15  # bytes from which an array that is only borrowed is left wher
 
 
 def as_record(example: Any, columns: Mapping[str, str] | None = None) -> Record:
-    """A dict keeps its names, a tuple's entries become `field_0`, ..., and a bare array or string is named."""
+    """A dict keeps its names, a tuple's entries become `field_0`, ..., and a bare array, chat or string is named."""
     if isinstance(example, dict | Mapping):
         record = dict(example)
         if SPANS in record and TARGETS not in record and (cuts := listed_cuts(record[SPANS])) is not None:
             record[TARGETS] = turn_numbers(cuts, np.size(record.get(TOKENS, ())))
     elif isinstance(example, tuple):
         record = {f"field_{i}": value for i, value in enumerate(example)}
+    elif type(example) is list and example and type(example[0]) is dict and example[0].keys() & {"role", "from"}:
+        record = {"messages": example}
     else:
         record = {"text" if isinstance(example, str) else TOKENS: example}
     # A missing column becomes a None, which is then reported with the example's number.
@@ -46,7 +51,7 @@ def table_from_records(
     like: Mapping[str, Field] | None = None,
     borrow: bool = False,
 ) -> Table:
-    """Copy `records` into columns. With `like` they must have those fields, and there may be no records.
+    """Copy `records` into columns. With `like` those are the fields, and there may be no records.
 
     A table that is used up before the records could change may `borrow` their large arrays.
     """
@@ -56,21 +61,30 @@ def table_from_records(
 def measure_records(
     records: Sequence[Record], place: Place, like: Mapping[str, Field] | None = None, borrow: bool = False
 ) -> dict[str, Measured]:
+    """A field that a record lacks is faulty there, and one that is not in `like` is faulty everywhere."""
     names = dict.fromkeys(name for name in like or records[0] if name != TARGETS).keys()
-    marked, has_targets = {*names, TARGETS}, False
-    for i, record in enumerate(records):
-        if record.keys() != names:
-            has_targets = True
-            if record.keys() != marked:
-                raise ValueError(
-                    f"{place(i)} has the fields {list(record)}, where others have {list(names)}. Give every example "
-                    "the same fields, or pick those that they share with columns=."
-                )
-    measured = {
-        name: measure_values(name, [record[name] for record in records], place, like[name] if like else None, borrow)
-        for name in names
-    }
-    if has_targets and TOKENS in names and measured[TOKENS][1]:
+    unlike = [i for i, record in enumerate(records) if record.keys() != names]
+    used = ALWAYS_USED - {TARGETS}
+    for i in unlike:
+        if not used.isdisjoint(records[i].keys() ^ names):
+            raise ValueError(
+                f"{place(i)} has the fields {list(records[i])}, where others have {list(names)}. Give every example "
+                "the same fields, or pick those that they share with columns=."
+            )
+    further = dict.fromkeys(chain.from_iterable(records[i] for i in unlike))
+    measured: dict[str, Measured] = {}
+    for name in dict.fromkeys([*names, *further]):
+        if name != TARGETS:
+            values = [record.get(name) for record in records] if unlike else [record[name] for record in records]
+            if like and name not in like:
+                faults = Faults.missing(name, len(values))
+                held = np.fromiter(values, object, len(values)).take
+                measured[name] = Column(Objects(len(values), held, None), faulty=replace(faults, held=held)), []
+            else:
+                measured[name] = _Values(name, values).measure(like[name] if like else None, borrow)
+                if name in used and (faulty := measured[name][0].faulty):
+                    faulty.refuse(None, place)
+    if TARGETS in further and TOKENS in names and measured[TOKENS][1]:
         measured[TARGETS] = measure_values(TARGETS, list(map(_targets, records)), place)
     return measured
 
@@ -83,11 +97,12 @@ def _targets(record: Record) -> Any:
     return np.full(length, ~len(turns), np.int32) if np.ndim(turns) == 1 and len(turns) != length else turns
 
 
-def measure_values(
-    name: str, values: list[Any], place: Place, like: Field | None = None, borrow: bool = False
-) -> Measured:
-    """One field's value for each example, as a column."""
-    return _Values(name, values, place).measure(like, borrow)
+def measure_values(name: str, values: list[Any], place: Place) -> Measured:
+    """One field's value for each example, as a column that must be sound."""
+    column, shape = _Values(name, values).measure(None, False)
+    if column.faulty:
+        column.faulty.refuse(None, place)
+    return column, shape
 
 
 def _is_numeric(dtype: np.dtype[Any]) -> bool:
@@ -109,12 +124,13 @@ def as_array(value: Any) -> Array:
 class _Values:
     """The values of one field."""
 
-    def __init__(self, name: str, values: list[Any], place: Place) -> None:
-        self._name, self._values, self._place = name, values, place
+    def __init__(self, name: str, values: list[Any]) -> None:
+        self._name, self._values = name, values
+        self._causes: dict[int, str] = {}  # of the values that are faulty
 
-    def _fault(self, index: int, cause: str, remedy: str = "Mend the example") -> ValueError:
-        return ValueError(
-            f"{self._place(index)}: field {self._name!r} {cause}. {remedy}, or leave the field out with columns=."
+    def _fault(self, index: int, cause: str, remedy: str = "Mend the example") -> None:
+        self._causes.setdefault(
+            index, f": field {self._name!r} {cause}. {remedy}, or leave the field out with columns="
         )
 
     def _array(self, index: int) -> Array | None:
@@ -125,31 +141,41 @@ class _Values:
         try:
             array = as_array(value)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise self._fault(index, f"is not an array ({error})") from None
+            self._fault(index, f"is not an array ({error})")
+            return None
         if array.dtype.hasobject:
             if any(entry is None for entry in array.flat):
-                raise self._fault(index, "has a null or missing value", "Fill it in, remove the example")
-            if array.size and all(isinstance(entry, int) for entry in array.flat):
-                raise self._fault(index, "has an integer of more than 64 bits")
+                self._causes[index] = f": field {self._name!r} {NULL}"
+            elif array.size and all(isinstance(entry, int) for entry in array.flat):
+                self._fault(index, "has an integer of more than 64 bits")
         return array if _is_numeric(array.dtype) else None
 
     def measure(self, like: Field | None, borrow: bool) -> Measured:
-        if (alike := self._alike(like, borrow)) is not None:
-            return alike
+        column, shape = self._alike(like, borrow) or self._one_by_one(like, borrow)
+        if self._causes:
+            mask, held = np.zeros(len(self._values), bool), np.fromiter(self._values, object, len(self._values))
+            mask[list(self._causes)] = True
+            column = column._replace(faulty=Faults(mask, held.take, self._causes.__getitem__))
+        return column, shape
+
+    def _one_by_one(self, like: Field | None, borrow: bool) -> Measured:
         found = [self._array(i) for i in range(len(self._values))]
-        typed = [i for i, value in enumerate(self._values) if not is_untyped(value)]
-        numeric = not like.dtype.hasobject if like else not typed or found[typed[0]] is not None
+        typed = [i for i, value in enumerate(self._values) if not (is_untyped(value) or i in self._causes)]
+        numeric = not like.dtype.hasobject if like else found[typed[0]] is not None if typed else not self._causes
         for i in typed:
             if (found[i] is not None) != numeric:
-                raise self._fault(i, "is not numeric, unlike others" if numeric else "is numeric, unlike others")
+                self._fault(i, "is not numeric, unlike others" if numeric else "is numeric, unlike others")
         if not numeric:
             objects = np.fromiter(self._values, object, len(self._values))
-            blank = None if len(objects) and not isinstance(objects[0], str) else ""
+            blank = None if len(objects) and not isinstance(objects[typed[0] if typed else 0], str) else ""
             return Column(Objects(len(objects), objects.take, blank)), []
-        arrays = [array for array in found if array is not None]
-        rank = len(like.axes) if like else arrays[typed[0]].ndim if typed else 1
-        shapes = np.array([self._shape(i, a, rank) for i, a in enumerate(arrays)], np.int64)
-        return self._numbers([arrays[i] for i in typed], shapes.reshape(len(arrays), rank), like, borrow)
+        rank = len(like.axes) if like else np.ndim(found[typed[0]]) if typed else 1  # type: ignore[arg-type]
+        shapes = np.array([self._shape(i, array, rank) for i, array in enumerate(found)], np.int64)
+        arrays = [array for i in typed if i not in self._causes and (array := found[i]) is not None]
+        if not rank and self._causes:  # Every row of scalars takes up a place.
+            sound, zero = iter(arrays), np.zeros((), like.dtype if like else arrays[0].dtype)
+            arrays = [zero if i in self._causes else next(sound) for i in range(len(found))]
+        return self._numbers(arrays, shapes.reshape(len(found), rank), like, borrow)
 
     def _alike(self, like: Field | None, borrow: bool) -> Measured | None:
         """The column, with no Python for each value, if all are plain numbers or all are arrays of one kind."""
@@ -175,12 +201,14 @@ class _Values:
         values = self._joined(arrays, like, offsets)
         return Column(Numbers([Chunk(len(shapes), offsets, values)], values.dtype)), list(shapes.T)
 
-    def _shape(self, index: int, array: Array, rank: int) -> tuple[int, ...]:
-        if array.ndim == rank:
-            return array.shape
-        if rank > 1 and is_untyped(self._values[index]):
-            return (0, *[UNKNOWN] * (rank - 1))
-        raise self._fault(index, f"has {array.ndim} axes, where others have {rank}")
+    def _shape(self, index: int, array: Array | None, rank: int) -> tuple[int, ...]:
+        if array is not None:
+            if array.ndim == rank:
+                return array.shape
+            if rank > 1 and is_untyped(self._values[index]):
+                return (0, *[UNKNOWN] * (rank - 1))
+            self._fault(index, f"has {array.ndim} axes, where others have {rank}")
+        return (UNKNOWN,) * rank
 
     def _joined(self, arrays: list[Array], like: Field | None, offsets: Ints) -> Array:
         """All the values in one dtype: that of `like`, or the one that holds them all."""
@@ -191,8 +219,9 @@ class _Values:
             return values
         with np.errstate(all="ignore"):
             cast = values.astype(like.dtype)
-        if (changed := (cast != values) & ((cast == cast) | (values == values))).any():
-            index = int(np.searchsorted(offsets, changed.argmax(), side="right")) - 1
-            cause = f"holds {values[changed.argmax()]}, which does not fit the {like.dtype} of other examples"
-            raise self._fault(index, cause, "Give every example the same dtype")
+        changed = np.flatnonzero((cast != values) & ((cast == cast) | (values == values)))
+        owners, firsts = np.unique(np.searchsorted(offsets, changed, side="right") - 1, return_index=True)
+        for index, value in zip(owners.tolist(), values[changed[firsts]], strict=True):
+            cause = f"holds {value}, which does not fit the {like.dtype} of other examples"
+            self._fault(index, cause, "Give every example the same dtype")
         return cast

@@ -10,6 +10,7 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.store.column import Checks, Column, Mixed, Objects, Spans, Values
 from infeed.store.dimensions import TARGETS
+from infeed.store.faults import Faults, nothing
 from infeed.store.numbers import Chunk, Numbers
 from infeed.store.table import Field, Table
 from infeed.store.targets import spans_of
@@ -43,11 +44,10 @@ def join(tables: Sequence[Table], fields: dict[str, Field]) -> Table:
         firsts = starts_of(np.array([len(part.values) for part in parts]))
         if (key := (firsts.tobytes(), *((id(part.rows), id(part.checks)) for part in parts))) not in made:
             made[key] = _rows(parts, firsts), _checks(parts, firsts)
-        faulty = None
-        if any(part.faulty is not None for part in parts):
-            faulty = np.concatenate([np.zeros(len(p.values), bool) if p.faulty is None else p.faulty for p in parts])
         rows, checks = made[key]
-        columns[name] = Column(_values([part.values for part in parts], firsts, field.dtype), rows, checks, faulty)
+        columns[name] = Column(_values([part.values for part in parts], firsts, field.dtype), rows, checks)
+        if any(part.faulty for part in parts):
+            columns[name] = columns[name]._replace(faulty=_faults(parts, firsts))
     starts = starts_of(np.array([len(table) for table in tables]))
 
     def place(index: int) -> str:
@@ -65,11 +65,24 @@ def _part(table: Table, name: str, field: Field) -> Column:
     if _fits(table.fields.get(name), field):
         return table.columns[name]
     count = len(table)
-    if field.dtype.hasobject:
-        return Column(
-            Objects(count, partial(np.full_like, fill_value=None, dtype=object), ""), faulty=np.ones(count, bool)
-        )
-    return Column(Numbers([_nothing(count, field.dtype)], field.dtype), faulty=np.ones(count, bool))
+    values = (
+        Objects(count, nothing, "") if field.dtype.hasobject else Numbers([_nothing(count, field.dtype)], field.dtype)
+    )
+    return Column(values, faulty=Faults.missing(name, count))
+
+
+def _faults(parts: list[Column], firsts: Ints) -> Faults:
+    """What a part without faults holds is never asked for: a joined table is not fingerprinted."""
+    masks = [part.faulty.mask if part.faulty else np.zeros(len(part.values), bool) for part in parts]
+    helds = [part.faulty.held if part.faulty else nothing for part in parts]
+    return Faults(np.concatenate(masks), partial(_take, helds, firsts), partial(_cause, parts, firsts))
+
+
+def _cause(parts: list[Column], firsts: Ints, row: int) -> str:
+    part = int(np.searchsorted(firsts, row, side="right")) - 1
+    faulty = parts[part].faulty
+    assert faulty is not None
+    return faulty.cause(row - int(firsts[part]))
 
 
 def _spans(table: Table) -> Column:

@@ -3,9 +3,13 @@
 A folder holds plain Arrow files (`shard-00000.arrow`, ...), `sizes.npy`, for responses and chats `spans.npy` and
 `span_counts.npy`, and the manifest `infeed.json`. The manifest has a checksum of itself, of each `.npy` file and
 of each record batch. Opening checks all but the last, and a record batch is checked when it is first needed.
+
+Version 1.1 adds `irregular` to the manifest: columns with nulls, with lists that are no arrays, or of JSON text. They
+have no sizes on file, and are measured on opening. A folder without any is written as version 1.
 """
 
 import json
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -22,11 +26,12 @@ from infeed.store.cache import MANIFEST, Damaged, cache_root
 from infeed.store.checksums import checksum, fields_checksum
 from infeed.store.column import Checks, Column, Measured
 from infeed.store.dimensions import TARGETS
-from infeed.store.from_arrow import premeasured, stored_targets
+from infeed.store.from_arrow import measure, premeasured, stored_targets
 from infeed.store.table import example_number
 from infeed.store.targets import SPANS, spans_of
 
 VERSION = 1
+LATEST = 1.1
 
 Json = dict[str, Any]
 
@@ -52,11 +57,11 @@ def _reading(path: Path) -> Iterator[None]:
 def read_manifest(path: Path) -> Json:
     with _reading(path):
         manifest: Json = json.loads(path.read_bytes())
-        is_newer = manifest["version"] > VERSION
-    if is_newer:
+        is_newer = manifest["version"] > LATEST
+    if is_newer and not _is_cached(path.parent):  # A later version would have another key there.
         raise ValueError(
             f"{path} has version {manifest['version']} of the format, and this release reads up to version "
-            f"{VERSION}. Upgrade infeed."
+            f"{LATEST}. Upgrade infeed."
         )
     if manifest.pop("checksum", None) != fields_checksum(manifest):
         raise _damaged(path)
@@ -101,12 +106,15 @@ class ShardFile:
 class Folder:
     """Prepared data, opened but not yet bound to dimensions."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, again: bool = False) -> None:
+        """Unless it is opened `again`, an entry of the cache is checked whole, and what reading warned of is said."""
         self.path, self.manifest = path.absolute(), read_manifest(path / MANIFEST)
         self.shards = [ShardFile(self.path, entry) for entry in self.manifest["shards"]]
+        in_cache = _is_cached(path)
+        for shard in self.shards if in_cache and not again else ():
+            shard.check_all()
         table = pa.Table.from_batches([batch for shard in self.shards for batch in shard.batches()])
         sizes = iter(self._array("sizes.npy").reshape(table.num_rows, -1).T)
-        in_cache = self.path == cache_entry(self.manifest["key"]).absolute()
         parts = [(shard, part) for shard in self.shards for part in range(len(shard.rows))]
         firsts = starts_of(np.array([shard.rows[part] for shard, part in parts]))[:-1]
         checks = Checks(firsts, [partial(_check, shard, part, in_cache) for shard, part in parts])
@@ -117,11 +125,18 @@ class Folder:
                     self.measured[name] = premeasured(
                         table[name], [next(sizes) if n is None else n for n in shape], checks
                     )
+            elif name in self.manifest.get("irregular", ()):
+                with _reading(path / "shard-*.arrow"):
+                    table[name].validate(full=True)
+                    column, shape = measure(name, table[name], None, example_number)
+                self.measured[name] = column._replace(checks=checks), shape
         if "spans.npy" in self.manifest["arrays"]:
             spans = spans_of(self._array("spans.npy").ravel(), 2 * starts_of(self._array("span_counts.npy")))
             self.measured[TARGETS] = Column(spans), []
         else:
             self.measured |= stored_targets(table, None, example_number)
+        for message in () if again else self.manifest.get("warnings", ()):
+            warnings.warn(message, stacklevel=2)
 
     def _array(self, name: str) -> Ints:
         with _reading(self.path / name):
@@ -144,6 +159,10 @@ def _check(shard: ShardFile, part: int, in_cache: bool) -> None:
             with suppress(OSError):  # The next load then builds the entry anew.
                 shard.path.unlink()
         raise
+
+
+def _is_cached(folder: Path) -> bool:
+    return folder.absolute() == cache_entry(folder.name).absolute()
 
 
 def cache_entry(key: str) -> Path:

@@ -121,11 +121,8 @@ class Table:
         rows = np.arange(len(self)) if rows is None else rows
         if checks:
             checks.run(rows)
-        if faulty is not None and (found := faulty[rows]).any():
-            raise ValueError(
-                f"{self.place(int(found.argmax()))}: field {name!r} is null, missing or of another type than in other "
-                "examples. Fill it in, remove the example, or leave the field out with columns=."
-            )
+        if faulty is not None:
+            faulty.refuse(rows, self.place)
         return rows
 
     def ragged(self, name: str, sizes: Ints | None = None) -> Ragged:
@@ -164,7 +161,7 @@ class Table:
         return Turns(np.arange(len(self)), np.zeros_like(lengths), lengths)
 
     def example(self, index: int) -> Record:
-        """One example, as copies that the caller may change. A value that is faulty is None."""
+        """One example, as copies that the caller may change. A faulty value is what its record held, or None."""
         at = index if self._chosen is None else self._chosen[index]
         sizes = dict(zip(self.dims, self._all_sizes[at].tolist(), strict=True))
         example: Record = {}
@@ -173,8 +170,8 @@ class Table:
             shape = [sizes[axis] if isinstance(axis, str) else axis for axis in self.fields[name].axes]
             if checks:
                 checks.run(np.array([row]))
-            if faulty is not None and faulty[row]:
-                example[name] = None
+            if faulty is not None and faulty.mask[row]:
+                example[name] = faulty.held(np.array([row]))[0]
             elif isinstance(values, Objects):
                 example[name] = values.take(np.array([row]))[0]
             elif isinstance(values, Spans):

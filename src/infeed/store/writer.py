@@ -14,11 +14,13 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.store.cache import MANIFEST
 from infeed.store.checksums import checksum
-from infeed.store.column import Column
-from infeed.store.fingerprint import column_digest
+from infeed.store.column import Column, Measured
+from infeed.store.dimensions import ALWAYS_USED
+from infeed.store.fingerprint import column_digest, has_unsorted_keys
 from infeed.store.from_arrow import measure, premeasured
-from infeed.store.prepared import VERSION, Json, ShardFile, read_manifest, sealed
-from infeed.store.schemas import conform, merge_schemas
+from infeed.store.json_text import is_json
+from infeed.store.prepared import LATEST, VERSION, Json, ShardFile, read_manifest, sealed
+from infeed.store.schemas import Unfit, conform, merge_schemas
 from infeed.store.table import example_number
 from infeed.store.targets import SPANS, span_runs, spans_of
 
@@ -99,11 +101,17 @@ class Writer:
     def add(self, table: pa.Table, where: str) -> None:
         """`where` names the table's first example."""
         schema = merge_schemas(self._schema, table.schema, where)
+        try:
+            table = conform(table, schema, where)
+        except Unfit as error:
+            self._close_shard()
+            self._schema = error.avoided(schema)
+            return self.add(table, where)
         if self._open and schema != self._schema:
             self._close_shard()
         self._schema = schema
         self._open = self._open or _OpenShard(self._folder / f"shard-{len(self._entries):05}.arrow", schema)
-        self._open.add(conform(table, schema, where))
+        self._open.add(table)
         self.blocks, self.examples = self.blocks + 1, self.examples + table.num_rows
         if len(self._open.rows) >= min(_MOST_BLOCKS, 2 << len(self._entries)):
             self._close_shard()
@@ -129,8 +137,13 @@ class Writer:
             shard = ShardFile(self._folder, entry)
             if (batches := shard.batches())[0].schema != self._schema:
                 self._open = _OpenShard(shard.path, self._schema)
-                for batch in batches:
-                    self._open.add(conform(pa.table(batch), self._schema, name))
+                try:
+                    for batch in batches:
+                        self._open.add(conform(pa.table(batch), self._schema, name))
+                except Unfit as error:
+                    self._open.abandon()
+                    self._schema = error.avoided(self._schema)
+                    return self._widen_shards(name)
                 self._entries[index], self._open = self._open.close(), None
 
     def _save(self, name: str, shape: tuple[int, ...], parts: Iterable[Ints]) -> Ints:
@@ -145,10 +158,23 @@ class Writer:
         self._close_shard()
         self._widen_shards(description["source"])
         batches = list(self._batches())
-        names = [name for name in batches[0].schema.names if not (name == SPANS and description["text"])]
+        table = pa.Table.from_batches(batches)
+        names = [name for name in table.column_names if not (name == SPANS and description["text"])]
+        has_spans = len(names) < table.num_columns
+
+        def measured(batch: pa.RecordBatch, name: str) -> Measured:
+            return measure(name, pa.chunked_array([batch[name]]), None, example_number)
+
+        irregular = {
+            name: measure(name, table[name], None, example_number)[0]
+            for name in names
+            if is_json(table[name].type)
+            or (name not in ALWAYS_USED and any(measured(batch, name)[0].faulty for batch in batches))
+        }
+        names = [name for name in names if name not in irregular]
 
         def shapes(batch: pa.RecordBatch) -> dict[str, list[Any]]:
-            return {name: measure(name, pa.chunked_array([batch[name]]), None, example_number)[1] for name in names}
+            return {name: measured(batch, name)[1] for name in names}
 
         def varying(batch: pa.RecordBatch) -> Ints:
             found = [size for shape in shapes(batch).values() for size in shape if not isinstance(size, int)]
@@ -157,20 +183,26 @@ class Writer:
         fixed = {name: [n if isinstance(n, int) else None for n in shape] for name, shape in shapes(batches[0]).items()}
         axes = sum(shape.count(None) for shape in fixed.values())
         saved = self._save("sizes.npy", (self.examples, axes)[: 1 if axes == 1 else 2], map(varying, batches))
-        table, sizes = pa.Table.from_batches(batches), iter(saved.reshape(self.examples, axes).T)
+        sizes = iter(saved.reshape(self.examples, axes).T)
         columns = {
             name: premeasured(table[name], [next(sizes) if n is None else n for n in shape])[0]
             for name, shape in fixed.items()
-        }
+        } | irregular
         digests = {name: column_digest(column, self.examples) for name, column in columns.items()}
-        if len(names) < table.num_columns:
+        if has_spans:
             arrays = table[SPANS].chunks
             counts = self._save("span_counts.npy", (self.examples,), (a.value_lengths().to_numpy() for a in arrays))
             spans = self._save("spans.npy", (int(counts.sum()), 2), (span_runs(array)[0] for array in arrays))
             digests[SPANS] = column_digest(Column(spans_of(spans.ravel(), 2 * starts_of(counts))), self.examples)
         written = [self._folder / name for name in _SIDE_FILES if (self._folder / name).exists()]
+        # Revision 1 filled sparse dicts up with nulls.
+        is_corrected = any(not column.faulty for column in irregular.values())
+        if is_corrected or has_unsorted_keys(columns.values(), self.examples):
+            description = description | {"revision": max(2, description.get("revision", 1))}
+        if irregular:
+            description = description | {"irregular": list(irregular)}
         manifest = {
-            "version": VERSION,
+            "version": LATEST if irregular else VERSION,
             "key": self._key,
             "examples": self.examples,
             **description,

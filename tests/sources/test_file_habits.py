@@ -1,0 +1,189 @@
+"""Numbers among words, lines, folders and compression: read rightly, or with a warning that names the cause."""
+
+import gzip
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import infeed
+from infeed.readers.blocks import MAX_RECORD
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def texts(source, name="input_ids"):
+    return [bytes(example[name].tolist()).decode() for example in source]
+
+
+def load(data, **options):
+    return infeed.load(data, tokenizer="bytes", **options)
+
+
+def sheet(write, cells, delimiter=","):
+    return write("a.csv", f"text{delimiter}y\n" + "".join(f"t{delimiter}{cell}\n" for cell in cells))
+
+
+def test_nan_infinity_and_a_bare_point_are_numbers(write):
+    column = load(sheet(write, ["1", "NaN", "-inf", ".5"])).column("y")
+    np.testing.assert_array_equal(column, [1, np.nan, -np.inf, 0.5], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("cells", "line", "held"),
+    [
+        (["0.5", "n/a"], 3, None),
+        (["-", "NULL", "0.5"], 2, None),
+        (["kg", "0.5", "2"], 2, "kg"),
+        (["0.5", "2", "3 rows"], 4, "3 rows"),
+    ],
+)
+def test_a_word_among_numbers_is_a_fault_of_its_row(cells, line, held, write):
+    source = load(sheet(write, cells))
+    assert (source[cells.index("0.5")]["y"], source[line - 2]["y"]) == (0.5, held)
+    with pytest.raises(ValueError, match=f"line {line}: field 'y'"):
+        source.column("y")
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"), [(["0,5", "2"], "decimal comma"), (["5%", "7%"], "plain number"), (["1", "b"], "plain number")]
+)
+def test_what_may_be_numbers_stays_text_with_a_warning_also_from_the_cache(cells, cause, write):
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=rf"a\.csv, line \d: column 'y'.*{cause}"):
+            assert load(sheet(write, cells, "\t")).column("y").tolist() == cells
+
+
+@pytest.mark.parametrize("cells", [["007", "8", "9"], ["yes", "no", "1"], ["NA", "nan"]])
+def test_names_and_words_are_text_without_a_warning(cells, write):
+    assert load(sheet(write, cells)).column("y").tolist() == cells
+
+
+def test_blank_lines_that_shift_examples_are_warned_of(write):
+    assert texts(load(write("end.txt", "a\nb\n\n"))) == ["a", "b"]
+    path = write("a.txt", "a\n\nb\n")
+    for data in (path, path, {"input_ids": path, "labels": path}):
+        with pytest.warns(UserWarning, match=r"a\.txt, line 2 is blank"):
+            assert texts(load(data)) == ["a", "b"]
+
+
+def test_a_stray_carriage_return_is_warned_of_in_text_and_misaligns_no_files(write):
+    with pytest.warns(UserWarning, match="carriage returns"):
+        assert texts(load(write("a.txt", "a\rb\nc\n"))) == ["a", "b", "c"]
+    source = load(
+        {"en": write("en", "a\rb\nc\nd\n"), "de": write("de", "1\r\n2\r\n3\r4"), "fr": write("fr", "x\ry\rz\r")}
+    )
+    assert [texts(source, name) for name in source.dims] == [["a\rb", "c", "d"], ["1", "2", "3\r4"], ["x", "y", "z"]]
+
+
+def test_bare_lists_of_messages_are_chats(write):
+    chats = [[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": reply}] for reply in "ab"]
+    expected = texts(load([{"messages": chat} for chat in chats]))
+    for data in (chats, write("a.jsonl", chats), write("a.json", json.dumps(chats))):
+        assert texts(load(data)) == expected
+
+
+@pytest.mark.parametrize("pattern", ["", "/*", "/**", "/**/*.jsonl"])
+def test_sparks_unfinished_output_is_passed_over(pattern, write, tmp_path):
+    write("out/part-0.jsonl", [{"text": "done"}])
+    write("out/_temporary/0/part-0.jsonl", [{"text": "failed"}])
+    with pytest.warns(UserWarning, match="no _SUCCESS"):
+        assert texts(load(f"{tmp_path}/out{pattern}")) == ["done"]
+    write("out/_SUCCESS", "")
+    assert texts(load(f"{tmp_path}/out{pattern}")) == ["done"]
+    assert texts(load(f"{tmp_path}/out/_temporary/*")) == ["failed"]
+
+
+@pytest.mark.parametrize("pattern", ["", "/*", "/*/*.jsonl"])
+def test_a_delta_table_is_warned_of(pattern, write, tmp_path):
+    write("table/day=1/part-0.jsonl", [{"text": "a"}])
+    write("table/_delta_log/0.json", [{"add": {}}])
+    with pytest.warns(UserWarning, match="is a Delta table"):
+        assert texts(load(f"{tmp_path}/table{pattern}")) == ["a"]
+
+
+def test_the_names_of_partitions_are_fields(tmp_path, examples):
+    rows = [{"input_ids": [1], "lang": "d/e", "year": 2020}, {"input_ids": [2], "lang": "en", "year": None}]
+    root = tmp_path / "lr=3"
+    pq.write_to_dataset(pa.Table.from_pylist(rows), root, partition_cols=["lang", "year"])
+    assert examples(infeed.load(root)) == examples(infeed.load(f"{root}/**/*.parquet")) == rows
+    assert infeed.load(root, columns={"input_ids": "input_ids", "l": "lang"}).column("l").tolist() == ["d/e", "en"]
+    (root / "lang=en").rename(root / "lang=fr")
+    assert infeed.load(root)[1]["lang"] == "fr"
+
+
+@pytest.mark.parametrize("name", ["data/{}-00000-of-00001.jsonl", "{}/0.jsonl", "wiki_{}2.jsonl", "split={}/0.jsonl"])
+def test_a_folder_of_splits_is_warned_of_and_split_picks_one(name, write, tmp_path):
+    for split in ("train", "test", "dev", "contest"):
+        write("set/" + name.format(split), [{"text": split}])
+    with pytest.warns(UserWarning, match=r"splits \['train', 'validation', 'test'\].*split='train'"):
+        assert len(load(tmp_path / "set")) == 4
+    for split, text in [("train", "train"), ("test", "test"), ("validation", "dev"), ("contest", "contest")]:
+        assert texts(load(tmp_path / "set", split=split)) == [text]
+    with pytest.raises(ValueError, match=r"split 'other'. Those found are \['train', "):
+        load(tmp_path / "set", split="other")
+
+
+def test_split_picks_from_saved_datasets_and_is_refused_where_it_cannot_apply(tmp_path):
+    splits = {name: datasets.Dataset.from_dict({"input_ids": [[n]]}) for n, name in enumerate(["train", "test"])}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    folder = infeed.prepare(tmp_path / "saved", tmp_path / "out", split="test")
+    assert infeed.load(folder)[0]["input_ids"].tolist() == [1]
+    for data in (folder, [[1]], splits["train"]):
+        with pytest.raises(ValueError, match="split"):
+            infeed.load(data, split="train")
+
+
+def test_a_long_zstd_window_is_read(write):
+    def frame(content):  # A window of 2**31 bytes, and one raw block.
+        return b"\x28\xb5\x2f\xfd\x00\xa8" + (len(content) << 3 | 1).to_bytes(3, "little") + content
+
+    assert texts(load(write("a.txt.zst", frame(b"a\n") + frame(b"b\n")))) == ["a", "b"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs such names")
+def test_a_name_that_is_not_utf8_or_has_a_line_break_is_read_and_shown_on_one_line(write, tmp_path):
+    stem = os.fsdecode(b"caf\xe9\n")
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table({"text": ["b"]}), sink)
+    write(f"d/{stem}.parquet", sink.getvalue().to_pybytes())
+    write(f"d/{stem}.jsonl", [{"text": "a"}])
+    assert texts(load(tmp_path / "d")) == ["a", "b"]
+    for extension in ("jsonl", "arrow"):
+        with pytest.raises(ValueError, match=r"caf\\udce9\\n\."):
+            load(write(f"{stem}.{extension}", "{"))
+
+
+@pytest.mark.parametrize(("start", "unit"), [("[[", "1,"), ('{"a": [', '{"b": "]\\"}"},\n')])
+def test_an_endless_json_value_is_refused(start, unit, write):
+    member = gzip.compress(unit.encode() * (MAX_RECORD // 16 // len(unit)), 1)
+    with pytest.raises(ValueError, match="line 1 is longer than the limit"):
+        infeed.load(write("a.json.gz", gzip.compress(start.encode()) + member * 256))
+
+
+# For each, the files and the state after one step that revision 1 saved.
+RELEASED = json.loads((Path(__file__).parents[1] / "fixtures" / "file_states_v1.json").read_text())
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_released_state_resumes_and_only_corrected_data_has_another_fingerprint(name, write, tmp_path, monkeypatch):
+    case = RELEASED[name]
+    for path, content in case["files"].items():
+        write(path, content)
+    monkeypatch.chdir(tmp_path)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        source = load(case["data"])
+        loader = infeed.Loader(source, infeed.Fixed(2))
+        loader.load_state_dict(case["state"])
+    is_corrected = name.startswith("corrected")
+    assert (source.schema.revision == 2) == (source.fingerprint != case["state"]["source"]) == is_corrected
+    rest = [id for ids, _ in loader.with_ids() for id in ids.ravel().tolist() if id >= 0]
+    assert sorted(case["seen"] + rest) == list(range(len(source)))
