@@ -92,7 +92,7 @@ class BatchBuilder:
             raise
         except Exception as error:
             bundle.error = portable(error) if self.reader.in_process else error
-        bundle.seconds = time.perf_counter() - start
+        bundle.seconds = max(1e-9, time.perf_counter() - start)
         return bundle
 
     def _read(self, source: Source, schedule: Schedule, examples: Ints, order: Order) -> list[Any]:

@@ -21,6 +21,7 @@ from infeed.feed.outputs import per_example
 from infeed.feed.position import Position, Stretch
 from infeed.feed.reading import ExampleReader, Transform, Unreadable
 from infeed.feed.shards import Shards, resolve
+from infeed.feed.steps import Steps
 from infeed.feed.stream_supplier import StreamSupplier
 from infeed.feed.supplier import WholeSource
 from infeed.feed.window import WindowPlanner
@@ -45,7 +46,7 @@ class Loader:
         policy: `Fixed`, `Dynamic`, `Buckets` or `Pack`.
         collate: What an item is: a `Collate`, by default `Arrays()`, or a function of a list of examples.
         transform: `transform(example, rng)` returns the example to use. `rng` depends on `(seed, epoch, id)` alone.
-        seed, shuffle, remainder: As for `plan`.
+        per_step, seed, shuffle, remainder: As for `plan`.
         shards: Shards in a step, or a `Shards`. By default one for each process of the running job.
         to: None for NumPy, `"torch"`, a torch device, `"jax"`, a JAX device or a `jax.sharding.Sharding`.
         prefetch: How far a background thread works ahead, in items or small runs of them. 0 uses no thread.
@@ -61,6 +62,7 @@ class Loader:
         *,
         collate: Collate | CollateFunction | None = None,
         transform: Transform | None = None,
+        per_step: int | None = None,
         seed: int = 0,
         shuffle: bool = True,
         remainder: Remainder = "pad",
@@ -83,7 +85,7 @@ class Loader:
         self._device = device_for(to, stacked=shards.devices if shards.stack else 0)
         self.rank_slice = resolve(shards, self._device)
         is_function = not isinstance(collate, Collate)
-        self.settings = Settings(policy, self.rank_slice.count, seed, shuffle, remainder, filler=not is_function)
+        self.settings = Settings(policy, self.rank_slice.count, seed, shuffle, remainder, not is_function, per_step)
         check_collate(collate, policy, self.rank_slice.same_shape, shards.stack)
         reader = ExampleReader(transform, seed, on_error == "filler", raw=is_function)
         builder = BatchBuilder(self.rank_slice, shards.stack, collate, reader)
@@ -110,7 +112,9 @@ class Loader:
 
     @property
     def accumulation(self) -> int:
-        """Items in a step."""
+        """Items in a step, unless that varies."""
+        if self.settings.per_step:
+            raise TypeError("With per_step, the number of items in a step varies. Iterate over loader.steps().")
         return self.rank_slice.accumulation
 
     @property
@@ -123,6 +127,22 @@ class Loader:
         """The items of `plan` that are with the caller."""
         return self._position.current().first
 
+    @property
+    def step_count(self) -> int:
+        """The steps that `len` counts the items of."""
+        return len(self._sized("step_count").plan)
+
+    @property
+    def steps_done(self) -> int:
+        """Those of them that have been handed out whole."""
+        stretch = self._position.current()
+        return self._position.step_of(stretch.plan, stretch.first)
+
+    @property
+    def items_done(self) -> int:
+        """The items that `len` counts and that have been handed out."""
+        return self._position.current().first
+
     def __len__(self) -> int:
         """Items in `plan`, counting those already handed out."""
         return self._sized("len()").end
@@ -132,6 +152,10 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         return self._new_pass(self._position, with_ids=False)
+
+    def steps(self) -> Iterator[list[Any]]:
+        """Iterate over optimiser steps, each a list of this process's items."""
+        return Steps(self._new_pass(self._position, with_ids=False), self._position)
 
     def with_ids(self) -> Iterator[tuple[Ints, Any]]:
         """Iterate over `(ids, item)`. The ids are on the host, in the shape of `example_mask`; -1 is filler."""

@@ -5,6 +5,7 @@ from typing import Any
 from infeed.collate.base import Collate
 from infeed.collate.function import check_function_can, needs_sizes
 from infeed.planning.dynamic import Dynamic
+from infeed.planning.plan import EmptyPlan
 from infeed.planning.policy import Policy
 from infeed.sources.load import open_source
 from infeed.sources.options import Options
@@ -33,6 +34,8 @@ def opened_for(data: Any, collate: Any, policy: Policy) -> Source:
 
 
 def policy_for(collate: Any, policy: Policy, source: Source) -> Policy:
+    if not len(source):
+        raise EmptyPlan("There are no examples, so the plan would be empty.")
     if not isinstance(collate, Collate):
         return policy
     if source.schema.objection and "labels" not in collate.apart:

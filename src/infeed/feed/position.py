@@ -46,13 +46,14 @@ class Position:
     def __init__(self, supplier: Supplier, planner: WindowPlanner, rank_slice: RankSlice) -> None:
         self.planner, self._slice = planner, rank_slice
         self.point = Point(supplier, _Link(None), 0, False)
-        self._lock, self._process = threading.Lock(), os.getpid()
+        # Re-entrant, since Ctrl-C can come just before it is released.
+        self._lock, self._process = threading.RLock(), os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock(), _process=os.getpid())
+        vars(self).update(state, _lock=threading.RLock(), _process=os.getpid())
 
     @property
     def epoch(self) -> int:
@@ -65,11 +66,11 @@ class Position:
     def _after(self, supplier: Supplier, link: _Link, check: Callable[[], None]) -> _Link | None:
         """The next window that makes a step. Others are only a way to it."""
         if self._process != os.getpid():
-            if self._lock.locked() and not supplier.is_whole:
+            if not (self._lock.acquire(blocking=False) or supplier.is_whole):
                 raise RuntimeError(
                     "This process was forked while its stream was being read. Make the Loader in it anew."
                 )
-            self._lock, self._process = threading.Lock(), os.getpid()
+            self._lock, self._process = threading.RLock(), os.getpid()
         with self._lock:
             while not (link.next and link.next.window and link.next.window.plan):
                 previous = (link.next or link).window
@@ -104,6 +105,12 @@ class Position:
 
     def step_of(self, plan: Plan, item: int) -> int:
         return int(plan.layout.steps.searchsorted(item * self._slice.width, side="right")) - 1
+
+    @property
+    def is_between_steps(self) -> bool:
+        _, link, item, _ = self.point
+        plan = link.window and link.window.plan
+        return not plan or self.first_item(plan, self.step_of(plan, item)) == item
 
     def handed_out(self, stretch: Stretch, end: int) -> None:
         """Note that the items of `stretch` before `end` are with the caller."""

@@ -18,7 +18,8 @@ from infeed.sources.stored import Originals
 # The most in a bundle. With more pieces, their addresses would not stay in the cache.
 _BYTES, _ITEMS, _PIECES = 8 << 20, 256, 1 << 15
 _LARGE_ITEM = 1 << 19  # bytes, from which a bundle may have twice as many, so as to hold several
-_SECONDS = 0.01  # of reading examples one by one
+# Of examples read one by one, which are all held until their bundle is collated, and should stay in the cache.
+_READ_SECONDS, _READ_BYTES = 0.01, 2 << 20
 _GROWTH = 16  # from one bundle to the next, since a few items may not be typical
 _GATHERED_AHEAD = 4  # bundles
 _PER_PART = 4  # worker threads for each part that an item's examples are read in
@@ -113,7 +114,7 @@ class Workers:
         room = _BYTES * (2 if size >= _LARGE_ITEM else 1)
         fitting = min(room // max(1, size), _PIECES * len(items) // max(1, bundle.pieces))
         if timed:
-            fitting = min(fitting, int(_SECONDS * len(items) / max(1e-9, bundle.seconds)))
+            fitting = min(fitting, _READ_BYTES // max(1, size), int(_READ_SECONDS * len(items) / bundle.seconds))
         self._size = max(1, min(fitting, _ITEMS, max(self._size, _GROWTH * len(items))))
 
     def _in_processes(

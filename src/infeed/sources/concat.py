@@ -116,6 +116,10 @@ def _joined_schema(schemas: list[Schema]) -> Schema:
     )
 
 
+def _marks(text: TextInfo) -> tuple[Any, ...]:
+    return text.eos_id, text.tokenizer == "bytes"
+
+
 def _shared_text(texts: list[TextInfo]) -> TextInfo:
     """Ids that came without a tokenizer are taken on trust. Older prepared data has only its tokenizer's name."""
     known = [(number, text) for number, text in enumerate(texts) if text.tokenizer is not None]
@@ -124,7 +128,7 @@ def _shared_text(texts: list[TextInfo]) -> TextInfo:
     at, first = next((pair for pair in known if pair[1].vocabulary), known[0])
     for number, text in known:
         told = f"Part {number} has the tokenizer {text.tokenizer}, and part {at} has {first.tokenizer}"
-        if text.vocabulary != first.vocabulary if text.vocabulary else text.eos_id != first.eos_id:
+        if text.vocabulary != first.vocabulary if text.vocabulary else _marks(text) != _marks(first):
             raise ValueError(f"{told}, whose ids mean other things. Tokenise all parts with the same one.")
         if not text.vocabulary and text.tokenizer != first.tokenizer:
             warnings.warn(f"{told}. Prepare the former again, for infeed to compare their vocabularies.", stacklevel=5)
