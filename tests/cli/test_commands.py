@@ -194,3 +194,22 @@ def test_the_demo_compares_the_policies_and_runs_an_epoch():
     output = subprocess.run([sys.executable, demo], capture_output=True, text=True, check=True).stdout
     assert "Saving over Fixed" in output
     assert "tokens a second" in output
+
+
+def test_split_and_the_options_of_chats_reach_the_data(run):
+    chat = [{"role": role, "content": "a"} for role in ("user", "assistant") * 2]
+    Path("set").mkdir()
+    for name, count in [("train", 1), ("test", 5)]:
+        Path(f"set/{name}.jsonl").write_text((json.dumps({"messages": chat}) + "\n") * count)
+    Path("t.jinja").write_text("{{ lead }}{% for m in messages %}{{ m.content }};{% endfor %}")
+    line = "set --tokenizer bytes --split train --each-turn --chat-template t.jinja --chat-template-kwargs"
+    assert run(f"prepare -o out {line}", '{"lead": "123"}')[0] == 0
+    assert infeed.load("out").sizes.tolist() == [len("123a;a;"), len("123a;a;a;a;")]
+    assert json.loads(run(f"plan --json --dynamic {line}", "{}")[1])["examples"] == 2
+    status, _, errors = run(f"plan {line}", "[1]")
+    assert (status, "takes a JSON object" in errors) == (1, True)
+
+
+def test_a_line_break_in_a_name_adds_no_line_to_the_report(run):
+    Path("a\nFill.ids").write_text("1 2\n")
+    assert run("plan --dynamic", "a\nFill.ids")[1].startswith("a\\nFill.ids: 1 examples")

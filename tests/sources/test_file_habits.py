@@ -66,6 +66,11 @@ def test_names_and_words_are_text_without_a_warning(cells, write):
     assert load(sheet(write, cells)).column("y").tolist() == cells
 
 
+def test_a_last_row_of_totals_is_warned_of(write):
+    with pytest.warns(UserWarning, match="line 4 looks like a row of totals"):
+        assert len(load(write("a.csv", "text,y\na,1\nb,2\nTotal,3\n"))) == 3
+
+
 def test_blank_lines_that_shift_examples_are_warned_of(write):
     assert texts(load(write("end.txt", "a\nb\n\n"))) == ["a", "b"]
     path = write("a.txt", "a\n\nb\n")

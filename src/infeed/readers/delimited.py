@@ -1,6 +1,7 @@
 """CSV and TSV. The `csv` module splits the cells; here we find the header and the dialect."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -19,6 +20,7 @@ from infeed.store.table import Record
 
 _SAMPLE = 40  # rows among which the header is sought
 _TOO_WIDE = f"has more than the limit of {MAX_FIELDS:,} different columns. Put such values in one column, as a list"
+_TOTAL = re.compile(r"\s*(grand )?totals?:?\s*", re.IGNORECASE)
 _LIST_MARKS = str.maketrans("[],", "   ")
 
 
@@ -93,8 +95,15 @@ class Sheet:
         """Read the file once, to note how the cells of each column are spelt."""
         lines = Lines(self._file)
         record: Record = {}
+        line = 0
         for line, _, record in self._records(lines):
             spellings.note(record, self._file, line, decimal_comma=self._dialect.delimiter == ";")
+        if len(record) > 1 and _TOTAL.fullmatch(next(iter(record.values()))):
+            notes.warn(
+                "last row",
+                f"{self._file}, line {line} looks like a row of totals, and is read as an example. If it is none, "
+                "remove it.",
+            )
         if len(record) == 1:  # With more columns, a row that is cut in two is an error.
             note_carriage_returns(notes, lines)
 
