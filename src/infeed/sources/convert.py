@@ -70,7 +70,7 @@ def _build(found: Input, options: Options, partial: Path, key: str, content: str
     earlier = log.read_text().splitlines(keepends=True) if log.exists() else []
     with Writer(partial, key) as writer:
         with log.open("w", 1) as lines, closing(tokenising.run(stored, "Preparing", skip=writer.blocks)) as tables:
-            lines.writelines(earlier[: writer.blocks])
+            lines.writelines(line for line in earlier[: writer.blocks] if line.endswith("\n"))
             for table, where, of_block in tables:
                 lines.write(json.dumps(asdict(of_block)) + "\n")
                 writer.add(table, where)

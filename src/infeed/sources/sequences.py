@@ -69,6 +69,9 @@ def open_sequence(data: Any, options: Options) -> Source:
         findings.warn(options.text.told)
         if len(rows) > len(data):
             options = _repeated(options, len(data), rows)
+        if like := options.like:  # A saved state may list fields that an earlier release left out of the tokens.
+            kept = like.keys() - tokenising.layout.consumed | made.keys()
+            options = replace(options, like={name: field for name, field in like.items() if name in kept})
         data, columns = _Untokenised(data, columns, tokenising.layout.consumed, list(made), rows), None
         options = _with_token_sizes(options.apart(tokenising.separate), made)
         schema = replace(schema, text=tokenising.info or TextInfo(), revision=findings.revision)

@@ -68,7 +68,7 @@ class Chats(RecordLayout):
 
     def _encode(self, block: RecordBlock, draft: list[list[Written] | str]) -> Encoded:
         made, examples = Encoded({}), list[Written]()
-        made.findings.revised("chat_template_kwargs" in block.columns)
+        made.findings.revised("chat_template_kwargs" in block.columns or not self._tokenizer.has_offsets)
         for i, written in enumerate(draft):
             try:
                 if isinstance(written, str):

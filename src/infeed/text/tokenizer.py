@@ -39,6 +39,7 @@ class Tokenizer(ABC):
     chat_template: str | dict[str, str] | None = None
     has_types = False  # whether its model takes `token_type_ids`
     lacks_target_language = False
+    has_offsets = True  # whether it knows which characters each token stands for
 
     def __init__(self) -> None:
         self.named_tokens: dict[str, Any] = {}  # such as "eos_token", for chat templates
@@ -219,6 +220,8 @@ class _Compiled(_HuggingFace):
 
 class _Interpreted(_HuggingFace):
     """A `transformers` tokenizer written in Python."""
+
+    has_offsets = False
 
     def __init__(self, original: Any) -> None:
         super().__init__(original)

@@ -54,17 +54,18 @@ def is_missing(value: Any) -> bool:
 
 def read_conversation(row: Mapping[str, Any], lists: list[str], in_arrow: bool, roles: Collection[str]) -> Conversation:
     """Only the last of the fields `lists` is learnt. A template's own `roles` are left as they are."""
-    *prompts, reply = (_listed(row[name]) for name in lists)
+    *prompts, reply = (_listed(row[name], in_arrow) for name in lists)
     given = [message for part in (*prompts, reply) for message in part]
     # Arrow gives each dict the keys of all others. That shows in its rows wherever they go: a user has null calls.
-    in_arrow = in_arrow or any(None in m.values() for m in given if isinstance(m, dict) and m.get("role") == "user")
-    chat = [_message(number, message, in_arrow, roles) for number, message in enumerate(given)]
+    if any(None in m.values() for m in given if isinstance(m, dict) and m.get("role") == "user"):
+        given, in_arrow = plain(given, ()), True
+    chat = [_message(number, message, roles) for number, message in enumerate(given)]
     is_bare = all(m.keys() <= _BARE_KEYS for m in given) and all(
         len(m) == 2 and isinstance(m["content"], str) and m["role"] != "tool" for m in chat
     )
     first = len(chat) - len(reply)
     if not is_missing(row["system"]) and (system := plain(row["system"])):
-        opening = _message(0, {"role": "system", "content": system}, in_arrow, roles)
+        opening = _message(0, {"role": "system", "content": system}, roles)
         if any(chat[0][key] != opening[key] for key in opening):
             is_bare &= chat[0]["role"] != "system"
             chat, first = [opening, *chat], first + 1
@@ -76,8 +77,8 @@ def read_conversation(row: Mapping[str, Any], lists: list[str], in_arrow: bool, 
     return Conversation(chat, tools, variables, learnt, is_bare and not tools)
 
 
-def _listed(value: Any) -> list[Any]:
-    messages = plain(parsed(value))
+def _listed(value: Any, in_arrow: bool) -> list[Any]:
+    messages = parsed(plain(value, () if in_arrow else None))
     if not isinstance(messages, list) or not messages:
         raise ValueError(f"the chat is {value!r:.60}, not a list of messages. {_MEND}")
     return list(map(parsed, messages))
@@ -90,11 +91,9 @@ def _is_learnt(number: int, message: Message) -> bool:
     return bool(message["role"] == "assistant" and weight)
 
 
-def _message(number: int, given: Any, in_arrow: bool, roles: Collection[str]) -> Message:
+def _message(number: int, given: Any, roles: Collection[str]) -> Message:
     entries = given.items() if isinstance(given, dict) else ()
     message = {key: entry for key, entry in entries if entry is not None}
-    if in_arrow:
-        message = plain(message, ())
     role, content = message.pop("role", None) or message.pop("from", None), message.pop("content", None)
     content = message.pop("value", None) if content is None else content
     role = role.strip().lower() if isinstance(role, str) else None

@@ -16,6 +16,7 @@ class Template:
     """Without a `source`, each message is its role, a colon and a space, its content, and a newline."""
 
     def __init__(self, source: str | None) -> None:
+        self.is_built_in = source is None
         self.is_dated = "strftime_now" in (source or "")
         self.sought: frozenset[str] = frozenset()  # the texts that it compares with or looks for
         self._compiled, self.has_blocks = None, True
@@ -28,7 +29,7 @@ class Template:
         except ImportError:
             raise ImportError("A chat template needs jinja2: pip install 'infeed[text]'.") from None
         except Exception as error:
-            raise ValueError(f"the chat template fails ({error}). Mend it") from error
+            raise ValueError(f"The chat template fails ({error}). Mend it.") from error
 
     def render(
         self, chat: Chat, tools: Any, variables: Mapping[str, Any], prompt: bool = False, marked: bool = False

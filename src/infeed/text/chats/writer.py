@@ -79,10 +79,10 @@ class _Reader:
         return _Located(found.text, spans, stop, notes, is_simple)
 
     def _is_simple(self, content: Any, span: str) -> bool:
-        if not isinstance(content, str) or not TEXT.fullmatch(content.strip()):
-            return False
+        if self.template.has_blocks or not isinstance(content, str) or not TEXT.fullmatch(content.strip()):
+            return self.template.is_built_in
         endings = [span.removeprefix(reply) for reply in (content, content.strip()) if span.startswith(reply)]
-        return self.template.has_blocks or any(ending in self._markers.added for ending in endings)
+        return any(ending in self._markers.added for ending in endings)
 
 
 @dataclass(frozen=True)
@@ -106,17 +106,17 @@ class ChatWriter:
     def write_all(self, columns: Mapping[str, list[Any]], in_arrow: bool) -> list[list[Written] | str]:
         """For each row its examples, or what is wrong with it."""
         results: list[list[Written] | str] = []
+        roles = {word for reader in self._readers.values() for word in reader.template.sought}
         for values in zip(*columns.values(), strict=True):
             try:
-                results.append(self._examples(dict(zip(columns, values, strict=True)), in_arrow))
+                results.append(self._examples(dict(zip(columns, values, strict=True)), in_arrow, roles))
             except ValueError as error:
                 results.append(str(error))
             except RecursionError:
                 results.append("the chat is nested too deeply. Flatten it")
         return results
 
-    def _examples(self, row: Mapping[str, Any], in_arrow: bool) -> list[Written]:
-        roles = next((reader.template.sought for reader in self._readers.values()), ())
+    def _examples(self, row: Mapping[str, Any], in_arrow: bool, roles: set[str]) -> list[Written]:
         whole = read_conversation(row, self.lists, in_arrow, roles)
         variables = {**self.variables, **whole.variables}
         whole = whole._replace(variables=variables, tools=whole.tools or read_tools(variables.get("tools"), False))

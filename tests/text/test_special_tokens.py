@@ -1,0 +1,76 @@
+"""The tokens around texts, and the seam of a pair."""
+
+import numpy as np
+import pytest
+import transformers
+from text.chatting import decoded
+from text.released import spaced_tokenizer
+
+import infeed
+
+
+@pytest.fixture(scope="module")
+def bert():
+    return transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+
+
+def ids_of(rows, field="input_ids", **options):
+    return [example[field].tolist() for example in infeed.load(rows, **options)]
+
+
+def test_a_response_gains_no_space_from_sentencepiece():
+    pairs = [("7*6=", "42"), ("Say:", " hi"), ("Say: ", "hi"), ("", "hi"), ("Say", "")]
+    for tokenizer in (spaced_tokenizer(), transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")):
+        data = infeed.load([{"prompt": a, "response": b} for a, b in pairs], tokenizer=tokenizer)
+        for (prompt, response), example in zip(pairs, data, strict=True):
+            assert example["input_ids"].tolist() == tokenizer(prompt + response)["input_ids"]
+            learnt = example["input_ids"][example["target_turns"] > 0].tolist()
+            assert tokenizer.decode(learnt, skip_special_tokens=True).strip() == response.strip()
+
+
+def test_special_tokens_that_a_text_has_are_not_doubled(bert):
+    tokenizer = spaced_tokenizer()
+    texts = ["a", "<s>a", "a</s>", "<s>a</s>\n", ""]
+    data = infeed.load(texts, tokenizer=tokenizer, eos=True)
+    assert [decoded(e, tokenizer)[0].replace(" ", "").strip() for e in data] == ["<s>a</s>"] * 4 + ["<s></s>"]
+    assert (data.schema.text.opening, data.schema.text.closing) == (1, 1)
+    assert ids_of(["[CLS] a [SEP]"], tokenizer=bert) == ids_of(["a"], tokenizer=bert)
+    (pair,) = infeed.load([{"prompt": "[CLS] a", "response": "b [SEP]"}], tokenizer=bert)
+    assert pair["target_turns"].tolist() == [0, 0, 1, 1]
+
+
+def test_two_texts_are_one_input_with_its_types(bert, write):
+    rows = [{"text": "It is late.", "text_pair": "Go home."}, {"text": "Alone.", "text_pair": None}]
+    for data, options in [(rows, {}), (write("a.jsonl", rows), {}), (rows, {"sizes": {"other": [1, 1]}})]:
+        source = infeed.load(data, tokenizer=bert, **options)
+        assert [dim for dim in source.dims if dim != "other"] == ["input_ids"]
+        for row, example in zip(rows, source, strict=True):
+            assert {key: value.tolist() for key, value in example.items()} == bert(**row, return_attention_mask=False)
+    assert ids_of(rows[:1], tokenizer="bytes") == [list(b"It is late.Go home.")]
+    python = transformers.ByT5Tokenizer()
+    assert ids_of(rows[:1], tokenizer=python) == [python(**rows[0])["input_ids"]]
+
+
+def test_alpacas_system_and_history_come_before_the_instruction():
+    row = {"instruction": "And 2?", "output": "deux", "system": "French.", "history": [["1?", "un"]]}
+    assert ids_of([row], tokenizer="bytes") == [list(b"French.\n\n1?\n\nun\n\nAnd 2?\n\ndeux")]
+    with pytest.raises(ValueError, match="Example 1: field 'history'"):
+        infeed.load([row, {**row, "history": ["1?"]}], tokenizer="bytes")
+    with pytest.warns(UserWarning, match="'system' field"):
+        infeed.load([{"prompt": "1?", "response": "un", "system": "French."}], tokenizer="bytes")
+
+
+def test_labels_get_the_target_languages_code_and_the_cache_knows_it(write):
+    vocabulary = {token: i for i, token in enumerate(["<s>", "<pad>", "</s>", "<unk>", "\u2581", "a", "b"])}
+    path = write("a.jsonl", [{"en": "a", "other": "b"}])
+    for language in ("deu_Latn", "fra_Latn"):
+        tokenizer = transformers.NllbTokenizer(vocab=vocabulary, merges=[], src_lang="eng_Latn", tgt_lang=language)
+        (example,) = infeed.load(path, tokenizer=tokenizer, tokenize=["other", "en"])
+        expected = tokenizer("a", text_target="b")
+        assert [example["en"].tolist(), example["other"].tolist()] == [expected["input_ids"], expected["labels"]]
+
+
+def test_whispers_labels_lack_the_token_that_shifting_adds():
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai/whisper-tiny")
+    rows = [{"audio": np.zeros(3), "said": "Hi."}]
+    assert ids_of(rows, "said", tokenizer=tokenizer, tokenize="said") == [tokenizer("Hi.")["input_ids"][1:]]

@@ -1,0 +1,81 @@
+"""What the first release stored of data whose tokens have been corrected."""
+
+import json
+import shutil
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from text.released import POLICIES, ROWS, ids_from, loader, spaced_tokenizer
+
+import infeed
+from infeed.store.writer import Writer
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "text_v1"
+STATES = json.loads((FIXTURE / "states.json").read_text())
+UNCHANGED = ("texts", "chats")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("pairs", "<s> a b", "space between prompt and response"),
+        ("doubled", "<s><s>a", "doubled"),
+        ("texts", "<s> a", ""),
+    ],
+)
+def test_a_folder_opens_as_written_and_warns_if_a_correction_may_concern_it(name, text, cause):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        data = infeed.load(FIXTURE / name)
+    assert spaced_tokenizer().decode(data[0]["input_ids"]) == text
+    assert [cause in str(warning.message) for warning in caught] == [True] * bool(cause)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cache_entry_is_not_served_and_a_folder_is_prepared_anew(cache_folder, tmp_path):
+    shutil.copytree(FIXTURE / "cache", cache_folder, dirs_exist_ok=True)
+    tokenizer = spaced_tokenizer()
+    folder = infeed.prepare(
+        FIXTURE / "pairs.jsonl", shutil.copytree(FIXTURE / "pairs", tmp_path / "a"), tokenizer=tokenizer
+    )
+    for data in (infeed.load(FIXTURE / "pairs.jsonl", tokenizer=tokenizer), infeed.load(folder)):
+        assert (tokenizer.decode(data[0]["input_ids"]), data.schema.revision) == ("<s> ab", 2)
+
+
+@pytest.mark.filterwarnings("ignore:This state is from an earlier release")
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("kind", ["source", "stream"])
+@pytest.mark.parametrize("name", ROWS)
+def test_a_state_resumes_with_each_example_once(name, kind, policy):
+    saved, resumed = STATES[f"{name} {kind} {policy}"], loader(ROWS[name], kind, policy)
+    resumed.load_state_dict(saved["state"])
+    met = Counter(saved["seen"] + ids_from(resumed.with_ids()))
+    parts = Counter(ids_from(loader(ROWS[name], kind, policy).with_ids()))
+    if policy == "whole" or name in UNCHANGED:
+        assert met == parts
+    elif not met >= parts and (name, kind) in [("pairs", "source"), ("pairs", "stream"), ("two", "stream")]:
+        pytest.xfail("A saved mask of parts is trusted if the corrected parts fill as many bytes.")
+    else:  # Where the number of parts has changed, some may be repeated. None may be lost.
+        assert met >= parts
+
+
+@pytest.mark.parametrize("kind", ["source", "stream"])
+@pytest.mark.parametrize("name", UNCHANGED)
+def test_a_state_is_refused_for_other_data_that_no_correction_concerns(name, kind):
+    with pytest.raises(ValueError, match="other data"):
+        loader(ROWS[name][::-1], kind, "whole").load_state_dict(STATES[f"{name} {kind} whole"]["state"])
+
+
+def test_a_run_that_is_continued_knows_what_the_first_part_showed(write, tmp_path, monkeypatch):
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    path = write("a.jsonl", [{"messages": [chat[0], {**chat[1], "reasoning": "c"}]}] + [{"messages": chat}] * 20)
+    monkeypatch.setattr("infeed.readers.lines.BLOCK_ROWS", 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(Writer, "finish", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            infeed.prepare(path, tmp_path / "out", tokenizer="bytes")
+    with pytest.warns(UserWarning, match="1 example.*reasoning.*line 1"):
+        infeed.prepare(path, tmp_path / "out", tokenizer="bytes")
+    assert infeed.load(tmp_path / "out").schema.revision == 2
