@@ -14,7 +14,7 @@ from text.chatting import SCHEMA, TOOLS, calls, decoded, reply, result, tokenize
 
 import infeed
 from infeed.arrays.parallel.processes import Processes
-from infeed.text.tokenizer import open_tokenizer
+from infeed.text.hugging_face import open_tokenizer
 
 TWO = [user("Tea?"), reply("Yes."), user("Milk?"), reply("No.")]
 THINKING = [user("Tea?"), reply("Yes.", reasoning="Thirsty."), user("Milk?"), reply("No.", thinking="Sour.")]
@@ -90,6 +90,14 @@ def test_a_template_that_acts_on_what_a_reply_says_is_followed():
     body = "{% if 'No' in m.content %}[refusal] {% endif %}{{ m.content }}{% if 'Y' in m.content %} :){% endif %}"
     turns = written("smollm2", TWO, chat_template=CHATML.replace("BODY", body))[1]
     assert turns == ["Yes. :)<|im_end|>", "[refusal] No.<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    "prompt", ["", "{% if add_generation_prompt %}[assistant {{ messages | length + 1 }}] {% endif %}"]
+)
+def test_a_header_that_numbers_the_turns_is_not_learnt(prompt):
+    template = "{% for m in messages %}[{{ m.role }} {{ loop.index }}] {{ m.content }}<|im_end|>{% endfor %}" + prompt
+    assert written("smollm2", TWO * 6, chat_template=template)[1] == ["Yes.<|im_end|>", "No.<|im_end|>"] * 6
 
 
 def test_what_lies_between_a_turns_generation_blocks_is_not_learnt():

@@ -9,7 +9,7 @@ from text.chatting import SHIPPED, TOOLS, calls, decoded, reply, result, source_
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import infeed
-from infeed.text.tokenizer import open_tokenizer
+from infeed.text.hugging_face import open_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*example.s. (have|list)")
 

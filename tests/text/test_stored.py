@@ -55,10 +55,13 @@ def test_a_state_resumes_with_each_example_once(name, kind, policy):
     parts = Counter(ids_from(loader(ROWS[name], kind, policy).with_ids()))
     if policy == "whole" or name in UNCHANGED:
         assert met == parts
-    elif not met >= parts and (name, kind) in [("pairs", "source"), ("pairs", "stream"), ("two", "stream")]:
+        return
+    # Where the number of parts has changed, some may be repeated. Those of earlier windows went out as they then were.
+    first = saved["state"]["window"]["start"] if kind == "stream" else 0
+    lost = [i for i in parts - met if i >= first or i not in met]
+    if lost and name == "pairs":
         pytest.xfail("A saved mask of parts is trusted if the corrected parts fill as many bytes.")
-    else:  # Where the number of parts has changed, some may be repeated. None may be lost.
-        assert met >= parts
+    assert not lost
 
 
 @pytest.mark.parametrize("kind", ["source", "stream"])

@@ -7,7 +7,8 @@ from typing import Any
 
 from infeed.store.dimensions import as_list
 from infeed.text.chats.messages import plain
-from infeed.text.tokenizer import Tokenizer, open_tokenizer
+from infeed.text.hugging_face import open_tokenizer
+from infeed.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.runs import ranges, starts_of
-from infeed.arrays.types import Ints
+from infeed.text.tokenizer import Lists, Runs, Spans
 
 
 class Piecewise:
@@ -24,7 +24,7 @@ class Piecewise:
         # The others depend on what comes before them.
         self._free = {t.content for t in raw if not (t.lstrip or t.single_word or t.content[:1].isspace())}
 
-    def encode(self, texts: list[str], spans: list[list[tuple[int, int]]]) -> tuple[tuple[Ints, Ints], list[list[int]]]:
+    def encode(self, texts: list[str], spans: list[Spans]) -> tuple[Runs, Lists]:
         """As `Tokenizer.encode_with_spans`."""
         numbers: dict[str, int] = {}
         bounds = [[0, *(m.start() for m in self._added.finditer(t) if m[0] in self._free), len(t)] for t in texts]
@@ -37,7 +37,7 @@ class Piecewise:
 
         @cache
         def token_at(piece: int, at: int, is_end: bool) -> int:
-            chars = encodings[piece].token_to_chars  # All the offsets would take as long as a third of the tokenising.
+            chars = encodings[piece].token_to_chars  # Listing all the offsets is slow.
             search = bisect_left if is_end else bisect_right
             return search(range(lengths[piece]), at, key=lambda token: chars(token)[not is_end])
 

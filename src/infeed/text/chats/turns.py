@@ -91,10 +91,10 @@ class Locator:
             if text.startswith(tail, at):
                 return at + len(tail)
             fallback = at + max(len(anchor), self._markers.shared(tail, text[at:limit]))
-        if not style.header or (found := text.find(style.header, at, limit)) < 0:
+        header = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", style.header))))  # It may number the turns.
+        if not style.header or not (found := header.search(text, at, limit)):
             return fallback
-        found += len(style.header)
-        return found + len(style.prefill) * text.startswith(style.prefill, found)
+        return found.end() + len(style.prefill) * text.startswith(style.prefill, found.end())
 
     def _length(self, window: str, as_last: str) -> int:
         """How much of the `window` from a turn's start to the next message's text is that turn."""
