@@ -27,9 +27,7 @@ class PythonBound(Cheap):
     """A loop over each token, as a tokenizer or an augmentation in Python has."""
 
     def __getitem__(self, index):
-        return {
-            "x": np.array([(token * 31 + index) % 50_000 for token in range(self.sizes[index]) for _ in "abc"][::3])
-        }
+        return {"x": np.array([hash((token, index, "word")) % 50_000 for token in range(self.sizes[index])])}
 
 
 class Large(Cheap):

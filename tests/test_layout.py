@@ -70,7 +70,7 @@ def test_the_oldest_versions_tested_are_the_oldest_allowed():
     tests = Path(__file__).parent
     project = tomllib.loads((tests.parent / "pyproject.toml").read_text())["project"]
     extras = [requirement for name in ("text", "jax", "plot") for requirement in project["optional-dependencies"][name]]
-    allowed = dict(requirement.split(">=") for requirement in project["dependencies"] + extras)
+    allowed = dict(requirement.partition(";")[0].split(">=") for requirement in project["dependencies"] + extras)
     tested = dict(line.split("==") for line in (tests / "oldest.txt").read_text().splitlines() if line[0] != "#")
     assert allowed.keys() == tested.keys()
     assert all(tested[name] in (version, f"{version}.0") for name, version in allowed.items())

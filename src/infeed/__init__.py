@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from infeed.planning.plan import Plan, plan
     from infeed.sources.concat import concat
     from infeed.sources.load import load
+    from infeed.sources.mixture import mix
     from infeed.sources.prepare import prepare
     from infeed.sources.source import Source
     from infeed.sources.stream import stream
@@ -43,6 +44,7 @@ __all__ = [
     "Source",
     "concat",
     "load",
+    "mix",
     "plan",
     "prepare",
     "stream",
@@ -64,6 +66,7 @@ _HOMES = {
     "Source": "sources.source",
     "concat": "sources.concat",
     "load": "sources.load",
+    "mix": "sources.mixture",
     "plan": "planning.plan",
     "prepare": "sources.prepare",
     "stream": "sources.stream",

@@ -266,7 +266,7 @@ def test_a_prepared_view_keeps_its_dimensions(tmp_path):
         (lambda s: Loader(s[:0], Fixed(1)), "no examples"),
         (lambda s: infeed.concat(s), "list of sources"),
         (lambda s: infeed.concat([]), "at least one"),
-        (lambda s: infeed.concat([s, [{"audio": [1]}]]), r"Part 1 has the dimensions \['audio'\]"),
+        (lambda s: infeed.concat([s, [{"audio": [1]}]]), r"dimensions of part 1 are \['audio'\]"),
     ],
 )
 def test_bad_arguments_are_explained(call, message):
@@ -279,7 +279,7 @@ def test_parts_with_other_tokenizers_are_refused(bert, tmp_path):
     old = infeed.load(old, columns=["input_ids"])
     assert len(infeed.concat([old, infeed.load(["a"], tokenizer="bytes")])) == 3
     for other in (old, infeed.load(["a"], tokenizer="bytes")):
-        with pytest.raises(ValueError, match="tokenizer bytes"):
+        with pytest.raises(ValueError, match="tokenizer of part 1 is bytes"):
             infeed.concat([infeed.load(["a"], tokenizer=bert), other])
 
 

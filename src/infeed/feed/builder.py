@@ -17,9 +17,10 @@ from infeed.collate.base import Collate, Item, as_items
 from infeed.collate.block import Block
 from infeed.collate.function import CollateFunction
 from infeed.feed.generators import seeded
-from infeed.feed.reading import ExampleReader, Unreadable, renamed
+from infeed.feed.reading import ExampleReader, Unreadable, Wanted, renamed
 from infeed.feed.sample import Sample, take_sample
 from infeed.feed.shards import RankSlice
+from infeed.feed.window import naming_by
 from infeed.planning.layout import Layout, PlannedPieces
 from infeed.sources.source import Source
 
@@ -30,6 +31,7 @@ class Schedule(NamedTuple):
     layout: Layout
     epoch: int
     ids: Ints | None  # what the user calls each example of the source, if not its index
+    passes: Ints | None  # over its source, of each example, if that is not the epoch
 
     def named(self, examples: Ints) -> Ints:
         return examples if self.ids is None else self.ids[examples]
@@ -99,7 +101,8 @@ class BatchBuilder:
         def read(some: Ints) -> list[Any]:
             listed = some.tolist()
             ids = listed if schedule.ids is None else schedule.ids[some].tolist()
-            return self.reader.read(source, schedule.epoch, listed, ids, order.check)
+            passes = None if schedule.passes is None else schedule.passes[some].tolist()
+            return self.reader.read(source, Wanted(schedule.epoch, listed, ids, passes), order.check)
 
         if (parts := min(order.parts, len(examples))) <= 1:
             return read(examples)
@@ -127,7 +130,7 @@ class BatchBuilder:
                 results, ids = [results[i] for i in np.flatnonzero(kept)], ids[kept]
             try:
                 if self.reader.in_process:
-                    key = derive("collate", self.reader.seed, schedule.epoch, int(ids[0]))
+                    key = derive("collate", self.reader.seed, schedule.epoch, *ids[[0, -1]].tolist())
                     bundle.items.append(seeded(key, partial(function, results)))
                 else:
                     bundle.items.append(function(results))
@@ -171,7 +174,8 @@ class BatchBuilder:
             kept = np.array([type(record) is not Unreadable for record in records])
             pieces, records = pieces.only(kept), [records[i] for i in np.flatnonzero(kept)]
         block = self._block(source, schedule, shards, pieces, records, bundle)
-        items = self._items(block)
+        with naming_by(schedule.ids if block.is_stored else None):
+            items = self._items(block)
         if order.with_ids:
             ids = block.split(block.each(schedule.named(pieces.ids), -1))
             bundle.ids += map(self._stacked, ids) if self.stack else ids

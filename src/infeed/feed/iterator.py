@@ -10,8 +10,9 @@ from infeed.arrays.parallel.background import Background
 from infeed.arrays.parallel.threads import Threads
 from infeed.feed.builder import Bundle
 from infeed.feed.device import Device
-from infeed.feed.position import Position, Stretch
+from infeed.feed.position import Position
 from infeed.feed.reading import Unreadable
+from infeed.feed.stretches import Stretch
 from infeed.feed.workers import Workers
 
 

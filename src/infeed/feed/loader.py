@@ -16,18 +16,19 @@ from infeed.feed.builder import BatchBuilder
 from infeed.feed.device import device_for
 from infeed.feed.iterator import Pass
 from infeed.feed.jobs import TorchJob, running_job
-from infeed.feed.matching import check_collate, opened_for, policy_for
+from infeed.feed.matching import check_collate, opened_for, policy_for, suppliers_for
+from infeed.feed.mixing.supplier import Consumed, MixtureSupplier
 from infeed.feed.outputs import per_example
-from infeed.feed.position import Position, Stretch
+from infeed.feed.position import Position
 from infeed.feed.reading import ExampleReader, Transform, Unreadable
 from infeed.feed.shards import Shards, resolve
 from infeed.feed.steps import Steps
-from infeed.feed.stream_supplier import StreamSupplier
 from infeed.feed.supplier import WholeSource
 from infeed.feed.window import WindowPlanner
 from infeed.feed.workers import Workers
 from infeed.planning.plan import Plan, Settings
 from infeed.planning.policy import Policy, Remainder
+from infeed.sources.mixture import Mixture
 from infeed.sources.source import Source
 from infeed.sources.stream import Stream
 
@@ -42,11 +43,12 @@ class Loader:
     """Iterating gives the rest of the current epoch, as dicts of arrays that are the caller's to keep.
 
     Args:
-        source: Anything that `load` takes, or a `stream`.
+        source: Anything that `load` takes, a `stream` or a `mix`.
         policy: `Fixed`, `Dynamic`, `Buckets` or `Pack`.
         collate: What an item is: a `Collate`, by default `Arrays()`, or a function of a list of examples.
         transform: `transform(example, rng)` returns the example to use. `rng` depends on `(seed, epoch, id)` alone.
-        per_step, seed, shuffle, remainder: As for `plan`.
+        per_step, seed, shuffle, remainder: As for `plan`. `shuffle="blocks"` is for data that is remote or larger
+            than the memory: it shuffles runs of neighbouring examples, and then the examples of many runs.
         shards: Shards in a step, or a `Shards`. By default one for each process of the running job.
         to: None for NumPy, `"torch"`, a torch device, `"jax"`, a JAX device or a `jax.sharding.Sharding`.
         prefetch: How far a background thread works ahead, in items or small runs of them. 0 uses no thread.
@@ -64,7 +66,7 @@ class Loader:
         transform: Transform | None = None,
         per_step: int | None = None,
         seed: int = 0,
-        shuffle: bool = True,
+        shuffle: bool | Literal["blocks"] = True,
         remainder: Remainder = "pad",
         shards: int | Shards | None = None,
         to: Any = None,
@@ -75,6 +77,8 @@ class Loader:
     ) -> None:
         if not (transform is None or callable(transform)):
             raise TypeError(f"transform must be a function of (example, rng), got {transform!r}.")
+        if isinstance(shuffle, str) and shuffle != "blocks":
+            raise ValueError(f'shuffle must be True, False or "blocks", got {shuffle!r}.')
         if on_error not in ("raise", "filler"):
             raise ValueError(f'on_error must be "raise" or "filler", got {on_error!r}.')
         self._prefetch, workers = whole("prefetch", prefetch, 0), whole("workers", workers, 0, MAX_WORKERS)
@@ -85,15 +89,16 @@ class Loader:
         self._device = device_for(to, stacked=shards.devices if shards.stack else 0)
         self.rank_slice = resolve(shards, self._device)
         is_function = not isinstance(collate, Collate)
-        self.settings = Settings(policy, self.rank_slice.count, seed, shuffle, remainder, not is_function, per_step)
+        self.settings = Settings(
+            policy, self.rank_slice.count, seed, bool(shuffle), remainder, not is_function, per_step
+        )
         check_collate(collate, policy, self.rank_slice.same_shape, shards.stack)
         reader = ExampleReader(transform, seed, on_error == "filler", raw=is_function)
         builder = BatchBuilder(self.rank_slice, shards.stack, collate, reader)
         self._workers = Workers(builder, workers, processes, background=self._prefetch > 0)
-        self.source: Source | Stream = source if isinstance(source, Stream) else opened_for(source, collate, policy)
-        supplier = StreamSupplier(self.source) if isinstance(self.source, Stream) else WholeSource(self.source)
+        self.source = source if isinstance(source, Stream | Mixture) else opened_for(source, collate, policy)
         planner = WindowPlanner(self.settings, partial(policy_for, collate))
-        self._position = Position(supplier, planner, self.rank_slice)
+        self._position = Position(suppliers_for(self.source, self.settings, shuffle), planner, self.rank_slice)
         if self.has_length:
             self._position.current()  # An empty plan is an error now, not at the first item.
         self._pass: Callable[[], Pass | None] = _no_pass
@@ -102,7 +107,7 @@ class Loader:
 
     @property
     def plan(self) -> Plan:
-        """The plan in use: the epoch's, its rest's after a restore with other settings, or a stream's window's."""
+        """The plan in use: the epoch's, its rest's after a restore with other settings, or the current window's."""
         return self._position.current().plan
 
     @property
@@ -119,8 +124,8 @@ class Loader:
 
     @property
     def has_length(self) -> bool:
-        """False for a stream."""
-        return self._position.point.supplier.is_whole
+        """False for a stream, and for a mixture that has one."""
+        return self._position.point.supplier.has_length
 
     @property
     def handed_out(self) -> int:
@@ -130,22 +135,21 @@ class Loader:
     @property
     def step_count(self) -> int:
         """The steps that `len` counts the items of."""
-        return len(self._sized("step_count").plan)
+        return self._sized("step_count").length().steps
 
     @property
     def steps_done(self) -> int:
         """Those of them that have been handed out whole."""
-        stretch = self._position.current()
-        return self._position.step_of(stretch.plan, stretch.first)
+        return self._position.done().steps
 
     @property
     def items_done(self) -> int:
         """The items that `len` counts and that have been handed out."""
-        return self._position.current().first
+        return self._position.done().shards // self.rank_slice.width
 
     def __len__(self) -> int:
-        """Items in `plan`, counting those already handed out."""
-        return self._sized("len()").end
+        """Items in the epoch, or in its rest after a restore with other settings, counting those handed out."""
+        return self._sized("len()").length().shards // self.rank_slice.width
 
     def __bool__(self) -> bool:
         return True
@@ -168,8 +172,9 @@ class Loader:
         tuple of such. Under `torch.distributed` every rank must call this, and all get all outputs. The loader keeps
         its place.
         """
-        count, job = len(self._sized("map()").window.content.source), running_job(self._shards.group)
-        position = Position(self._position.point.supplier.at(0), self._position.planner, self.rank_slice)
+        source, job = self._source_for("map()"), running_job(self._shards.group)
+        count, whole_source = len(source), {"source": partial(WholeSource, source)}
+        position = Position(whole_source, self._position.planner, self.rank_slice)
         layout, own = position.current().plan.layout, len(self.rank_slice.own)
         shared = own < self.rank_slice.width
         if len(layout.pieces.further) or (layout.ends - layout.firsts).sum() < count:
@@ -207,12 +212,18 @@ class Loader:
             self._position.start(int(epoch))
 
     def seek(self, step: int) -> None:
-        """Go to a step of `plan`, without reading anything. `len(plan)` is the start of the next epoch."""
-        stretch = self._sized("seek()")
-        if whole("step", step, 0) > len(stretch.plan):
-            raise ValueError(f"There is no step {step}: the plan has {len(stretch.plan)}. Use set_epoch() to go on.")
+        """Go to a step of the epoch, without reading anything. `step_count` is the start of the next epoch."""
+        self._source_for("seek()")
+        if whole("step", step, 0) > self._position.current().window.after.steps and step > self.step_count:
+            raise ValueError(f"There is no step {step}: the plan has {self.step_count}. Use set_epoch() to go on.")
         self._interrupt("seek() was called")
-        self._position.handed_out(stretch, self._position.first_item(stretch.plan, int(step)))
+        self._position.seek(int(step))
+
+    def consumed(self) -> dict[str, Consumed]:
+        """For each source of a mixture, the `.examples` and `.tokens` of all whole steps so far, on all ranks."""
+        if not isinstance(self.source, Mixture):
+            raise TypeError("consumed() is for a Loader over infeed.mix. See steps_done and epoch.")
+        return self._position.asked(MixtureSupplier.consumed)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last whole step handed out, as JSON values. The same on every rank."""
@@ -228,9 +239,9 @@ class Loader:
     def check_ranks(self) -> None:
         """Raise, naming the difference, unless all ranks have the same plan and position. Call it on every rank."""
         if job := running_job(self._shards.group):
-            window, plan, first, _ = self._position.current()
+            window, plan, _, _ = self._position.current()
             source = window.content.source
-            position = {"examples": len(source), "epoch": window.epoch, "step": self._position.step_of(plan, first)}
+            position = {"examples": len(source), "epoch": window.epoch, "step": self.steps_done}
             digests = {"the data's fingerprint": source.fingerprint, "the plan's fingerprint": plan.fingerprint}
             check_agreement(job, vars(self.settings) | position | digests, self.rank_slice)
         elif len(self.rank_slice.own) < self.rank_slice.width:
@@ -251,10 +262,16 @@ class Loader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _sized(self, what: str) -> Stretch:
+    def _sized(self, what: str) -> Position:
         if not self.has_length:
             raise TypeError(f"{what} needs the whole data, and a stream has no known length. Use infeed.load for that.")
-        return self._position.current()
+        return self._position
+
+    def _source_for(self, what: str) -> Source:
+        self._sized(what)
+        if not isinstance(self.source, Source):
+            raise TypeError(f"{what} takes a Loader over one source, not a mixture. Use infeed.concat, or a state.")
+        return self.source
 
     def _interrupt(self, reason: str) -> None:
         if running := self._pass():
@@ -270,4 +287,5 @@ class Loader:
         if self._pass() is not new:
             self._interrupt("another iteration over its loader has begun")
             self._pass = weakref.ref(new)
-        return self._workers.threads(None if isinstance(self.source, Stream) else self.source)
+        sources = self.source.sources.values() if isinstance(self.source, Mixture) else [self.source]
+        return self._workers.threads(all(isinstance(one, Stream) or one.schema.complete for one in sources))

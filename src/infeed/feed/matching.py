@@ -1,15 +1,22 @@
-"""Checking that a collate, a policy and the data suit each other."""
+"""Fitting a Loader's data, policy and collate to each other."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from infeed.collate.base import Collate
 from infeed.collate.function import check_function_can, needs_sizes
+from infeed.feed.mixing.supplier import BlocksSupplier, MixtureSupplier, goes_by_blocks
+from infeed.feed.stream_supplier import StreamSupplier
+from infeed.feed.supplier import Supplier, WholeSource
 from infeed.planning.dynamic import Dynamic
-from infeed.planning.plan import EmptyPlan
+from infeed.planning.plan import EmptyPlan, Settings
 from infeed.planning.policy import Policy
 from infeed.sources.load import open_source
+from infeed.sources.mixture import Mixture
 from infeed.sources.options import Options
 from infeed.sources.source import Source
+from infeed.sources.stream import Stream
 
 
 def check_collate(collate: Any, policy: Policy, same_shape: bool, stack: bool) -> None:
@@ -31,6 +38,21 @@ def opened_for(data: Any, collate: Any, policy: Policy) -> Source:
     if isinstance(collate, Collate):
         return open_source(data, Options().apart(collate.apart))
     return open_source(data, Options(), measured=needs_sizes(policy))
+
+
+def suppliers_for(
+    data: Source | Stream | Mixture, settings: Settings, shuffle: object
+) -> dict[str, Callable[[], Supplier]]:
+    """By the kind of state that each takes up. The first is the one to begin epochs with."""
+    if isinstance(data, Stream):
+        return {"stream": partial(StreamSupplier, data)}
+    if isinstance(data, Mixture):
+        return {"mixture": partial(MixtureSupplier, data, settings, shuffle)}
+    both: dict[str, Callable[[], Supplier]] = {
+        "source": partial(WholeSource, data),
+        "blocks": partial(BlocksSupplier, data, settings),
+    }
+    return dict(reversed(both.items())) if len(data) and goes_by_blocks(data, shuffle) else both
 
 
 def policy_for(collate: Any, policy: Policy, source: Source) -> Policy:

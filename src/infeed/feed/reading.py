@@ -26,6 +26,21 @@ class Unreadable(NamedTuple):
     error: str
 
 
+class Wanted(NamedTuple):
+    """Some `examples` of a source, which the user knows by `ids`."""
+
+    epoch: int
+    examples: list[int]
+    ids: list[int]
+    passes: list[int] | None  # A mixture may give an example in several passes of one epoch.
+
+    def one(self, at: int) -> "Wanted":
+        return Wanted(self.epoch, [self.examples[at]], [self.ids[at]], self.passes and [self.passes[at]])
+
+    def key(self, purpose: str, seed: int, at: int) -> int:
+        return derive(purpose, seed, self.passes[at] if self.passes else self.epoch, self.ids[at])
+
+
 def renamed(error: Exception, message: str) -> Exception:
     """An exception with this message: of the same type, so that the caller's handlers still match, if possible."""
     if not isinstance(error, StopIteration | StopAsyncIteration):  # Those would pass for the end of the data.
@@ -52,35 +67,26 @@ class ExampleReader:
     raw: bool
     in_process: bool = False
 
-    def read(
-        self, source: Source, epoch: int, examples: list[int], ids: list[int], check: Callable[[], None]
-    ) -> list[Any]:
-        """These `examples` of `source`, which the user knows by `ids`."""
-        read = partial(self._read, source, epoch, check)
+    def read(self, source: Source, wanted: Wanted, check: Callable[[], None]) -> list[Any]:
         if not self.in_process:
-            return read(examples, ids)
-        if (results := unless_drawn_from(partial(read, examples, ids))) is not None:
+            return self._read(source, wanted, check)
+        if (results := unless_drawn_from(partial(self._read, source, wanted, check))) is not None:
             return results
-        return [
-            seeded(derive("globals", self.seed, epoch, id), partial(read, [example], [id]))[0]
-            for example, id in zip(examples, ids, strict=True)
-        ]
+        each = (wanted.one(at) for at in range(len(wanted.ids)))
+        return [seeded(one.key("globals", self.seed, 0), partial(self._read, source, one, check))[0] for one in each]
 
-    def _read(
-        self, source: Source, epoch: int, check: Callable[[], None], examples: list[int], ids: list[int]
-    ) -> list[Any]:
+    def _read(self, source: Source, wanted: Wanted, check: Callable[[], None]) -> list[Any]:
         results: list[Any] = []
-        transform, is_copy = self.transform, source.schema.complete and not self.raw
+        transform, examples = self.transform, wanted.examples
         while len(results) < len(examples):
             stage = "Reading"
             try:
                 for example in source.read(examples[len(results) :], self.raw):
                     check()
                     if transform:
-                        stage = "The transform of"
-                        example = self._transformed(
-                            transform, example if is_copy else _copy(example), epoch, ids[len(results)]
-                        )
+                        stage, key = "The transform of", wanted.key("transform", self.seed, len(results))
+                        example = example if source.schema.complete and not self.raw else _copy(example)
+                        example = self._transformed(transform, example, key)
                         stage = "Reading"
                     results.append(example)
                 if len(results) < len(examples):
@@ -88,19 +94,16 @@ class ExampleReader:
             except (Closed, Damaged):
                 raise
             except Exception as error:
-                id, cause = ids[len(results)], f"{type(error).__name__}: {error}"
+                id, cause = wanted.ids[len(results)], f"{type(error).__name__}: {error}"
                 if not self.as_filler:
                     remedy = 'Mend it, or pass on_error="filler" to count such examples and go on.'
                     raise renamed(error, f"{stage} example {id} failed with {cause}. {remedy}") from error
-                results.append(Unreadable(epoch, id, cause))
+                results.append(Unreadable(wanted.epoch, id, cause))
         return results
 
-    def _transformed(self, transform: Transform, example: Any, epoch: int, id: int) -> Any:
+    def _transformed(self, transform: Transform, example: Any, key: int) -> Any:
         targets = None if self.raw else example.get(TARGETS)
-        result = transform(
-            example, np.random.Generator(np.random.Philox(key=derive("transform", self.seed, epoch, id)))
-        )
-        if result is None:
+        if (result := transform(example, np.random.Generator(np.random.Philox(key=key)))) is None:
             raise TypeError("transform returned None; it must return the example")
         if self.raw:
             return result

@@ -3,7 +3,7 @@
 import base64
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,8 +24,8 @@ def sealed(kind: str, **fields: Any) -> dict[str, Any]:
     return state | {"checksum": fields_checksum(state)}
 
 
-def opened(state: Any, kind: str) -> dict[str, Any]:
-    """The fields of `state`, once it is known to be whole and of this `kind`."""
+def opened(state: Any, kinds: Sequence[str]) -> dict[str, Any]:
+    """The fields of `state`, once it is known to be whole and of one of these `kinds`."""
     version = state.get("version") if isinstance(state, Mapping) else None
     if not isinstance(version, int):
         raise ValueError(
@@ -43,8 +43,9 @@ def opened(state: Any, kind: str) -> dict[str, Any]:
         whole = False
     if not whole:
         raise ValueError("This loader state is damaged: it does not match its checksum. Use an earlier checkpoint.")
-    if fields["kind"] != kind:
-        raise ValueError(f"This state is of a loader over a {fields['kind']}, but this loader is over a {kind}.")
+    if fields["kind"] not in kinds:
+        theirs, ours = ("source" if kind == "blocks" else kind for kind in (fields["kind"], kinds[0]))
+        raise ValueError(f"This state is of a loader over a {theirs}, but this loader is over a {ours}.")
     return fields
 
 
@@ -56,7 +57,6 @@ def describe(setting: object) -> str:
 def window_fields(window: Window, step: int) -> dict[str, Any]:
     """What a state says of the window in hand, after so many steps of its plan."""
     return {
-        "source": window.content.source.fingerprint,
         "revision": REVISION,
         "plan": window.plan.fingerprint if window.plan else None,
         "step": step,
@@ -83,14 +83,19 @@ def recognises(saved: Mapping[str, Any], source: Source) -> bool:
 def saved_masks(saved: Mapping[str, Any], source: Source, pieces: Pieces) -> tuple[Array | None, Array | None]:
     """The pieces that were handed out before the saved plan was made, and by now."""
     before, now = saved["split_length"], pieces.oversized.split_length
-    is_corrected = saved["source"] != source.fingerprint
-    if before != now and not (is_corrected and None in (before, now)):
+    is_corrected = "source" in saved and saved["source"] != source.fingerprint
+    if not (is_corrected and None in (before, now)):
+        check_split_length(before, now)
+    return _decoded(saved["base"], pieces, before), _decoded(saved["seen"], pieces, before)
+
+
+def check_split_length(before: int | None, now: int | None) -> None:
+    if before != now:
         was, is_now = (f"split at length {n}" if n else "not split" for n in (before, now))
         raise ValueError(
             f"In the saved epoch, examples were {was}; with this policy they are {is_now}, so the parts handed out "
             "cannot be told from the rest. Keep the split length until the epoch ends."
         )
-    return _decoded(saved["base"], pieces, before), _decoded(saved["seen"], pieces, before)
 
 
 def _encoded(mask: Array | None) -> str | None:
@@ -98,15 +103,18 @@ def _encoded(mask: Array | None) -> str | None:
     return None if mask is None else base64.b64encode(np.packbits(mask).tobytes()).decode()
 
 
+def decoded_mask(text: str | None, count: int) -> Array:
+    return np.unpackbits(np.frombuffer(base64.b64decode(text or "") + b"\0", np.uint8), count=count) > 0
+
+
 def _decoded(text: str | None, pieces: Pieces, split_length: int | None) -> Array | None:
     """A correction may have changed the number of parts. Those of an example then follow its first, if it was whole,
     and else count as unseen: a repeat is the lesser harm."""
     if text is None:
         return None
-    packed = np.frombuffer(base64.b64decode(text), np.uint8)
-    mask = np.unpackbits(packed, count=len(pieces)) > 0
+    mask = decoded_mask(text, len(pieces))
     if split_length is None:
         mask[pieces.examples :] = mask[pieces.further[:, 0]]
-    elif len(packed) != -(-len(pieces) // 8):
+    elif len(base64.b64decode(text)) != -(-len(pieces) // 8):
         mask[pieces.examples :] = False
     return mask

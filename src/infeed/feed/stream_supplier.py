@@ -5,7 +5,7 @@ Every rank reads the whole stream, and so makes the same plans.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from infeed.arrays.parallel.buffer import Closed
 from infeed.arrays.types import Ints
 from infeed.feed.state import recognises
-from infeed.feed.supplier import Found, Supplier
+from infeed.feed.supplier import Found, Supplier, Tally
 from infeed.feed.window import Content, LeftOver, Losses, Window, naming_by
 from infeed.sources.sequences import open_sequence
 from infeed.sources.stream import Cursor, Mark, Stream, UsedUp, snapshot
@@ -39,20 +39,20 @@ class _Notes:
 class _Settled:
     """What outlasts an epoch."""
 
+    tally: Tally
     fields: dict[str, Field] | None = None  # of the first window
-    losses: Losses = field(default_factory=Losses)  # as far as windows have been planned
 
 
 class StreamSupplier(Supplier):
-    kind = "stream"
+    kind, has_length = "stream", False
 
     def __init__(self, stream: Stream, epoch: int = 0, settled: _Settled | None = None) -> None:
-        self._stream, self.epoch, self._settled = stream, epoch, settled or _Settled()
-        self._losses = self._settled.losses  # before this epoch
+        self._stream, self.epoch, self._settled = stream, epoch, settled or _Settled(Tally(stream))
+        self._losses = self._settled.tally.losses  # before this epoch
         self._cursor: Cursor | None = None  # None if the stream has to be opened, and replayed up to here
         self._fresh: tuple[int, list[Any]] = 0, []  # a position, and the examples that have been read from there on
 
-    def at(self, epoch: int) -> Supplier:
+    def at(self, epoch: int, window: Window | None) -> Supplier:
         return StreamSupplier(self._stream, epoch, self._settled)
 
     def after(self, previous: Window | None, check: Callable[[], None]) -> Content | None:
@@ -75,6 +75,7 @@ class StreamSupplier(Supplier):
             return None
         notes, ids = _Notes(examples + fresh, [*marks, end], start), np.append(ids, np.arange(start, end.position))
         content = self._content(notes, ids, final=len(fresh) < count)
+        carried = LeftOver(np.arange(len(examples)), carried.done.reshape(-1, 2))
         return replace(content, carried=carried, losses=previous.losses if previous else self._losses)
 
     def _read(self, start: int, end: int, check: Callable[[], None]) -> tuple[list[Any], Mark]:
@@ -110,11 +111,9 @@ class StreamSupplier(Supplier):
         return Content(source, final, ids, notes.marks[-1].position, overdue=overdue, notes=notes)
 
     def planned(self, window: Window) -> None:
-        before, self._settled.losses = self._settled.losses, window.losses
-        self._stream.dropped += window.losses.dropped - before.dropped
-        self._stream.truncated += window.losses.truncated - before.truncated
+        self._settled.tally.note(window)
 
-    def saved(self, window: Window | None, has_begun: bool) -> dict[str, Any]:
+    def saved(self, window: Window | None, step: int, has_begun: bool) -> dict[str, Any]:
         fields = (self._settled.fields or {}) if has_begun else {}
         saved = {
             "fields": [[name, field.dtype.name, list(field.axes)] for name, field in fields.items()],
@@ -132,17 +131,17 @@ class StreamSupplier(Supplier):
             "start": notes.start,
             "final": window.content.final,
         }
-        return saved | {"window": where}
+        return saved | {"window": where, "source": window.content.source.fingerprint}
 
     @contextmanager
     def finding(self, saved: Mapping[str, Any]) -> Iterator[Found]:
         fields = {name: Field(np.dtype(dtype), tuple(axes)) for name, dtype, axes in saved["fields"]}
         stream, losses = self._stream, Losses(*saved.get("losses", ()))
-        found = StreamSupplier(stream, saved["epoch"], _Settled(fields or None, losses))
+        found = StreamSupplier(stream, saved["epoch"], _Settled(Tally(stream, losses), fields or None))
         can_put_back = stream.is_one_shot and saved["window"] and saved["window"]["marks"][-1] <= _KEPT
         replayed: list[Any] | None = [] if can_put_back else None
         try:
-            yield found, found._find(saved, replayed) if saved["window"] else None
+            yield Found(found, found._find(saved, replayed) if saved["window"] else None)
         except UsedUp:
             raise
         except BaseException:
@@ -151,7 +150,7 @@ class StreamSupplier(Supplier):
             if replayed is not None:
                 stream.put_back(replayed)
             raise
-        stream.dropped, stream.truncated = losses
+        found._settled.tally.publish()
 
     def _find(self, saved: Mapping[str, Any], replayed: list[Any] | None) -> Content:
         """Through the iterable's own state if that gives the same examples, and else by replay."""

@@ -1,6 +1,7 @@
 """Windows: sets of examples that are planned together. An epoch is a series of them.
 
-Data that fits is one window an epoch. A stream has many, and what fills no step of one is carried into the next.
+Data that fits is one window an epoch. A stream, a mixture and a huge corpus have many, and what fills no step of one
+is carried into the next.
 """
 
 import re
@@ -17,6 +18,8 @@ from infeed.arrays.types import Array, Ints
 from infeed.planning.pieces import Pieces, cut
 from infeed.planning.plan import EmptyPlan, Plan, Planner, Settings
 from infeed.planning.policy import Held, Policy, Tail
+from infeed.planning.windows.planner import held_for, window_planner
+from infeed.planning.windows.provenance import Provenance
 from infeed.sources.source import Source
 
 
@@ -27,11 +30,16 @@ class Losses(NamedTuple):
     truncated: int = 0
 
 
+class Count(NamedTuple):
+    steps: int = 0
+    shards: int = 0
+
+
 class LeftOver(NamedTuple):
-    """What a window carries into the next, where these examples come first."""
+    """What one window carries into the next."""
 
     examples: Ints  # ascending
-    done: Ints  # [m, 2]: the place in `examples` and the offset of those parts of them that were handed out
+    done: Ints  # [m, 2]: the example and offset of those parts of them that were handed out
 
 
 _NOTHING = LeftOver(np.zeros(0, np.int64), np.zeros((0, 2), np.int64))
@@ -49,6 +57,8 @@ class Content:
     overdue: bool = False  # whether what fills no step must go out with filler, instead of waiting
     losses: Losses = field(default_factory=Losses)  # before this window
     notes: Any = None  # the supplier's own
+    provenance: Provenance | None = None
+    passes: Ints | None = None  # over its source, of each example, if that is not the epoch
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,12 @@ class Window:
     base: Array | None  # which of them were handed out before this plan was made, if any
     plan: Plan | None  # None if it makes no step
     losses: Losses  # up to its end
+    before: Count = field(default_factory=Count)  # in the epoch's earlier windows
+
+    @property
+    def after(self) -> Count:
+        steps, shards = (len(self.plan), len(self.plan.layout.firsts)) if self.plan else (0, 0)
+        return Count(self.before.steps + steps, self.before.shards + shards)
 
     def seen_after(self, steps: int) -> Array | None:
         """The pieces that have been handed out after so many steps of the plan. None if none."""
@@ -78,8 +94,9 @@ class Window:
         return np.asarray(fitting if seen is None else fitting & ~seen)
 
     def left_over(self) -> LeftOver:
+        """In `done`, examples are counted among those left over."""
         examples = np.unique(self.pieces.origins(np.flatnonzero(self.waiting))[0])
-        done = _origins(self.pieces)[~self.waiting]
+        done = _origins(self.pieces)[~self.waiting] if len(self.pieces.further) else _NOTHING.done
         done = done[np.isin(done[:, 0], examples)]
         return LeftOver(examples, np.column_stack([np.searchsorted(examples, done[:, 0]), done[:, 1]]))
 
@@ -150,9 +167,11 @@ class WindowPlanner:
         seed = self.settings.seed if content.number is None else derive(self.settings.seed, content.number)
         settings, policy = replace(self.settings, policy=whole.policy, seed=seed), whole.policy
         live = whole.pieces if base is None else whole.pieces.without(base)
-        if self.held is None and not content.final and live.histogram.total:
-            self.held = policy.held_for(live.histogram)
-        if (held := self.held) is None and content.final:  # No other window shares these shapes.
+        is_alone = content.ids is None or (self.held is None and content.final and not content.provenance)
+        if self.held is None and not is_alone and live.histogram.total:
+            self.held = held_for(policy, live.histogram, content.provenance)
+        held = self.held
+        if is_alone:  # No other window shares these shapes.
             if whole.planner is None:
                 whole.planner = Planner.fitting(whole.pieces, settings, policy, settings.remainder)
             if base is None:
@@ -161,7 +180,7 @@ class WindowPlanner:
         policy = replace(policy, **held or {})
         _check_held(policy, live, content)
         tail: Tail = settings.remainder if content.final else "pad" if content.overdue else "carry"
-        return Planner.fitting(live, settings, policy, tail)
+        return window_planner(live, settings, policy, tail, content.provenance)
 
     def shapes(self, window: Window) -> list[tuple[int, ...]]:
         """Of the shards of `window` and of those to come, as far as they are known."""
@@ -180,7 +199,7 @@ def _check_held(policy: Policy, live: Pieces, content: Content) -> None:
         index = live.origins(np.flatnonzero(np.append(unheld, False)[live.kinds]))[0][:1]
         raise ValueError(
             f"Example {content.ids[index[0]]} has the size {content.source.sizes_of(index)[0].tolist()}, and fits none "
-            f"of the {policy.limits()} that were fitted to the stream's first window. Give the policy a max_length, so "
+            f"of the {policy.limits()} that were fitted to the first window. Give the policy a max_length, so "
             "that a shape is kept for it, or list the shapes."
         )
 
@@ -188,7 +207,7 @@ def _check_held(policy: Policy, live: Pieces, content: Content) -> None:
 def _losses(window: Window, policy: Policy) -> Losses:
     """Carried examples were counted when they were new."""
     content, oversized = window.content, window.pieces.oversized
-    sizes = content.source.sizes_of(np.arange(len(content.carried.examples)))
+    sizes = content.source.sizes_of(content.carried.examples)
     before = int((policy.clip(sizes.astype(np.int64)) != sizes).any(axis=1).sum()) if oversized.truncated else 0
     unused = int(window.waiting.sum()) if content.final else 0
     return Losses(

@@ -10,8 +10,8 @@ from infeed.arrays.parallel.processes import Processes, Shared
 from infeed.arrays.parallel.threads import Threads
 from infeed.feed.builder import BatchBuilder, Bundle, Order, Schedule
 from infeed.feed.outline import outline
-from infeed.feed.position import Stretch
 from infeed.feed.sample import Sample
+from infeed.feed.stretches import Stretch
 from infeed.sources.source import Source
 from infeed.sources.stored import Originals
 
@@ -48,10 +48,9 @@ class Workers:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_processes": None, "_sent": None}
 
-    def threads(self, source: Source | None) -> Threads:
-        """For one pass. `source` is None for a stream, whose windows are all in columns."""
-        reader = self.builder.reader
-        gathers = self.builder.gathers(source) if source is not None else not (reader.raw or reader.transform)
+    def threads(self, is_complete: bool) -> Threads:
+        """For one pass over data whose fields are all in columns, or not."""
+        gathers = is_complete and not (self.builder.reader.raw or self.builder.reader.transform)
         # The Python work of gathering holds the GIL. Its copying does not, so two threads can take turns at each.
         return Threads(int(self._background) if gathers else 0 if self._wants_processes else self._count)
 
@@ -71,7 +70,10 @@ class Workers:
 
     def _built(self, stretch: Stretch, threads: Threads, order: Order) -> Iterator[Bundle]:
         window, builder = stretch.window, self.builder
-        source, schedule = window.content.source, Schedule(stretch.plan.layout, window.epoch, window.content.ids)
+        source, schedule = (
+            window.content.source,
+            Schedule(stretch.plan.layout, window.epoch, window.content.ids, window.content.passes),
+        )
         arguments: tuple[Any, ...] = builder, source, schedule
         submit: Callable[[Any], Pending] = threads.submit
         ahead, in_bundles, helps = 1, self._background, builder.gathers(source)
@@ -140,7 +142,7 @@ class Workers:
     def blanks(self, stretch: Stretch, shapes: list[tuple[int, ...]]) -> list[dict[str, Any]]:
         """For each shard shape, an item that is all filler."""
         window, bundle = stretch.window, Bundle(0, self._sample)
-        schedule = Schedule(stretch.plan.layout, window.epoch, window.content.ids)
+        schedule = Schedule(stretch.plan.layout, window.epoch, window.content.ids, window.content.passes)
         items = [self.builder.blank(window.content.source, schedule, shape, bundle) for shape in shapes]
         self._sample = bundle.sample
         return items

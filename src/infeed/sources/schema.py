@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from infeed.arrays.types import Ints
 from infeed.store.dimensions import Dimensions
 from infeed.store.table import Field
 from infeed.text.tokenising import TextInfo
@@ -11,12 +13,20 @@ from infeed.text.tokenising import TextInfo
 REVISION = 2
 
 
+class Summary(NamedTuple):
+    """Of the sizes, for each dimension."""
+
+    totals: Ints
+    largest: Ints
+
+
 @dataclass(frozen=True)
 class Schema:
     dimensions: Dimensions
     fields: Mapping[str, Field] = field(default_factory=dict)  # those held in columns, which kernels can gather
     complete: bool = False  # whether examples have no other fields, which only reading them would show
     exact: bool = False  # whether the sizes are those of the columns, and not declared bounds
+    remote: bool = False  # whether examples are fetched by blocks, so that a rank should keep to its own
     text: TextInfo = field(default_factory=TextInfo)
     # The latest revision that may have changed this data's fingerprint. An older state cannot vouch for the data.
     revision: int = 1

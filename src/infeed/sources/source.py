@@ -11,11 +11,12 @@ import numpy as np
 from infeed.arrays.padding import pad_and_stack
 from infeed.arrays.types import Array, Ints
 from infeed.sources.choosing import as_ids, held_out_ids
-from infeed.sources.schema import Schema
+from infeed.sources.schema import Schema, Summary
 from infeed.store.from_python import table_from_records
 from infeed.store.table import Record, Table
 
 _AT_ONCE = 256  # examples that iteration asks for
+_BLOCK_CELLS, _BLOCK_EXAMPLES = 1 << 18, 1 << 12  # the most, where storage does not set the blocks
 
 
 class Source(ABC):
@@ -60,6 +61,27 @@ class Source(ABC):
         if field.dtype.hasobject:
             return table.objects(name)[0]
         return pad_and_stack(table.ragged(name), ())
+
+    # For data that is fed a window at a time. A source that is too large to open whole answers these without doing so.
+
+    @cached_property
+    def summary(self) -> Summary:
+        sizes = self.sizes_of(None)
+        return Summary(sizes.sum(axis=0, dtype=np.int64), sizes.max(axis=0, initial=0).astype(np.int64))
+
+    @cached_property
+    def block_starts(self) -> Ints:
+        """Where each run of neighbouring examples starts, that is cheap to read together; last, where they end."""
+        mean = 1 + int(self.summary.totals.sum()) // max(1, len(self))
+        length = min(_BLOCK_EXAMPLES, max(1, _BLOCK_CELLS >> mean.bit_length()))
+        return np.append(np.arange(0, len(self), length), len(self))
+
+    def excerpt(self, ids: Ints) -> "Source":
+        """As `select`, in time and memory that go with the number of `ids` and not with the source."""
+        return self.select(ids)
+
+    def expect(self, ids: Ints) -> None:  # noqa: B027
+        """Start fetching these examples, which will be read in this order. Returns at once."""
 
     # What follows from that.
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from infeed.arrays.types import Array, Ints
+from infeed.sources.schema import Summary
 from infeed.sources.source import Source
 from infeed.store.binding import bind
 from infeed.store.column import Column, Measured, Objects
@@ -46,6 +48,19 @@ class Selection(Source):
     def values_of(self, name: str, ids: Ints | None) -> Array:
         return self._source.values_of(name, self._behind(ids))
 
+    @cached_property
+    def block_starts(self) -> Ints:
+        """A selection that keeps its source's order keeps its blocks."""
+        if (self._ids[1:] < self._ids[:-1]).any():
+            return super().block_starts
+        return np.unique(np.searchsorted(self._ids, self._source.block_starts))
+
+    def excerpt(self, ids: Ints) -> Source:
+        return self._source.excerpt(self._behind(ids))
+
+    def expect(self, ids: Ints) -> None:
+        self._source.expect(self._behind(ids))
+
     def _digest(self) -> str:
         return derived("select", self._source.fingerprint, self._ids)
 
@@ -74,6 +89,20 @@ class Assigned(Source):
 
     def closing_of(self, ids: Ints) -> Ints:
         return self._source.closing_of(ids)
+
+    @cached_property
+    def summary(self) -> Summary:
+        return self._source.summary
+
+    @cached_property
+    def block_starts(self) -> Ints:
+        return self._source.block_starts
+
+    def excerpt(self, ids: Ints) -> Source:
+        return Assigned(self._source.excerpt(ids), self._table.select(ids), self._foreign)
+
+    def expect(self, ids: Ints) -> None:
+        self._source.expect(ids)
 
     def _digest(self) -> str:
         behind = self._source.fingerprint

@@ -1,0 +1,104 @@
+"""shuffle="blocks", with windows, groups and blocks made small."""
+
+import itertools
+import json
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from corpora import assert_same_items, heavy_tailed, name_of, policies
+
+import infeed
+from infeed import Loader, Pack, Shards
+from infeed.sources.order import SourceOrder
+
+SIZES = 1 + heavy_tailed(12_000, most=63)
+STARTS = np.append(0, np.cumsum(SIZES))
+TABLE = pa.table({"input_ids": pa.ListArray.from_arrays(STARTS, 1 + np.arange(STARTS[-1]))})
+BLOCK = 32
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    monkeypatch.setattr("infeed.sources.source._BLOCK_EXAMPLES", BLOCK)
+    monkeypatch.setattr("infeed.feed.mixing.supplier._GROUP", 8)
+    monkeypatch.setattr("infeed.feed.mixing.draws._MOST", 1500)
+
+
+def over(policy, shuffle="blocks", **options):
+    return Loader(infeed.load(TABLE), policy, shuffle=shuffle, **options)
+
+
+def ids_of(loader, items=None):
+    return [i for ids, _ in itertools.islice(loader.with_ids(), items) for i in ids[ids >= 0].tolist()]
+
+
+@pytest.mark.parametrize("count", [1, 2, 63, 1000])
+def test_each_pass_is_another_permutation(count):
+    order = SourceOrder(np.append(np.arange(0, count, 7), count), 4, key=5)
+    passes = order.locate(np.arange(3 * count)).ids.reshape(3, count)
+    assert (np.sort(passes) == np.arange(count)).all()
+    assert count < 3 or len(set(map(tuple, passes))) == 3
+    assert (order.locate(np.arange(1, 3 * count, 5)).ids == passes.ravel()[1::5]).all()
+
+
+def test_a_full_shuffle_favours_no_place():
+    places = SourceOrder(np.array([0, 10]), 1, key=0).locate(np.arange(20_000)).ids.reshape(-1, 10)
+    counts = np.array([np.bincount(column) for column in places.T])
+    assert ((counts - 200) ** 2 / 200).sum() < 135  # Chi-squared with 81 degrees of freedom passes it once in 6,000.
+
+
+@pytest.mark.parametrize("policy", policies(64), ids=name_of)
+def test_ranks_see_each_example_once_in_equal_steps_and_touch_little_but_their_own_blocks(policy):
+    ranks = [over(policy, shards=Shards(rank=rank, world_size=4)) for rank in range(4)]
+    length, each = len(ranks[0]), [list(rank.with_ids()) for rank in ranks]
+    seen = [np.concatenate([ids[ids >= 0] for ids, _ in items]) for items in each]
+    assert {len(items) for items in each} == {length}
+    assert sorted(np.concatenate(seen)) == list(range(12_000))
+    assert max(len(np.unique(own // BLOCK)) for own in seen) * BLOCK < 1.25 * 12_000 / 4
+    assert length * 4 < 1.05 * len(over(policy, True, shards=4))
+    if not isinstance(policy, infeed.Dynamic):
+        assert all(len({item["input_ids"].shape for _, item in step}) == 1 for step in zip(*each, strict=True))
+
+
+@pytest.mark.parametrize("policy", policies(64), ids=name_of)
+def test_a_run_resumes_bit_for_bit_or_on_other_ranks_or_with_a_full_shuffle(policy):
+    loader, same = over(policy, shards=4), over(policy, shards=4)
+    seen = ids_of(loader, len(loader) // 12 * 4)
+    state = json.loads(json.dumps(loader.state_dict()))
+    same.load_state_dict(state)
+    assert_same_items(list(itertools.islice(same, 600)), list(itertools.islice(loader, 600)))
+    for shards, shuffle, items in ((3, "blocks", 150), (1, True, 100), (7, "blocks", None)):
+        loader = over(Pack(64), shuffle, shards=shards, seed=shards)
+        loader.load_state_dict(state)
+        seen += ids_of(loader, items)
+        state = loader.state_dict()
+    assert sorted(seen) == list(range(12_000))
+    fresh = over(Pack(64), shards=7, seed=7)
+    fresh.set_epoch(1)
+    assert sorted(ids_of(loader, 700)) != sorted(seen[: len(ids_of(fresh, 700))])
+
+
+def test_a_state_of_a_full_shuffle_finishes_its_epoch_and_goes_on_by_blocks():
+    whole, blocks = over(Pack(64), True), over(Pack(64))
+    seen = ids_of(whole, 100)
+    blocks.load_state_dict(whole.state_dict())
+    assert sorted(seen + ids_of(blocks)) == list(range(12_000))
+    assert (blocks.epoch, blocks.state_dict()["kind"]) == (1, "blocks")
+
+
+def test_seek_and_map_work_across_windows():
+    loader = over(Pack(64), shards=2)
+    items = list(over(Pack(64), shards=2))
+    for step in (900, 3):
+        loader.seek(step)
+        assert_same_items(list(itertools.islice(loader, 4)), items[2 * step : 2 * step + 4])
+    assert over(infeed.Dynamic(999)).map(lambda item: item["input_ids"][:, 0]) == (1 + STARTS[:-1]).tolist()
+
+
+def test_a_corpus_above_the_limit_goes_by_blocks_of_itself(monkeypatch):
+    monkeypatch.setattr("infeed.feed.mixing.supplier.WHOLE_LIMIT", 20_000)
+    part = infeed.load(TABLE)
+    loader = Loader(infeed.concat([part, part.split(0.1)[0]]), Pack(64, rows=8))
+    assert loader.state_dict()["kind"] == "blocks"
+    assert sorted(ids_of(loader)) == list(range(22_800))

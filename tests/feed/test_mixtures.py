@@ -1,0 +1,274 @@
+import itertools
+import json
+import warnings
+from collections import Counter
+
+import numpy as np
+import pytest
+from corpora import assert_same_items, heavy_tailed, name_of, policies
+from grid import OnDemand
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import infeed
+from infeed import CausalLM, Fixed, Loader, Pack, Shards
+
+pytestmark = pytest.mark.filterwarnings("ignore:An epoch will repeat")
+
+
+def rows(number, sizes):
+    """A token tells its source, its example and its place there."""
+    return [{"input_ids": number * 10**8 + i * 1000 + 1 + np.arange(size)} for i, size in enumerate(sizes)]
+
+
+SIZES = {"a": 1 + heavy_tailed(300, 1, 60), "b": 1 + heavy_tailed(70, 2, 9), "c": 20 + heavy_tailed(40, 3, 40)}
+ROWS = {name: rows(number, sizes) for number, (name, sizes) in enumerate(SIZES.items())}
+SOURCES = {name: infeed.load(some) for name, some in ROWS.items()}
+WEIGHTS = {"a": 0.6, "b": 0.3, "c": 0.1}
+
+
+def mixed(weights=WEIGHTS, total=12_000, **options):
+    return infeed.mix({name: SOURCES[name] for name in weights}, weights, total=total, **options)
+
+
+def tokens_by_step(steps):
+    return [np.concatenate([item["input_ids"][item["input_ids"] > 0] for item in step]) for step in steps]
+
+
+def shares_of(tokens):
+    return np.bincount(np.concatenate(tokens) // 10**8, minlength=3) / sum(map(len, tokens))
+
+
+def assert_pass_after_pass(steps, slack=0):
+    """After any step, each source's tokens have all come equally often, or some once more."""
+    counts = Counter()
+    every = [np.concatenate([row["input_ids"] for row in some]).tolist() for some in ROWS.values()]
+    for number, tokens in enumerate(steps, 1):
+        counts.update(tokens.tolist())
+        for own in every if not slack or number == len(steps) else ():
+            assert max(map(counts.__getitem__, own)) - min(map(counts.__getitem__, own)) <= 1
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("policy", policies(64), ids=name_of)
+def test_shares_are_met_and_no_example_repeats_before_its_pass_ends(policy, shards):
+    loader = Loader(mixed(), policy, shards=shards)
+    length, first = len(loader), tokens_by_step(loader.steps())
+    assert (length, loader.epoch) == (shards * len(first), 1)
+    assert abs(sum(map(len, first)) - 12_000) < 60
+    np.testing.assert_allclose(shares_of(first), [0.6, 0.3, 0.1], atol=0.003)
+    both = first + tokens_by_step(loader.steps())
+    assert_pass_after_pass(both)
+    counted = np.bincount(np.concatenate(both) // 10**8).tolist()
+    assert [consumed.tokens for consumed in loader.consumed().values()] == counted
+
+
+def test_packed_rows_are_full_and_any_thousand_have_the_shares():
+    rng = np.random.default_rng(0)
+    sizes = [
+        np.minimum(rng.lognormal(mean, 1, count), 256).astype(int)
+        for mean, count in ((4, 9000), (3, 20_000), (1, 9000))
+    ]
+    sources = {name: infeed.load(range(len(some)), sizes=some) for name, some in zip("abc", sizes, strict=True)}
+    mixture = infeed.mix(sources, WEIGHTS, total=2_000_000)
+    loader, amounts = Loader(mixture, Pack(256), collate=len, shards=1), []
+    for ids, _ in loader.with_ids():
+        numbers, indices = mixture.origin(ids)
+        amounts.append([sizes[number][indices[numbers == number]].sum() for number in range(3)])
+    running = np.cumsum(amounts, axis=0)
+    spans = running[1000:] - running[:-1000]
+    assert running[-1].sum() / 256 / len(amounts) > 0.995
+    assert np.abs(running[-1] / running[-1].sum() - [0.6, 0.3, 0.1]).max() < 0.001
+    assert np.abs(spans / spans.sum(axis=1, keepdims=True) - [0.6, 0.3, 0.1]).max() < 0.01
+
+
+@pytest.mark.parametrize("by", ["tokens", "examples"])
+@pytest.mark.parametrize("oversize", ["split", "truncate", "drop"])
+def test_by_default_an_epoch_has_each_example_once(by, oversize):
+    loader = Loader(infeed.mix(SOURCES, by=by), Pack(32, oversize=oversize))
+    alone = sorted(
+        np.concatenate(tokens_by_step(Loader(infeed.concat(SOURCES.values()), Pack(32, oversize=oversize)).steps()))
+    )
+    for _ in range(2):
+        assert sorted(np.concatenate(tokens_by_step(loader.steps()))) == alone
+
+
+def test_by_examples_an_epoch_has_just_the_total_and_a_field_tells_the_source():
+    items = list(Loader(mixed(total=1001, by="examples", field="source"), Fixed(7)))
+    numbers = np.concatenate([item["source"][item["example_mask"]] for item in items])
+    assert len(numbers) == 1001
+    np.testing.assert_allclose(np.bincount(numbers), [600.6, 300.3, 100.1], atol=1)
+    assert all((item["input_ids"][:, 0] // 10**8 == item["source"]).all() for item in items)
+    assert all(item["example_mask"].all() for item in items)
+
+
+def test_a_schedule_is_followed_across_epochs():
+    def weights(done):
+        return {"a": 1, "b": 0, "c": 0} if done < 3000 else {"a": max(0, 9000 - done), "b": done - 3000, "c": 0}
+
+    loader = Loader(infeed.mix(SOURCES, weights, total=6000), Pack(64))
+    numbers = np.concatenate(tokens_by_step([*loader.steps(), *loader.steps()])) // 10**8
+    assert not numbers[:2900].any()
+    assert numbers[9100:].all()
+    assert numbers[3000:6000].mean() == pytest.approx(0.25, abs=0.03)
+    assert numbers.mean() == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+@pytest.mark.parametrize("policy", policies(24, oversize="split"), ids=name_of)
+def test_a_restore_at_any_step_continues_bit_for_bit(policy, shuffle):
+    def make():
+        return Loader(mixed(total=2500), policy, shards=2, shuffle=shuffle)
+
+    loader, steps, states, lengths = make(), [], [], []
+    for step in itertools.chain([[]], loader.steps(), loader.steps()):
+        steps.append(step)
+        states.append(json.loads(json.dumps(loader.state_dict())))
+        lengths.append((len(loader), loader.items_done, loader.consumed()))
+    for count in range(0, len(states) - 1, 5):
+        resumed = make()
+        resumed.load_state_dict(states[count])
+        assert (len(resumed), resumed.items_done, resumed.consumed()) == lengths[count]
+        assert resumed.state_dict() == states[count]
+        assert_same_items(
+            [item for _ in range(2 - resumed.epoch) for item in resumed], [*itertools.chain(*steps[count + 1 :])]
+        )
+
+
+LEGS = st.tuples(
+    st.dictionaries(st.sampled_from("abc"), st.integers(1, 3), min_size=1),
+    st.sampled_from(policies(24, oversize="split")),
+    st.integers(1, 3),
+    st.sampled_from([True, "blocks"]),
+    st.integers(0, 40),
+)
+
+
+@settings(max_examples=25)
+@given(st.lists(LEGS, min_size=2, max_size=4))
+def test_any_change_at_a_resume_repeats_and_skips_nothing(legs):
+    steps, state = [], None
+    for leg, (weights, policy, shards, shuffle, count) in enumerate([*legs, (WEIGHTS, *legs[0][1:4], None)]):
+        # A source that is taken out has the examples that it had begun again whole, so all stay until the last leg.
+        mixture = mixed(dict.fromkeys(reversed("abc") if leg % 2 else "abc", 0) | weights, total=9000)
+        loader = Loader(mixture, policy, shards=shards, shuffle=shuffle, seed=leg)
+        if state:
+            loader.load_state_dict(state)
+        steps += itertools.islice(loader.steps(), count)
+        state = json.loads(json.dumps(loader.state_dict()))
+    tokens = tokens_by_step(steps)
+    assert_pass_after_pass(tokens, slack=1)
+    counted = np.bincount(np.concatenate(tokens) // 10**8, minlength=3).tolist()
+    assert [loader.consumed()[name].tokens for name in "abc"] == counted
+
+
+def test_new_weights_hold_at_once_and_a_source_that_comes_back_goes_on_from_where_it_was():
+    steps, state = [], None
+    for weights, expected in (({"a": 1, "b": 1}, [0.5, 0.5, 0]), ({"c": 1, "a": 3}, [0.75, 0, 0.25]), (WEIGHTS, None)):
+        loader = Loader(mixed(weights, total=50_000), Pack(64), shards=2)
+        if state:
+            loader.load_state_dict(state)
+        steps += tokens_by_step(itertools.islice(loader.steps(), 33))
+        state = loader.state_dict()
+        np.testing.assert_allclose(shares_of(steps[-33:]), expected or [0.6, 0.3, 0.1], atol=0.04)
+    assert_pass_after_pass(steps)
+    assert abs(sum(map(len, steps + tokens_by_step(loader.steps()))) - 50_000) < 100
+
+
+def test_a_source_whose_data_has_changed_is_named_and_nothing_moves():
+    loader = Loader(mixed(), Pack(64))
+    next(iter(loader))
+    other = Loader(infeed.mix(SOURCES | {"b": SOURCES["b"][::-1]}, WEIGHTS, total=12_000), Pack(64))
+    before = other.state_dict()
+    with pytest.raises(ValueError, match="the source 'b' has changed"):
+        other.load_state_dict(loader.state_dict())
+    assert other.state_dict() == before
+
+
+def test_set_epoch_goes_where_the_run_would_have_come():
+    run, jumped = (Loader(mixed(total=3000), Pack(64)) for _ in "ab")
+    epochs = [list(run) for _ in range(3)]
+    for epoch in (2, 0, 1):
+        jumped.set_epoch(epoch)
+        assert_same_items(list(itertools.islice(jumped, 20)), epochs[epoch][:20])
+
+
+@pytest.mark.parametrize("policy", policies(64), ids=name_of)
+def test_ranks_stay_in_step_and_per_step_holds(policy):
+    ranks = [list(Loader(mixed(total=4000), policy, shards=Shards(rank=rank, world_size=2))) for rank in range(2)]
+    together = list(Loader(mixed(total=4000), policy, shards=2))
+    assert_same_items([item for step in zip(*ranks, strict=True) for item in step], together)
+    loader = Loader(mixed(total=4000), policy, per_step=16, shards=2)
+    count, steps = loader.step_count, list(loader.steps())
+    assert {sum(item["example_mask"].sum() for item in step) for step in steps[:-1]} == {16}
+    assert len(steps) == count
+    assert_pass_after_pass(tokens_by_step(steps))
+
+
+def test_streams_and_data_read_on_demand_mix_and_resume():
+    def make():
+        sources = {
+            "a": infeed.stream(lambda: iter(ROWS["a"]), window=50),
+            "b": infeed.stream(ROWS["b"]),
+            "c": OnDemand(ROWS["c"]),
+        }
+        return Loader(infeed.mix(sources, WEIGHTS), Pack(64, rows=2))
+
+    loader, resumed = make(), make()
+    steps = list(itertools.islice(loader.steps(), 90))
+    resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    rest = list(itertools.islice(resumed.steps(), 60))
+    assert_same_items([*itertools.chain(*rest)], list(itertools.islice(loader, 60)))
+    assert_pass_after_pass(tokens_by_step(steps + rest))
+    np.testing.assert_allclose(shares_of(tokens_by_step(steps + rest)), [0.6, 0.3, 0.1], atol=0.01)
+    with pytest.raises(TypeError, match="length"):
+        len(loader)
+
+
+def test_each_source_keeps_its_targets_and_a_repeated_example_gets_fresh_randomness():
+    pairs = infeed.load([{"prompt": "qq", "response": "aa"}] * 3, tokenizer="bytes")
+    mixture = infeed.mix({"pairs": pairs, "texts": infeed.load(["ttt"] * 5, tokenizer="bytes")}, total=270)
+    options = {"collate": CausalLM(keep="noise"), "transform": lambda e, rng: e | {"noise": rng.random()}, "shards": 2}
+    items = list(Loader(mixture, Pack(8), **options))
+    assert Counter(chr(t) for item in items for t in item["labels"].ravel() if t > 0) == {"a": 60, "t": 100}
+    assert len({noise for item in items for noise in item["noise"].ravel() if noise}) == 80
+
+
+def test_graphs_mix_with_their_spare_node():
+    rings = [{"x": np.ones((n, 1)), "edges": [[i, (i + 1) % n] for i in range(n)]} for n in range(2, 30)]
+    loader = Loader(
+        infeed.mix({"a": rings, "b": rings[:9]}, by="examples"), Pack((64, 64), max_segments=4), collate=infeed.Graphs()
+    )
+    assert sum(item["graph_mask"].sum() for item in loader) == 37
+
+
+def test_many_repeats_are_warned_of_with_their_number():
+    with warnings.catch_warnings(action="error"):
+        Loader(mixed({"a": 1, "c": 0}), Pack(64))
+        with pytest.raises(UserWarning, match=rf"'b' {12_000 * 0.3 / SIZES['b'].sum():.1f} times"):
+            Loader(mixed(), Pack(64))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: infeed.mix([SOURCES["a"]]), "dict of sources"),
+        (lambda: infeed.mix(SOURCES, {"a": 1}), r"differs in \['b', 'c'\]"),
+        (lambda: mixed({"a": -1}), "weight -1"),
+        (lambda: mixed({"a": float("nan")}), "weight nan"),
+        (lambda: mixed({"a": 0}), "0 for every source"),
+        (lambda: mixed(total=0), "total must be at least 1"),
+        (lambda: mixed(by="rows"), "by must be"),
+        (lambda: infeed.mix({"a": infeed.stream(ROWS["a"])}), "Give mix the weights"),
+        (lambda: infeed.mix({"a": SOURCES["a"][:0]}), "'a' has no examples"),
+        (lambda: infeed.mix(SOURCES | {"d": [{"audio": [1]}]}), "dimensions of 'd'"),
+        (lambda: Loader(mixed(), Pack(30)), "In the source 'a': Example .* too large"),
+        (lambda: Loader(mixed(), Pack(10, oversize="drop")), "No tokens of the source 'c' fit"),
+        (lambda: Loader(mixed(), Pack(64)).seek(1), "not a mixture"),
+        (lambda: Loader(SOURCES["a"], Pack(64)).consumed(), "infeed.mix"),
+        (lambda: Loader(SOURCES["a"], Pack(64), shuffle="block"), "shuffle must be"),
+    ],
+)
+def test_bad_arguments_are_explained(make, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        make()
