@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -28,6 +28,7 @@ def load(
     chat_template: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     each_turn: bool = False,
+    on_error: Literal["raise", "skip"] = "raise",
     tokenize: str | Sequence[str] = (),
     columns: str | Sequence[str] | Mapping[str, str] | None = None,
     fixed: Iterable[str] = (),
@@ -48,6 +49,7 @@ def load(
         chat_template: A Jinja template to use instead of the tokenizer's.
         chat_template_kwargs: Variables for the template. A row's field of that name goes over them.
         each_turn: Make an example of each assistant turn, with the chat before it as its prompt.
+        on_error: `"skip"` leaves out the records that cannot be read or tokenised, and lists them in `skipped`.
         tokenize: Fields of text to tokenise each on its own, under its own name.
         columns: The fields to keep; as a dict, from their new names to their names in the data.
         fixed: Fields whose lists all have the same length, and so are not dimensions.
