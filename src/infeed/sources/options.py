@@ -26,7 +26,8 @@ class Options:
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         """From the arguments of one of those functions, by name. Each takes only some."""
         dimensions = Dimensions.parse(given.get("dims"), given.get("fixed", ()))
-        return cls(ReadOptions.parse(given), TextOptions.parse(given), dimensions, given.get("sizes"))
+        read = ReadOptions.parse(given)
+        return cls(read, TextOptions.parse(given), dimensions.picking(read.columns, False), given.get("sizes"))
 
     @property
     def are_given(self) -> bool:
