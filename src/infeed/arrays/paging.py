@@ -28,7 +28,7 @@ if _LINUX:
 
 def mapped(path: Path) -> pa.Buffer:
     """The bytes of a file, which are read when they are touched."""
-    with pa.memory_map(str(path)) as source:
+    with pa.memory_map(os.fsencode(path)) as source:
         return source.read_buffer()
 
 
