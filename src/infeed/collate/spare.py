@@ -1,17 +1,17 @@
 """Packing that leaves room in every row for jraph's padding graph: one node, and one place."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from infeed.arrays.types import Ints
-from infeed.planning.arrange.line import Line
 from infeed.planning.histogram import Histogram
 from infeed.planning.layout import EpochRandom, Layout
 from infeed.planning.pack.policy import Pack
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Arranger, Fit, Held, Tail
+from infeed.planning.policy import Fit, Held, Policy
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,7 +30,8 @@ class PackWithSpare(Pack):
                 f"{policy} has no room for a graph beside the spare node and the spare graph that hold the padding. "
                 "Allow at least 2 nodes and 2 segments."
             )
-        return cls(tuple(lengths.tolist()), 1, places, cost=policy.cost, oversize=policy.oversize, spare=spare)
+        length = tuple(lengths.tolist())
+        return cls(length, 1, places, cost=policy.cost, oversize=policy.oversize, keep=policy.keep, spare=spare)
 
     def _usable(self) -> Pack:
         lengths = tuple((self.lengths(len(self.spare)) - self.spare).tolist())
@@ -42,17 +43,11 @@ class PackWithSpare(Pack):
     def limits(self) -> str:
         return f"length={self.length}, of which one node is spare"
 
-    def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
-        return _SpareFit(self, self._usable().fit(histogram, shards, tail))
+    def fitted_by(self, fitting: Callable[[Policy], Fit]) -> Fit:
+        return _SpareFit(self, fitting(self._usable()))
 
-    def arranger(self, pieces: Pieces, shards: int, per_step: int) -> Arranger:
-        return _SpareArranger(self, self._usable().arranger(pieces, shards, per_step))
-
-    def widened(self, layout: Layout) -> Layout:
-        return replace(layout, shapes=layout.shapes + np.append(0, self.spare), segments=layout.segments + 1)
-
-    def held_for(self, sample: Histogram) -> Held:
-        return _with_spare(self._usable().held_for(sample))
+    def held_for(self, sample: Histogram, shards: int = 1, per_step: int | None = None) -> Held:
+        return _with_spare(self._usable().held_for(sample, shards, per_step))
 
 
 def _with_spare(held: Held) -> Held:
@@ -68,16 +63,5 @@ class _SpareFit:
         return _with_spare(self.usable.held())
 
     def deal(self, pieces: Pieces, random: EpochRandom) -> Layout:
-        return self.policy.widened(self.usable.deal(pieces, random))
-
-
-@dataclass(frozen=True)
-class _SpareArranger:
-    policy: PackWithSpare
-    usable: Arranger
-
-    def held(self) -> Held:
-        return _with_spare(self.usable.held())
-
-    def arrange(self, pieces: Pieces, line: Line, shards: int) -> Layout:
-        return self.policy.widened(self.usable.arrange(pieces, line, shards))
+        layout = self.usable.deal(pieces, random)
+        return replace(layout, shapes=layout.shapes + np.append(0, self.policy.spare), segments=layout.segments + 1)

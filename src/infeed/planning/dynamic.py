@@ -1,24 +1,23 @@
 """`Dynamic`: as many examples of similar size as the budget allows, each shard in a shape of its own."""
 
 import heapq
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import ClassVar
 
 import numpy as np
 
 from infeed.arrays.random import permutation
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Ints
-from infeed.planning.arrange.first_fit import Room
 from infeed.planning.arrange.padded import OwnShapes
-from infeed.planning.histogram import Histogram
+from infeed.planning.histogram import Histogram, class_tops
 from infeed.planning.layout import EpochRandom, Layout, longest, padded_layout
 from infeed.planning.pieces import Pieces
 from infeed.planning.policy import Arranger, Budgeted, Fit, Held, Tail
 
-_GRID = 1 << 14  # points at which the cost of several dimensions is known to an arrangement
+_FILL = 0.92  # that is worth more shards under constraints, with a `spread` up to the default
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,6 +34,8 @@ class Dynamic(Budgeted):
     multiple_of: int | Sequence[int] = 1
     spread: float = 0.05
 
+    slack: ClassVar[float] = 3  # More shards make smaller batches, but no filler.
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check("budget")
@@ -42,31 +43,31 @@ class Dynamic(Budgeted):
         if not isinstance(self.spread, Real) or not self.spread >= 0:
             raise ValueError(f"spread must be a number of at least 0, such as 0.05; got {self.spread!r}.")
 
-    def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
+    def _line(self, histogram: Histogram) -> tuple[Ints, Ints, Ints]:
+        """The size classes, lined up: the place of each kind's, and the lengths and count of each."""
         lengths = self._padded(histogram.sizes)
-        classes, class_of = histogram.merged(np.column_stack([_class_tops(c, self.spread) for c in lengths.T]))
-        tops = np.zeros_like(classes.sizes)
+        steering = lengths.T[self._steering(lengths)]
+        classes, class_of = histogram.merged(np.column_stack([class_tops(column, self.spread) for column in steering]))
+        tops = np.zeros((len(classes.counts), lengths.shape[1]), np.int64)
         np.maximum.at(tops, class_of, lengths)
         sequence = _along_curve(classes.sizes)[::-1]
-        counts = self._cut(tops[sequence], classes.counts[sequence])
+        return np.argsort(sequence)[class_of], tops[sequence], classes.counts[sequence]
+
+    def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
+        class_of, tops, members = self._line(histogram)
+        counts = self._cut(tops, members)
         if tail == "pad":
             counts = _divide(counts, -len(counts) % shards)
-        return _DynamicFit(self, np.argsort(sequence)[class_of], len(sequence), counts.astype(np.int32), shards)
+        return _DynamicFit(self, class_of, len(tops), counts.astype(np.int32), shards)
 
-    def arranger(self, pieces: Pieces, shards: int, per_step: int) -> Arranger:
-        lengths = self._padded(pieces.histogram.sizes)
-        return OwnShapes(self, self._grid(lengths), self.costs(lengths), self._padded, even=True)
-
-    def _grid(self, lengths: Ints) -> Room:
-        """A kernel cannot call `cost`, so it gets a table. Several dimensions are rounded up to keep it small."""
-        ticks, spread = [np.unique(column) for column in lengths.T], 0.01
-        while len(ticks) > 1 and math.prod(map(len, ticks)) > _GRID:
-            ticks, spread = [np.unique(_class_tops(column, spread)) for column in lengths.T], spread * 1.5
-        extent = np.array([len(tick) for tick in ticks])
-        strides, points = np.cumprod(extent) // extent, np.arange(extent.prod())
-        grid = np.column_stack([tick[points // s % len(tick)] for tick, s in zip(ticks, strides, strict=True)])
-        sizes = np.column_stack([np.searchsorted(tick, column) for tick, column in zip(ticks, lengths.T, strict=True)])
-        return Room(sizes * strides, np.zeros((0, 0), np.int64), self._rows(grid), self.costs(grid).copy(), 0.0)
+    def arranger(self, pieces: Pieces, shards: int, per_step: int | None) -> Arranger:
+        if per_step:
+            lengths = self._padded(pieces.histogram.sizes)
+            return OwnShapes(self, self._grid(lengths), self.costs(lengths), self._padded, None)
+        class_of, tops, _ = self._line(pieces.histogram)
+        room = self._grid(tops)
+        fill = _FILL / max(1, (1 + self.spread) / (1 + Dynamic.spread))
+        return OwnShapes(self, room._replace(sizes=room.sizes[class_of]), -class_of, self._padded, fill)
 
     def _cut(self, tops: Ints, counts: Ints) -> Ints:
         """Cut the line of classes into shards that are within budget whichever members they get."""
@@ -83,15 +84,6 @@ class Dynamic(Budgeted):
                 shards.append((int(np.minimum(ends[reach] - at, allowed).max()), 1))
             at += shards[-1][0] * shards[-1][1]
         return np.repeat(*np.array(shards).T)
-
-
-def _class_tops(lengths: Ints, spread: float) -> Ints:
-    """For each length, the largest in its class."""
-    distinct, tops, first = np.unique(lengths).astype(np.float64), [], 0
-    while first < len(distinct):
-        first = int(np.searchsorted(distinct, distinct[first] * (1 + spread), side="right"))
-        tops.append(int(distinct[first - 1]))
-    return np.array(tops)[np.searchsorted(tops, lengths)]
 
 
 def _along_curve(points: Ints) -> Ints:

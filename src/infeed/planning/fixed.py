@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from infeed.arrays.runs import even_split
-from infeed.planning.arrange.padded import SharedShapes
+from infeed.arrays.types import Array, Ints
+from infeed.planning.arrange.padded import FixedRows
 from infeed.planning.histogram import Histogram
 from infeed.planning.layout import EpochRandom, Layout, check_cells, longest, padded_layout
 from infeed.planning.pieces import Pieces
@@ -33,9 +34,12 @@ class Fixed(Padded):
     def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
         return _FixedFit(self, self._rows(), shards, tail != "pad")
 
-    def arranger(self, pieces: Pieces, shards: int, per_step: int) -> Arranger:
-        sizes = pieces.histogram.sizes
-        return SharedShapes(np.append(self._rows(), sizes.max(axis=0))[None], self.costs(sizes), tight=True)
+    def arranger(self, pieces: Pieces, shards: int, per_step: int | None) -> Arranger:
+        sizes, by_size = pieces.histogram.sizes, per_step is not None
+        return FixedRows(np.append(self._rows(), sizes.max(axis=0))[None], self.costs(sizes) * by_size, fewest=by_size)
+
+    def shares(self, sizes: Ints) -> Array:
+        return np.full(len(sizes), 1 / self._rows())
 
 
 @dataclass(frozen=True)

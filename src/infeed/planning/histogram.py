@@ -61,3 +61,12 @@ def classify(sizes: Ints) -> tuple[Histogram, Ints]:
         distinct, kinds, counts = np.unique(keys, return_inverse=True, return_counts=True)
         kinds = relabel(kinds, np.arange(len(counts)))
     return Histogram(np.stack(np.unravel_index(distinct, extent), axis=1), counts), kinds
+
+
+def class_tops(lengths: Ints, spread: float) -> Ints:
+    """For each length, the largest in its class. A class is `spread` times as wide as its smallest."""
+    distinct, tops, first = np.unique(lengths).astype(np.float64), [], 0
+    while first < len(distinct):
+        first = int(np.searchsorted(distinct, distinct[first] * (1 + spread), side="right"))
+        tops.append(int(distinct[first - 1]))
+    return np.array(tops)[np.searchsorted(tops, lengths)]

@@ -4,6 +4,7 @@ Piece `i < n` is example `i`, or its first part. The further parts of split exam
 by offset. Loader states store a bit for each piece, so this numbering must stay as it is.
 """
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -47,6 +48,7 @@ class Oversized:
     truncated_cells: int = 0
     split: int = 0
     split_length: int | None = None
+    keeps_end: bool = False  # whether it is their start that the truncated ones lose
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Pieces:
     oversized: Oversized
     groups: Codes | None = None  # of each example; see `Constraints`
     keys: Codes | None = None
+    uncut: Ints | None = None  # the sizes of the examples, if some keep only their end
 
     def __len__(self) -> int:
         return len(self.kinds)
@@ -104,6 +107,12 @@ def cut(sizes: Ints, policy: Policy, constraints: Constraints | None = None) -> 
 
 def _cut(sizes: Ints, policy: Policy) -> Pieces:
     histogram, kinds = classify(sizes)
+    if len(sizes) > 1 and not histogram.sizes.any():
+        warnings.warn(
+            "Every example has the size 0, so no budget or length limits a batch. Were the sizes taken before "
+            "tokenising, or from an empty field? Give the sizes that the model will see.",
+            stacklevel=2,
+        )
     pieces = Pieces(len(sizes), histogram, kinds, np.empty((0, 2), np.int64), Oversized())
     clipped = policy.clip(histogram.sizes)
     over = (clipped != histogram.sizes).any(axis=1)
@@ -131,8 +140,10 @@ def _cut(sizes: Ints, policy: Policy) -> Pieces:
         refuse(over, 'Raise the limit, or pass oversize="truncate", "split" or "drop".')
     if policy.oversize == "truncate":
         merged, becomes = histogram.merged(clipped)
-        losses = Oversized(truncated=affected, truncated_cells=cells(histogram.sizes) - cells(clipped))
-        return replace(pieces, histogram=merged, kinds=relabel(kinds, becomes), oversized=losses)
+        lost, keeps_end = cells(histogram.sizes) - cells(clipped), policy.keep == "end"
+        losses = Oversized(truncated=affected, truncated_cells=lost, keeps_end=keeps_end)
+        uncut = sizes.copy() if keeps_end else None
+        return replace(pieces, histogram=merged, kinds=relabel(kinds, becomes), oversized=losses, uncut=uncut)
     if sizes.shape[1] > 1:
         refuse(over, 'Parts along several dimensions would not line up. Pass oversize="truncate" or "drop".')
     return _split(sizes[:, 0], int(clipped[over][0, 0]))

@@ -3,15 +3,15 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 import xxhash
 
 from infeed.arrays.types import Ints, whole
-from infeed.planning.arrange.steps import StepsFit
 from infeed.planning.constraints import Constraints
+from infeed.planning.fitting import fit_for
 from infeed.planning.histogram import classify
 from infeed.planning.layout import EpochRandom, Layout, check_cells
 from infeed.planning.occupied import occupied, without_last_step
@@ -73,6 +73,8 @@ class Step(_OnDemand[Shard]):
         ids[where], sizes[where] = placed.ids, placed.sizes
         if placed.offsets is not None:
             offsets[where] = placed.offsets
+        elif (uncut := self.layout.pieces.uncut) is not None:
+            offsets[where] = uncut[placed.ids] - placed.sizes
         return Shard(shape, ids, sizes, offsets)
 
 
@@ -105,7 +107,7 @@ class Plan(_OnDemand[Step]):
         hasher = xxhash.xxh3_128(f"{self.settings.shards}/{layout.segments}".encode())
         parts = layout.order, layout.firsts, layout.ends, layout.used_shapes(), layout.row_starts
         steps = None if self.settings.per_step is None else np.append(layout.steps, layout.shapes)
-        for part in (*parts, pieces.kinds, pieces.histogram.sizes, pieces.further, steps):
+        for part in (*parts, pieces.kinds, pieces.histogram.sizes, pieces.further, steps, pieces.uncut):
             if part is not None:
                 hasher.update(str(part.shape).encode() + np.ascontiguousarray(part).data)
         return str(hasher.hexdigest())
@@ -163,11 +165,7 @@ class Planner:
                 f"All {pieces.examples:,} examples are too large for {policy.limits()} and were dropped, so the "
                 'plan would be empty. Raise the limit, or pass oversize="truncate" or "split".'
             )
-        shards, per_step = settings.shards, settings.per_step
-        if per_step is None:
-            return cls(settings, pieces, policy.fit(pieces.histogram, shards, tail), tail)
-        arranger = policy.arranger(pieces, shards, per_step)
-        return cls(settings, pieces, StepsFit(arranger, per_step, shards, tail != "pad", settings.filler), tail)
+        return cls(settings, pieces, policy.fitted_by(partial(fit_for, pieces, settings, tail)), tail)
 
     def deal(self, epoch: int) -> Layout:
         settings = self.settings

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, fields
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeAlias, get_args
 
 import numpy as np
 
 from infeed.arrays.types import Array, Ints, whole
+from infeed.planning.arrange.room import Room, grid_of
 from infeed.planning.histogram import Histogram
 from infeed.planning.sizes import MAX_SIZE
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from infeed.planning.pieces import Pieces
 
 Oversize: TypeAlias = Literal["error", "drop", "truncate", "split"]
+Keep: TypeAlias = Literal["start", "end"]  # of an example that is truncated
 Remainder: TypeAlias = Literal["pad", "drop"]
 # "carry" is for a window of a stream: what fills no step is left out, by whatever rule packs best, for the next.
 Tail: TypeAlias = Literal["pad", "drop", "carry"]
@@ -39,7 +41,7 @@ class Fit(Protocol):
 
 
 class Arranger(Protocol):
-    """A policy's way with steps whose examples are given."""
+    """A policy's way with examples that are given: those of each step, or under constraints all of them."""
 
     def arrange(self, pieces: "Pieces", line: "Line", shards: int) -> "Layout":
         """Put each step of `line` in the fewest shards that are a multiple of `shards`."""
@@ -47,23 +49,38 @@ class Arranger(Protocol):
     def held(self) -> Held:
         """As for a `Fit`."""
 
+    def classes(self, pieces: "Pieces") -> Ints:
+        """A number for each kind. Pieces of one number can take each other's places."""
+
+    def tightened(self, layout: "Layout", shards: int) -> "Layout":
+        """An arrangement in which pieces or shards have changed places, in the shapes that it then needs."""
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Policy(ABC):
     """How examples are grouped into shards."""
 
     oversize: Oversize = "error"
+    keep: Keep = "start"
+
+    slack: ClassVar[float] = 4 / 3  # Constraints that need this many times the shards get a warning.
 
     def __post_init__(self) -> None:
         if self.oversize not in get_args(Oversize):
             raise ValueError(f"oversize must be one of {get_args(Oversize)}, got {self.oversize!r}.")
+        if self.keep not in get_args(Keep):
+            raise ValueError(f'keep must be "start" or "end", got {self.keep!r}.')
+        if self.keep == "end" and self.oversize != "truncate":
+            raise ValueError(f'keep="end" needs oversize="truncate", but oversize is {self.oversize!r}.')
         if not (getattr(self, "cost", None) is None or callable(getattr(self, "cost", None))):
             raise TypeError("cost must be a function of the lengths, such as lambda h, w: h * w.")
 
     def __repr__(self) -> str:
         """The call that makes this policy, without its defaults."""
         parts = [repr(getattr(self, field.name)) for field in fields(self) if field.default is MISSING]
-        for field in sorted(fields(self), key=lambda field: (field.kw_only is True, field.name == "oversize")):
+        for field in sorted(
+            fields(self), key=lambda field: (field.kw_only is True, field.name in ("oversize", "keep"))
+        ):
             if field.default is not MISSING and getattr(self, field.name) != field.default:
                 parts.append(f"{field.name}={getattr(self, field.name)!r}")
         return f"{type(self).__name__}({', '.join(parts)})"
@@ -118,9 +135,17 @@ class Policy(ABC):
     def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit: ...
 
     @abstractmethod
-    def arranger(self, pieces: "Pieces", shards: int, per_step: int) -> Arranger: ...
+    def arranger(self, pieces: "Pieces", shards: int, per_step: int | None) -> Arranger: ...
 
-    def held_for(self, sample: Histogram) -> Held:
+    @abstractmethod
+    def shares(self, sizes: Ints) -> Array:
+        """How much of a shard each line of `sizes` takes at least."""
+
+    def fitted_by(self, fitting: Callable[["Policy"], Fit]) -> Fit:
+        """For a policy that lets another one do its planning."""
+        return fitting(self)
+
+    def held_for(self, sample: Histogram, shards: int = 1, per_step: int | None = None) -> Held:
         """What gives any data like `sample` the same shapes, with room for what the sample does not show."""
         return {}
 
@@ -161,6 +186,21 @@ class Budgeted(Padded):
     def cells(self, sizes: Ints) -> Array:
         """With several dimensions, `cost` is what says whether they add up, or multiply as an image's do."""
         return self.costs(sizes) if self.cost and sizes.shape[1] > 1 else super().cells(sizes)
+
+    def shares(self, sizes: Ints) -> Array:
+        return 1 / np.maximum(self._rows(self._padded(sizes)), 1)
+
+    def _steering(self, lengths: Ints) -> Array:
+        """A mask of the dimensions to group by: all but those along which `cost` is the same for every length."""
+        paid = np.ones(lengths.shape[1], bool)
+        for d in range(len(paid)) if self.cost and len(paid) > 1 else ():
+            least, most = lengths.copy(), lengths.copy()
+            least[:, d], most[:, d] = lengths[:, d].min(), lengths[:, d].max()
+            paid[d] = least[0, d] == most[0, d] or (self.costs(least) != self.costs(most)).any()
+        return paid | ~paid.any()
+
+    def _grid(self, lengths: Ints) -> Room:
+        return grid_of(np.where(self._steering(lengths), lengths, lengths.max(axis=0)), self._rows, self.costs)
 
     def _padded(self, sizes: Ints) -> Ints:
         """The least lengths that hold `sizes`: positive multiples, or `max_length` where that is less."""

@@ -7,21 +7,12 @@ import numpy as np
 from infeed.arrays.kernels import int64, kernel
 from infeed.arrays.types import Array, Ints
 from infeed.planning.arrange.line import Line, runs_of
+from infeed.planning.arrange.room import Room
 
-_REFUSALS = 64  # pieces that a shard may turn away for their size, once a later one is open, before it is closed
+_REFUSALS = 64  # pieces that a shard may turn away for their size before it is closed
 _HALVINGS = 12  # of the range in which the least cost of a step's costliest shard lies
 
 _COUNT, _ROWS, _NEXT, _PATIENCE, _ROUND, _TOP = range(6)  # what is kept for each shard; `_TOP` has a column a dimension
-
-
-class Room(NamedTuple):
-    """What a shard may hold. Either `shapes` are listed, or it grows over a grid of lengths."""
-
-    sizes: Ints  # [kinds, k]; on a grid, the index along each dimension times its stride
-    shapes: Ints  # [shapes, 1 + k], cheapest first
-    rows: Ints  # that the budget allows at each point of the grid
-    costs: Array  # of one row there
-    least: float  # a row costs at least this share of what its shard pads it to
 
 
 class _Work(NamedTuple):
@@ -33,10 +24,11 @@ class _Work(NamedTuple):
     shard_of: Ints  # of each piece, counted within its step
     round_of: Ints  # likewise the first shard of its round
     shape_of: Ints
+    spent: Array  # in each shard: the cost of its pieces, each on its own
 
 
 @kernel
-def _takes(room: Room, shard: Ints, kind: int, cap: float) -> bool:
+def _takes(room: Room, shard: Ints, spent: float, kind: int, cap: float) -> bool:
     point = own = 0
     for d in range(room.sizes.shape[1]):
         if len(room.shapes) and room.sizes[kind, d] > shard[_TOP + d]:
@@ -44,15 +36,13 @@ def _takes(room: Room, shard: Ints, kind: int, cap: float) -> bool:
         point, own = point + max(room.sizes[kind, d], shard[_TOP + d]), own + room.sizes[kind, d]
     if len(room.shapes):
         return True
-    cost = room.costs[point]
-    return bool(
-        shard[_COUNT] < room.rows[point] and (shard[_COUNT] + 1) * cost <= cap and room.costs[own] >= room.least * cost
-    )
+    cost = (shard[_COUNT] + 1) * room.costs[point]
+    return bool(shard[_COUNT] < room.rows[point] and cost <= cap and spent + room.costs[own] >= room.least * cost)
 
 
 @kernel
 def _next_shape(room: Room, rounds: Ints, kind: int, left: int, width: int) -> int:
-    """A shape whose round lacks a shard, or else the cheapest of those whose round takes most of what is `left`."""
+    """A shape whose round lacks a shard, or else the first of those whose round takes most of what is `left`."""
     best, most = 0, 0
     for shape in range(len(room.shapes)):
         fits = True
@@ -60,7 +50,7 @@ def _next_shape(room: Room, rounds: Ints, kind: int, left: int, width: int) -> i
             fits &= room.sizes[kind, d] <= room.shapes[shape, 1 + d]
         if fits and rounds[shape, 1]:
             return shape
-        if fits and min(left, room.shapes[shape, 0] * width) > most:
+        if fits and (room.fewest or not most) and min(left, room.shapes[shape, 0] * width) > most:
             best, most = shape, min(left, room.shapes[shape, 0] * width)
     return best
 
@@ -91,7 +81,7 @@ def _fill(line: Line, first: int, end: int, room: Room, width: int, cap: float, 
         s = work.firsts[group] = _still_open(shards, work.firsts[group])
         if len(line.keys) and work.latest[line.keys[at]] >= s >= 0:
             s = _still_open(shards, shards[work.latest[line.keys[at]], _NEXT])
-        while s >= 0 and not (shards[s, _PATIENCE] and _takes(room, shards[s], kind, cap)):
+        while s >= 0 and not (shards[s, _PATIENCE] and _takes(room, shards[s], work.spent[s], kind, cap)):
             # Along one dimension sizes only fall, so a shard that refuses a piece will refuse the rest.
             shards[s, _PATIENCE] = max(0, shards[s, _PATIENCE] - 1) if room.sizes.shape[1] > 1 else 0
             s = _still_open(shards, shards[s, _NEXT])
@@ -102,7 +92,7 @@ def _fill(line: Line, first: int, end: int, room: Room, width: int, cap: float, 
                 work.firsts[group] = s
             else:
                 shards[work.lasts[group], _NEXT] = s
-            work.lasts[group] = s
+            work.lasts[group], work.spent[s] = s, 0.0
             shape = _next_shape(room, work.rounds, kind, end - at, width)
             for d in range(room.sizes.shape[1]):
                 shards[s, _TOP + d] = room.shapes[shape, 1 + d] if len(room.shapes) else 0
@@ -115,8 +105,11 @@ def _fill(line: Line, first: int, end: int, room: Room, width: int, cap: float, 
         shards[s, _COUNT] += 1
         if shards[s, _COUNT] == shards[s, _ROWS]:
             shards[s, _PATIENCE] = 0
+        own = 0
         for d in range(room.sizes.shape[1]):
-            shards[s, _TOP + d] = max(shards[s, _TOP + d], room.sizes[kind, d])
+            shards[s, _TOP + d], own = max(shards[s, _TOP + d], room.sizes[kind, d]), own + room.sizes[kind, d]
+        if room.least:
+            work.spent[s] += room.costs[own]
         if len(line.keys):
             work.latest[line.keys[at]] = s
         work.shard_of[at], work.round_of[at] = first + s, first + shards[s, _ROUND]
@@ -148,14 +141,17 @@ def first_fit(line: Line, room: Room, width: int, even: bool) -> tuple[Ints, Int
     A *round* is up to `width` shards in one of the listed shapes. On a grid, `even` lowers the costliest shard of each
     step for as long as that takes no further multiple of `width`.
     """
-    starts = runs_of(line.steps)
+    starts, (shard_of, round_of, shape_of) = runs_of(line.steps), np.zeros((3, len(line.kinds)), np.int64)
     work = _Work(
         np.zeros((np.diff(starts).max(), _TOP + room.sizes.shape[1]), np.int64),
         np.empty(line.groups.max() + 1, np.int64),
         np.empty(line.groups.max() + 1, np.int64),
         np.empty(line.keys.max(initial=0) + 1, np.int64),
         np.empty((len(room.shapes), 2), np.int64),
-        *np.zeros((3, len(line.kinds)), np.int64),
+        shard_of,
+        round_of,
+        shape_of,
+        np.empty(len(line.kinds)),
     )
     _fill_steps(line, starts, room, width, _HALVINGS * even, work)
-    return work.shard_of, work.round_of, work.shape_of
+    return shard_of, round_of, shape_of

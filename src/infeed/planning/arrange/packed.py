@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from infeed.arrays.kernels import kernel
-from infeed.arrays.runs import ranges, starts_of
+from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.planning.arrange.cell import Cell, cell_of, reset, with_rows
 from infeed.planning.arrange.keyset import slots_for_keys
 from infeed.planning.arrange.line import Line, runs_of
-from infeed.planning.arrange.rows import Cell, first_fit, level, reset, spread, squeeze
+from infeed.planning.arrange.rows import first_fit, level, spread, squeeze
 from infeed.planning.arrange.shares import check_rows, in_even_places, rounded_up
 from infeed.planning.layout import Layout, packed_layout
 from infeed.planning.pieces import Pieces
@@ -76,51 +77,77 @@ def _even(whole: Cell, cells: Ints, shards: Ints, widths: Ints, packed: Ints, in
 
 @dataclass(frozen=True)
 class PackedRows:
+    """A shard is `rows` rows, each of which holds `limits` and `segments`."""
+
     limits: Ints
     rows: int
     segments: int
     costs: Array  # of each kind
+    weights: Array  # of each kind: its largest share of a limit
+    exact: bool  # whether a layout has just `segments` places in a row, and not as many as it needs
 
     def held(self) -> Held:
         return {"max_segments": self.segments}
 
+    def classes(self, pieces: Pieces) -> Ints:
+        return np.argsort(np.argsort(self.weights, kind="stable"))
+
+    def tightened(self, layout: Layout, shards: int) -> Layout:
+        return layout
+
+    def _cell(self, pieces: Pieces, line: Line) -> Cell:
+        """All of `line`, as yet without rows."""
+        costs = self.costs + (self.costs.max() or 1) * 1e-9  # Pieces that cost nothing are spread too.
+        cell = cell_of(pieces.histogram.sizes, line, np.append(self.limits, self.segments), self.rows)
+        return cell._replace(weights=self.weights[line.kinds], costs=costs[line.kinds])
+
     def arrange(self, pieces: Pieces, line: Line, shards: int) -> Layout:
-        table, grouped = pieces.histogram.sizes, pieces.groups is not None
-        weights = (table / self.limits).max(axis=1)
-        line = line.falling(weights, by_group=grouped)
-        cells, limits = runs_of(line.steps, line.groups), np.append(self.limits, self.segments)
-        counts, steps = np.diff(cells), runs_of(line.steps[cells[:-1]])
-        sizes = np.column_stack([table, np.ones(len(table), np.int64)]).take(line.kinds, axis=0)
-        costs = (self.costs + (self.costs.max() or 1) * 1e-9)[line.kinds]  # Pieces that cost nothing are spread too.
-        halves = np.add.reduceat(2 * sizes > limits, cells[:-1], dtype=np.int64)
-        least_rows = np.maximum(-(-np.add.reduceat(sizes, cells[:-1]) // limits), halves).max(axis=1)
+        grouped = pieces.groups is not None
+        line = line.falling(self.weights, by_group=grouped)
+        cells, whole = runs_of(line.steps, line.groups), self._cell(pieces, line)
+        halves = np.add.reduceat(2 * whole.sizes > whole.limits, cells[:-1], dtype=np.int64)
+        least_rows = np.maximum(-(-np.add.reduceat(whole.sizes, cells[:-1]) // whole.limits), halves).max(axis=1)
         width = 1 if grouped else shards  # The groups of a step make up its rounds together.
         least = -(-np.maximum(-(-least_rows // self.rows), line.commonest(cells)) // width) * width
         check_rows(least.sum(dtype=float) * self.rows)
-
-        def with_room(rows: int) -> Cell:
-            check_rows(rows // 4)
-            room = np.empty((rows, len(limits)), np.int64)
-            slots = np.empty(slots_for_keys(counts.max()) if len(line.keys) else 0, np.int64)
-            row_of = np.empty(len(sizes), np.int64)
-            return Cell(sizes, weights[line.kinds], costs, line.keys, row_of, limits, self.rows, room, slots)
-
-        packed, beyond = np.empty(len(sizes), np.int64), np.empty(line.keys.max(initial=0) + 1, np.int64)
-        room, parts = 4 * int(least.max()) * self.rows, least.copy()
-        while not _fewest(with_room(room), cells, parts, width, np.empty(2 * room), beyond, packed):
+        packed, beyond = np.empty_like(line.kinds), np.empty(line.keys.max(initial=0) + 1, np.int64)
+        room, parts = 2 * int(least.max()) * self.rows, least.copy()
+        while not _fewest(with_rows(whole, room), cells, parts, width, np.empty(2 * room), beyond, packed):
             room, parts = 2 * room, least.copy()
-        parts = rounded_up(parts, np.add.reduceat(costs, cells[:-1]), counts, steps, shards)
-        check_rows(parts.sum(dtype=float) * self.rows)
-        whole = with_room(room := int(parts.max()) * self.rows)
-        widths = parts if grouped else np.full_like(parts, shards)
-        _even(whole, cells, parts, widths, packed, np.empty((2, room), np.int64), np.empty((2, room)))
-        firsts = starts_of(parts)
-        row_of = whole.row_of + (firsts[:-1] * self.rows).repeat(counts)
+        steps = np.arange(len(cells))
         if grouped:
-            sequence = in_even_places(np.bincount(row_of // self.rows, costs, firsts[-1]), firsts[steps], shards)
-            row_of = ranges(np.argsort(sequence) * self.rows, np.full(len(sequence), self.rows))[row_of]
-        lengths = np.bincount(row_of, minlength=firsts[-1] * self.rows)
+            steps = runs_of(line.steps[cells[:-1]])
+            parts = rounded_up(parts, np.add.reduceat(whole.costs, cells[:-1]), np.diff(cells), steps, shards)
+        check_rows(parts.sum(dtype=float) * self.rows)
+        firsts = starts_of(parts)
+        row_of = _evened(whole, cells, parts, parts if grouped else np.full_like(parts, shards), packed)
+        if grouped:
+            costs = np.bincount(row_of // self.rows, whole.costs, firsts[-1])
+            moved = np.argsort(in_even_places(costs, firsts[steps], shards))
+            row_of = moved[row_of // self.rows] * self.rows + row_of % self.rows
+        return replace(self._layout(pieces, line, row_of, firsts[-1], least_rows.sum()), steps=firsts[steps])
+
+    def evened(self, layout: Layout, shards: int, least_rows: int) -> Layout:
+        """`layout`, with the same examples in each step and its shards even in cost."""
+        assert layout.row_starts is not None
+        pieces, count, per_step = layout.pieces, len(layout.firsts), shards * self.rows
+        row_of = np.empty(len(pieces), np.int64)
+        row_of[layout.order] = np.arange(count * self.rows).repeat(np.diff(layout.row_starts))
+        line = Line.of(pieces, layout.order, row_of[layout.order] // per_step).falling(self.weights)
+        parts, packed = np.full(count // shards, shards), row_of[line.pieces] % per_step
+        row_of = _evened(self._cell(pieces, line), runs_of(line.steps), parts, parts, packed)
+        return self._layout(pieces, line, row_of, count, least_rows)
+
+    def _layout(self, pieces: Pieces, line: Line, row_of: Ints, shards: int, least_rows: int) -> Layout:
+        lengths = np.bincount(row_of, minlength=shards * self.rows)
         order = line.pieces[np.argsort(row_of, kind="stable")].astype(np.int32)
-        spare = int(np.count_nonzero(lengths) - least_rows.sum())
-        layout = packed_layout(pieces, order, starts_of(lengths), self.rows, self.limits, self.segments, spare)
-        return replace(layout, steps=firsts[steps])
+        spare = int(np.count_nonzero(lengths) - least_rows)
+        segments = self.segments if self.exact else int(lengths.max())
+        return packed_layout(pieces, order, starts_of(lengths), self.rows, self.limits, segments, spare)
+
+
+def _evened(whole: Cell, cells: Ints, shards: Ints, widths: Ints, packed: Ints) -> Ints:
+    """The row of each piece, counted through all cells."""
+    room = int(shards.max()) * whole.rows
+    _even(with_rows(whole, room), cells, shards, widths, packed, np.empty((2, room), np.int64), np.empty((2, room)))
+    return np.asarray(whole.row_of + (starts_of(shards)[:-1] * whole.rows).repeat(np.diff(cells)))

@@ -7,12 +7,16 @@ import numpy as np
 
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.planning.arrange.first_fit import Room, first_fit
+from infeed.planning.arrange.first_fit import first_fit
 from infeed.planning.arrange.line import Line, runs_of
+from infeed.planning.arrange.room import Room, listed
 from infeed.planning.arrange.shares import in_even_places, rounded_up
+from infeed.planning.histogram import classify
 from infeed.planning.layout import Layout, longest, padded_layout
 from infeed.planning.pieces import Pieces
 from infeed.planning.policy import Held, Policy
+
+_STRICTNESS = np.array([0, 0.85, 0.93, 0.97, 1, 1.02])  # the least fill of one shard, in turn, over that wanted of all
 
 
 def _dealt(line: Line, blocks: Ints, parts: Ints) -> tuple[Line, Ints]:
@@ -27,6 +31,16 @@ def _dealt(line: Line, blocks: Ints, parts: Ints) -> tuple[Line, Ints]:
     return line.take(np.argsort(shard_of, kind="stable")), starts_of(np.bincount(shard_of, minlength=parts.sum()))
 
 
+def _longest(layout: Layout, shards: int) -> Ints:
+    """For each shard, the largest size in its round. The shards must follow one another in `order`."""
+    kinds, starts = layout.pieces.kinds[layout.order], np.append(layout.firsts, len(layout.order))
+    return longest(layout.pieces.histogram, kinds, starts[::shards]).repeat(shards, axis=0).astype(np.int64)
+
+
+def _with_lengths(layout: Layout, lengths: Ints) -> Layout:
+    return replace(layout, shapes=np.column_stack([layout.shapes[:, 0], lengths]).astype(np.int32))
+
+
 @dataclass(frozen=True)
 class OwnShapes:
     """Each shard is as large as its examples make it."""
@@ -35,46 +49,65 @@ class OwnShapes:
     room: Room
     weights: Array  # of each kind; the greatest go first
     padded: Callable[[Ints], Ints]
-    even: bool
+    fill: float | None  # that is worth more shards. Without one, the fewest shards are made even.
 
     def held(self) -> Held:
         return {}
 
+    def classes(self, pieces: Pieces) -> Ints:
+        return np.asarray(np.unique(self.weights, return_inverse=True)[1])
+
+    def tightened(self, layout: Layout, shards: int) -> Layout:
+        return _with_lengths(layout, self.padded(_longest(layout, 1)))
+
+    def _lengths(self, pieces: Pieces, kinds: Ints, starts: Ints) -> Ints:
+        return self.padded(longest(pieces.histogram, kinds, starts).astype(np.int64))
+
+    def _shards(self, pieces: Pieces, line: Line, shards: int) -> tuple[Line, Ints, Array]:
+        """The line shard by shard, where each starts, and what each costs."""
+        wanted = self.policy.costs(self.padded(pieces.histogram.sizes))[line.kinds].sum()
+        for least in (0.0,) if self.fill is None else self.fill * _STRICTNESS:
+            shard_of = first_fit(line, self.room._replace(least=least), shards, even=self.fill is None)[0]
+            order = np.argsort(shard_of, kind="stable")
+            starts = runs_of(shard_of[order])
+            costs = np.diff(starts) * self.policy.costs(self._lengths(pieces, line.kinds[order], starts))
+            if wanted >= (self.fill or 0) * costs.sum():
+                break
+        return line.take(order), starts, costs
+
     def arrange(self, pieces: Pieces, line: Line, shards: int) -> Layout:
-        line = line.falling(self.weights)
-        shard_of = first_fit(line, self.room, shards, self.even)[0]
-        order = np.argsort(shard_of, kind="stable")
-        line, blocks = line.take(order), runs_of(shard_of[order])
+        line, blocks, costs = self._shards(pieces, line.falling(self.weights), shards)
         counts, steps = np.diff(blocks), runs_of(line.steps[blocks[:-1]])
-        costs = counts * self.policy.costs(self._lengths(pieces, line.kinds, blocks))
         parts = rounded_up(np.ones_like(counts), costs, counts, steps, shards)
         line, starts = _dealt(line, blocks, parts)
         rows, lengths = np.maximum(np.diff(starts), 1), self._lengths(pieces, line.kinds, starts)
         steps = starts_of(parts)[steps]
         sequence = in_even_places(rows * self.policy.costs(lengths), steps, shards)
-        return replace(
-            padded_layout(pieces, line.pieces.astype(np.int32), starts, rows, lengths, sequence), steps=steps
-        )
-
-    def _lengths(self, pieces: Pieces, kinds: Ints, starts: Ints) -> Ints:
-        return self.padded(longest(pieces.histogram, kinds, starts).astype(np.int64))
+        layout = padded_layout(pieces, line.pieces.astype(np.int32), starts, rows, lengths, sequence)
+        return replace(layout, steps=steps)
 
 
 @dataclass(frozen=True)
-class SharedShapes:
-    """The shards of a round have one of the listed `shapes`."""
+class ListedShapes:
+    """The shards of a round have the same one of `shapes`."""
 
-    shapes: Ints  # [shapes, 1 + k], cheapest first
+    shapes: Ints  # [shapes, 1 + k], in order of preference
     weights: Array  # of each kind; the greatest go first
-    tight: bool = False  # whether a round is only as long as its longest example
+    fewest: bool  # whether to save shards at the price of padding
     holding: Held = field(default_factory=dict)
 
     def held(self) -> Held:
         return self.holding
 
+    def classes(self, pieces: Pieces) -> Ints:
+        columns = zip(self.shapes[:, 1:].T, pieces.histogram.sizes.T, strict=True)
+        return classify(np.column_stack([np.searchsorted(np.unique(ticks), sizes) for ticks, sizes in columns]))[1]
+
+    def tightened(self, layout: Layout, shards: int) -> Layout:
+        return layout
+
     def arrange(self, pieces: Pieces, line: Line, shards: int) -> Layout:
-        line, sizes = line.falling(self.weights), np.ascontiguousarray(pieces.histogram.sizes)
-        room = Room(sizes, self.shapes, np.zeros(0, np.int64), np.zeros(0), 0.0)
+        line, room = line.falling(self.weights), listed(pieces.histogram.sizes, self.shapes, self.fewest)
         shard_of, round_of, shape_of = first_fit(line, room, shards, even=False)
         order = np.argsort(round_of << 32 | line.groups, kind="stable")
         line, round_of = line.take(order), round_of[order]
@@ -84,10 +117,29 @@ class SharedShapes:
         block_of[shard_of[order]] = np.arange(len(counts)).repeat(counts)
         parts = rounded_up(np.bincount(block_of)[: len(counts)], counts, counts, rounds, shards)
         heads = blocks[rounds[:-1]]
-        shapes, steps = self.shapes[shape_of[round_of[heads]]], runs_of(line.steps[heads]) * shards
+        shapes, steps = self.shapes[shape_of[round_of[heads]]].repeat(shards, axis=0), runs_of(line.steps[heads])
         line, starts = _dealt(line, blocks, parts)
-        if self.tight:
-            shapes[:, 1:] = np.maximum(longest(pieces.histogram, line.kinds, starts[::shards]), 1)
-        shapes = shapes.repeat(shards, axis=0)
         layout = padded_layout(pieces, line.pieces.astype(np.int32), starts, shapes[:, 0], shapes[:, 1:])
-        return replace(layout, steps=steps, all_shapes=None if self.tight else self.shapes)
+        return replace(layout, steps=steps * shards, all_shapes=self.shapes)
+
+
+@dataclass(frozen=True)
+class FixedRows(ListedShapes):
+    """One shape that holds everything, which each round shortens to its longest example."""
+
+    def tightened(self, layout: Layout, shards: int) -> Layout:
+        return _with_lengths(layout, np.maximum(_longest(layout, shards), 1))
+
+    def arrange(self, pieces: Pieces, line: Line, shards: int) -> Layout:
+        layout, rows = super().arrange(pieces, line, shards), self.shapes[0, 0]
+        if self.fewest and len(line.keys):  # Dealing by key takes the fewest shards, but does not sort by size.
+            line = line.falling(self.weights, by_group=True)
+            cells = runs_of(line.steps, line.groups)
+            counts, steps = np.diff(cells), runs_of(line.steps[cells[:-1]])
+            parts = rounded_up(np.maximum(-(-counts // rows), line.commonest(cells)), counts, counts, steps, shards)
+            if parts.sum() < len(layout.firsts):
+                line, starts = _dealt(line, cells, parts)
+                lengths = self.shapes[:, 1:].repeat(parts.sum(), axis=0)
+                layout = padded_layout(pieces, line.pieces.astype(np.int32), starts, rows, lengths)
+                layout = replace(layout, steps=starts_of(parts)[steps])
+        return replace(self.tightened(layout, shards), all_shapes=None)

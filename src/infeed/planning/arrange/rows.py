@@ -1,64 +1,14 @@
-"""Kernels that pack the pieces of one *cell*, a step or one group of it: into few rows, and then into even ones."""
-
-from typing import NamedTuple
+"""Kernels that pack the pieces of one cell: into few rows, and then into even ones."""
 
 from infeed.arrays.kernels import int64, kernel
 from infeed.arrays.random import below
 from infeed.arrays.types import Array, Ints
-from infeed.planning.arrange.keyset import add, holds, remove
+from infeed.planning.arrange.cell import Cell, clashes, move, overflow_from, swap
 from infeed.planning.arrange.shares import sink
 
 _LOOKS = 32  # at rows, or at places, that might take a piece
 _PARTNERS = 8  # tried for a piece in each sweep
 _EVEN = 1.00002  # places within this of their mean cost are left alone
-
-
-class Cell(NamedTuple):
-    """Pieces, largest first, and the rows that they are in. Row `r` belongs to shard `r // rows`."""
-
-    sizes: Ints  # [pieces, k + 1]; the last column is all ones, and its limit is the number of segments
-    weights: Array  # the largest share of a limit that each takes
-    costs: Array
-    keys: Ints  # empty if there are none
-    row_of: Ints  # -1 while it has none
-    limits: Ints
-    rows: int
-    room: Ints  # [rows, k + 1]: what each has left, which is negative if it overflows
-    table: Ints  # the set of shards' keys
-
-
-@kernel
-def _move(cell: Cell, piece: int, row: int) -> None:
-    """From its row, if it has one, to `row`, unless that is -1."""
-    old, cell.row_of[piece] = cell.row_of[piece], row
-    for d in range(len(cell.limits)):
-        if old >= 0:
-            cell.room[old, d] += cell.sizes[piece, d]
-        if row >= 0:
-            cell.room[row, d] -= cell.sizes[piece, d]
-    if len(cell.keys) and old >= 0:
-        remove(cell.table, old // cell.rows, cell.keys[piece])
-    if len(cell.keys) and row >= 0:
-        add(cell.table, row // cell.rows, cell.keys[piece])
-
-
-@kernel
-def reset(cell: Cell, rows: int, row_of: Ints) -> None:
-    """Empty so many rows, and put the pieces in `row_of`, if that has any entries."""
-    for row in range(rows):
-        for d in range(len(cell.limits)):
-            cell.room[row, d] = cell.limits[d]
-    for slot in range(len(cell.table)):
-        cell.table[slot] = 0
-    for piece in range(len(cell.row_of)):
-        cell.row_of[piece] = -1
-        if len(row_of):
-            _move(cell, piece, row_of[piece])
-
-
-@kernel
-def _clashes(cell: Cell, piece: int, row: int) -> bool:
-    return len(cell.keys) > 0 and holds(cell.table, row // cell.rows, cell.keys[piece])
 
 
 @kernel
@@ -96,12 +46,12 @@ def first_fit(cell: Cell, shards: int, tree: Array, beyond: Ints) -> int:
                 node = 2 * node + (tree[2 * node] < weight)
             turn = node - leaves
             row = turn % shards * cell.rows + turn // shards if turn < shards * cell.rows else turn
-            if not _clashes(cell, piece, row):
+            if not clashes(cell, piece, row):
                 break
             start = turn + 1 if turn < shards * cell.rows else (turn // cell.rows + 1) * cell.rows
             if look == 8 * _LOOKS:
                 start = max(shards * cell.rows, beyond[cell.keys[piece]])
-        _move(cell, piece, row)
+        move(cell, piece, row)
         used, tree[node] = max(used, row // cell.rows + 1), _free(cell, row)
         if len(cell.keys):
             beyond[cell.keys[piece]] = max(beyond[cell.keys[piece]], (row // cell.rows + 1) * cell.rows)
@@ -121,32 +71,6 @@ def _partner(cell: Cell, piece: int, rows: int, draw: int) -> tuple[int, int]:
 
 
 @kernel
-def _overflow_from(cell: Cell, piece: int, other: int, row: int) -> float:
-    """By how many rows the overflow would grow if `piece` went to `row` and `other`, unless -1, came back."""
-    own, change = cell.row_of[piece], 0.0
-    for d in range(len(cell.limits)):
-        moved = cell.sizes[piece, d] - (cell.sizes[other, d] if other >= 0 else 0)
-        here, there = cell.room[own, d], cell.room[row, d]
-        change += (min(0, here) + min(0, there) - min(0, here + moved) - min(0, there - moved)) / cell.limits[d]
-    return change
-
-
-@kernel
-def _swap(cell: Cell, piece: int, other: int, row: int) -> bool:
-    """Make that exchange, unless a shard would then hold a key twice."""
-    own = cell.row_of[piece]
-    safe = not len(cell.keys) or own // cell.rows == row // cell.rows
-    safe = safe or (other >= 0 and cell.keys[other] == cell.keys[piece])
-    if not safe and (_clashes(cell, piece, row) or (other >= 0 and _clashes(cell, other, own))):
-        return False
-    _move(cell, piece, int64(-1))
-    if other >= 0:
-        _move(cell, other, own)
-    _move(cell, piece, row)
-    return True
-
-
-@kernel
 def squeeze(cell: Cell, rows: int, patience: int) -> bool:
     """Crowd all pieces into the first `rows` rows, and swap them until none overflows. False on giving up."""
     draw = stalled = int64(0)
@@ -155,11 +79,11 @@ def squeeze(cell: Cell, rows: int, patience: int) -> bool:
             best = -1
             for look in range(_LOOKS):
                 row = below(piece, look, rows)
-                if not _clashes(cell, piece, row) and (best < 0 or _free(cell, row) > _free(cell, best)):
+                if not clashes(cell, piece, row) and (best < 0 or _free(cell, row) > _free(cell, best)):
                     best = row
             if best < 0:
                 return False
-            _move(cell, piece, best)
+            move(cell, piece, best)
     while stalled < patience and draw < 16 * patience:
         crowded, swept = False, len(cell.row_of) // 8 + 1
         draw, stalled = draw + swept, stalled + swept
@@ -172,8 +96,8 @@ def squeeze(cell: Cell, rows: int, patience: int) -> bool:
                     break
                 crowded, draw, stalled = True, draw + 1, stalled + 1
                 other, row = _partner(cell, piece, rows, draw)
-                change = _overflow_from(cell, piece, other, row)
-                if row != own and change <= 0 and _swap(cell, piece, other, row) and change < 0:
+                change = overflow_from(cell, piece, other, row)
+                if row != own and change <= 0 and swap(cell, piece, other, row) and change < 0:
                     stalled = 0
         if not crowded:
             return True
@@ -200,8 +124,8 @@ def spread(cell: Cell, shards: int, places: Ints, loads: Array, heaps: Ints, tak
                 row, fits = heap[at], True
                 for d in range(len(cell.limits)):
                     fits &= cell.sizes[piece, d] <= cell.room[row, d]
-                if fits and not _clashes(cell, piece, row):
-                    _move(cell, piece, row)
+                if fits and not clashes(cell, piece, row):
+                    move(cell, piece, row)
                     taken[row], loads[place] = 1 - _free(cell, row), loads[place] + cell.costs[piece]
                     sink(heap, at, taken)
                     sink(places, look, loads)
@@ -241,5 +165,5 @@ def level(cell: Cell, shards: int, loads: Array, place_of: Ints, patience: int) 
                 other, row = _partner(cell, piece, shards * cell.rows, draw)
                 there, moved = place_of[row], cell.costs[piece] - (cell.costs[other] if other >= 0 else 0.0)
                 helps = 0 < moved < loads[here] - loads[there]
-                if helps and _overflow_from(cell, piece, other, row) <= 0 and _swap(cell, piece, other, row):
+                if helps and overflow_from(cell, piece, other, row) <= 0 and swap(cell, piece, other, row):
                     loads[here], loads[there], stalled = loads[here] - moved, loads[there] + moved, 0

@@ -7,10 +7,11 @@ import numpy as np
 
 from infeed.arrays.random import permutation, shuffle
 from infeed.arrays.runs import even_split, ranges, starts_of
-from infeed.arrays.types import Ints, whole
-from infeed.planning.arrange.padded import SharedShapes
+from infeed.arrays.types import Array, Ints, whole
+from infeed.planning.arrange.padded import ListedShapes
 from infeed.planning.buckets.boundaries import least_emitted
 from infeed.planning.buckets.capacity import Bucket
+from infeed.planning.buckets.demand import needed_by_steps, rows_to_fill
 from infeed.planning.buckets.joint import JointSearch, first_fit
 from infeed.planning.buckets.tails import Share, carried_tails, dropped_tails, padded_tails
 from infeed.planning.histogram import Histogram
@@ -68,11 +69,16 @@ class Buckets(Budgeted):
         if isinstance(self.shapes, int):
             return super().clip(sizes)
         sizes = np.minimum(sizes, self._each("max_length", sizes.shape[1]))
-        best = np.zeros_like(sizes)
-        for shape in self._listed(sizes.shape[1]):
-            clipped = np.minimum(sizes, shape[1:])
-            best = np.where((clipped.sum(axis=1) > best.sum(axis=1))[:, None], clipped, best)
-        return best
+        lengths = self._listed(sizes.shape[1])[:, 1:]
+        if (over := first_fit(sizes, lengths) == len(lengths)).any():  # Keep the most by cost, and then by size.
+            best, most = np.zeros_like(sizes[over]), np.full(over.sum(), -1.0)
+            for shape in lengths:
+                clipped = np.minimum(sizes[over], shape)
+                costs = self.costs(np.maximum(clipped, 1))
+                better = (costs > most) | (costs == most) & (clipped.sum(axis=1) > best.sum(axis=1))
+                best[better], most[better] = clipped[better], costs[better]
+            sizes[over] = best
+        return sizes
 
     def limits(self) -> str:
         if isinstance(self.shapes, int):
@@ -81,8 +87,10 @@ class Buckets(Budgeted):
 
     def _fitted(self, histogram: Histogram, most: int, shards: int, keep_cover: bool) -> Ints:
         """The best `(rows, *lengths)`, cheapest first."""
-        padded, _ = histogram.merged(self._padded(histogram.sizes))
-        if padded.sizes.shape[1] == 1:
+        lengths = self._padded(histogram.sizes)
+        steering = self._steering(lengths)
+        padded, _ = histogram.merged(np.where(steering, lengths, lengths.max(axis=0)))
+        if steering.sum() == 1:
             costs, rows = self.costs(padded.sizes), self._rows(padded.sizes)
             if (np.diff(costs) < 0).any():
                 raise ValueError("cost falls as the length grows. It must be monotone.")
@@ -113,18 +121,33 @@ class Buckets(Budgeted):
             shares, lost = (carried_tails if tail == "carry" else padded_tails)(buckets, counts, shards), 0
         return _BucketsFit(self, bucket_of, buckets, shares, lost, shards)
 
-    def arranger(self, pieces: Pieces, shards: int, per_step: int) -> Arranger:
-        sizes, held = pieces.histogram.sizes, {}
-        if isinstance(self.shapes, int):
-            shapes = self._fitted(pieces.histogram, self.shapes, shards, keep_cover=False)
-            shapes[:, 0] = np.minimum(shapes[:, 0], -(-per_step // shards))
-            held = {"shapes": shapes.tolist()}
-        else:
-            shapes = self._listed(sizes.shape[1])
-        shapes = shapes[np.argsort(shapes[:, 0] * self.costs(shapes[:, 1:]), kind="stable")]
-        return SharedShapes(shapes, self.costs(sizes), holding=held)
+    def _fitted_to_steps(self, histogram: Histogram, most: int, shards: int, per_step: int) -> Ints:
+        lengths = self._padded(histogram.sizes)
+        needed = needed_by_steps(histogram, self._grid(lengths), self.costs(lengths), shards, per_step)
+        shapes = self._fitted(needed, most, 1, keep_cover=True)
+        shapes[:, 0] = np.minimum(shapes[:, 0], -(-per_step // shards))
+        return shapes
 
-    def held_for(self, sample: Histogram) -> Held:
+    def arranger(self, pieces: Pieces, shards: int, per_step: int | None) -> Arranger:
+        histogram = pieces.histogram
+        if not isinstance(self.shapes, int):
+            shapes = self._listed(histogram.sizes.shape[1])
+        elif per_step:
+            shapes = self._fitted_to_steps(histogram, self.shapes, shards, min(per_step, len(pieces)))
+        else:
+            shapes = self._fitted(histogram, self.shapes, shards, keep_cover=False)
+            shapes[:, 0] = rows_to_fill(pieces, first_fit(histogram.sizes, shapes[:, 1:]), shapes[:, 0], shards)
+        held = {"shapes": shapes.tolist()} if isinstance(self.shapes, int) else {}
+        shapes = shapes[np.argsort(shapes[:, 0] * self.costs(shapes[:, 1:]), kind="stable")] if per_step else shapes
+        return ListedShapes(shapes, self.costs(np.maximum(histogram.sizes, 1)), per_step is not None, held)
+
+    def shares(self, sizes: Ints) -> Array:
+        if isinstance(self.shapes, int):
+            return super().shares(sizes)
+        shapes = self._listed(sizes.shape[1])
+        return np.asarray(1 / shapes[first_fit(sizes, shapes[:, 1:]), 0])
+
+    def held_for(self, sample: Histogram, shards: int = 1, per_step: int | None = None) -> Held:
         if not isinstance(self.shapes, int):
             return {}
         # Larger examples may come, so one shape is kept for the limit: always if that is `max_length`, and for
@@ -135,6 +158,8 @@ class Buckets(Budgeted):
         if (limit != UNFIT).all() and (self.max_length or thins_out):
             sizes = np.vstack([sample.sizes, limit])
             sample = Histogram(sizes, np.append(sample.counts, 1)).merged(sizes)[0]
+        if per_step:
+            return {"shapes": self._fitted_to_steps(sample, self.shapes, shards, per_step).tolist()}
         return {"shapes": self._fitted(sample, self.shapes, 1, keep_cover=True).tolist()}
 
 

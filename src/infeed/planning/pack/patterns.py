@@ -39,8 +39,8 @@ class Patterns:
             np.searchsorted(pairs, np.arange(1, 2 * _SAMPLE, 2) * pairs[-1] / (2 * _SAMPLE)) if pairs[-1] else ()
         ):
             kind, pattern = self.kinds[place], owners[place]
-            sharing = owners[self.kinds == kind]
-            meetings = self.select(sharing, self.repeats[sharing]).counts(len(counts))  # of that kind with each
+            sharing, copies = np.unique(owners[self.kinds == kind], return_counts=True)
+            meetings = self.select(sharing, self.repeats[sharing] * copies).counts(len(counts))  # with each kind
             mates = np.delete(self.kinds[starts[pattern] : starts[pattern + 1]], place - starts[pattern])
             shares.append((meetings[mates] / counts[mates]).sum() / counts[kind] / len(mates))
         return float(sum(shares)) / _SAMPLE

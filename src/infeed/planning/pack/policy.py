@@ -1,14 +1,14 @@
 """The `Pack` policy, and dealing examples into its patterns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from infeed.arrays.kernels import copy_bytes, index, int64, kernel, prefetch
 from infeed.arrays.random import shuffle
 from infeed.arrays.runs import even_split, starts_of
-from infeed.arrays.types import Ints
+from infeed.arrays.types import Array, Ints
 from infeed.planning.arrange.packed import PackedRows
 from infeed.planning.histogram import Histogram
 from infeed.planning.layout import EpochRandom, Layout, check_cells, packed_layout
@@ -16,11 +16,13 @@ from infeed.planning.pack.patterns import Patterns
 from infeed.planning.pack.regroup import Regrouping
 from infeed.planning.pack.solve import solve
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Arranger, Cost, Fit, Held, Policy, Tail
+from infeed.planning.policy import Cost, Fit, Held, Policy, Tail
+from infeed.planning.sizes import MAX_SIZE
 
 _STRIDE = 8
 _STICKY = 0.08  # the share of recurring row-mates above which rows are mixed
 _HEADROOM = 8  # a stream's rows have places for this many times the usual number of pieces
+_WIDE = 128  # shards, beyond which splitting pairs of rows anew is too slow a way to balance them
 _MIX_WORK = 1 << 18  # pieces * rounds
 
 
@@ -70,19 +72,25 @@ class Pack(Policy):
             patterns = patterns.select(order, repeats)
         return _PackFit(self, patterns, spare, segments, rounds, shards, tail == "drop")
 
-    def arranger(self, pieces: Pieces, shards: int, per_step: int) -> Arranger:
-        histogram = pieces.histogram
-        limits = self.lengths(histogram.sizes.shape[1])
-        segments = self.max_segments or min(per_step, _most_in_a_row(histogram, limits))
-        return PackedRows(limits, self.rows, segments, self.costs(histogram.sizes))
+    def _weights(self, sizes: Ints) -> Array:
+        return np.asarray((sizes / self.lengths(sizes.shape[1])).max(axis=1))
 
-    def held_for(self, sample: Histogram) -> Held:
+    def shares(self, sizes: Ints) -> Array:
+        return np.maximum(self._weights(sizes), 1 / (self.max_segments or np.inf)) / self.rows
+
+    def arranger(self, pieces: Pieces, shards: int, per_step: int | None) -> PackedRows:
+        sizes, limits = pieces.histogram.sizes, self.lengths(pieces.histogram.sizes.shape[1])
+        segments = self.max_segments or min(per_step or len(pieces), _most_in_a_row(pieces.histogram, limits))
+        exact = bool(self.max_segments or per_step)
+        return PackedRows(limits, self.rows, segments, self.costs(sizes), self._weights(sizes), exact)
+
+    def held_for(self, sample: Histogram, shards: int = 1, per_step: int | None = None) -> Held:
         if self.max_segments:
             return {}
         limits = self.lengths(sample.sizes.shape[1])
         mean = (sample.sizes * sample.counts[:, None]).sum(axis=0) // sample.total
         usual = int((limits // np.maximum(mean, 1)).min())
-        return {"max_segments": min(int(limits.max()), _HEADROOM * (usual + 1))}
+        return {"max_segments": min(int(limits.max()), _HEADROOM * (usual + 1), per_step or MAX_SIZE)}
 
 
 def _most_in_a_row(histogram: Histogram, limits: Ints) -> int:
@@ -163,7 +171,7 @@ class _PackFit:
         kinds = np.append(self.patterns.kinds, np.zeros(_STRIDE, int)).astype(np.int32)
         _fill_rows(starts, kinds, slots, pool, cursors, order)
         order, limits = order[: starts[-1]], policy.lengths(histogram.sizes.shape[1])
-        mix, balance = self.mixing_rounds and random.shuffle, policy.cost and self.shards > 1
+        mix, balance = self.mixing_rounds and random.shuffle, policy.cost and 1 < self.shards <= _WIDE
         if len(order) and (mix or balance):
             regrouping = Regrouping(starts, pieces.sizes(order), limits, self.segments)
             if mix:
@@ -173,4 +181,8 @@ class _PackFit:
                 regrouping.balance(costs, self.shards, policy.rows, random.always("balance"))
             places, starts = regrouping.finish()
             order = order[places]
-        return packed_layout(pieces, order, starts, policy.rows, limits, self.segments, self.spare_rows)
+        layout = packed_layout(pieces, order, starts, policy.rows, limits, self.segments, self.spare_rows)
+        if len(order) and policy.cost and self.shards > _WIDE:
+            rows = replace(policy.arranger(pieces, self.shards, None), segments=self.segments, exact=True)
+            return rows.evened(layout, self.shards, int(np.count_nonzero(np.diff(starts))) - self.spare_rows)
+        return layout
