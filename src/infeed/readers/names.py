@@ -10,7 +10,11 @@ _ANY_CASE = frozenset(
     {"completion", "context", "conversations", "input", "instruction", "messages", "output", "prompt", "response"}
     | {"system", "text", "tools"}
 )
-TEXT_NAMES = _ANY_CASE | {"chat_template_kwargs", "history", "text_pair"}
+SIDES = ("chosen", "rejected")  # of a preference pair
+SIDE_IDS = ("chosen_ids", "rejected_ids")  # the tokens of each, with the prompt's
+PROMPT_LENGTH = "prompt_length"  # how many of them come before the answer
+
+TEXT_NAMES = _ANY_CASE | {"chat_template_kwargs", "history", "text_pair", *SIDES}
 KNOWN_NAMES = _ANY_CASE | KIN | {TOKENS}
 
 

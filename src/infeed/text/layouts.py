@@ -3,12 +3,13 @@
 import numpy as np
 
 from infeed.readers.blocks import RecordBlock
-from infeed.readers.names import choose_names
+from infeed.readers.names import SIDES, choose_names
 from infeed.store.dimensions import TOKENS
 from infeed.store.targets import SPANS
 from infeed.text.chat_layout import Chats
 from infeed.text.layout import RecordLayout
 from infeed.text.options import TextOptions as TextOptions
+from infeed.text.preferences import preference_layout
 from infeed.text.texts import Alpaca, Pairs, TextPairs, Texts
 
 
@@ -43,11 +44,14 @@ def find_layout(block: RecordBlock, options: TextOptions, aligned: bool = False)
         if options.eos:
             raise ValueError("The data is tokenised already, and eos applies to text. Leave it out.")
         return Texts(options, {})
+    elif all(map(first, SIDES)):
+        layout = preference_layout(block, options)
     else:
         raise ValueError(
             f"{block.place(0)} has the fields {fields}, which are no layout that can be tokenised: text; prompt with "
-            "response or completion; instruction with output; messages; conversations. Name your columns, as in "
-            "columns={'text': 'body'} (--column text=body), or list them in tokenize= (--tokenize)."
+            "response or completion; instruction with output; messages; conversations; chosen with rejected. Name "
+            "your columns, as in columns={'text': 'body'} (--column text=body), or list them in tokenize= "
+            "(--tokenize)."
         )
     if taken := first(TOKENS, SPANS):
         raise ValueError(

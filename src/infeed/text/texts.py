@@ -21,7 +21,7 @@ _NO_LANGUAGE = "have labels without their language's code, since the tokenizer h
 _NO_SYSTEM = "have a 'system' field, which is no part of a prompt with a response. Put it in the prompt, or use chats"
 
 
-def _texts(block: RecordBlock, name: str, optional: bool = False) -> list[str]:
+def texts_of(block: RecordBlock, name: str, optional: bool = False) -> list[str]:
     texts = block.values(name)
     if optional:
         texts = ["" if is_missing(text) else text for text in texts]
@@ -67,7 +67,7 @@ class Texts(_Framing):
     def _encode(self, block: RecordBlock, draft: None) -> Encoded:
         made, tokenizer = Encoded({}), self._tokenizer
         for old, new in self._names.items():
-            texts, is_labels = _texts(block, old), new in self._labels
+            texts, is_labels = texts_of(block, old), new in self._labels
             if is_labels and (frame := tokenizer.target_frame):
                 framed = self._framed(tokenizer.encode_targets(texts), texts, self._with_eos(*frame))
                 made.findings.revised()
@@ -89,7 +89,7 @@ class TextPairs(_Framing):
 
     def _encode(self, block: RecordBlock, draft: None) -> Encoded:
         first, second = self.consumed
-        ids, types = self._tokenizer.encode_pairs(_texts(block, first), _texts(block, second, optional=True))
+        ids, types = self._tokenizer.encode_pairs(texts_of(block, first), texts_of(block, second, optional=True))
         framed = Frame([], self._frame.after[len(self._tokenizer.frame[1]) :]).around(as_runs(ids), [])
         columns: dict[str, Values] = {TOKENS: list_array(framed.runs)}
         if self._tokenizer.has_types:
@@ -107,11 +107,11 @@ class Pairs(_Framing):
     def _prompts(self, block: RecordBlock, made: Encoded) -> list[str]:
         if rows := [i for i, text in enumerate(block.values("system")) if not is_missing(text)]:
             made.findings.note(_NO_SYSTEM, block.place(rows[0]), len(rows))
-        return _texts(block, self.consumed[0])
+        return texts_of(block, self.consumed[0])
 
     def _encode(self, block: RecordBlock, draft: None) -> Encoded:
         made, tokenizer = Encoded({}), self._tokenizer
-        prompts, responses = self._prompts(block, made), _texts(block, self.consumed[1])
+        prompts, responses = self._prompts(block, made), texts_of(block, self.consumed[1])
         if tokenizer.adds_space:  # On its own, the response would gain one.
             texts = [prompt + response for prompt, response in zip(prompts, responses, strict=True)]
             spans = [[(len(prompt), len(text))] for prompt, text in zip(prompts, texts, strict=True)]
@@ -138,9 +138,9 @@ class Alpaca(Pairs):
 
     def _prompts(self, block: RecordBlock, made: Encoded) -> list[str]:
         made.findings.revised("system" in block.columns or "history" in block.columns)
-        system, *extras = (_texts(block, name, optional=True) for name in ("system", "input", "context"))
+        system, *extras = (texts_of(block, name, optional=True) for name in ("system", "input", "context"))
         history = [_history(block, i, value) for i, value in enumerate(block.values("history"))]
-        rows = zip(system, history, _texts(block, "instruction"), *extras, strict=True)
+        rows = zip(system, history, texts_of(block, "instruction"), *extras, strict=True)
         return ["".join(text + _ALPACA_GAP for text in (first, *past, *rest) if text) for first, past, *rest in rows]
 
 

@@ -1,0 +1,77 @@
+import json
+
+import pyarrow as pa
+import pytest
+from text.chatting import reply, tokenizer_of, user
+
+import infeed
+
+ASKED = [user("Hi"), reply("Hello"), user("Sky?")]
+BLUE, GREEN = reply("Blue."), reply("Green.")
+EXPLICIT = {"prompt": ASKED, "chosen": [BLUE], "rejected": [GREEN]}
+WHOLE = {"chosen": [*ASKED, BLUE], "rejected": [*ASKED, GREEN]}
+
+
+def parts(example, tokenizer):
+    """The prompt and the two answers."""
+    chosen, rejected, start = example["chosen_ids"], example["rejected_ids"], int(example["prompt_length"])
+    assert chosen[:start].tolist() == rejected[:start].tolist()
+    return [tokenizer.decode(ids.tolist()) for ids in (chosen[:start], chosen[start:], rejected[start:])]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        EXPLICIT,
+        WHOLE,
+        WHOLE | {"prompt": "Sky?"},
+        WHOLE | {"prompt": ASKED},
+        {"prompt": ASKED, "chosen": "Blue.", "rejected": GREEN},
+        {name: json.dumps(value) for name, value in EXPLICIT.items()},
+    ],
+)
+def test_every_spelling_of_two_chats_gives_the_same_sides(row, write):
+    tokenizer = tokenizer_of("qwen2_5")
+    prompt = tokenizer.apply_chat_template(ASKED, tokenize=False, add_generation_prompt=True)
+    for data in ([row], write("pairs.jsonl", [row])):
+        source = infeed.load(data, tokenizer=tokenizer)
+        assert source.dims == ("chosen_ids", "rejected_ids")
+        assert parts(source[0], tokenizer) == [prompt, "Blue.<|im_end|>\n", "Green.<|im_end|>\n"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "It is", "chosen": " blue", "rejected": " green<|im_end|>"},
+        {"chosen": "It is blue", "rejected": "It is green"},
+    ],
+)
+def test_each_answer_in_text_ends_with_one_end_token(row):
+    tokenizer = tokenizer_of("qwen2_5")
+    for data in ([row], pa.Table.from_pylist([row])):
+        found = parts(infeed.load(data, tokenizer=tokenizer)[0], tokenizer)
+        assert found == ["It is", " blue<|im_end|>", " green<|im_end|>"]
+
+
+def test_data_of_another_layout_keeps_it():
+    assert infeed.load([WHOLE | {"messages": ASKED[:2]}], tokenizer="bytes").dims == ("input_ids",)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"question": "Sky?", "chosen": "Blue", "rejected": "Green"}, "0 has no 'prompt'.*columns="),
+        ({"chosen": [BLUE], "rejected": [GREEN]}, "0 has no 'prompt'"),
+        (EXPLICIT | {"rejected": None}, "0, field 'rejected': the chat is None"),
+        (EXPLICIT | {"rejected": [user("Well?")]}, "0, field 'rejected': it has no reply"),
+        ({"prompt": "Sky?", "chosen": "Blue", "rejected": None}, "field 'rejected' is null"),
+    ],
+)
+def test_a_faulty_pair_is_named(row, message):
+    with pytest.raises(ValueError, match=message):
+        infeed.load([row], tokenizer="bytes")
+
+
+def test_a_prompt_that_the_chats_do_not_hold_is_not_dropped_in_silence():
+    with pytest.warns(UserWarning, match="'prompt' that is left out"):
+        infeed.load([WHOLE | {"prompt": "Grass?"}], tokenizer="bytes")
