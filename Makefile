@@ -1,7 +1,7 @@
 PYTHON ?= python3
 DATA ?= ../shared/data
 
-.PHONY: demo test test-oldest bench
+.PHONY: demo test test-services test-oldest bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -11,6 +11,9 @@ test: .venv/ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/pytest -n 2
+
+test-services: .venv/services-ready build/services/bin/weed
+	.venv/bin/pytest tests/services
 
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest -n 2
@@ -27,6 +30,13 @@ bench: .venv-bench/ready
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet --editable ".[dev]"
 	touch $@
+
+.venv/services-ready: .venv/ready
+	.venv/bin/pip install --quiet --editable ".[dev,ray]" s3fs
+	touch $@
+
+build/services/bin/weed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/services --channel conda-forge seaweedfs
 
 .venv-bench/ready: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
