@@ -38,7 +38,7 @@ def started(script, processes, *args, env=None):
         "WORLD_SIZE": str(processes),
         "LOCAL_WORLD_SIZE": str(processes),
         "JAX_NUM_CPU_DEVICES": "4",
-        "PYTHONPATH": str(Path(__file__).parent),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
     }
     running = []
     with tempfile.TemporaryDirectory() as folder:

@@ -86,7 +86,9 @@ def test_impossible_shards_are_refused(shards, message):
         Loader(DATA, Fixed(4), shards=Shards(**shards))
 
 
-@pytest.mark.parametrize("name", ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
+@pytest.mark.parametrize(
+    "name", ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"]
+)
 def test_a_launcher_without_a_job_never_gives_every_process_all_the_data(name, monkeypatch):
     early = Loader(DATA, Fixed(4))
     monkeypatch.setenv(name, "2")

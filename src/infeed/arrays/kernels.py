@@ -4,7 +4,9 @@ Kernels that move data work on bytes at addresses, so one compiled version serve
 of Arrow buffers. Nothing checks an address: callers validate first, and keep the memory's owner alive.
 """
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -12,6 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 from infeed.arrays.types import Array
@@ -27,16 +30,35 @@ _BYTES = ir.IntType(8).as_pointer()
 _INT32 = ir.IntType(32)
 
 
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """Numba's own raises if a file is damaged or the disk is full. Here that only costs compiling again."""
+
+    def load_overload(self, *args: Any) -> Any:
+        try:
+            return super().load_overload(*args)
+        except Exception:  # Half a file can fail in any way.
+            return self._forget()
+
+    def save_overload(self, *args: Any) -> None:
+        try:
+            super().save_overload(*args)
+        except Exception:  # The index is written first, and might lead to the code of an older source.
+            self._forget()
+
+    def _forget(self) -> None:
+        with suppress(OSError):
+            os.unlink(self._cache_file._index_path)
+
+
 def kernel(function: F) -> F:
     """Compile `function` on first use, to run without the GIL. It cannot allocate: pass in the arrays it needs.
 
     Leaving out Numba's reference counting, which allocation needs, shortens the first run's compiling.
     """
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
-    try:
-        return cast(F, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # Numba found no folder that it may write to, so each process compiles anew.
-        return cast(F, numba.njit(**options)(function))
+    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)(function)
+    with suppress(RuntimeError):  # Numba found no folder that it may write to, so each process compiles anew.
+        vars(compiled).update(_cache=_Cache(function))  # where `cache=True` would put Numba's own
+    return cast(F, compiled)
 
 
 def address_of(array: Array) -> int:

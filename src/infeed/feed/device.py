@@ -5,6 +5,7 @@ it already, so `sys.modules` is enough to recognise it.
 """
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,14 @@ class Device:
     The arrays given to `send` must be writable and not be changed afterwards: the result may share their memory.
     """
 
+    def for_pass(self) -> "Device":
+        """One whose `send` follows, on any thread, the settings that the calling thread has at this moment."""
+        return self
+
+    def as_current(self) -> AbstractContextManager[Any]:
+        """A context in which the framework takes this device if it is not told which."""
+        return nullcontext()
+
     def send(self, item: Any) -> Any:
         return item
 
@@ -51,6 +60,10 @@ class Device:
     def spec(self, name: str, array: Any) -> Any:
         """Describe what `array` would become."""
         return Spec(np.shape(array), np.asarray(array).dtype)
+
+    def specs(self, item: dict[str, Any]) -> dict[str, Any]:
+        """Describe what each array of `item` would become."""
+        return {name: self.spec(name, array) for name, array in item.items()}
 
     def row_blocks(self) -> RowBlocks | None:
         """How the target divides the rows of an array, if it does."""

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.types import Array
+from infeed.feed.device import Device
 
-# Set by torchrun and its kin, by Open MPI, and by srun.
-_LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+# Set by torchrun and its kin, by Open MPI, by MPICH and Intel MPI, by MVAPICH, and by srun.
+_LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 class Job(ABC):
@@ -19,26 +20,24 @@ class Job(ABC):
 
     @abstractmethod
     def gather(self, data: Array) -> Array:
-        """Every process's `data`, bytes of one length, stacked. One collective."""
+        """Every process's `data`, bytes of one length, stacked."""
 
 
 class TorchJob(Job):
-    def __init__(self, group: Any) -> None:
-        self._torch, self._group = sys.modules["torch"], group
+    def __init__(self, group: Any, device: Device) -> None:
+        self._torch, self._group, self._device = sys.modules["torch"], group, device
         self.rank, self.size = self._torch.distributed.get_rank(group), self._torch.distributed.get_world_size(group)
         if self.rank < 0:
             raise ValueError("This process is not in the group given to Shards. Pass its own data-parallel group.")
 
     def gather(self, data: Array) -> Array:
-        torch = self._torch
-        mine = torch.tensor(data, device="cuda" if torch.distributed.get_backend(self._group) == "nccl" else "cpu")
-        everyone = [torch.empty_like(mine) for _ in range(self.size)]
-        torch.distributed.all_gather(everyone, mine, self._group)
-        return np.asarray(torch.stack(everyone).cpu())
+        return np.stack(self.gather_objects(data))
 
     def gather_objects(self, value: Any) -> list[Any]:
+        """torch takes the CPU if the group has a backend for it, and else the current device."""
         everyone = [None] * self.size
-        self._torch.distributed.all_gather_object(everyone, value, self._group)
+        with self._device.as_current():
+            self._torch.distributed.all_gather_object(everyone, value, self._group)
         return everyone
 
 
@@ -52,10 +51,11 @@ class JaxJob(Job):
         return np.asarray(multihost_utils.process_allgather(data)).reshape(self.size, -1)
 
 
-def running_job(group: Any = None) -> Job | None:
+def running_job(group: Any = None, device: Device | None = None) -> Job | None:
+    """`device` is where this process works, for a group that can only communicate there."""
     distributed, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        return TorchJob(group)
+        return TorchJob(group, device or Device())
     if group is not None:
         raise ValueError("Shards has a group, but torch.distributed is not initialised.")
     # On Cloud TPUs, JAX has several processes without `jax.distributed.initialize`.

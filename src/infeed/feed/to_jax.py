@@ -1,15 +1,27 @@
 """Placement on JAX devices, and global arrays across processes."""
 
+import copy
+import re
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import jax
+import jax.experimental
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from infeed.arrays.types import Array
-from infeed.feed.device import Device, RowBlocks, is_numeric
+from infeed.feed.device import Device, RowBlocks
 from infeed.feed.nested import map_arrays
 from infeed.store.from_python import as_array
+
+_ALONG_A_SEQUENCE = re.compile(r"input_ids|.*segment_ids|(?!example_).*_mask")
+_enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # It moved in JAX 0.8.
+
+
+def _settings() -> tuple[Any, bool]:
+    return jax.config.jax_default_device, jax.config.jax_enable_x64
 
 
 def _narrowed(name: str, array: Any) -> Array:
@@ -32,26 +44,49 @@ def _refuse(value: Any) -> None:
     )
 
 
+def _sequence_lengths(item: Any) -> set[int]:
+    """Those that the item's tokens, masks and segment ids show. `Seq2Seq`'s labels have no mask."""
+    if not isinstance(item, Mapping):
+        return set()
+    names = [name for name in item if _ALONG_A_SEQUENCE.fullmatch(str(name))] + ["labels"] * ("loss_weight" in item)
+    return {np.shape(item[name])[1] for name in names if getattr(item.get(name), "ndim", 0) > 1}
+
+
 class JaxLocal(Device):
     """Puts whole arrays on one device, or their leading axis across this process's devices."""
 
     def __init__(self, target: Any) -> None:
         self._target = target
+        self._settings: tuple[Any, bool] | None = None  # JAX's contexts for these hold on their own thread only
+
+    def for_pass(self) -> Device:
+        settled = copy.copy(self)
+        settled._settings = _settings()
+        return settled
 
     def send(self, item: Any) -> Any:
         arrays: list[Array] = []
-        map_arrays(item, lambda array, name: arrays.append(_narrowed(name, array)), _refuse)
-        placed = iter(self._put(arrays))
+        with ExitStack() as contexts:
+            if self._settings and self._settings != _settings():
+                contexts.enter_context(jax.default_device(self._settings[0]))
+                contexts.enter_context(_enable_x64(self._settings[1]))
+            map_arrays(item, lambda array, name: arrays.append(_narrowed(name, array)), _refuse)
+            placed = iter(self._put(arrays, item))
         return map_arrays(item, lambda *_: next(placed), _refuse)
 
     def spec(self, name: str, array: Any) -> Any:
-        if not is_numeric(array):
-            return super().spec(name, array)
-        placed = self.send({name: array})[name]
-        sharding = None if self._target is None else placed.sharding
-        return jax.ShapeDtypeStruct(placed.shape, placed.dtype, sharding=sharding)
+        return self.specs({name: array})[name]
 
-    def _put(self, arrays: list[Array]) -> Any:
+    def specs(self, item: dict[str, Any]) -> dict[str, Any]:
+        def described(name: str, placed: Any) -> Any:
+            if not isinstance(placed, jax.Array):
+                return Device.spec(self, name, placed)
+            sharding = None if self._target is None else placed.sharding
+            return jax.ShapeDtypeStruct(placed.shape, placed.dtype, sharding=sharding)
+
+        return {name: described(name, placed) for name, placed in self.send(item).items()}
+
+    def _put(self, arrays: list[Array], item: Any) -> Any:
         return jax.device_put(arrays, self._target)
 
 
@@ -70,14 +105,19 @@ class JaxGlobal(JaxLocal):
     def row_blocks(self) -> RowBlocks:
         return self._blocks
 
-    def _put(self, arrays: list[Array]) -> Any:
-        return [self._assemble(array) for array in arrays]
+    def _put(self, arrays: list[Array], item: Any) -> Any:
+        lengths = _sequence_lengths(item) if len(getattr(self._target, "spec", ())) > 1 else set()
+        return [self._assemble(array, lengths) for array in arrays]
 
-    def _assemble(self, local: Array) -> Any:
+    def _assemble(self, local: Array, lengths: set[int]) -> Any:
+        """The second entry of a PartitionSpec is for sequences, which have one of the `lengths`, if any are known."""
         sharding = self._target
-        if len(getattr(sharding, "spec", ())) > local.ndim:
-            spec = PartitionSpec(*sharding.spec[: local.ndim])
-            sharding = NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
+        spec = list(getattr(sharding, "spec", ()))
+        own = spec[: local.ndim]
+        if len(own) > 1 and lengths and local.shape[1] not in lengths:
+            own[1] = None
+        if own != spec:
+            sharding = NamedSharding(sharding.mesh, PartitionSpec(*own), memory_kind=sharding.memory_kind)
         if local.ndim == 0:
             return jax.make_array_from_callback((), sharding, lambda _: local)
         rows = len(local) // len(self._blocks.own)

@@ -42,11 +42,31 @@ class TorchHost(Device):
 
 
 class TorchDevice(TorchHost):
+    """Copies on the thread that uses the arrays: each thread has its own current device, and MPS wants only one."""
+
     def __init__(self, device: Any) -> None:
         self._device = device
 
+    def as_current(self) -> Any:
+        is_one_of_several = self._device.type in ("cuda", "xpu") and self._device.index is not None
+        return getattr(torch, self._device.type).device(self._device) if is_one_of_several else super().as_current()
+
+    def send(self, item: Any) -> Any:
+        return item
+
+    def receive(self, sent: Any) -> Any:
+        return super().send(sent)
+
+    def spec(self, name: str, array: Any) -> Any:
+        return super().spec(name, array) if not is_numeric(array) else Spec(array.shape, self._held(array).dtype)
+
+    def _held(self, array: Any) -> Any:
+        """As a tensor of a dtype that the device has."""
+        tensor = _tensor(array)
+        return tensor.float() if self._device.type == "mps" and tensor.dtype == torch.float64 else tensor
+
     def _move(self, array: Any, name: Any) -> Any:
-        return _tensor(array).to(self._device)
+        return self._held(array).to(self._device)
 
     def _move_itself(self, value: Any) -> Any:
         return value.to(self._device)
@@ -66,7 +86,7 @@ class Cuda(TorchDevice):
         self._stream = torch.cuda.Stream(self._device)
 
     def send(self, item: Any) -> Any:
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        with self.as_current(), torch.cuda.stream(self._stream):
             return map_arrays(item, self._move, _as_it_is), self._stream.record_event()
 
     def receive(self, sent: Any) -> Any:

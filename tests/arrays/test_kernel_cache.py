@@ -1,0 +1,39 @@
+"""Compiled kernels are kept on disk, and nothing that happens there stops a run."""
+
+import os
+import subprocess
+import sys
+
+PROGRAM = """
+import resource, signal, sys
+from infeed.arrays.kernels import kernel
+
+if len(sys.argv) > 1:  # as on a full disk
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[1]), int(sys.argv[1])))
+
+
+@kernel
+def answer():
+    return {}
+
+
+print(answer(), sum(answer.stats.cache_hits.values()))
+"""
+
+
+def test_a_damaged_cache_is_made_anew_and_a_full_disk_leaves_no_stale_code(tmp_path):
+    def run(*limit):
+        command, environment = [sys.executable, program, *limit], os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        return subprocess.check_output(command, env=environment, text=True).strip()
+
+    (program := tmp_path / "program.py").write_text(PROGRAM.format(1))
+    run()
+    for pattern in ("*.nbi", "*.nbc"):
+        (damaged,) = tmp_path.rglob(pattern)
+        damaged.write_bytes(b"")
+        assert run() == "1 0"
+    assert run() == "1 1"
+    program.write_text(PROGRAM.format(22))
+    (index,) = tmp_path.rglob("*.nbi")
+    assert (run(str(index.stat().st_size + 100)), run()) == ("22 0", "22 0")
