@@ -25,6 +25,7 @@ def main(name="HuggingFaceTB/SmolLM2-135M-Instruct", path=None):
     chats = infeed.load(path or list(counting_chats()), tokenizer=name)
     policy = infeed.Pack(2048 if path else 256, oversize="truncate")
     loader = infeed.Loader(chats, policy, collate=infeed.CausalLM(train_on="assistant"), shards=2, to=args.device)
+    # The Trainer gives the model attention by segment, so a row costs what its conversations would alone.
     trainer = Trainer(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), args, train_dataset=loader)
     before = trainer.evaluate(loader)["eval_loss"]
     trainer.train()

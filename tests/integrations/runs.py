@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import accelerate
@@ -11,18 +12,24 @@ import transformers
 from integrations.tiny import RATE, loader_of, model_of, texts, watched, weights_of
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader
 
 import infeed
 from infeed.integrations.accelerate import attach
 from infeed.integrations.lightning import DataModule
 from infeed.integrations.torch import BatchSampler
-from infeed.integrations.transformers import Trainer
+from infeed.integrations.transformers import Trainer, step_loss
+
+PER_STEP = 10
+by_examples = partial(loader_of, None, per_step=PER_STEP)
 
 
 def arguments(folder, **options):
     plain = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0}
-    quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
+    quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1}
     return transformers.TrainingArguments(folder, **plain | quiet | {"num_train_epochs": 2} | options)
 
 
@@ -33,21 +40,22 @@ def through_trainer(folder, resume=None, loader=loader_of, **options):
     trainer.train(resume and str(resume))
     loss, predicted = trainer.evaluate()["eval_loss"], trainer.predict(loader_of(16, infeed.Fixed(2)))
     result = {"seen": seen, "weights": weights_of(model), "loss": loss, "steps": trainer.state.global_step}
+    result["curve"] = [log["loss"] for log in trainer.state.log_history if "loss" in log]
     labels = [row[row != -100].tolist() for row in predicted.label_ids]
     return result | {"labels": labels, "logits": predicted.predictions[:, 0, 0].tolist()}
 
 
-def through_accelerate(folder, resume=False):
+def through_accelerate(folder, resume=False, loader=loader_of, by_step=False):
     accelerator, model = accelerate.Accelerator(cpu=True), model_of("llama")
-    seen, loader = watched(model), attach(accelerator, loader_of(to=accelerator.device))
+    seen, loader = watched(model), attach(accelerator, loader(to=accelerator.device))
     wrapped, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), RATE), loader)
     if resume:
         accelerator.load_state(folder)
     steps = 0
     while loader.epoch < 2:
-        for item in loader:
+        for item in (item for step in loader.steps() for item in step) if by_step else loader:
             with accelerator.accumulate(wrapped):
-                accelerator.backward(wrapped(**item).loss * 4)
+                accelerator.backward(step_loss(wrapped, item) * loader.settings.shards)
                 optimizer.step()
                 optimizer.zero_grad()
             steps += accelerator.sync_gradients
@@ -77,10 +85,10 @@ class Module(lightning.LightningModule):
 
 def lightning_trainer(processes, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet["strategy"] = "ddp" if processes > 1 else "auto"
     return lightning.Trainer(
         accelerator="cpu",
         devices=processes,
-        strategy="ddp" if processes > 1 else "auto",
         plugins=[LightningEnvironment()],
         **quiet | {"max_epochs": 2, "enable_checkpointing": "callbacks" in options} | options,
     )
@@ -114,6 +122,34 @@ def error_of(function):
         return str(error)
 
 
+class Divided(Module):
+    """By tensor parallelism or by FSDP2, as the strategy's mesh says."""
+
+    def configure_model(self):
+        tensor, data = self.device_mesh["tensor_parallel"], self.device_mesh["data_parallel"]
+        halves = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
+        if data.size() > 1:
+            fully_shard(self.model, mesh=data)
+        for layer in self.model.model.layers if tensor.size() > 1 else ():
+            parallelize_module(layer.mlp, tensor, halves)
+
+    def training_step(self, item):
+        return self.model(**item).loss * self.device_mesh["data_parallel"].size()
+
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches > 0
+        return torch.optim.SGD(self.parameters(), RATE, foreach=False)
+
+
+def divided(tensor, group="data_parallel"):
+    strategy, module = ModelParallelStrategy(2 // tensor, tensor), Divided()
+    data = DataModule(
+        lambda: loader_of(infeed.Shards(group=strategy.device_mesh[group].get_group()), per_step=PER_STEP)
+    )
+    lightning_trainer(2, strategy=strategy, limit_val_batches=0).fit(module, data)
+    return {"weights": weights_of(module)}
+
+
 class Collector(Module):
     def training_step(self, ids):
         self.validated += ids
@@ -123,6 +159,9 @@ class Collector(Module):
 def main(folder):
     found = {"trainer": through_trainer(folder / "trainer", save_strategy="steps", save_steps=1)}
     found["accelerate"] = through_accelerate(folder / "accelerate")
+    saving = {"save_strategy": "steps", "save_steps": 1}
+    found["trainer by examples"] = through_trainer(folder / "trainer by examples", loader=by_examples, **saving)
+    found["accelerate by examples"] = through_accelerate(folder / "accelerate by examples", loader=by_examples)
     accelerator, everything = accelerate.Accelerator(cpu=True), infeed.Shards(2, rank=0, world_size=1)
     plain, dealt, module = sampled(), accelerator.prepare(sampled(shards=everything)), Collector()
     errors = {
@@ -133,6 +172,9 @@ def main(folder):
         "unsharded trainer": error_of(lambda: through_trainer(folder, loader=lambda: loader_of(everything))),
     }
     found["lightning"] = through_lightning(folder / "lightning", 2)
+    found["lightning by examples"] = through_lightning(folder / "lightning by examples", 2, loader=by_examples)
+    found |= {"tensor parallelism by examples": divided(2), "FSDP2 by examples": divided(1)}
+    errors["tensor-parallel group"] = error_of(lambda: divided(2, "tensor_parallel"))
     lightning_trainer(2, use_distributed_sampler=False).fit(module, sampled())
     errors["injected"] = error_of(lambda: lightning_trainer(2).fit(Collector(), sampled()))
     for name, batches in [("sampler", plain), ("sampler dealt by accelerate", dealt)]:

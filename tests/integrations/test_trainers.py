@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,10 +18,13 @@ from integrations.tiny import (
     model_of,
     recogniser,
     texts,
+    trained_on_padded_batches,
     trained_plainly,
+    watched,
     weights_of,
 )
 from launch import launch
+from lightning.pytorch.strategies import SingleDeviceStrategy
 
 import infeed
 from infeed.integrations.accelerate import attach
@@ -91,6 +95,7 @@ def test_one_process_by_four_accumulations_learns_the_same(reference, tmp_path):
         ("unsharded", "lost or repeated"),
         ("unsharded trainer", "lost or repeated"),
         ("other seeds", "seed is 0 on rank 0 but 1"),
+        ("tensor-parallel group", "data-parallel group"),
         ("injected", "use_distributed_sampler=False"),
     ],
 )
@@ -145,6 +150,97 @@ def test_a_resumed_run_with_other_steps_still_sees_the_rest_once(ranks, folder, 
         run = runs.through_trainer(tmp_path, folder / "trainer" / f"checkpoint-{steps}", loader)
         assert Counter(run["seen"]) == left_after(steps)
     assert runs.through_trainer(tmp_path, folder / "trainer" / "checkpoint-2", loader, max_steps=9)["steps"] == 9
+
+
+@pytest.fixture(scope="module")
+def padded():
+    return trained_on_padded_batches(runs.PER_STEP)
+
+
+def test_per_step_has_the_loss_curve_of_plain_padded_batches_on_one_and_two_processes(ranks, padded, tmp_path):
+    assert len({len(step) for step in runs.by_examples().plan}) > 1
+    dynamic = partial(loader_of, 2, infeed.Dynamic(40), per_step=runs.PER_STEP)
+    alone = [runs.through_trainer(tmp_path, loader=runs.by_examples, gradient_accumulation_steps=n) for n in (1, 5)]
+    for run in [*alone, runs.through_trainer(tmp_path, loader=dynamic), *(one["trainer by examples"] for one in ranks)]:
+        assert run["curve"] == pytest.approx(padded[1], rel=1e-4)
+        assert_same_weights(run, padded[0])
+
+
+@pytest.mark.parametrize("name", ["accelerate", "lightning", "tensor parallelism", "FSDP2"])
+def test_per_step_teaches_two_processes_what_plain_padded_batches_do(ranks, padded, name):
+    for rank in ranks:
+        assert_same_weights(rank[f"{name} by examples"], padded[0])
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_per_step_resumes_on_one_process_in_each_trainer(ranks, folder, padded, tmp_path, shards):
+    loader = partial(loader_of, shards, per_step=runs.PER_STEP)
+    for run in (
+        runs.through_trainer(tmp_path, folder / "trainer by examples" / "checkpoint-2", loader),
+        runs.through_accelerate(folder / "accelerate by examples", True, loader),
+        runs.through_accelerate(tmp_path, False, loader, by_step=True),
+        runs.through_lightning(tmp_path, 1, folder / "lightning by examples" / "step-2.ckpt", loader),
+    ):
+        assert_same_weights(run, padded[0])
+
+
+def test_each_trainer_takes_a_mixture_whose_epochs_differ_in_length(tmp_path):
+    def loader(**options):
+        parts = {"some": infeed.load(texts()[:9]), "others": infeed.load(texts()[9:])}
+        mixture = infeed.mix(parts, {"some": 0.5, "others": 0.5}, total=100, by="tokens")
+        return infeed.Loader(mixture, infeed.Pack(20), collate=infeed.CausalLM(), seed=5, **options)
+
+    model, plain, lengths = model_of("llama"), loader(to="torch"), []
+    expected = watched(model)
+    for _ in range(2):
+        lengths.append(len(plain))
+        for item in plain:
+            model(**item)
+    assert lengths[0] < lengths[1]
+    assert runs.through_accelerate(tmp_path, loader=loader)["seen"] == expected
+    assert runs.through_lightning(tmp_path, 1, loader=loader)["seen"] == expected
+    assert runs.through_trainer(tmp_path, loader=loader, max_steps=sum(lengths))["seen"] == expected
+
+
+class RestoresLate(SingleDeviceStrategy):
+    restore_checkpoint_after_setup = True  # as the strategies that shard a model do
+
+
+def test_lightning_resumes_when_the_state_arrives_after_the_loader_is_made(ranks, folder, reference):
+    module = runs.Module()
+    seen, trainer = watched(module.model), runs.lightning_trainer(1, strategy=RestoresLate(), limit_val_batches=0)
+    trainer.fit(module, DataModule(loader_of), ckpt_path=folder / "lightning" / "step-1.ckpt")
+    assert Counter(seen) == left_after(1)
+    assert_same_weights({"weights": weights_of(module)}, reference)
+
+
+def test_deepspeed_must_be_set_to_accumulate_as_the_loader_does(tmp_path, monkeypatch):
+    """It is not installed, so each framework gets only the sign by which it knows that DeepSpeed is on."""
+
+    class AccumulatesItself(SingleDeviceStrategy):
+        handles_gradient_accumulation = True
+
+    def with_trainer(loader, steps):
+        trainer = transformers.Trainer(model_of("llama"), runs.arguments(tmp_path, gradient_accumulation_steps=steps))
+        trainer.is_deepspeed_enabled = True
+        infeed.integrations.transformers.attach(trainer, loader())
+
+    def with_accelerate(loader, steps):
+        accelerator = runs.accelerate.Accelerator(cpu=True)
+        with monkeypatch.context() as patch:
+            patch.setattr(type(accelerator.state), "deepspeed_plugin", SimpleNamespace(get_value=lambda name: steps))
+            attach(accelerator, loader())
+
+    def with_lightning(loader, steps):
+        options = {"strategy": AccumulatesItself(), "accumulate_grad_batches": steps, "limit_val_batches": 0}
+        runs.lightning_trainer(1, max_steps=1, **options).fit(runs.Module(), DataModule(loader))
+
+    for start in (with_trainer, with_accelerate, with_lightning):
+        start(loader_of, 4)
+        with pytest.raises(ValueError, match=r"DeepSpeed is set to accumulate 1 .* to 4"):
+            start(loader_of, 1)
+        with pytest.raises(ValueError, match="per_step varies"):
+            start(runs.by_examples, 1)
 
 
 def test_the_trainer_takes_a_stream_and_resumes_it(tmp_path):

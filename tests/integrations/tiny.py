@@ -1,5 +1,7 @@
 """Tiny models, their data, and plain training on one example at a time as the reference."""
 
+from functools import partial
+
 import numpy as np
 import torch
 import transformers
@@ -83,8 +85,25 @@ def trained_plainly(epochs=2):
     return model
 
 
+def trained_on_padded_batches(per_step, epochs=2):
+    """The weights and the loss curve, from one padded batch for each step of `per_step` examples."""
+    model, data, curve = model_of("llama"), texts(), []
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    for epoch in range(epochs):
+        for step in infeed.plan([1] * len(data), infeed.Fixed(1), per_step=per_step, epoch=epoch):
+            rows = {key: [torch.tensor(data[i][key]) for i in ids_of(step)] for key in ("input_ids", "labels")}
+            pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_value=-100)
+            loss = model(pad(rows["input_ids"]).clamp(min=0), labels=pad(rows["labels"])).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            curve.append(loss.item())
+    return model, curve
+
+
 def weights_of(model):
-    return torch.cat([weight.detach().ravel() for weight in model.parameters()]).tolist()
+    whole = [weight.full_tensor() if hasattr(weight, "full_tensor") else weight for weight in model.parameters()]
+    return torch.cat([weight.detach().ravel() for weight in whole]).tolist()
 
 
 def watched(model):
@@ -92,7 +111,7 @@ def watched(model):
     seen = []
 
     def note(module, args, inputs):
-        if module.training:
+        if module.training and "position_ids" in inputs:
             firsts = inputs["input_ids"][inputs["position_ids"] == 0]
             seen.extend((firsts[firsts > 0] - 1).tolist())
 

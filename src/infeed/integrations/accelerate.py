@@ -1,12 +1,36 @@
 """A Loader in a loop that uses Hugging Face Accelerate."""
 
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from infeed.feed.loader import Loader
-from infeed.integrations.trainers import STATE_FILE, accumulation_for, check_ranks, load_state, save_state
+from infeed.integrations import trainers
 
 __all__ = ["attach"]
+
+
+def _is_between_steps(loader: Loader) -> bool:
+    return loader.handed_out * loader.rank_slice.width in loader.plan.layout.steps
+
+
+class _Pace:
+    """Makes `accelerator.accumulate` end a step where the loader does, and not after a fixed number of items."""
+
+    def __init__(self, accelerator: Any, loader: Loader) -> None:
+        self._accelerator, self._loader = accelerator, loader
+        self._left = 0  # items of a step that was handed out whole, which the loader is past already
+        trainers.wrap(loader, steps=self._steps)
+        accelerator._do_sync = self._count_item
+
+    def _steps(self, steps: Callable[[], Iterator[list[Any]]]) -> Iterator[list[Any]]:
+        for step in steps():
+            self._left = len(step)
+            yield step
+
+    def _count_item(self) -> None:
+        self._left = max(0, self._left - 1)
+        self._accelerator.sync_gradients = not self._left and _is_between_steps(self._loader)
 
 
 def attach(accelerator: Any, loader: Loader) -> Loader:
@@ -16,12 +40,17 @@ def attach(accelerator: Any, loader: Loader) -> Loader:
     loader. Accelerate averages over a step's shards, so multiply a loss that is a share of the step's by `shards`.
     """
     parallelism = accelerator.parallelism_config
-    check_ranks(loader, parallelism.data_parallel_size if parallelism else accelerator.num_processes, "loader")
-    steps = accumulation_for(loader, accelerator.gradient_accumulation_steps, "gradient_accumulation_steps")
+    trainers.check_ranks(loader, parallelism.data_parallel_size if parallelism else accelerator.num_processes, "loader")
+    name = "gradient_accumulation_steps"
+    if (deepspeed := getattr(accelerator.state, "deepspeed_plugin", None)) is not None:
+        trainers.check_deepspeed(loader, deepspeed.get_value(name), f"{name} in DeepSpeed's configuration")
+    steps = trainers.accumulation_for(loader, accelerator.gradient_accumulation_steps, name)
     accelerator.gradient_accumulation_steps = steps
+    if loader.settings.per_step is not None:
+        _Pace(accelerator, loader)
 
     def save(models: Any, weights: Any, folder: str) -> None:
-        if loader.handed_out % steps:
+        if not _is_between_steps(loader):
             raise RuntimeError(
                 "save_state was called inside a step, whose gradients a checkpoint does not hold. Call it when "
                 "accelerator.sync_gradients is true."
@@ -29,10 +58,11 @@ def attach(accelerator: Any, loader: Loader) -> Loader:
         accelerator.step = 0  # It is saved too, and must start a step whatever the next run accumulates.
         each_node = accelerator.project_configuration.save_on_each_node
         if accelerator.is_local_main_process if each_node else accelerator.is_main_process:
-            save_state(loader, Path(folder, STATE_FILE))
+            trainers.save_state(loader, Path(folder, trainers.STATE_FILE))
 
     def load(models: Any, folder: str) -> None:
-        load_state(loader, Path(folder, STATE_FILE), "Call attach after load_state to start the data afresh.")
+        remedy = "Call attach after load_state to start the data afresh."
+        trainers.load_state(loader, Path(folder, trainers.STATE_FILE), remedy)
 
     accelerator.register_save_state_pre_hook(save)
     accelerator.register_load_state_pre_hook(load)

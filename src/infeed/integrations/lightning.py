@@ -1,14 +1,15 @@
 """Loaders for Lightning's Trainer."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Self
 
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.loops.utilities import _block_parallel_sync_behavior
 
-from infeed.collate.base import Item
 from infeed.feed.loader import Loader
 from infeed.feed.to_torch import TorchHost
-from infeed.integrations.trainers import accumulation_for, check_ranks, restart
+from infeed.integrations.trainers import accumulation_for, check_deepspeed, check_ranks, restart, spread, wrap
 
 __all__ = ["DataModule"]
 
@@ -38,23 +39,38 @@ class DataModule(LightningDataModule):
                     f"{name} must be a function that returns a Loader, as in {name}=lambda: infeed.Loader(...), "
                     "because Lightning starts its processes later."
                 )
-        self._training: Loader | None = None
+        self._training: _Training | None = None
         self._saved: dict[str, Any] | None = None
 
     def _make(self, name: str) -> Loader:
         if (maker := self._makers[name]) is None:
             raise ValueError(f"Lightning asks for {name} data, and this DataModule has none. Pass {name}= to it.")
-        check_ranks(loader := maker(), self.trainer.world_size, f"What {name}= returns")
+        # Under tensor parallelism, several processes share each part of the data.
+        division = getattr(self.trainer.strategy, "distributed_sampler_kwargs", None) or {}
+        ranks = division.get("num_replicas", self.trainer.world_size)
+        check_ranks(loader := maker(), ranks, f"What {name}= returns")
+        if ranks < self.trainer.world_size and loader.rank_slice.own != (division["rank"],):
+            raise ValueError(
+                f"What {name}= returns gives this process shard {loader.rank_slice.own[0]}, but its tensor-parallel "
+                f'group needs shard {division["rank"]}. Use Shards(group=device_mesh["data_parallel"].get_group()).'
+            )
         if not loader.has_length:
             raise TypeError("Lightning's DataModule needs the whole data, and a stream has no known length.")
         return loader
 
     def train_dataloader(self) -> "_Training":
-        self._training = loader = self._make("train")
-        given = self.trainer.accumulate_grad_batches
-        self.trainer.accumulate_grad_batches = accumulation_for(loader, given, "accumulate_grad_batches")
+        loader, trainer, name = self._make("train"), self.trainer, "accumulate_grad_batches"
+        if trainer.strategy.handles_gradient_accumulation:
+            check_deepspeed(loader, trainer.accumulate_grad_batches, name)
+        trainer.accumulate_grad_batches = accumulation_for(loader, trainer.accumulate_grad_batches, name)
+        self._training = _Training(loader, trainer)
+        self._hand_over(self._training)
+        return self._training
+
+    def _hand_over(self, training: "_Training") -> None:
         saved, self._saved = self._saved, None
-        return _Training(loader, self.trainer, saved)
+        if saved is not None:
+            training.restore(saved)
 
     def val_dataloader(self) -> "_Whole | list[Any]":
         return [] if self._makers["val"] is None else _Whole(self._make("val"))
@@ -63,11 +79,15 @@ class DataModule(LightningDataModule):
         return _Whole(self._make("test"))
 
     def state_dict(self) -> dict[str, Any]:
-        return self._saved or (self._training.state_dict() if self._training else {})
+        return self._saved or (self._training.loader.state_dict() if self._training else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Lightning also loads a checkpoint to validate or test, which must not move a later fit.
         self._saved = state_dict if self.trainer.state.fn == "fit" else None
+        # Strategies that shard the model restore after `configure_optimizers`, which may have asked for the data.
+        in_use = self.trainer.fit_loop._combined_loader
+        if self._training is not None and in_use is not None and self._training in in_use.flattened:
+            self._hand_over(self._training)
 
 
 class _Whole:
@@ -79,23 +99,65 @@ class _Whole:
     def __len__(self) -> int:
         return self._length
 
-    def __iter__(self) -> Iterator[Item]:
+    def __iter__(self) -> Iterator[Any]:
         restart(self._loader)
         yield from map(TorchHost().send, self._loader)
 
 
-class _Training(_Whole):
-    """Lightning takes the length once, and counts items itself. After a restore, its count is set to suit the rest."""
+class _Turn(list[Any]):
+    """Items that Lightning takes for one batch, since it counts on equally many batches in every step."""
 
-    def __init__(self, loader: Loader, trainer: Any, saved: dict[str, Any] | None) -> None:
-        super().__init__(loader)
-        self._trainer, self._restored, self._epoch = trainer, saved is not None, 0
-        if saved is not None:
-            loader.load_state_dict(saved)
 
-    def __iter__(self) -> Iterator[Item]:
-        if self._loader.epoch == self._epoch:
-            yield from map(TorchHost().send, self._loader)
+def _closure_for_turn(strategy: Any, make: Callable[..., Any], inputs: dict[str, Any], *args: Any) -> Any:
+    """Lightning's closure runs `training_step`, clears the gradients if a step begins, and goes backward."""
+    if not isinstance(inputs.get("batch"), _Turn):
+        return make(inputs, *args)
+    closures = [make(inputs | {"batch": item}, *args) for item in inputs["batch"]]
+    for closure in closures[1:]:
+        closure._zero_grad_fn = None
+
+    def after_the_others(step: Callable[[], Any]) -> Any:
+        with _block_parallel_sync_behavior(strategy):
+            for closure in closures[:-1]:
+                closure()
+        return step()
+
+    wrap(closures[-1], _step_fn=after_the_others)
+    return closures[-1]
+
+
+class _Training:
+    """Lightning takes the length once, and counts batches itself. A restore sets its count to suit the rest."""
+
+    def __init__(self, loader: Loader, trainer: Any) -> None:
+        self.loader, self._trainer, self._restored, self._epoch = loader, trainer, False, 0
+        self._turns = loader.rank_slice.accumulation
+        self._length = loader.step_count * self._turns
+        if loader.settings.per_step is not None:
+            if not trainer.lightning_module.automatic_optimization:
+                raise ValueError(
+                    "per_step needs automatic optimisation. Otherwise, iterate over loader.steps() yourself."
+                )
+            loop = trainer.fit_loop.epoch_loop.automatic_optimization
+            if "_make_closure" not in vars(loop):
+                wrap(loop, _make_closure=partial(_closure_for_turn, trainer.strategy))
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.loader.load_state_dict(saved)
+        self._restored = True
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        loader = self.loader
+        if loader.epoch != self._epoch:
+            return
+        if loader.settings.per_step is None:
+            yield from map(TorchHost().send, loader)
+        else:
+            for step in map(TorchHost().send, loader.steps()):
+                yield from map(_Turn, spread(step, self._turns))
 
     @property
     def sampler(self) -> Self:
@@ -103,20 +165,27 @@ class _Training(_Whole):
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        loader, self._epoch = self._loader, epoch
+        loader, self._epoch = self.loader, epoch
         restored, self._restored = self._restored, False
         if not restored or loader.epoch < epoch:
             restart(loader, epoch)
+        left = (loader.step_count - loader.steps_done) * self._turns if loader.epoch == epoch else 0
+        if left > self._length or (left < self._length and not restored):
+            self._resize(left)
         if restored:
-            left = len(loader) - loader.handed_out if loader.epoch == epoch else 0
-            if left > self._length:
-                raise ValueError(
-                    f"The rest of epoch {epoch} takes {left} items with these settings, and a whole epoch only "
-                    f"{self._length}, which Lightning cannot count. Resume with the settings of the checkpoint."
-                )
             progress = self._trainer.fit_loop.epoch_loop.batch_progress
             progress.current.increment_by(self._length - left - progress.current.ready)
             progress.is_last_batch = not left
+
+    def _resize(self, length: int) -> None:
+        """The epochs of a mixture differ in length, and so may the rest of one that was saved under other settings."""
+        trainer, loop = self._trainer, self._trainer.fit_loop
+        if loop.max_batches == self._length:  # and not limited
+            loop.max_batches = loop._combined_loader.limits = loop._data_fetcher.length = length
+        if trainer.val_check_batch == self._length:
+            trainer.val_check_batch = length
+        self._length = length
+        iter(loop._data_fetcher)
 
     # The DataModule holds the state, as Lightning restores that in every case. These tell it that there is one.
     def state_dict(self) -> dict[str, Any]:

@@ -1,12 +1,41 @@
 """What the adapters for PyTorch trainers share."""
 
 import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from infeed.feed.loader import Loader
 
+T = TypeVar("T")
+
 STATE_FILE = "infeed_state.json"
+
+
+def wrap(target: Any, **wrappers: Callable[..., Any]) -> None:
+    """Replace methods of this one object. Each wrapper gets the method that it replaces as its first argument."""
+    for name, wrapper in wrappers.items():
+        setattr(target, name, partial(wrapper, getattr(target, name)))
+
+
+@contextmanager
+def setting(target: Any, **values: Any) -> Iterator[None]:
+    """Give attributes these values for a while."""
+    before = {name: getattr(target, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(target, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(target, name, value)
+
+
+def spread(items: list[T], turns: int) -> list[list[T]]:
+    """Trainers count on equally many turns in every step, so a turn takes any number of items. The last has some."""
+    return [items[turn * len(items) // turns : (turn + 1) * len(items) // turns] for turn in range(turns)]
 
 
 def check_ranks(loader: Any, ranks: int, what: str) -> None:
@@ -18,20 +47,37 @@ def check_ranks(loader: Any, ranks: int, what: str) -> None:
         raise ValueError(
             f"{what} gives this process {len(share.own)} of every {share.width} shard(s), but the trainer has {ranks} "
             "data-parallel process(es), so examples would be lost or repeated. Make the Loader once the processes "
-            "have started, and leave rank, world_size and devices out of Shards."
+            "have started, and leave rank, world_size and devices out of Shards. With tensor or context parallelism, "
+            "give Shards the data-parallel group."
         )
     if ranks > 1:
         loader.check_ranks()
 
 
 def accumulation_for(loader: Loader, given: int, name: str) -> int:
-    """The items in an optimiser step, which the loader decides. `given` is the trainer's setting, called `name`."""
-    if given not in (1, loader.accumulation):
+    """The turns in an optimiser step, which the loader decides. `given` is the trainer's setting, called `name`."""
+    turns = loader.rank_slice.accumulation
+    if given not in (1, turns) and loader.settings.per_step:
+        raise ValueError(f"{name} is {given}, but with per_step the Loader decides what a step is. Leave it at 1.")
+    if given not in (1, turns):
         raise ValueError(
-            f"{name} is {given}, but a step of the Loader has {loader.accumulation} item(s) in each process, so losses "
+            f"{name} is {given}, but a step of the Loader has {turns} item(s) in each process, so losses "
             f"and checkpoints would be wrong. Give the Loader shards={given * loader.rank_slice.width} instead."
         )
-    return loader.accumulation
+    return turns
+
+
+def check_deepspeed(loader: Loader, configured: Any, name: str) -> None:
+    """DeepSpeed's engine accumulates as it is `configured` by the setting `name`, before any Loader is seen."""
+    if loader.settings.per_step is not None:
+        raise ValueError(
+            "DeepSpeed counts on equally many items in every step, and per_step varies them. Leave it out."
+        )
+    if configured not in ("auto", loader.accumulation):
+        raise ValueError(
+            f"DeepSpeed is set to accumulate {configured} item(s), but a step of the Loader has {loader.accumulation} "
+            f"in each process, so the optimiser would step at the wrong times. Set {name} to {loader.accumulation}."
+        )
 
 
 def restart(loader: Loader, epoch: int = 0) -> None:

@@ -1,7 +1,9 @@
-"""Training Hugging Face Transformers models from a Loader."""
+"""Training Hugging Face Transformers models. Importing this registers `attn_implementation="infeed"`."""
 
+from infeed.integrations.transformers import registry as registry
 from infeed.integrations.transformers.isolation import check_isolation
 from infeed.integrations.transformers.loss import step_loss
-from infeed.integrations.transformers.trainer import Trainer
+from infeed.integrations.transformers.trainer import Trainer, attach
+from infeed.integrations.transformers.vouching import UnvouchedLoss
 
-__all__ = ["Trainer", "check_isolation", "step_loss"]
+__all__ = ["Trainer", "UnvouchedLoss", "attach", "check_isolation", "step_loss"]

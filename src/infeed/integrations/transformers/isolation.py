@@ -3,16 +3,19 @@
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from infeed.collate.causal_lm import CausalLM
 from infeed.feed.loader import Loader
 from infeed.feed.shards import Shards
+from infeed.integrations.transformers.attention import NAME
+from infeed.integrations.transformers.models import evaluating, is_built_in, place_dependence, unwrapped
 from infeed.planning.pack.policy import Pack
 
 _LENGTH = 8  # of each example
 
 
-def check_isolation(model: Any, *, rows: int = 2, flat: bool = False) -> None:
+def check_isolation(model: Any, *, rows: int = 2, flat: bool = False, length: int | None = None) -> None:
     """Raise ValueError unless `model` gives each example of a packed `CausalLM` item the logits that it has alone.
 
     Some models, such as Bloom, attend across examples without any error. It also depends on the attention
@@ -21,8 +24,10 @@ def check_isolation(model: Any, *, rows: int = 2, flat: bool = False) -> None:
     Args:
         rows: As in `Pack`. FlashAttention finds the examples by itself only if there is one row.
         flat: As in `CausalLM`.
+        length: Of the longest row, if there is a limit. Llama 4 treats the late tokens of long rows differently.
     """
-    inner = getattr(model, "module", model)
+    inner = unwrapped(model)
+    check_length(inner, length)
     config = getattr(inner, "config", None)
     if getattr(config, "is_encoder_decoder", False):
         raise ValueError(f"{type(inner).__name__} has an encoder, which leaks between packed examples. Use Seq2Seq.")
@@ -44,16 +49,10 @@ def check_isolation(model: Any, *, rows: int = 2, flat: bool = False) -> None:
         changed[which] = (examples[which] + 1) % vocabulary
         return logits(**item | {"input_ids": changed.view_as(item["input_ids"])})
 
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            packed, separate = logits(**item), logits(input_ids=examples, use_cache=False)
-            leak = (with_changed(slice(0, None, 2)) - packed)[1::2]
-            noise = (with_changed(slice(1, None)) - packed)[0]
-    finally:
-        for module, training in modes:
-            module.training = training
+    with evaluating(model), torch.no_grad():
+        packed, separate = logits(**item), logits(input_ids=examples, use_cache=False)
+        leak = (with_changed(slice(0, None, 2)) - packed)[1::2]
+        noise = (with_changed(slice(1, None)) - packed)[0]
     # Later tokens reach the first example only through rounding, as when they change how full the experts are. Running
     # alone changes shapes, which in mixed precision or TF32 rounds more than the dtype of the logits shows.
     scale = float(separate.abs().max())
@@ -67,3 +66,21 @@ def check_isolation(model: Any, *, rows: int = 2, flat: bool = False) -> None:
                 f"{type(inner).__name__} {cause}: logits of up to {scale:.3g} change by {found:.3g}. Pad instead, with "
                 "Dynamic or Buckets. With FlashAttention, use CausalLM(flat=True)."
             )
+
+
+def check_length(model: Any, length: int | None) -> None:
+    """Raise if packed rows of so many tokens, or of any number, are too long for the unwrapped `model`."""
+    if isinstance(model, PreTrainedModel) and (reason := place_dependence(model, length)):
+        raise ValueError(f"{type(model).__name__} {reason}. Pad instead, with Dynamic or Buckets.")
+
+
+def isolate(model: Any, rows: int, flat: bool) -> None:
+    """Give `model` attention by segment in place of a dense one, if it takes that, and check its isolation."""
+    inner = unwrapped(model)
+    if is_built_in(inner) and (dense := inner.config._attn_implementation) in ("sdpa", "eager"):
+        try:
+            inner.set_attn_implementation(NAME)
+            return check_isolation(model, rows=rows, flat=flat, length=2 * _LENGTH)
+        except ValueError:
+            inner.set_attn_implementation(dense)
+    check_isolation(model, rows=rows, flat=flat, length=2 * _LENGTH)

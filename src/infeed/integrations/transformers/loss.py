@@ -1,14 +1,22 @@
 """Weighing the loss of an item so that those of a step add up to its mean, whatever the model does with counts."""
 
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
+from transformers import PreTrainedModel
+from transformers.trainer_pt_utils import find_batch_size
 
 from infeed.collate.base import Item
 from infeed.collate.fields import ATTENTION
 from infeed.collate.targets import IGNORED
+from infeed.integrations.transformers.models import evaluating, has_shared_loss, unwrapped
 
 _OURS = ("example_mask", "labels_mask", "loss_weight", "num_items_in_batch")
+_SCORES_IN_PLACE: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # by model
 
 
 class Weighed(NamedTuple):
@@ -38,42 +46,76 @@ def real_rows(item: Item) -> Item:
     return item
 
 
-def weigh(item: Item, ctc: str | None) -> Weighed:
-    """`item` holds tensors. `ctc` is the model's `ctc_reduction`."""
+def weigh(item: Any, ctc: str | None, shifts: bool = False) -> Weighed:
+    """`item` holds tensors. `ctc` is the model's `ctc_reduction`; if it `shifts`, a row's first label is no target."""
+    if not isinstance(item, Mapping):
+        raise TypeError(
+            f"Transformers takes a dict of a model's arguments, but the collate gave {type(item).__name__}."
+        )
+    item = dict(item)
+    if "shift_labels" in item and "labels" in item and torch.equal(item["shift_labels"], item["labels"]):
+        # As from `CausalLM(shift=True)`. Not every model or loss heeds that key, but all know unshifted labels.
+        item["labels"] = torch.nn.functional.pad(item.pop("shift_labels")[:, :-1], (1, 0), value=IGNORED)
     labels, real = item.get("labels"), item.get("example_mask")
     if real is not None and real.ndim > 1:
         raise ValueError("Transformers models ignore segment ids, so packed Arrays would leak. Use CausalLM, or pad.")
-    inside = item.get("labels_mask", item.get(ATTENTION))
-    tokens = labels is not None and labels.ndim > 1 and not labels.is_floating_point()
-    if (
-        labels is not None
-        and tokens
-        and inside is not None
-        and inside.dtype == torch.bool
-        and inside.shape == labels.shape
-    ):
-        item = item | {"labels": torch.where(inside, labels, IGNORED)}  # Arrays pads labels like any field.
+    classes = labels is not None and torch.is_tensor(labels) and not labels.is_floating_point()
+    tokens, inside = classes and item["labels"].ndim > 1, item.get("labels_mask", item.get(ATTENTION))
+    if tokens and inside is not None and inside.dtype == torch.bool and inside.shape == item["labels"].shape:
+        item["labels"] = torch.where(inside, labels, IGNORED)  # Arrays pads labels like any field.
     if real is not None and (ctc or not tokens):  # A filler row would count: CTC learns silence from it.
         item = real_rows(item)
     inputs = {key: value for key, value in item.items() if key not in _OURS}
-    if real is not None and (ctc == "mean" or not tokens):
-        return Weighed(inputs, real.sum(), real.sum())
-    count = (inputs["labels"] != IGNORED).sum()
+    if ctc == "mean" or not (tokens or (classes and real is None)):
+        rows = torch.tensor(find_batch_size(inputs) or 1) if real is None else real.sum()
+        return Weighed(inputs, rows, rows)
+    count = (inputs["labels"][..., int(shifts and tokens) :] != IGNORED).sum()
     if ctc:
         return Weighed(inputs, count, torch.ones_like(count) if real is None else real.any())
     inputs["labels"] = torch.where(count > 0, inputs["labels"], 0)  # A mean over no labels would be NaN.
     return Weighed(inputs, count, count)
 
 
+def _scores_in_place(model: Any, inputs: Item) -> bool:
+    """Whether `model` compares each label with the logits at that label's own place, as BartForCausalLM does."""
+    inner = unwrapped(model)
+    if not isinstance(inner, PreTrainedModel) or has_shared_loss(inner) or inner.config.is_encoder_decoder:
+        return False
+    if inner not in _SCORES_IN_PLACE and "labels" in inspect.signature(type(inner).forward).parameters:
+        labels = torch.full_like(inputs["labels"], IGNORED)
+        labels[:, 0] = 1  # which a model that shifts never looks at
+        with evaluating(model), torch.no_grad():
+            _SCORES_IN_PLACE[inner] = bool(model(**inputs | {"labels": labels})[0] > 0)
+    return _SCORES_IN_PLACE.get(inner, False)
+
+
+def _shift_labels(model: Any, args: Any, inputs: Item) -> Any:
+    if inputs.get("labels") is None or inputs.get("fused_lm_head"):  # That head of TRL's shifts by itself.
+        return None
+    return args, inputs | {"labels": torch.nn.functional.pad(inputs["labels"][:, 1:], (0, 1), value=IGNORED)}
+
+
+@contextmanager
+def predicting_next(model: Any, inputs: Item) -> Iterator[None]:
+    """A context in which `model` scores the labels of a `CausalLM` item as next tokens, even if it does not shift."""
+    with (
+        model.register_forward_pre_hook(_shift_labels, with_kwargs=True)
+        if _scores_in_place(model, inputs)
+        else nullcontext()
+    ):
+        yield
+
+
 def step_loss(model: Any, item: Item) -> Any:
     """Run `model` on a `CausalLM` or `Seq2Seq` item of tensors, and return its share of the step's loss per label.
 
     The shares of all of a step's items add up to that loss, also for models that ignore `num_items_in_batch`, such as
-    T5, BART and Whisper, and for CTC. Filler adds exactly 0.
+    T5, BART and Whisper, that do not shift their labels or that add an auxiliary loss, and for CTC. Filler adds 0.
     """
     if "num_items_in_batch" not in item:
         raise ValueError("step_loss needs num_items_in_batch. Use CausalLM or Seq2Seq, without count=False.")
     if (ctc := ctc_reduction(model)) not in (None, "sum"):
         raise ValueError(f'ctc_loss_reduction is "{ctc}". Set it to "sum": step_loss divides by the step\'s labels.')
     inputs, _, factor = weigh(item, ctc)
-    return model(**inputs).loss * factor / item["num_items_in_batch"]
+    with nullcontext() if "loss_weight" in item else predicting_next(model, inputs):  # Only Seq2Seq has that key.
+        return model(**inputs).loss * factor / item["num_items_in_batch"]
