@@ -1,10 +1,10 @@
 """Training a small Llama on medquad with infeed's batches, random padded ones, and Transformers' length grouping.
 
-    python benchmarks/training.py DATA_FOLDER [--plot docs/training.png]
+    python benchmarks/training.py DATA_FOLDER [--plot docs/training.png] [--only steps batches attach]
 
-Speed: real tokens a second through forward and backward passes, where no batch may have more cells than the peers'
-largest. Learning: held-out loss over three seeds, with the same mean number of tokens in every optimiser step, since
-that and not the batching would otherwise decide the loss per token. --seeds 0 leaves this out.
+steps:   plain padded batches, and the very same steps arranged by `per_step`. Their loss curves are plotted.
+batches: real tokens a second at about 4,096 tokens a batch, wherever the examples come from.
+attach:  Transformers' Trainer with and without the line `attach(trainer, infeed.Dynamic(...))`.
 
 Uses a GPU if there is one, else one CPU thread. The default sizes are for the CPU; on a GPU try
 --width 512 --layers 8 --vocabulary 32768 --steps 500.
@@ -12,23 +12,23 @@ Uses a GPU if there is one, else one CPU thread. The default sizes are for the C
 
 import argparse
 import itertools
+import tempfile
 import time
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
+import transformers
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, RandomSampler
-from transformers import LlamaConfig, LlamaForCausalLM
+from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 import infeed
+from infeed.integrations.transformers import attach
 
-LENGTH, ROWS = 1024, 16  # Examples are cut to LENGTH, and the peers' batches have ROWS of them.
-GROUP = 50  # batches that LengthGroupedSampler sorts together. Runs cover whole groups, so they see all lengths.
-PEERS = ("random padded", "length grouping")
-WAYS = (*PEERS, "infeed Dynamic", "infeed Pack")
+LENGTH, ROWS, CELLS = 2048, 16, 4096  # Examples are cut to LENGTH. ROWS of them hold a little over CELLS tokens.
+GROUP = 50  # batches that LengthGroupedSampler sorts together. A run covers a whole group, so it sees all lengths.
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -47,150 +47,134 @@ def read(folder, vocabulary):
     return [np.minimum(ranks[ids], vocabulary - 1) for ids in examples]
 
 
+def llama(options, attention="sdpa"):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": options.width, "intermediate_size": 4 * options.width, "num_hidden_layers": options.layers}
+    heads = max(1, options.width // 64)
+    config = transformers.LlamaConfig(vocab_size=options.vocabulary, num_attention_heads=heads, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).to(DEVICE)
+
+
 def padded(examples):
-    labels = pad_sequence(list(map(torch.from_numpy, examples)), batch_first=True, padding_value=-100).to(DEVICE)
+    labels = pad_sequence(list(map(torch.from_numpy, examples)), batch_first=True, padding_value=-100)
     return {"input_ids": labels.clamp(min=0), "attention_mask": (labels >= 0).long(), "labels": labels}
 
 
-def steps_of(way, examples, seed, cells, shards):
-    """Endless steps, each a list of batches with their real tokens. `cells` in `shards` make one of infeed's."""
-    if way in PEERS:
-        generator, lengths = torch.Generator().manual_seed(seed), list(map(len, examples))
-        grouped = LengthGroupedSampler(ROWS, lengths=lengths, generator=generator)
-        sampler = RandomSampler(examples, generator=generator) if way == PEERS[0] else grouped
-        loader = DataLoader(
-            examples, ROWS, sampler=sampler, collate_fn=lambda rows: (padded(rows), sum(map(len, rows)))
-        )
-        return ([batch] for _ in itertools.count() for batch in loader)
-    policy = infeed.Pack(LENGTH, cells // shards // LENGTH) if "Pack" in way else infeed.Dynamic(cells // shards)
-    source = infeed.load(examples)
-    loader = infeed.Loader(source, policy, collate=infeed.CausalLM(), shards=shards, seed=seed, to=DEVICE)
-    batches = ((item, source.sizes[ids[ids >= 0]].sum()) for _ in itertools.count() for ids, item in loader.with_ids())
-    return (list(itertools.islice(batches, shards)) for _ in itertools.count())
+def peer_steps(examples, **sampling):
+    for batch in DataLoader(examples, collate_fn=padded, **sampling):
+        yield [{key: tensor.to(DEVICE) for key, tensor in batch.items()}]
+
+
+def our_steps(examples, policy, **options):
+    return infeed.Loader(examples, policy, collate=infeed.CausalLM(), to=DEVICE, **options).steps()
 
 
 class Run:
-    """A model with its batches. `seconds` covers making batches, both passes and the optimiser."""
+    """A model with its steps. `seconds` covers making batches, both passes and the optimiser."""
 
-    def __init__(self, steps, seed, options):
-        torch.manual_seed(seed)
-        sizes = {
-            "hidden_size": options.width,
-            "intermediate_size": 4 * options.width,
-            "num_hidden_layers": options.layers,
-        }
-        config = LlamaConfig(vocab_size=options.vocabulary, num_attention_heads=max(1, options.width // 64), **sizes)
-        self.model, self.steps = LlamaForCausalLM(config).to(DEVICE), steps
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), betas=(0.9, 0.95))
-        self.tokens = self.cells = self.seconds = self.memory = 0
+    def __init__(self, steps, options, attention="sdpa"):
+        self.model, self.steps, self.curve = llama(options, attention), steps, []
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.2 / options.width, betas=(0.9, 0.95))
+        self.targets = self.cells = self.seconds = 0
 
-    def loss(self, batch):
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
-            return self.model(**batch | {"use_cache": False}).loss
-
-    def step(self, rate):
-        start, saved = now(), {}
-
-        def note(tensor):
-            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
-        for batch, tokens in next(self.steps):
-            saved.clear()
-            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-                loss = self.loss(batch)
+    def step(self):
+        start, total = now(), 0
+        for batch in (batches := next(self.steps)):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
+                loss = self.model(**batch | {"use_cache": False}).loss
             loss.backward()
-            self.tokens, self.cells = self.tokens + tokens, self.cells + batch["input_ids"].numel()
-            self.memory = max(self.memory, sum(saved.values()))
+            total += loss.detach()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.seconds += now() - start
+        self.curve.append((self.seconds, float(total)))
+        self.targets += sum(int((batch["labels"][:, 1:] >= 0).sum()) for batch in batches)
+        self.cells += sum(batch["labels"].numel() for batch in batches)
 
 
-def in_turns(runs, tokens, rate=lambda run: 0.0):
-    """Bring every run to so many tokens, the one that is behind first, so that a slow spell hits all alike."""
-    while (run := min(runs.values(), key=lambda run: run.tokens)).tokens < tokens:
-        run.step(rate(run))
-
-
-def compare_speed(examples, tokens, options):
-    for way in WAYS:  # The first use of a kernel is slow.
-        Run(steps_of(way, examples[:8], 0, LENGTH, 1), 0, options).step(0.0)
-    # The peers' memory is that of their longest batch. infeed may use all of it, or less where that is faster.
-    ways = {way: (way, ROWS * LENGTH) for way in PEERS}
-    for way, rows in [(WAYS[2], ROWS), (WAYS[2], ROWS // 4), (WAYS[2], 1), (WAYS[3], ROWS)]:
-        ways[f"{way}, {rows * LENGTH}"] = way, rows * LENGTH
-    runs = {name: Run(steps_of(way, examples, 0, cells, 1), 0, options) for name, (way, cells) in ways.items()}
-    in_turns(runs, tokens)
-    speeds = {name: run.tokens / run.seconds for name, run in runs.items()}
-    print(f"Speed on {DEVICE}, by cells a batch. Memory is the most that is saved for one backward pass.")
+def report(title, runs, peers):
+    speeds = {name: run.targets / run.seconds for name, run in runs.items()}
+    print(f"\n{title}, on {DEVICE}")
     for name, run in runs.items():
-        ratios = ", ".join(f"{speeds[name] / speeds[peer]:.2f} times {peer}" for peer in PEERS)
-        usage = f"fill {run.tokens / run.cells:.2f}, {run.memory / 2**20:5,.0f} MiB"
-        print(f"  {name:22} {speeds[name]:8,.0f} tokens/s, {usage}: {ratios}", flush=True)
+        ratios = ", ".join(f"{speeds[name] / speeds[peer]:.2f} times {peer}" for peer in peers)
+        print(f"  {name:32} {speeds[name]:8,.0f} tokens/s, fill {run.targets / run.cells:.2f}: {ratios}", flush=True)
 
 
-def learn(examples, held_out, tokens, seed, options, points=5):
-    """For each way, the tokens, seconds and held-out loss at some points of a run."""
-    shards = round(tokens / options.steps / LENGTH)
-    runs = {way: Run(steps_of(way, examples, seed, shards * LENGTH, shards), seed, options) for way in WAYS}
-    tests = list(infeed.Loader(held_out, infeed.Pack(LENGTH), collate=infeed.CausalLM(), to=DEVICE))
-    counts, curves = [int(batch["num_items_in_batch"]) for batch in tests], {way: [] for way in WAYS}
+def same_steps(examples, options):
+    plan = infeed.plan(list(map(len, examples)), infeed.Pack(CELLS), per_step=ROWS)
+    drawn = [[int(i) for shard in step for i in shard.ids[shard.ids >= 0]] for step in plan[: options.steps]]
+    runs = {"plain padded": Run(peer_steps(examples, batch_sampler=drawn), options)}
+    for policy, attention in ((infeed.Dynamic(LENGTH), "sdpa"), (infeed.Pack(LENGTH), "infeed")):
+        runs[f"per_step={ROWS}, {policy}"] = Run(our_steps(examples, policy, per_step=ROWS), options, attention)
+    for _, run in itertools.product(drawn, runs.values()):  # in turns, so that a slow spell hits all alike
+        run.step()
+    report(f"The same {len(drawn)} steps of {ROWS} random examples", runs, ["plain padded"])
+    curves = np.array([run.curve for run in runs.values()])
+    print(f"  Losses differ by at most {np.abs(curves[1:, :, 1] - curves[0, :, 1]).max():.1e}.")
+    figure, panel = plt.subplots(figsize=(7, 3.4), layout="constrained")
+    for name, curve in zip(runs, curves, strict=True):
+        panel.plot(*curve.T, marker=".", label=name)
+    panel.set(xlabel=f"seconds on {DEVICE}", ylabel="training loss of each step", xlim=0)
+    panel.legend()
+    options.plot.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(options.plot, dpi=100)
 
-    def rate(run):
-        return 0.6 / options.width * min(1, 0.2 + 10 * run.tokens / tokens) * (1 - run.tokens / tokens)
 
-    for point in range(1, points + 1):
-        in_turns(runs, tokens * point / points, rate)
-        for way, run in runs.items():
-            with torch.no_grad():
-                loss = np.average([run.loss(batch).item() for batch in tests], weights=counts)
-            curves[way].append((run.tokens, run.seconds, loss))
-    return curves
+def same_tokens(examples, options):
+    lengths, generator = list(map(len, examples)), torch.Generator().manual_seed(0)
+    grouped = LengthGroupedSampler(ROWS, lengths=lengths, generator=generator)
+    # Each run takes all of the examples that make the sampler's first group.
+    group = [examples[i] for i in itertools.islice(grouped, GROUP * ROWS)]
+    runs = {
+        "length grouping": Run(peer_steps(group, batch_size=ROWS), options),
+        f"Dynamic({CELLS})": Run(our_steps(group, infeed.Dynamic(CELLS)), options),
+        f"Pack({CELLS}), dense": Run(our_steps(group, infeed.Pack(CELLS)), options),
+        f"Pack({CELLS}), by segment": Run(our_steps(group, infeed.Pack(CELLS)), options, "infeed"),
+    }
+    # Dense rows all take equally long, so a quarter of them will do.
+    goals = {run: (sum(map(len, group)) - len(group)) / (4 if "dense" in name else 1) for name, run in runs.items()}
+    while (run := min(goals, key=lambda run: run.targets / goals[run])).targets < goals[run]:
+        run.step()
+    report(f"About {CELLS:,} tokens a batch", runs, list(runs)[:3])
 
 
-def plot(curves, path):
-    figure, panels = plt.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
-    for column, (panel, label) in enumerate(zip(panels, ["real tokens", f"seconds on {DEVICE}"], strict=True)):
-        for way, seeds in curves.items():
-            along, losses = seeds[..., column].mean(axis=0), seeds[..., 2]
-            panel.plot(along, losses.mean(axis=0), marker=".", label=way)
-            panel.fill_between(along, losses.min(axis=0), losses.max(axis=0), alpha=0.2)
-        panel.set_xlabel(label)
-        panel.locator_params(axis="x", nbins=5)
-    panels[0].set_ylabel("held-out loss (mean and range of seeds)")
-    panels[1].legend()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=100)
+def one_line(examples, options):
+    steps, seconds, losses = max(1, options.steps // 4), [], []
+    for policy in (None, infeed.Dynamic(CELLS)):
+        with tempfile.TemporaryDirectory() as folder:
+            quiet = {"report_to": "none", "disable_tqdm": True, "save_strategy": "no", "remove_unused_columns": False}
+            batches = {"per_device_train_batch_size": ROWS, "gradient_accumulation_steps": 2, "max_steps": steps}
+            device = {"bf16": True} if DEVICE == "cuda" else {"use_cpu": True}
+            args = transformers.TrainingArguments(folder, learning_rate=1e-3, **batches, **quiet, **device)
+            trainer = transformers.Trainer(llama(options), args, padded, examples)
+            trainer.remove_callback(transformers.PrinterCallback)
+            start = now()
+            losses.append((trainer if policy is None else attach(trainer, policy)).train().training_loss)
+            seconds.append(now() - start)
+    print(f"\nTransformers' Trainer, {steps} steps of 2 batches of {ROWS}, on {DEVICE}")
+    print(f"  attach(trainer, {policy}): {seconds[0] / seconds[1]:.2f} times as fast ({seconds[1]:.1f} s)")
+    print(f"  Mean loss {losses[1]:.6f}, and {losses[0]:.6f} without it.")
+
+
+PARTS = {"steps": same_steps, "batches": same_tokens, "attach": one_line}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--plot", type=Path, default=Path("build/training.png"))
-    for name, default in {"width": 64, "layers": 2, "vocabulary": 1024, "steps": GROUP, "seeds": 3}.items():
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    for name, default in {"width": 64, "layers": 2, "vocabulary": 1024, "steps": 32}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     torch.set_num_threads(1)
     examples = read(options.data, options.vocabulary)
-    held_out, examples = examples[:64], examples[64:]
-    tokens = options.steps * ROWS * np.mean(list(map(len, examples)))
-    compare_speed(examples, tokens, options)
-    if not options.seeds:
-        return
-    seeds = [learn(examples, held_out, tokens, seed, options) for seed in range(options.seeds)]
-    curves = {way: np.array([curves[way] for curves in seeds]) for way in WAYS}
-    ends = {way: seeds[:, -1].mean(axis=0) for way, seeds in curves.items()}
-    print(f"Held-out loss after {tokens:,.0f} tokens in about {options.steps} steps")
-    for way, (_, seconds, loss) in ends.items():
-        each = ", ".join(f"{value:.3f}" for value in curves[way][:, -1, 2])
-        ratios = "; ".join(
-            f"{loss / ends[p][2]:.3f} of the loss of {p} in {seconds / ends[p][1]:.2f} of its time" for p in PEERS
-        )
-        print(f"  {way:16} {loss:.3f} ({each}): {ratios}")
-    plot(curves, options.plot)
+    for policy, attention in ((infeed.Dynamic(LENGTH), "sdpa"), (infeed.Pack(LENGTH), "infeed")):
+        for per_step in (None, ROWS):  # The first use of a kernel is slow.
+            Run(our_steps(examples[: 2 * ROWS], policy, per_step=per_step), options, attention).step()
+    for part in options.only:
+        PARTS[part](examples, options)
 
 
 if __name__ == "__main__":
