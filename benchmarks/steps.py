@@ -1,13 +1,18 @@
-"""Arranging given steps with `per_step`, beside verl's method."""
+"""Arranging given steps with `per_step`, beside verl's method, and under constraints, beside sentence-transformers."""
 
 import heapq
 import statistics
 from functools import partial
 
+import datasets
 import numpy as np
-from common import in_turns, sizes_of, spread, tiled
+import torch
+from common import compare_rates, in_turns, sizes_of, spread, tiled
+from sentence_transformers.base.sampler import NoDuplicatesBatchSampler
 
 import infeed
+from infeed.planning.constraints import Codes, Constraints
+from infeed.planning.plan import Plan, Planner, Settings
 
 CASES = [
     ("kyoto_articles", 8192, 256, 8),
@@ -55,7 +60,7 @@ def figures(ranks, budget):
 
 
 def one_step():
-    print(f"\nOne step, the mean of {STEPS}. verl's time is that of splitting among ranks alone")
+    print(f"\nOne step, the mean of {STEPS}. Both split it among ranks and then into passes")
     for name, budget, count, ranks in CASES:
         sizes, rng = np.minimum(sizes_of(name), budget).astype(np.int64), np.random.default_rng(0)
         steps = [rng.choice(sizes, count, replace=False) for _ in range(STEPS)]
@@ -66,12 +71,14 @@ def one_step():
         }
         jobs = {
             "infeed": partial(ours, budget=budget, ranks=ranks),
-            "verl": lambda step, ranks=ranks: karmarkar_karp(cost(step).tolist(), ranks, True),
+            "verl": partial(verl, budget=budget, ranks=ranks),
+            "ranks only": lambda step, ranks=ranks: karmarkar_karp(cost(step).tolist(), ranks, True),
         }
         seconds = in_turns({who: lambda job=job, steps=steps: list(map(job, steps)) for who, job in jobs.items()})
         bound = np.mean([-(-step.sum() // (budget * ranks)) for step in steps])
-        ratio = statistics.median(seconds["verl"]) / statistics.median(seconds["infeed"])
-        print(f"  {name}, {count:,} x {ranks} at {budget}: at least {bound:.2f} passes; verl's time / ours {ratio:.2f}")
+        ours_took, whole, part = map(statistics.median, seconds.values())
+        ratio = f"{whole / ours_took:.2f}, or {part / ours_took:.2f} for its split among ranks alone"
+        print(f"  {name}, {count:,} x {ranks} at {budget}: at least {bound:.2f} passes; verl's time / ours {ratio}")
         for who, result in results.items():
             passes, slowest, over = np.mean([figures(step, budget) for step in result], axis=0)
             took = spread([1000 * time / STEPS for time in seconds[who]])
@@ -89,8 +96,33 @@ def whole_epoch():
             print(f"  {type(policy).__name__}, {per_step:,} a step: {seconds:.2f} s, {quality}", flush=True)
 
 
+def constrained(sizes, policy, groups, keys):
+    fields = (None if values is None else Codes("field", values, range(values.max() + 1)) for values in (groups, keys))
+    return Plan(Planner.create(sizes, Settings(policy, 1, 0, True, "pad"), Constraints(*fields)), 0)
+
+
+def constraints():
+    print("\nDynamic(16384) with 7 groups and 500 keys")
+    rng = np.random.default_rng(0)
+    for name in ("medquad:sum", "kyoto_articles", "librispeech_train100", "kyoto:1"):
+        sizes, policy = np.minimum(sizes_of(name), 8192), infeed.Dynamic(16_384)
+        report = constrained(sizes, policy, *rng.integers(0, [7, 500], (len(sizes), 2)).T).report()
+        print(
+            f"  {name}: fill {report.fill:.3f} in {report.steps:,} steps; {len(infeed.plan(sizes, policy)):,} without"
+        )
+    sizes, keys = tiled(np.minimum(sizes_of("medquad:sum"), 4096), 1_000_000), rng.integers(0, 200_000, 1_000_000)
+    few = datasets.Dataset.from_dict({"query": (keys[:50_000] % 10_000).astype(str)})
+    peer = NoDuplicatesBatchSampler(few, 64, drop_last=False, generator=torch.Generator())
+    jobs = {
+        f"infeed, {policy}, a million": (1000, partial(constrained, sizes, policy, None, keys))
+        for policy in (infeed.Fixed(64), infeed.Dynamic(16_384), infeed.Buckets(16_384), infeed.Pack(8192))
+    }
+    jobs["sentence-transformers, batches of 64, 50,000"] = (50, lambda: sum(1 for _ in peer))
+    compare_rates("No key twice in a batch, five examples a key: thousand examples a second", jobs, rounds=2)
+
+
 def main():
-    for part in (one_step, whole_epoch):
+    for part in (one_step, whole_epoch, constraints):
         part()
 
 

@@ -59,3 +59,39 @@ def test_bad_sizes_are_named(sizes, message):
 def test_what_cannot_work_is_refused_with_the_cause(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "absurd",
+    [
+        lambda: Dynamic(10**400),
+        lambda: Dynamic(8, spread=10**400),
+        lambda: Fixed(10**5000),
+        lambda: Pack(8, max_segments=10**12),
+        lambda: Buckets(8, shapes=10**6),
+        lambda: Buckets(None, [(1, 8)] * 10**5),
+        lambda: Buckets(None, [(1, 10**5000)]),
+        lambda: plan(range(5000), Buckets(10**5, 5000, 1)),
+        lambda: plan([[1] * 40], Buckets(10**5)),
+        lambda: plan([[1] * 1000], Fixed(1)),
+        lambda: plan([1], Fixed(1), seed=-(10**5000)),
+        lambda: plan([1], Fixed(1), epoch=10**5000),
+        lambda: plan([1], Fixed(1), per_step=10**30),
+        lambda: plan([1], Pack(1, rows=2**30), shards=2**20),
+        lambda: plan([1] * 1000, Dynamic(1), shards=2**20, per_step=1),
+    ],
+)
+def test_absurd_arguments_are_refused_with_the_limit(absurd):
+    with pytest.raises(ValueError, match=r"limit (of|is) \d|at most \d"):
+        absurd()
+
+
+def test_large_arguments_that_cost_nothing_are_taken():
+    for policy in (Dynamic(10**30), Buckets(10**30, 10_000), Fixed(10**30, max_rows=4)):
+        assert len(plan([1, 2, 3], policy, seed=2**200)) == 1
+    assert len(plan([[1] * 100] * 2, Dynamic(100))) == 2
+
+
+def test_sizes_that_are_all_zero_get_a_warning():
+    with pytest.warns(UserWarning, match="Every example has the size 0"):
+        plan([0, 0, 0], Dynamic(8))

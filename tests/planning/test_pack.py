@@ -1,8 +1,11 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from corpora import heavy_tailed, planned_ids
 from hypothesis import given
 from hypothesis import strategies as st
+from plan_checks import assert_within_limits, examples_by_step
 
 from infeed import Pack, plan
 from infeed.planning.histogram import classify
@@ -119,3 +122,21 @@ def test_cost_evens_out_the_shards_of_each_step_and_moves_nothing_between_steps(
     for before, after in zip(plain, even, strict=True):
         assert sorted(planned_ids([before])) == sorted(planned_ids([after]))
         assert all(shard.sizes.sum(axis=1).max() <= 200 for shard in after)
+
+
+def test_long_rows_take_memory_in_proportion_to_their_examples():
+    plan([3] * 64, Pack(64))
+    tracemalloc.start()
+    packed = plan([3] * 50_000, Pack(1 << 16))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (len(packed), peak < 400 * 50_000) == (3, True)
+
+
+def test_hundreds_of_shards_are_balanced_within_their_steps():
+    sizes = heavy_tailed(20_000)
+    plain, even = (plan(sizes, Pack(256, 2, cost=cost), shards=256) for cost in (None, lambda n: n + n * n / 200))
+    assert examples_by_step(even) == examples_by_step(plain)
+    assert_within_limits(even, even.settings.policy, 256)
+    assert even.report().imbalance < 1.15
+    assert even.report().rows_lower_bound == plain.report().rows_lower_bound

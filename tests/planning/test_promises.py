@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from plan_checks import assert_within_limits, pieces_of
 
 import infeed
 from infeed import Buckets, Dynamic, Fixed, Pack
+
+pytestmark = pytest.mark.filterwarnings("ignore:Every example has the size 0")
 
 MODES = st.sampled_from(["drop", "truncate", "split"])
 SHARDS = st.sampled_from([1, 2, 3, 8])
@@ -207,3 +210,30 @@ def test_a_plan_does_not_change_with_the_array_it_was_made_from():
 def test_a_policy_prints_as_the_call_that_makes_it():
     for policy in [*policies(oversize="drop"), Buckets(None, [(2, 8)]), Pack((4, 5), max_segments=2)]:
         assert eval(repr(policy), vars(infeed) | globals()) == policy
+
+
+@pytest.mark.parametrize("policy", policies(20, oversize="truncate", keep="end"), ids=name_of)
+def test_truncation_can_keep_the_end(policy):
+    plan = infeed.plan([5, 50, 21], policy)
+    assert sorted(pieces_of(plan)) == [(0, 0, 5), (1, 30, 20), (2, 1, 20)]
+    assert plan.fingerprint != infeed.plan([5, 50, 21], replace(policy, keep="start")).fingerprint
+    assert eval(repr(policy), vars(infeed)) == policy
+    with pytest.raises(ValueError, match="needs oversize"):
+        replace(policy, oversize="drop")
+
+
+@pytest.mark.parametrize("kind", [Dynamic, Buckets])
+@pytest.mark.parametrize("per_step", [None, 200])
+def test_a_dimension_that_cost_ignores_changes_no_shape_of_the_others(kind, per_step):
+    paid, free = heavy_tailed(2000), heavy_tailed(2000, seed=1) * 30
+    alone = infeed.plan(paid, kind(1000), per_step=per_step)
+    both = infeed.plan(np.column_stack([free, paid]), kind(1000, cost=lambda free, paid: paid), per_step=per_step)
+    assert [s.shape[::2] for step in both for s in step] == [s.shape for step in alone for s in step]
+    assert_within_limits(both, both.settings.policy, 1)
+
+
+def test_truncating_to_listed_shapes_goes_by_cost_and_spares_what_fits():
+    shapes = [(1, 90, 2), (1, 30, 30), (1, 30, 40)]
+    assert pieces_of(infeed.plan([(99, 20)], Buckets(None, shapes, oversize="truncate", **AREA)))[0][3:] == (30, 20)
+    policy = Buckets(None, shapes, oversize="truncate", cost=lambda height, width: height)
+    assert pieces_of(infeed.plan([(20, 35)], policy))[0][3:] == (20, 35)

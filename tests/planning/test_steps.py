@@ -14,6 +14,8 @@ import infeed
 from infeed import Buckets, Dynamic, Fixed, Pack
 from infeed.planning.plan import EmptyPlan, Plan, Planner, Settings
 
+pytestmark = pytest.mark.filterwarnings("ignore:Every example has the size 0")
+
 SHARDS, PER_STEP = st.sampled_from([1, 2, 3, 8]), st.sampled_from([1, 5, 16, 50])
 AREA = {"cost": lambda height, width: height * width}
 

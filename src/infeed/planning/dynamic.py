@@ -16,8 +16,9 @@ from infeed.planning.histogram import Histogram, class_tops
 from infeed.planning.layout import EpochRandom, Layout, longest, padded_layout
 from infeed.planning.pieces import Pieces
 from infeed.planning.policy import Arranger, Budgeted, Fit, Held, Tail
+from infeed.planning.sizes import MAX_NUMBER
 
-_FILL = 0.92  # that is worth more shards under constraints, with a `spread` up to the default
+_FILL = 0.905  # that is worth more shards under constraints, with a `spread` up to the default
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,6 +41,8 @@ class Dynamic(Budgeted):
         super().__post_init__()
         self._check("budget")
         self._check("multiple_of", per_dimension=True)
+        if isinstance(self.spread, int) and abs(self.spread) > MAX_NUMBER:
+            raise ValueError("spread is beyond the limit of 10**308. It is a share, such as 0.05.")
         if not isinstance(self.spread, Real) or not self.spread >= 0:
             raise ValueError(f"spread must be a number of at least 0, such as 0.05; got {self.spread!r}.")
 

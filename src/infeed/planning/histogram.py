@@ -49,7 +49,7 @@ def relabel(labels: Ints, table: Ints) -> Ints:
 def classify(sizes: Ints) -> tuple[Histogram, Ints]:
     """The histogram of `sizes`, `[n, k]` and not negative, and the kind of each."""
     extent = [int(column.max(initial=0)) + 1 for column in sizes.T]
-    if math.prod(extent) >= 1 << 62:
+    if math.prod(extent) >= 1 << 62 or len(extent) >= 32:  # `ravel_multi_index` takes no more
         distinct, kinds, counts = np.unique(sizes, axis=0, return_inverse=True, return_counts=True)
         return Histogram(distinct.astype(np.int64), counts), relabel(kinds.ravel(), np.arange(len(counts)))
     keys = sizes[:, 0] if len(extent) == 1 else np.ravel_multi_index(tuple(sizes.T), extent)

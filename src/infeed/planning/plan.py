@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar, overload
 import numpy as np
 import xxhash
 
-from infeed.arrays.types import Ints, whole
+from infeed.arrays.types import Ints
 from infeed.planning.constraints import Constraints
 from infeed.planning.fitting import fit_for
 from infeed.planning.histogram import classify
@@ -18,7 +18,7 @@ from infeed.planning.occupied import occupied, without_last_step
 from infeed.planning.pieces import Pieces, cut
 from infeed.planning.policy import Fit, Policy, Remainder, Tail
 from infeed.planning.report import Report, make_report
-from infeed.planning.sizes import MAX_SIZE, as_sizes
+from infeed.planning.sizes import MAX_SIZE, as_sizes, bounded
 
 T = TypeVar("T")
 
@@ -135,12 +135,12 @@ class Settings:
             raise TypeError(f"policy must be Fixed(...), Dynamic(...), Buckets(...) or Pack(...); got {self.policy!r}.")
         if self.remainder not in ("pad", "drop"):
             raise ValueError(f'remainder must be "pad" or "drop", got {self.remainder!r}.')
-        object.__setattr__(self, "seed", whole("seed", self.seed, least=None))
-        object.__setattr__(self, "shards", whole("shards", self.shards))
+        object.__setattr__(self, "seed", bounded("seed", self.seed, least=None))
+        object.__setattr__(self, "shards", bounded("shards", self.shards))
         if self.shards > MAX_SHARDS:
             raise ValueError(f"shards={self.shards} is more than the limit of {MAX_SHARDS:,}.")
         if self.per_step is not None:
-            object.__setattr__(self, "per_step", whole("per_step", self.per_step, most=MAX_SIZE))
+            object.__setattr__(self, "per_step", bounded("per_step", self.per_step, most=MAX_SIZE))
 
 
 @dataclass(frozen=True)
@@ -209,5 +209,5 @@ def plan(
         remainder: `"pad"` completes the last steps with filler; `"drop"` loses less than one step instead.
         per_step: Each step is this many random examples, whatever the policy, in as few rounds of `shards` as fit.
     """
-    epoch = whole("epoch", epoch, least=0)
+    epoch = bounded("epoch", epoch, least=0)
     return Plan(Planner.create(sizes, Settings(policy, shards, seed, shuffle, remainder, per_step=per_step)), epoch)

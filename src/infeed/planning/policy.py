@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeAlias, g
 
 import numpy as np
 
-from infeed.arrays.types import Array, Ints, whole
+from infeed.arrays.types import Array, Ints
 from infeed.planning.arrange.room import Room, grid_of
 from infeed.planning.histogram import Histogram
-from infeed.planning.sizes import MAX_SIZE
+from infeed.planning.sizes import MAX_SIZE, bounded
 
 if TYPE_CHECKING:
     from infeed.planning.arrange.line import Line
@@ -85,12 +85,14 @@ class Policy(ABC):
                 parts.append(f"{field.name}={getattr(self, field.name)!r}")
         return f"{type(self).__name__}({', '.join(parts)})"
 
-    def _check(self, name: str, *, optional: bool = False, per_dimension: bool = False) -> None:
+    def _check(
+        self, name: str, *, optional: bool = False, per_dimension: bool = False, most: int | None = None
+    ) -> None:
         """Insist that a field is a positive whole number, and store it as plain ints."""
         value = getattr(self, name)
 
         def checked(number: Any) -> int | None:
-            return None if optional and number is None else whole(name, number)
+            return None if optional and number is None else bounded(name, number, most=most)
 
         several = per_dimension and isinstance(value, list | tuple | np.ndarray)
         object.__setattr__(self, name, tuple(map(checked, value)) if several else checked(value))

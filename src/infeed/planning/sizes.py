@@ -4,9 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from infeed.arrays.types import Ints
+from infeed.arrays.types import Ints, whole
 
 MAX_SIZE = 2**31 - 1  # of one example, and the number of examples
+MAX_DIMENSIONS = 256
+MAX_NUMBER = 10**308  # of any argument, which must fit a float
+
+
+def bounded(name: str, value: Any, least: int | None = 1, most: int | None = None) -> int:
+    """`whole`, with a limit for the arguments that have none of their own."""
+    if isinstance(value, int) and abs(value) > MAX_NUMBER:
+        raise ValueError(f"{name} is beyond the limit of 10**308.")
+    return whole(name, value, least, most)
 
 
 def as_sizes(values: Any) -> Ints:
@@ -20,6 +29,11 @@ def as_sizes(values: Any) -> Ints:
     if len(sizes) > MAX_SIZE:
         raise ValueError(f"{len(sizes):,} examples are more than the limit of {MAX_SIZE:,}. Use infeed.stream.")
     sizes = sizes[:, None] if sizes.ndim == 1 else sizes
+    if sizes.shape[1] > MAX_DIMENSIONS:
+        raise ValueError(
+            f"The sizes have {sizes.shape[1]:,} dimensions, more than the limit of {MAX_DIMENSIONS}. "
+            "Pass an array [n, k] with a line for each example."
+        )
 
     def refuse(bad: Any, cause: str) -> None:
         if bad.any():

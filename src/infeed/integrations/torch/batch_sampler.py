@@ -5,12 +5,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from infeed.arrays.types import whole
 from infeed.feed.device import Device
 from infeed.feed.jobs import running_job
 from infeed.feed.shards import Shards, resolve
 from infeed.planning.plan import Planner, Settings
 from infeed.planning.policy import Policy, Remainder
+from infeed.planning.sizes import bounded
 from infeed.sources.source import Source
 
 
@@ -75,7 +75,7 @@ class BatchSampler:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch."""
-        self._epoch, self._passing = whole("epoch", epoch, 0), None
+        self._epoch, self._passing = bounded("epoch", epoch, 0), None
 
     @property
     def sampler(self) -> Self:

@@ -6,7 +6,7 @@ import numpy as np
 
 from infeed.arrays.kernels import int64, kernel
 from infeed.arrays.types import Array, Ints
-from infeed.planning.arrange.keyset import add, holds, remove, slots_for_keys
+from infeed.planning.arrange.keyset import add, expect, holds, remove, slots_for_keys
 from infeed.planning.arrange.line import Line
 
 
@@ -60,6 +60,8 @@ def reset(cell: Cell, rows: int, row_of: Ints) -> None:
         cell.table[slot] = 0
     for piece in range(len(cell.row_of)):
         cell.row_of[piece] = -1
+        if len(row_of) and piece + 16 < len(cell.keys):
+            expect(cell.table, row_of[piece + 16] // cell.rows, cell.keys[piece + 16])
         if len(row_of):
             move(cell, piece, row_of[piece])
 

@@ -13,13 +13,15 @@ from infeed.arrays.random import below, derive, permutation, shuffle_runs
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Ints
 from infeed.planning.arrange.cell import Cell, cell_of, overflow_from, reset, swap, with_rows
-from infeed.planning.arrange.line import Line, runs_of
+from infeed.planning.arrange.keyset import expect
+from infeed.planning.arrange.line import Line, order_by, runs_of
 from infeed.planning.histogram import classify
 from infeed.planning.layout import EpochRandom, Layout, no_layout, packed_layout, padded_layout
 from infeed.planning.pieces import Pieces
 from infeed.planning.policy import Arranger, Held, Tail
 from infeed.planning.sizes import MAX_SIZE
 
+_AHEAD = 6  # swaps between asking for memory and using it
 _NEAR = 8  # pieces, next to each other by size, among which packed ones try to swap
 _NEAR_WORK = 1 << 19  # pieces * rounds of that
 
@@ -29,6 +31,12 @@ def _mix(cell: Cell, runs: Ints, key: int) -> None:
     """Shuffle the places of the pieces in each run, but for the swaps that break a limit or repeat a key."""
     for run in range(len(runs) - 1):
         for piece in range(runs[run], runs[run + 1] - 1):
+            soon = piece + _AHEAD
+            if len(cell.keys) and soon < runs[run + 1]:
+                pair = soon, soon + below(key, soon, runs[run + 1] - soon)
+                for one in pair:
+                    for other in pair:
+                        expect(cell.table, cell.row_of[one] // cell.rows, cell.keys[other])
             other = piece + below(key, piece, runs[run + 1] - piece)
             row = cell.row_of[other]
             if row != cell.row_of[piece] and overflow_from(cell, piece, other, row) <= 0:
@@ -40,13 +48,12 @@ def _keys_apart(line: Line) -> Line:
     line = line.take(permutation(len(line.pieces), derive("line")))
     if not len(line.keys):
         return line
-    order = np.argsort(line.keys << 32 | np.arange(len(line.keys)))
+    order = order_by(line.keys)
     runs = runs_of(line.keys[order])
     counts = np.diff(runs)
     phases = permutation(len(counts), derive("phases")) / len(counts)
-    return line.take(
-        order[np.argsort((ranges(0, counts) + phases.repeat(counts)) / counts.repeat(counts), kind="stable")]
-    )
+    shares = (ranges(0, counts) + phases.repeat(counts)) / counts.repeat(counts)
+    return line.take(order[order_by((shares * (1 << 30)).astype(np.int64))])
 
 
 def _rows_of(layout: Layout) -> tuple[Ints, int]:
@@ -68,18 +75,16 @@ class ConstrainedFit:
     @classmethod
     def of(cls, arranger: Arranger, pieces: Pieces, shards: int, tail: Tail, shuffle: bool) -> Self:
         chosen = np.flatnonzero(pieces.kinds < len(pieces.histogram.counts))
-        chosen = chosen[np.argsort(pieces.origins(chosen)[0], kind="stable")]
+        chosen = chosen[order_by(pieces.origins(chosen)[0])]
         line = Line.of(pieces, chosen, np.zeros_like(chosen))
         seated = _keys_apart(line) if shuffle else line
         base = arranger.arrange(pieces, seated, shards if tail == "pad" else 1)
-        if base.all_shapes is not None and tail != "pad":  # Listed shapes come in whole rounds.
+        if base.all_shapes is not None and tail != "pad":  # Listed shapes come in rounds, none fair to drop.
             base, tail = arranger.arrange(pieces, seated, shards), "carry" if tail == "carry" else "pad"
         counts, row_of = _rows_of(base)[0], np.empty(len(pieces), np.int64)
         row_of[base.held_by(slice(None))] = np.arange(len(counts)).repeat(counts)
         line = line._replace(steps=arranger.classes(pieces)[line.kinds].astype(np.int64))
-        if len(line.keys):
-            line = line.take(np.argsort(line.keys << 32 | np.arange(len(line.keys))))
-        line = line.take(np.argsort(line.groups << 32 | line.steps, kind="stable"))
+        line = line.take(order_by(line.groups, line.steps, *[line.keys] * bool(len(line.keys))))
         return cls(arranger, base, line, row_of[line.pieces], shards, tail)
 
     def held(self) -> Held:
@@ -128,7 +133,7 @@ class ConstrainedFit:
         if not len(sequence):
             return no_layout(pieces)
         row_of, (counts, rows) = self.row_of if key is None else self._mixed(pieces, key), _rows_of(base)
-        order = (np.sort(row_of.astype(np.int64) << 32 | self.line.pieces) & 0xFFFFFFFF).astype(np.int32)
+        order = self.line.pieces[order_by(row_of)].astype(np.int32)
         chosen = ranges(sequence.astype(np.int64) * rows, np.full(len(sequence), rows))
         order, starts = order[ranges(starts_of(counts)[chosen], counts[chosen])], starts_of(counts[chosen])
         if base.row_starts is not None:

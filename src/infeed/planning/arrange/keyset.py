@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from infeed.arrays.kernels import int64, kernel
+from infeed.arrays.kernels import int64, kernel, prefetch
 from infeed.arrays.types import Ints
 
 
@@ -28,6 +28,12 @@ def _slot(table: Ints, entry: int) -> int:
     while table[at] and table[at] != entry:
         at = (at + 1) & (len(table) - 1)
     return at
+
+
+@kernel
+def expect(table: Ints, shard: int, key: int) -> None:
+    """Start loading the slot that will soon be asked for."""
+    prefetch(int64(table.ctypes.data) + 8 * _home(table, (shard + 1) << 32 | key))
 
 
 @kernel

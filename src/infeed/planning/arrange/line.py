@@ -15,6 +15,22 @@ def runs_of(*labels: Ints) -> Ints:
     return np.flatnonzero(changes)
 
 
+def order_by(*labels: Ints) -> Ints:
+    """A stable order by the first of `labels`, then the next. All are below 2**31, and none is negative.
+
+    NumPy sorts 16 bits by radix, which even twice is quicker than comparing.
+    """
+    order = None
+    for label in labels[::-1]:
+        label = label if order is None else label.take(order)
+        if (label[1:] < label[:-1]).any():
+            places = np.argsort(label.astype(np.uint16), kind="stable")
+            if label.max() >> 16:
+                places = places.take(np.argsort((label >> 16).astype(np.uint16).take(places), kind="stable"))
+            order = places if order is None else order.take(places)
+    return np.arange(len(labels[0])) if order is None else order
+
+
 class Line(NamedTuple):
     """All are int64 `[m]`."""
 
@@ -34,18 +50,20 @@ class Line(NamedTuple):
         return cls(*(part.astype(np.int64, copy=False) for part in (chosen, pieces.kinds[chosen], steps, groups, keys)))
 
     def take(self, places: Ints) -> Self:
-        return type(self)(*(part.take(places) if len(part) else part for part in self))
+        """In another order. Steps and groups that are all 0 need no moving."""
+        return type(self)(*(part.take(places) if part.any() else part for part in self))
 
     def falling(self, weights: Array, by_group: bool = False) -> Self:
         """Inside each step, or each group of it, the kinds of greatest weight come first."""
-        ranks = np.unique(-weights, return_inverse=True)[1]
-        line = self.take(np.argsort(self.steps << 32 | ranks[self.kinds], kind="stable"))
-        return line.take(np.argsort(line.steps << 32 | line.groups, kind="stable")) if by_group else line
+        ranks = np.sort(-weights).searchsorted(-weights)
+        return self.take(order_by(self.steps, *[self.groups] * by_group, ranks[self.kinds]))
 
     def commonest(self, cells: Ints) -> Ints:
         """How often the commonest key occurs in each of these runs."""
         most = np.ones(len(cells) - 1, np.int64)
-        if len(self.keys):
+        if len(self.keys) and len(most) == 1:
+            most[0] = np.bincount(self.keys).max()
+        elif len(self.keys):
             pairs, counts = np.unique(np.arange(len(most)).repeat(np.diff(cells)) << 32 | self.keys, return_counts=True)
             np.maximum.at(most, pairs >> 32, counts)
         return most

@@ -9,7 +9,7 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.planning.arrange.cell import Cell, cell_of, reset, with_rows
 from infeed.planning.arrange.keyset import slots_for_keys
-from infeed.planning.arrange.line import Line, runs_of
+from infeed.planning.arrange.line import Line, order_by, runs_of
 from infeed.planning.arrange.rows import first_fit, level, spread, squeeze
 from infeed.planning.arrange.shares import check_rows, in_even_places, rounded_up
 from infeed.planning.layout import Layout, packed_layout
@@ -70,7 +70,8 @@ def _even(whole: Cell, cells: Ints, shards: Ints, widths: Ints, packed: Ints, in
     for c in range(len(shards)):
         cell, kept, rows = _cell(whole, cells[c], cells[c + 1]), packed[cells[c] : cells[c + 1]], shards[c] * whole.rows
         reset(cell, rows, kept[:0])
-        if not spread(cell, shards[c], indices[0][: widths[c]], loads[0], indices[1], loads[1]):
+        afresh = spread(cell, shards[c], indices[0][: widths[c]], loads[0], indices[1], loads[1])
+        if not (afresh and squeeze(cell, rows, _patience(cell))):
             reset(cell, rows, kept)
         level(cell, shards[c], loads[0][: widths[c]], indices[1], _patience(cell))
 
@@ -131,8 +132,12 @@ class PackedRows:
         """`layout`, with the same examples in each step and its shards even in cost."""
         assert layout.row_starts is not None
         pieces, count, per_step = layout.pieces, len(layout.firsts), shards * self.rows
-        row_of = np.empty(len(pieces), np.int64)
-        row_of[layout.order] = np.arange(count * self.rows).repeat(np.diff(layout.row_starts))
+        rows, row_of = np.arange(count * self.rows), np.empty(len(pieces), np.int64)
+        owners = rows.repeat(np.diff(layout.row_starts))
+        costs = np.bincount(owners, self.costs[pieces.kinds[layout.order]], len(rows))
+        turns = np.argsort(in_even_places(costs, np.arange(0, len(rows) + 1, per_step), shards))  # Whole rows go first.
+        steps, turns = np.divmod(turns, per_step)
+        row_of[layout.order] = (steps * per_step + turns % shards * self.rows + turns // shards)[owners]
         line = Line.of(pieces, layout.order, row_of[layout.order] // per_step).falling(self.weights)
         parts, packed = np.full(count // shards, shards), row_of[line.pieces] % per_step
         row_of = _evened(self._cell(pieces, line), runs_of(line.steps), parts, parts, packed)
@@ -140,7 +145,7 @@ class PackedRows:
 
     def _layout(self, pieces: Pieces, line: Line, row_of: Ints, shards: int, least_rows: int) -> Layout:
         lengths = np.bincount(row_of, minlength=shards * self.rows)
-        order = line.pieces[np.argsort(row_of, kind="stable")].astype(np.int32)
+        order = line.pieces[order_by(row_of)].astype(np.int32)
         spare = int(np.count_nonzero(lengths) - least_rows)
         segments = self.segments if self.exact else int(lengths.max())
         return packed_layout(pieces, order, starts_of(lengths), self.rows, self.limits, segments, spare)

@@ -8,7 +8,7 @@ import numpy as np
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.planning.arrange.first_fit import first_fit
-from infeed.planning.arrange.line import Line, runs_of
+from infeed.planning.arrange.line import Line, order_by, runs_of
 from infeed.planning.arrange.room import Room, listed
 from infeed.planning.arrange.shares import in_even_places, rounded_up
 from infeed.planning.histogram import classify
@@ -16,7 +16,9 @@ from infeed.planning.layout import Layout, longest, padded_layout
 from infeed.planning.pieces import Pieces
 from infeed.planning.policy import Held, Policy
 
-_STRICTNESS = np.array([0, 0.85, 0.93, 0.97, 1, 1.02])  # the least fill of one shard, in turn, over that wanted of all
+_STRICTNESS = np.array(
+    [0, 0.8, 0.9, 0.95, 0.98, 1, 1.03]
+)  # the least fill of one shard, in turn, over that wanted of all
 
 
 def _dealt(line: Line, blocks: Ints, parts: Ints) -> tuple[Line, Ints]:
@@ -26,9 +28,9 @@ def _dealt(line: Line, blocks: Ints, parts: Ints) -> tuple[Line, Ints]:
     """
     counts = np.diff(blocks)
     if len(line.keys):
-        line = line.take(np.argsort(np.arange(len(counts)).repeat(counts) << 32 | line.keys, kind="stable"))
+        line = line.take(order_by(np.arange(len(counts)).repeat(counts), line.keys))
     shard_of = starts_of(parts)[:-1].repeat(counts) + ranges(0, counts) % parts.repeat(counts)
-    return line.take(np.argsort(shard_of, kind="stable")), starts_of(np.bincount(shard_of, minlength=parts.sum()))
+    return line.take(order_by(shard_of)), starts_of(np.bincount(shard_of, minlength=parts.sum()))
 
 
 def _longest(layout: Layout, shards: int) -> Ints:
@@ -68,7 +70,7 @@ class OwnShapes:
         wanted = self.policy.costs(self.padded(pieces.histogram.sizes))[line.kinds].sum()
         for least in (0.0,) if self.fill is None else self.fill * _STRICTNESS:
             shard_of = first_fit(line, self.room._replace(least=least), shards, even=self.fill is None)[0]
-            order = np.argsort(shard_of, kind="stable")
+            order = order_by(shard_of)
             starts = runs_of(shard_of[order])
             costs = np.diff(starts) * self.policy.costs(self._lengths(pieces, line.kinds[order], starts))
             if wanted >= (self.fill or 0) * costs.sum():
@@ -109,7 +111,7 @@ class ListedShapes:
     def arrange(self, pieces: Pieces, line: Line, shards: int) -> Layout:
         line, room = line.falling(self.weights), listed(pieces.histogram.sizes, self.shapes, self.fewest)
         shard_of, round_of, shape_of = first_fit(line, room, shards, even=False)
-        order = np.argsort(round_of << 32 | line.groups, kind="stable")
+        order = order_by(round_of, line.groups)
         line, round_of = line.take(order), round_of[order]
         blocks = runs_of(round_of, line.groups)  # A group's pieces in one round are spread evenly over its shards.
         counts, rounds = np.diff(blocks), runs_of(round_of[blocks[:-1]])

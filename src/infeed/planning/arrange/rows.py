@@ -7,6 +7,7 @@ from infeed.planning.arrange.cell import Cell, clashes, move, overflow_from, swa
 from infeed.planning.arrange.shares import sink
 
 _LOOKS = 32  # at rows, or at places, that might take a piece
+_MOST_LEFT_OUT = 4096  # pieces of an even spread, to be squeezed in afterwards
 _PARTNERS = 8  # tried for a piece in each sweep
 _EVEN = 1.00002  # places within this of their mean cost are left alone
 
@@ -75,7 +76,7 @@ def squeeze(cell: Cell, rows: int, patience: int) -> bool:
     """Crowd all pieces into the first `rows` rows, and swap them until none overflows. False on giving up."""
     draw = stalled = int64(0)
     for piece in range(len(cell.row_of)):
-        if cell.row_of[piece] >= rows:
+        if not 0 <= cell.row_of[piece] < rows:
             best = -1
             for look in range(_LOOKS):
                 row = below(piece, look, rows)
@@ -106,11 +107,11 @@ def squeeze(cell: Cell, rows: int, patience: int) -> bool:
 
 @kernel
 def spread(cell: Cell, shards: int, places: Ints, loads: Array, heaps: Ints, taken: Array) -> bool:
-    """Give each piece to the cheapest place, and there to the emptiest row. False if one finds no room.
+    """Give each piece to the cheapest place, and there to the emptiest row. False if many find no room.
 
     Shard `s` is at the place `s % len(places)`. `places` and each place's run of `heaps` are heaps.
     """
-    width, each = len(places), shards // len(places) * cell.rows
+    width, each, left_out = len(places), shards // len(places) * cell.rows, 0
     for place in range(width):
         places[place], loads[place] = place, 0.0
         for at in range(each):
@@ -132,7 +133,8 @@ def spread(cell: Cell, shards: int, places: Ints, loads: Array, heaps: Ints, tak
                     break
             if cell.row_of[piece] >= 0:
                 break
-        if cell.row_of[piece] < 0:
+        left_out += cell.row_of[piece] < 0
+        if left_out > min(_LOOKS + len(cell.row_of) // 8, _MOST_LEFT_OUT):
             return False
     return True
 

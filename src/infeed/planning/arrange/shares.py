@@ -13,7 +13,7 @@ def check_rows(count: float) -> None:
     if count > MAX_ROWS:
         raise ValueError(
             f"The plan would have {count:,.0f} shards or packed rows, nearly all filler, and the limit is "
-            f"{MAX_ROWS:,}. Use fewer shards or rows, or a larger per_step."
+            f"{MAX_ROWS:,}. Use fewer shards or rows, or with per_step a larger one."
         )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from infeed.arrays.random import permutation
 from infeed.arrays.types import Array, Ints
-from infeed.planning.arrange.line import Line, runs_of
+from infeed.planning.arrange.line import Line, order_by, runs_of
 from infeed.planning.layout import EpochRandom, Layout, no_layout
 from infeed.planning.pieces import Pieces
 from infeed.planning.policy import Arranger, Held
@@ -24,7 +24,7 @@ def drawn(pieces: Pieces, per_step: int, key: int | None, whole_steps: bool = Fa
     step_of = np.append(step_of, step_of[pieces.further[:, 0]])
     wanted = pieces.kinds < len(pieces.histogram.counts)
     chosen = np.flatnonzero(wanted & (step_of < pieces.examples // per_step) if whole_steps else wanted)
-    chosen = chosen[np.argsort(step_of[chosen], kind="stable")]
+    chosen = chosen[order_by(step_of[chosen])]
     return chosen, runs_of(step_of[chosen])
 
 

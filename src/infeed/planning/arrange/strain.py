@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 from infeed.arrays.types import Array
-from infeed.planning.arrange.line import Line, runs_of
+from infeed.planning.arrange.line import Line, order_by, runs_of
 from infeed.planning.constraints import Codes
 from infeed.planning.pieces import Pieces
 
@@ -20,7 +20,7 @@ def _label(field: Codes, example: int) -> str:
 
 def warn_of_strain(pieces: Pieces, line: Line, shares: Array, shards: int, tolerance: float) -> None:
     """Warn if the constraints need `tolerance` times the shards. A kind takes `shares` of one."""
-    line = line.take(np.argsort(line.steps << 32 | line.groups, kind="stable"))
+    line = line.take(order_by(line.steps, line.groups))
     cells = runs_of(line.steps, line.groups)
     steps, loads = runs_of(line.steps[cells[:-1]]), np.add.reduceat(shares[line.kinds], cells[:-1])
 

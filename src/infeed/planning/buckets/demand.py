@@ -5,7 +5,7 @@ import numpy as np
 from infeed.arrays.random import derive, permutation
 from infeed.arrays.types import Array, Ints
 from infeed.planning.arrange.first_fit import first_fit
-from infeed.planning.arrange.line import Line, runs_of
+from infeed.planning.arrange.line import Line, order_by, runs_of
 from infeed.planning.arrange.room import Room
 from infeed.planning.histogram import Histogram
 from infeed.planning.layout import longest
@@ -20,12 +20,13 @@ def needed_by_steps(histogram: Histogram, room: Room, costs: Array, shards: int,
 
     Every real size stays, with little weight, so that shapes which hold these hold all.
     """
-    total, ends = histogram.total, np.cumsum(histogram.counts)
+    total, rising = histogram.total, np.argsort(costs, kind="stable")
     count = min(max(_SAMPLE, min(per_step, 16 * _SAMPLE)), 16 * total if per_step < total else total)
-    kinds = np.searchsorted(ends, permutation(count, derive("steps")).astype(np.int64) * total // count, side="right")
+    ranks = permutation(count, derive("steps")).astype(np.int64) * total // count
+    kinds = rising[np.searchsorted(np.cumsum(histogram.counts[rising]), ranks, side="right")]
     line = Line(kinds, kinds, np.arange(count) // per_step, np.zeros_like(kinds), kinds[:0]).falling(costs)
     round_of = first_fit(line, room._replace(rows=np.maximum(room.rows, 1) * shards), 1, even=False)[0]
-    order = np.argsort(round_of, kind="stable")
+    order = order_by(round_of)
     starts = runs_of(round_of[order])
     sizes = np.vstack([histogram.sizes, longest(histogram, line.kinds[order], starts)])
     counts = np.append(histogram.counts, np.diff(starts) * _WEIGHT * total // count)
@@ -36,7 +37,7 @@ def rows_to_fill(pieces: Pieces, bucket_of: Ints, rows: Ints, shards: int) -> In
     """For each bucket, the fewest rows that take no more steps than `rows` do under the constraints."""
     chosen = np.flatnonzero(pieces.kinds < len(bucket_of))
     line = Line.of(pieces, chosen, bucket_of[pieces.kinds[chosen]])
-    line = line.take(np.argsort(line.steps << 32 | line.groups, kind="stable"))
+    line = line.take(order_by(line.steps, line.groups))
     cells = runs_of(line.steps, line.groups)
     buckets, counts, commonest = line.steps[cells[:-1]], np.diff(cells), line.commonest(cells)
 

@@ -1,5 +1,6 @@
 """Bucket shapes for several dimensions, by local search: replace one shape at a time by the best there is."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -11,6 +12,17 @@ from infeed.planning.histogram import Histogram
 
 _GRID = 1 << 14  # candidate shapes
 _WORK = 1 << 28  # candidates * shapes * replacements
+_MOST_DIMENSIONS = 32
+_MOST_CANDIDATES = 1 << 20
+_PATIENCE = 64  # shapes beyond those allowed that are counted for the message
+_REMEDY = "List the shapes, raise the budget, or use Dynamic."
+
+
+def _too_few(needed: int | str, most: int) -> ValueError:
+    return ValueError(
+        f"It takes {needed} shapes to hold these examples within the budget, because some are "
+        f"large along one dimension and some along another. Raise shapes={most} or the budget."
+    )
 
 
 def first_fit(sizes: Ints, shapes: Ints) -> Ints:
@@ -22,15 +34,25 @@ def first_fit(sizes: Ints, shapes: Ints) -> Ints:
 
 
 class JointSearch:
-    """Fits shapes to a histogram of padded lengths, each of which the budget allows on its own."""
+    """Fits at most `most` shapes to a histogram of padded lengths, each of which the budget allows on its own."""
 
     def __init__(
-        self, histogram: Histogram, costs: Callable[[Ints], Array], rows: Callable[[Ints], Ints], shards: int
+        self, histogram: Histogram, costs: Callable[[Ints], Array], rows: Callable[[Ints], Ints], shards: int, most: int
     ) -> None:
         self._histogram, self._costs, self._rows, self._shards = histogram, costs, rows, shards
-        self._cover = self._covering()
+        self._most = most
+        if (dims := histogram.sizes.shape[1]) > _MOST_DIMENSIONS:
+            raise ValueError(
+                f"The sizes have {dims} dimensions, and shapes are fitted to at most {_MOST_DIMENSIONS}. {_REMEDY}"
+            )
+        self._cover = self._covering(most)
         ticks = [self._ticks(axis, room) for axis, room in enumerate(self._room())]
         self._extent = tuple(map(len, ticks))
+        if math.prod(self._extent) > _MOST_CANDIDATES:
+            raise ValueError(
+                f"These examples are large along so many different dimensions that the search would pass its limit "
+                f"of {_MOST_CANDIDATES:,} candidate shapes. {_REMEDY}"
+            )
         self._grid = np.stack(np.meshgrid(*ticks, indexing="ij"), axis=-1).reshape(-1, len(ticks))
         self._grid_costs, self._allowed = costs(self._grid), rows(self._grid) > 0
         indices = [np.searchsorted(tick, column) for tick, column in zip(ticks, histogram.sizes.T, strict=True)]
@@ -39,16 +61,21 @@ class JointSearch:
         self._sizes = np.zeros((len(points), len(ticks)), np.int64)  # the largest at each grid point
         np.maximum.at(self._sizes, which, histogram.sizes)
 
-    def _covering(self) -> Ints:
+    def _covering(self, most: int) -> Ints:
         """Few shapes that hold everything within the budget: one, unless the extremes are too large together."""
-        left, cover = self._histogram.sizes, []
+        left = self._histogram.sizes
+        cover: list[Ints] = []
         while len(left):
+            if len(cover) == most + _PATIENCE:
+                raise _too_few(f"more than {len(cover)}", most)
             shape, able = left[-1], left
             while len(able := able[(able > shape).any(axis=1) & (self._rows(np.maximum(able, shape)) > 0)]):
                 whole = np.maximum(able.max(axis=0), shape)
                 shape = whole if self._rows(whole[None])[0] else np.maximum(shape, able[-1])
             cover.append(shape)
             left = left[(left > shape).any(axis=1)]
+        if len(cover) > most:
+            raise _too_few(len(cover), most)
         return np.array(cover)
 
     def _room(self) -> list[int]:
@@ -95,15 +122,10 @@ class JointSearch:
         slots = slots_for(counts[:-1], self._rows(shapes), self._shards)
         return np.inf if counts[-1] else float((slots * self._costs(shapes)).sum())
 
-    def fit(self, most: int, keep_cover: bool) -> Ints:
-        """At most `most` shapes, cheapest first. With `keep_cover`, the shapes that hold everything stay."""
-        if len(self._cover) > most:
-            raise ValueError(
-                f"It takes {len(self._cover)} shapes to hold these examples within the budget, because some are "
-                f"large along one dimension and some along another. Raise shapes={most} or the budget."
-            )
+    def fit(self, keep_cover: bool) -> Ints:
+        """The shapes, cheapest first. With `keep_cover`, the shapes that hold everything stay."""
         shapes, total = self._cover, np.inf
-        while len(shapes) < most and (found := self._best_addition(shapes)) and found[1] < total:
+        while len(shapes) < self._most and (found := self._best_addition(shapes)) and found[1] < total:
             shapes, total = np.vstack([shapes, found[0]]), found[1]
         kept = len(self._cover) if keep_cover else 0
         unchanged, movable = 0, len(shapes) - kept

@@ -7,7 +7,7 @@ import numpy as np
 
 from infeed.arrays.random import permutation, shuffle
 from infeed.arrays.runs import even_split, ranges, starts_of
-from infeed.arrays.types import Array, Ints, whole
+from infeed.arrays.types import Array, Ints
 from infeed.planning.arrange.padded import ListedShapes
 from infeed.planning.buckets.boundaries import least_emitted
 from infeed.planning.buckets.capacity import Bucket
@@ -18,9 +18,11 @@ from infeed.planning.histogram import Histogram
 from infeed.planning.layout import EpochRandom, Layout, check_cells, padded_layout
 from infeed.planning.pieces import Pieces
 from infeed.planning.policy import UNFIT, Arranger, Budgeted, Fit, Held, Tail
-from infeed.planning.sizes import MAX_SIZE
+from infeed.planning.sizes import MAX_SIZE, bounded
 
 _CROWD = 16
+_MOST_SHAPES = 2048  # that are listed, or that one dimension has lengths for
+_MOST_JOINT_SHAPES = 256  # likewise, fitted to several dimensions
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,14 +44,15 @@ class Buckets(Budgeted):
         listed = isinstance(self.shapes, list | tuple | np.ndarray)
         self._check("budget", optional=listed)
         self._check("multiple_of", per_dimension=True)
-        self._check_list() if listed else self._check("shapes")
+        self._check_list() if listed else self._check("shapes", most=1 << 16)
 
     def _check_list(self) -> None:
         assert not isinstance(self.shapes, int)
+        bounded("The number of shapes", len(self.shapes), least=0, most=_MOST_SHAPES)
         ranks = {len(shape) if np.ndim(shape) == 1 else 0 for shape in self.shapes}
         if len(ranks) != 1 or min(ranks) < 2:
             raise ValueError(f"shapes must list (rows, *lengths), as in [(64, 128), (16, 512)]; got {self.shapes}.")
-        shapes = tuple(tuple(whole("An entry of shapes", size) for size in shape) for shape in self.shapes)
+        shapes = tuple(tuple(bounded("An entry of shapes", size) for size in shape) for shape in self.shapes)
         object.__setattr__(self, "shapes", shapes)
         for shape in shapes:
             check_cells(shape[0] * max(shape[1:]), f"The shape {shape}")
@@ -90,13 +93,18 @@ class Buckets(Budgeted):
         lengths = self._padded(histogram.sizes)
         steering = self._steering(lengths)
         padded, _ = histogram.merged(np.where(steering, lengths, lengths.max(axis=0)))
+        if min(most, len(padded.counts)) > (limit := _MOST_SHAPES if steering.sum() == 1 else _MOST_JOINT_SHAPES):
+            raise ValueError(
+                f"shapes={most} is more than the limit of {limit:,} that can be fitted to these sizes. Ask for fewer, "
+                "or use Dynamic, which gives every shard a shape of its own."
+            )
         if steering.sum() == 1:
             costs, rows = self.costs(padded.sizes), self._rows(padded.sizes)
             if (np.diff(costs) < 0).any():
                 raise ValueError("cost falls as the length grows. It must be monotone.")
             lengths = padded.sizes[least_emitted(padded.counts, costs, rows, most, shards)]
         else:
-            lengths = JointSearch(padded, self.costs, self._rows, shards).fit(most, keep_cover)
+            lengths = JointSearch(padded, self.costs, self._rows, shards, most).fit(keep_cover)
         return np.column_stack([self._rows(lengths), lengths])
 
     def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
@@ -122,8 +130,8 @@ class Buckets(Budgeted):
         return _BucketsFit(self, bucket_of, buckets, shares, lost, shards)
 
     def _fitted_to_steps(self, histogram: Histogram, most: int, shards: int, per_step: int) -> Ints:
-        lengths = self._padded(histogram.sizes)
-        needed = needed_by_steps(histogram, self._grid(lengths), self.costs(lengths), shards, per_step)
+        padded, _ = histogram.merged(self._padded(histogram.sizes))
+        needed = needed_by_steps(padded, self._grid(padded.sizes), self.costs(padded.sizes), shards, per_step)
         shapes = self._fitted(needed, most, 1, keep_cover=True)
         shapes[:, 0] = np.minimum(shapes[:, 0], -(-per_step // shards))
         return shapes

@@ -10,6 +10,7 @@ from infeed.arrays.random import shuffle
 from infeed.arrays.runs import even_split, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.planning.arrange.packed import PackedRows
+from infeed.planning.arrange.shares import check_rows
 from infeed.planning.histogram import Histogram
 from infeed.planning.layout import EpochRandom, Layout, check_cells, packed_layout
 from infeed.planning.pack.patterns import Patterns
@@ -62,6 +63,7 @@ class Pack(Policy):
         return f"length={self.length}"
 
     def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
+        check_rows(shards * self.rows)
         patterns, bound = solve(histogram, self.lengths(histogram.sizes.shape[1]), self.max_segments)
         segments = self.max_segments or int(patterns.lengths.max())
         spare, rounds = patterns.rows - bound, _mixing_rounds(patterns, histogram)
