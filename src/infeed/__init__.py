@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from infeed.collate.causal_lm import CausalLM
     from infeed.collate.graphs import Graphs
     from infeed.collate.seq2seq import Seq2Seq
+    from infeed.feed.heaviest import largest_budget
     from infeed.feed.loader import Loader
     from infeed.feed.shards import Shards
     from infeed.planning.buckets.policy import Buckets
@@ -43,6 +44,7 @@ __all__ = [
     "Shards",
     "Source",
     "concat",
+    "largest_budget",
     "load",
     "mix",
     "plan",
@@ -65,6 +67,7 @@ _HOMES = {
     "Shards": "feed.shards",
     "Source": "sources.source",
     "concat": "sources.concat",
+    "largest_budget": "feed.heaviest",
     "load": "sources.load",
     "mix": "sources.mixture",
     "plan": "planning.plan",

@@ -59,8 +59,6 @@ def test_a_state_resumes_with_each_example_once(name, kind, policy):
     # Where the number of parts has changed, some may be repeated. Those of earlier windows went out as they then were.
     first = saved["state"]["window"]["start"] if kind == "stream" else 0
     lost = [i for i in parts - met if i >= first or i not in met]
-    if lost and name == "pairs":
-        pytest.xfail("A saved mask of parts is trusted if the corrected parts fill as many bytes.")
     assert not lost
 
 

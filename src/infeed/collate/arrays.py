@@ -20,11 +20,12 @@ class Arrays(Collate):
     `<dim>_segment_ids` (from 1; 0 on padding) and `<dim>_positions`, both int32.
 
     Args:
-        pad: The value of padding along dimensions, or a dict of values by field, with 0 for the rest.
+        pad: The value of padding along dimensions, or a dict of values by field, with 0 for the rest. By default 0, but
+            for `input_ids` the tokenizer's pad id if it has one.
         side: Where in a row the padding goes.
     """
 
-    pad: float | Mapping[str, float] = 0
+    pad: float | Mapping[str, float] | None = None
     side: Side = "right"
 
     def __post_init__(self) -> None:
@@ -33,7 +34,10 @@ class Arrays(Collate):
 
     def _fill(self, name: str, block: Block) -> Any:
         field = block.fields[name]
-        if isinstance(self.pad, Mapping):
+        value: Any
+        if self.pad is None:
+            value = (block.text.pad_id or 0) if name == TOKENS and field.dtype.kind in "iu" else 0
+        elif isinstance(self.pad, Mapping):
             value = self.pad.get(name, 0)
         else:
             value = self.pad if field.ragged and name != "attention_mask" and field.dtype != bool else 0
@@ -46,6 +50,9 @@ class Arrays(Collate):
                 f"The padding value {value!r} cannot be stored in {name!r}, which is {field.dtype}. Give each field "
                 "its own, as in Arrays(pad={'labels': -100})."
             ) from None
+
+    def output_cells(self, block: Block) -> list[Array]:
+        return block.owners(block.main_dim, self.side)
 
     def collate(self, block: Block) -> Batches:
         fields = typed_fields(block.fields)

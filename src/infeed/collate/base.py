@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import repeat
 from typing import Any, ClassVar, TypeAlias
 
-from infeed.arrays.types import Ints
+from infeed.arrays.types import Array, Ints
 from infeed.collate.block import Block
 from infeed.planning.policy import Policy
 from infeed.sources.source import Source
@@ -36,6 +36,10 @@ class Collate(ABC):
     def output_ids(self, ids: Ints, shards: int, stacked: bool) -> Ints:
         """For `Loader.map`: arrange the `ids` of an item of so many shards as a model's outputs are arranged."""
         return ids
+
+    def output_cells(self, block: Block) -> list[Array]:
+        """Likewise for outputs with an entry for each token: each item's piece at each of those places, or -1."""
+        return block.owners(block.main_dim)
 
 
 def as_items(arrays: Batches, count: int | None = None) -> list[Item]:

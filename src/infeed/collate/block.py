@@ -18,6 +18,7 @@ from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.planning.layout import Layout, PlannedPieces, check_cells
+from infeed.sources.schema import End
 from infeed.sources.source import Source
 from infeed.store.dimensions import TOKENS
 from infeed.store.numbers import UNKNOWN
@@ -94,7 +95,9 @@ class Block:
             self.whole = self.table.sizes if is_exact else self._checked_sizes()
             taken = self.whole if pieces.offsets is None else np.maximum(self.whole - pieces.offsets, 0)
             self.lengths = np.minimum(taken, pieces.sizes)
-        self._has_closing = bool(oversized.truncated and self.text.closing and TOKENS in self.fields)
+        self.keeps_end = oversized.keeps_end  # whether it is their start that truncated examples lose
+        self._cut_end: End = "opening" if self.keeps_end else "closing"
+        self._has_specials = bool(oversized.truncated and getattr(self.text, self._cut_end) and TOKENS in self.fields)
         self._grids: dict[tuple[Axes, Side], _Grid] = {}
 
     def _checked_sizes(self) -> Ints:
@@ -185,20 +188,22 @@ class Block:
             places = replace(
                 places, skips=self.table.along(field.ragged, np.minimum(self.pieces.offsets, self.whole), 0)
             )
+        elif field.ragged and self.keeps_end:
+            places = replace(places, skips=self.table.along(field.ragged, self.whole - self.lengths, 0))
         flat = pad(ragged, places, fill)
-        if self._has_closing and len(field.ragged) == 1 and field.ragged == self.fields[TOKENS].ragged:
-            self._restore_closing(flat, ragged, field.ragged, side)
+        if self._has_specials and len(field.ragged) == 1 and field.ragged == self.fields[TOKENS].ragged:
+            self._restore_specials(flat, ragged, field.ragged, side)
         return flat
 
-    def _restore_closing(self, flat: Array, ragged: Ragged, axes: Axes, side: Side) -> None:
-        """End each truncated example with the special tokens that ended the whole one."""
+    def _restore_specials(self, flat: Array, ragged: Ragged, axes: Axes, side: Side) -> None:
+        """Give each truncated example the special tokens that the whole one had where it was cut."""
         kept = self.table.along(axes, self.lengths)[:, 0]
         cut = np.flatnonzero(kept < ragged.sizes[:, 0])
-        counts = self.source.closing_of(self.pieces.ids[cut])
+        counts = self.source.specials_of(self.pieces.ids[cut], self._cut_end)
         counts *= kept[cut] > counts
-        addresses = ragged.addresses[cut] + (ragged.sizes[cut, 0].astype(np.int64) - counts) * ragged.cell_bytes
-        closing = concatenate(replace(ragged, addresses=addresses, sizes=counts[:, None]))[0]
-        flat[ranges((self.starts(axes, side) + kept)[cut] - counts, counts)] = closing
+        skips, into = (0, 0) if self.keeps_end else (ragged.sizes[cut, 0] - counts, kept[cut] - counts)
+        specials = replace(ragged, addresses=ragged.addresses[cut] + skips * ragged.cell_bytes, sizes=counts[:, None])
+        flat[ranges(self.starts(axes, side)[cut] + into, counts)] = concatenate(specials)[0]
 
     def each(self, values: Array, fill: Any) -> Array:
         """One of `values`, `[m, ...]`, for each piece, and `fill` for filler."""
@@ -224,6 +229,18 @@ class Block:
         counting = np.arange(places.extents.max(initial=0), dtype=dtype)
         addresses = np.full(len(self.lengths), address_of(counting))
         return pad(Ragged(addresses, places.extents, (), counting.dtype, counting), places)
+
+    @property
+    def main_dim(self) -> str:
+        """That of the tokens, or else the first."""
+        tokens = self.source.schema.dimensions.of_tokens
+        return tokens if tokens in self.dims else self.dims[0]
+
+    def owners(self, dim: str, side: Side = "right") -> list[Array]:
+        """Each item's `[rows, length]`: the piece that each cell is of, or -1."""
+        lengths, flat = self.lengths[:, self.dims.index(dim)], np.full(self._grid((dim,), side).places.cells, -1)
+        flat[ranges(self.starts((dim,), side), lengths)] = np.arange(len(lengths)).repeat(lengths)
+        return self.split(flat, dim, side)
 
     def segment_ids(self, dim: str, side: Side = "right") -> Array:
         """int32: the number of each cell's piece in its row, from 1; 0 on padding."""

@@ -49,6 +49,8 @@ class CausalLM(Collate):
         train_on: Every response or assistant's turn, only the `"last"`, or `"all"` tokens. Plain text counts whole.
             The data's own `labels`, `loss_mask` and `attention_mask` always hold.
         pad: The id on padding. By default the tokenizer's pad token, else its end token, else 0.
+        shift: Put each label at the token that predicts it, for loops that do not shift. They come under the key
+            `shift_labels` too, which tells the models of Transformers not to shift again.
         flat: One row without padding, with `cu_seq_lens_*` and `max_length_*`, for FlashAttention.
         segment_ids: Add `segment_ids`, from 1 in each row and 0 on padding, to make your own attention mask from.
         keep: Other fields to pass on.
@@ -58,6 +60,7 @@ class CausalLM(Collate):
     train_on: TrainOn = "assistant"
     _: KW_ONLY
     pad: int | None = None
+    shift: bool = False
     flat: bool = False
     segment_ids: bool = False
     keep: str | Sequence[str] = ()
@@ -75,7 +78,8 @@ class CausalLM(Collate):
         dim, layout = source.schema.dimensions.of_tokens, plan.layout
         if dim not in source.dims or layout.pieces.examples != len(source):
             raise ValueError(f"report needs a source with {TOKENS!r}, and a plan that was made from that source.")
-        rule, d, pieces = self._rule(dim), source.dims.index(dim), layout.held_by(slice(None))
+        rule, d = self._rule(dim, layout.pieces.oversized.keeps_end), source.dims.index(dim)
+        pieces = layout.held_by(slice(None))
         read = _fields_of(source)
         ids, offsets = layout.pieces.origins(pieces)
         kept = np.bincount(
@@ -85,17 +89,22 @@ class CausalLM(Collate):
         idle = (kept == 0) & (np.bincount(ids, minlength=len(source)) > 0)
         return TargetReport(int(kept.sum()), int(had.sum() - kept.sum()), int(idle.sum()), int((had[idle] > 0).sum()))
 
-    def _rule(self, dim: str) -> Rule:
-        turns = self.train_on != "all"
-        return Rule(dim, _ALWAYS + _TURNS if turns else _ALWAYS, turns=turns, last=self.train_on == "last", context=1)
+    def _rule(self, dim: str, keeps_end: bool) -> Rule:
+        turns, last = self.train_on != "all", self.train_on == "last"
+        marks = _ALWAYS + _TURNS if turns else _ALWAYS
+        return Rule(dim, marks, turns=turns, last=last, context=1, framed=True, keeps_end=keeps_end)
 
     def policy_for(self, policy: Policy, source: Source) -> Policy:
         dim = source.schema.dimensions.of_tokens
         if source.schema.complete and any(dim in field.axes for field in source.schema.fields.values()):
-            _warn_if_nothing_is_marked(self._rule(dim), source)
+            _warn_if_nothing_is_marked(self._rule(dim, False), source)
         if policy.oversize == "truncate" and dim in source.dims:
-            _warn_of_emptied(self._rule(dim), source, policy)
+            _warn_of_emptied(self._rule(dim, policy.keep == "end"), source, policy)
         return policy
+
+    def output_cells(self, block: Block) -> list[Array]:
+        cells = block.owners(block.main_dim)
+        return [one[one >= 0][None] if (one >= 0).any() else one[:1, :1] for one in cells] if self.flat else cells
 
     def collate(self, block: Block) -> Batches:
         fields = block.fields
@@ -107,10 +116,10 @@ class CausalLM(Collate):
         pad_id = pad_token(block, self.pad)
         tokens = token_field(block, TOKENS, pad_id)
         dim = str(fields[TOKENS].axes[0])
-        rule, starts = self._rule(dim), block.starts((dim,))
+        rule, starts = self._rule(dim, block.keeps_end), block.starts((dim,))
         runs = rule.runs(block.table, rule.parts_of(block))
         given = token_field(block, "labels", 0) if "labels" in fields else tokens
-        flat = {TOKENS: tokens, "labels": _labels(given, starts, runs)}
+        flat = {TOKENS: tokens, "labels": _labels(given, starts, runs, self.shift)}
         _check_positions(block, dim)
         joined = block.packed or self.flat
         if joined:
@@ -124,6 +133,8 @@ class CausalLM(Collate):
         arrays |= kept_fields(block, self.keep, arrays)
         if self.flat:
             arrays = _flattened(block, dim, arrays)
+        if self.shift:
+            arrays["shift_labels"] = arrays["labels"]
         if self.count:
             arrays["num_items_in_batch"] = list(
                 rule.step_totals(block, runs.counts(len(starts)), "CausalLM", read=True)
@@ -164,11 +175,12 @@ def _warn_of_emptied(rule: Rule, source: Source, policy: Policy) -> None:
         )
 
 
-def _labels(values: Array, starts: Ints, runs: Runs) -> Array:
-    """`values` in the runs of targets, and -100 elsewhere."""
+def _labels(values: Array, starts: Ints, runs: Runs, shift: bool) -> Array:
+    """`values` in the runs of targets, or one place earlier, and -100 elsewhere."""
+    runs = Runs(*(column[runs.lengths > 0] for column in runs)) if shift else runs
     at, lengths = starts[runs.parts] + runs.starts, runs.lengths[:, None]
     ragged = Ragged(address_of(values) + at * values.itemsize, lengths, (), values.dtype, values)
-    return pad(ragged, CopyMap(len(values), at, lengths, lengths), IGNORED)
+    return pad(ragged, CopyMap(len(values), at - shift, lengths, lengths), IGNORED)
 
 
 def _owner(block: Block, dim: str, cell: int) -> str:

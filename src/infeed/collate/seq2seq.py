@@ -69,6 +69,9 @@ class Seq2Seq(Collate):
         labels = self.labels or next((name for name in _LABELS if name in fields and name != inputs), None)
         aside = {inputs, labels, "decoder_attention_mask", "decoder_input_ids", *KIN, *self.keep}
         others = [name for name, field in fields.items() if field.ragged and name not in aside]
+        floats = [name for name in others if fields[name].dtype.kind == "f"]
+        if inputs == TOKENS and not (self.inputs or labels) and len(floats) == len(others) == 1:
+            return floats[0], TOKENS  # speech, with its transcript tokenised as text
         if len(others) == (inputs is None) + (labels is None):
             others.sort(key=lambda name: fields[name].dtype.kind != "f")  # Labels are never floats.
             inputs = inputs or others.pop(0)
@@ -102,6 +105,9 @@ class Seq2Seq(Collate):
             arrays[ATTENTION] = masks
         return arrays
 
+    def output_cells(self, block: Block) -> list[Array]:
+        return block.owners(str(block.fields[self._roles(block.fields)[1]].axes[0]))
+
     def collate(self, block: Block) -> Batches:
         inputs, name = self._roles(block.fields)
         pad_id = pad_token(block, self.pad)
@@ -115,7 +121,7 @@ class Seq2Seq(Collate):
         if self.count:
             before, starts = starts_of(labels != IGNORED), block.starts((dim,))
             own = before[starts + block.lengths[:, block.dims.index(dim)]] - before[starts]
-            totals = Rule(dim, (name,), labels=name).step_totals(block, own, "Seq2Seq")
+            totals = Rule(dim, (name,), labels=name, keeps_end=block.keeps_end).step_totals(block, own, "Seq2Seq")
             shards = np.diff(starts_of(own)[starts_of(block.pieces.counts)]).reshape(len(block), block.joined)
             arrays["num_items_in_batch"] = list(totals)
             arrays["loss_weight"] = list((shards / totals[:, None]).astype(np.float32))

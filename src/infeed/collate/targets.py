@@ -18,6 +18,7 @@ from infeed.arrays.types import Ints
 from infeed.collate.block import Block
 from infeed.collate.fields import ATTENTION
 from infeed.planning.layout import PlannedPieces
+from infeed.sources.schema import End
 from infeed.sources.source import Source
 from infeed.store.dimensions import TARGETS
 from infeed.store.from_python import table_from_records
@@ -31,21 +32,12 @@ _CELLS_AT_ONCE = 1 << 22
 
 
 class Parts(NamedTuple):
-    """Part `i` is `kept[i]` tokens from `offsets[i]`, of an example that has `whole[i]`."""
+    """Part `i` is `kept[i]` tokens from `offsets[i]` of an example that has `whole[i]`, after `shifts[i]` others."""
 
     offsets: Ints
     kept: Ints
     whole: Ints
-
-    @classmethod
-    def of(cls, source: Source, ids: Ints, offsets: Ints | None, room: Ints, whole: Ints) -> "Parts":
-        """The closing tokens that truncation moves forward are left out: the text does not end there."""
-        starts = np.zeros(len(ids), np.int64) if offsets is None else np.minimum(offsets[:, 0], whole)
-        kept = np.minimum(room, whole - starts)
-        if source.schema.text.closing and offsets is None and len(cut := np.flatnonzero(kept < whole)):
-            closing = source.closing_of(ids[cut])
-            kept[cut] -= closing * (kept[cut] > closing)
-        return cls(starts, kept, whole)
+    shifts: Ints
 
     def take(self, chosen: Ints) -> "Parts":
         return Parts(*(column[chosen] for column in self))
@@ -73,6 +65,8 @@ class Rule:
         turns: Whether, without labels, it must lie in a response or an assistant's turn.
         last: Whether only the last run of an example counts.
         context: Tokens at the start of a part that nothing predicts.
+        framed: Whether special tokens that truncation moves are no targets: the text does not start or end there.
+        keeps_end: Whether truncation cuts the start off.
     """
 
     dim: str
@@ -81,6 +75,8 @@ class Rule:
     turns: bool = False
     last: bool = False
     context: int = 0
+    framed: bool = False
+    keeps_end: bool = False
 
     def _reads(self, fields: Container[str]) -> list[str]:
         """Those of `fields` that bear on the targets."""
@@ -103,7 +99,7 @@ class Rule:
             owners, starts, ends = owners[chosen], starts[chosen], ends[chosen]
         offsets, kept = parts.offsets[owners], parts.kept[owners]
         starts = np.minimum(np.maximum(starts - offsets, self.context), kept)
-        return Runs(owners, starts, np.maximum(np.minimum(ends - offsets, kept) - starts, 0))
+        return Runs(owners, starts + parts.shifts[owners], np.maximum(np.minimum(ends - offsets, kept) - starts, 0))
 
     def _marked(self, table: Table, marks: list[str], turns: Turns | None, parts: Parts) -> tuple[Ints, Ints, Ints]:
         """The part, start and end of each run that the fields mark."""
@@ -137,10 +133,21 @@ class Rule:
         shift = (skips - bounds[:-1])[owners]
         return owners, starts + shift, ends + shift
 
+    def _parts(self, source: Source, ids: Ints, offsets: Ints | None, room: Ints, whole: Ints) -> Parts:
+        starts = np.zeros(len(ids), np.int64) if offsets is None else np.minimum(offsets[:, 0], whole)
+        kept, moved = np.minimum(room, whole - starts), np.zeros_like(starts)
+        end: End = "opening" if self.keeps_end else "closing"
+        if self.framed and getattr(source.schema.text, end) and offsets is None:
+            cut = np.flatnonzero(kept < whole)
+            moved[cut] = source.specials_of(ids[cut], end)
+            moved *= kept > moved
+            kept -= moved
+        return Parts(whole - kept, kept, whole, moved) if self.keeps_end else Parts(starts, kept, whole, 0 * moved)
+
     def parts_of(self, block: Block) -> Parts:
         """The pieces of `block`, as they have turned out."""
         d, pieces = block.dims.index(self.dim), block.pieces
-        return Parts.of(block.source, pieces.ids, pieces.offsets, pieces.sizes[:, d], block.whole[:, d])
+        return self._parts(block.source, pieces.ids, pieces.offsets, pieces.sizes[:, d], block.whole[:, d])
 
     def count(
         self, source: Source, d: int, ids: Ints, offsets: Ints | None, room: Ints, fields: Container[str] = ()
@@ -152,7 +159,7 @@ class Rule:
         table, schema = source.columns_of(ids), source.schema
         is_measured = self.dim in table.measured_dims
         whole = table.along((self.dim,), table.sizes)[:, 0] if is_measured else source.sizes_of(ids)[:, d]
-        parts = Parts.of(source, ids, offsets, room, whole)
+        parts = self._parts(source, ids, offsets, room, whole)
         must_read = not schema.complete and any(name not in schema.fields for name in self._reads(fields))
         if not must_read and set(self._reads(schema.fields)) <= {TARGETS}:
             return self.runs(table, parts).counts(len(ids))
@@ -176,7 +183,7 @@ class Rule:
     def _read_and_count(self, source: Source, ids: Ints, offsets: Ints | None, room: Ints) -> int:
         with suppress(Exception):  # The rank that owns the example reports it, or makes filler of it.
             table = table_from_records([source[ids[0]]], replace(source.schema.dimensions, names=None))
-            parts = Parts.of(source, ids, offsets, room, table.sizes[:, table.dims.index(self.dim)])
+            parts = self._parts(source, ids, offsets, room, table.sizes[:, table.dims.index(self.dim)])
             return int(self.runs(table, parts).lengths.sum())
         return 0
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -45,12 +45,16 @@ def _go_on() -> None:
     """Nothing cancels the work."""
 
 
+# What comes with each item: its examples' ids, or those and the id that each token of an output belongs to.
+Tracking: TypeAlias = Literal["ids", "cells"] | None
+
+
 class Order(NamedTuple):
     """A request for the items from `first` up to `end`."""
 
     first: int
     end: int
-    with_ids: bool = False
+    tracking: Tracking = None
     sample: Sample | None = None  # of the examples that are read one by one, once the first have settled it
     check: Callable[[], None] = _go_on  # raises to cancel
     parts: int = 1  # to read an item's examples in
@@ -64,7 +68,7 @@ class Bundle:
     first: int
     sample: Sample | None
     items: list[Any] = field(default_factory=list)
-    ids: list[Array] = field(default_factory=list)  # if they were ordered
+    tracks: list[Any] = field(default_factory=list)  # for each item, as ordered
     unreadable: dict[int, list[Unreadable]] = field(default_factory=dict)  # by the place in `items`
     error: Exception | None = None
     pieces: int = 0
@@ -137,7 +141,7 @@ class BatchBuilder:
             except Exception as error:
                 told = f"The collate function failed on the examples {ids.tolist()!s:.200}"
                 raise renamed(error, f"{told} with {type(error).__name__}: {error}") from error
-            bundle.ids += [ids] * order.with_ids
+            bundle.tracks.append((ids, None) if order.tracking == "cells" else ids)
             bundle.pieces += len(ids)
 
     def _by_kernels(self, source: Source, schedule: Schedule, order: Order, bundle: Bundle) -> None:
@@ -176,11 +180,18 @@ class BatchBuilder:
         block = self._block(source, schedule, shards, pieces, records, bundle)
         with naming_by(schedule.ids if block.is_stored else None):
             items = self._items(block)
-        if order.with_ids:
-            ids = block.split(block.each(schedule.named(pieces.ids), -1))
-            bundle.ids += map(self._stacked, ids) if self.stack else ids
+        if order.tracking:
+            bundle.tracks += self._tracks(block, schedule.named(pieces.ids), order.tracking)
         bundle.items += items
         bundle.pieces += len(pieces.ids)
+
+    def _tracks(self, block: Block, ids: Ints, tracking: Tracking) -> list[Any]:
+        assert isinstance(self.collate, Collate)
+        tracks = [block.split(block.each(ids, -1))]
+        if tracking == "cells":
+            tracks.append([np.append(ids, -1)[cells] for cells in self.collate.output_cells(block)])
+        tracks = [list(map(self._stacked, track)) for track in tracks] if self.stack else tracks
+        return list(zip(*tracks, strict=True)) if tracking == "cells" else tracks[0]
 
     def blank(self, source: Source, schedule: Schedule, shape: tuple[int, ...], bundle: Bundle) -> Item:
         """An item of this shard shape that is all filler."""

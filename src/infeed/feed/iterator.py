@@ -8,7 +8,7 @@ from typing import Any
 
 from infeed.arrays.parallel.background import Background
 from infeed.arrays.parallel.threads import Threads
-from infeed.feed.builder import Bundle
+from infeed.feed.builder import Bundle, Tracking
 from infeed.feed.device import Device
 from infeed.feed.position import Position
 from infeed.feed.reading import Unreadable
@@ -17,10 +17,10 @@ from infeed.feed.workers import Workers
 
 
 def _sent(
-    stretches: Iterator[Stretch], workers: Workers, threads: Threads, device: Device, with_ids: bool
+    stretches: Iterator[Stretch], workers: Workers, threads: Threads, device: Device, tracking: Tracking
 ) -> Generator[tuple[Stretch, Bundle], None, None]:
     for stretch in stretches:
-        for bundle in workers.bundles(stretch, threads, with_ids):
+        for bundle in workers.bundles(stretch, threads, tracking):
             # Only now, so that those still waiting for their turn take no room on the device.
             bundle.items = list(map(device.send, bundle.items))
             error, bundle.error = bundle.error, None
@@ -61,12 +61,12 @@ class Pass(Iterator[Any]):
         workers: Workers,
         device: Device,
         prefetch: int,
-        with_ids: bool,
+        tracking: Tracking,
         errors: list[Unreadable],
         begin: Callable[["Pass"], Threads],
     ) -> None:
         self._position, self._workers, self._device, self._prefetch = position, workers, device, prefetch
-        self._with_ids, self._errors, self._begin = with_ids, errors, begin
+        self._tracking, self._errors, self._begin = tracking, errors, begin
         self._running: _Running | None = None
         self._held: tuple[Stretch, Bundle] | None = None
         self._index = self._epoch = 0
@@ -88,7 +88,7 @@ class Pass(Iterator[Any]):
             position.handed_out(stretch, bundle.first + index + 1)
             if position.point.supplier.epoch != self._epoch:
                 self._finish()
-            return (bundle.ids[index], item) if self._with_ids else item
+            return (bundle.tracks[index], item) if self._tracking else item
         except StopIteration:
             raise
         except BaseException:  # Such as Ctrl-C, at any line above. The caller has not got the item.
@@ -119,7 +119,7 @@ class Pass(Iterator[Any]):
     def _start(self) -> None:
         threads = self._begin(self)
         stretches, self._epoch = self._position.ahead(threads.check), self._position.epoch
-        background = Background(_sent(stretches, self._workers, threads, self._device, self._with_ids), self._prefetch)
+        background = Background(_sent(stretches, self._workers, threads, self._device, self._tracking), self._prefetch)
         self._running = _Running(self, threads, background)
 
     def pause(self) -> None:

@@ -12,8 +12,9 @@ from infeed.collate.arrays import Arrays
 from infeed.collate.base import Collate
 from infeed.collate.function import CollateFunction
 from infeed.feed.agreement import check_agreement
-from infeed.feed.builder import BatchBuilder
+from infeed.feed.builder import BatchBuilder, Tracking
 from infeed.feed.device import device_for
+from infeed.feed.heaviest import heaviest_shards
 from infeed.feed.iterator import Pass
 from infeed.feed.jobs import TorchJob, running_job
 from infeed.feed.matching import check_collate, opened_for, policy_for, suppliers_for
@@ -155,22 +156,23 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return self._new_pass(self._position, with_ids=False)
+        return self._new_pass(self._position, None)
 
     def steps(self) -> Iterator[list[Any]]:
         """Iterate over optimiser steps, each a list of this process's items."""
-        return Steps(self._new_pass(self._position, with_ids=False), self._position)
+        return Steps(self._new_pass(self._position, None), self._position)
 
     def with_ids(self) -> Iterator[tuple[Ints, Any]]:
         """Iterate over `(ids, item)`. The ids are on the host, in the shape of `example_mask`; -1 is filler."""
-        return self._new_pass(self._position, with_ids=True)
+        return self._new_pass(self._position, "ids")
 
-    def map(self, function: Callable[[Any], Any]) -> list[Any]:
+    def map(self, function: Callable[[Any], Any], *, per_token: bool | None = None) -> list[Any]:
         """Call `function` on a whole epoch's items, and return its output for each example, in source order.
 
         It must return an array or list whose leading axes are those of `example_mask` or `graph_mask`, or a dict or
-        tuple of such. Under `torch.distributed` every rank must call this, and all get all outputs. The loader keeps
-        its place.
+        tuple of such. An array with an entry for each token of packed or flat rows is cut into each example's own.
+        With `per_token`, every array is, and loses its padding. Under `torch.distributed` every rank must call this,
+        and all get all outputs. The loader keeps its place.
         """
         source, job = self._source_for("map()"), running_job(self._shards.group)
         count, whole_source = len(source), {"source": partial(WholeSource, source)}
@@ -184,15 +186,29 @@ class Loader:
             )
         if shared and not isinstance(job, TorchJob):
             raise ValueError("map gathers across processes only under torch.distributed. Use with_ids() instead.")
+        if per_token and not isinstance(self.collate, Collate):
+            raise ValueError("per_token needs to know where the tokens lie, which a collate function does not tell.")
         outputs: dict[int, Any] = {}
-        with closing(self._new_pass(position, with_ids=True)) as items:
-            for ids, item in items:
+        with closing(self._new_pass(position, "cells")) as items:
+            for (ids, cells), item in items:
                 if isinstance(self.collate, Collate):
                     ids = self.collate.output_ids(ids, own, self._shards.stack)
-                outputs.update(zip(ids[ids >= 0].tolist(), per_example(function(item), ids), strict=True))
+                outputs.update(
+                    zip(ids[ids >= 0].tolist(), per_example(function(item), ids, cells, per_token), strict=True)
+                )
         for part in job.gather_objects(outputs) if shared and isinstance(job, TorchJob) else ():
             outputs.update(part)
         return [outputs.get(index) for index in range(count)]
+
+    def heaviest(self) -> list[Any]:
+        """The epoch's items with the most cells, the most examples and the longest one, to try a step on beforehand.
+
+        Every rank gets the same number, of one to three. The loader keeps its place. Of data that is planned a window
+        at a time, these are the current window's.
+        """
+        stretch, device = self._position.current(), self._device
+        shards = heaviest_shards(stretch.plan.layout, self.settings.policy)
+        return [device.receive(device.send(self._workers.one(stretch, shard))) for shard in shards]
 
     def specs(self) -> list[dict[str, Any]]:
         """For each of `plan.shapes`, the `.shape` and `.dtype` of every array in an item, to compile ahead.
@@ -277,10 +293,10 @@ class Loader:
         if running := self._pass():
             running.close(reason)
 
-    def _new_pass(self, position: Position, with_ids: bool) -> Pass:
+    def _new_pass(self, position: Position, tracking: Tracking) -> Pass:
         if resolve(self._shards, self._device) != self.rank_slice:
             raise RuntimeError("A distributed job started or ended after this Loader was made. Make the Loader anew.")
-        return Pass(position, self._workers, self._device, self._prefetch, with_ids, self.errors, self._begin)
+        return Pass(position, self._workers, self._device, self._prefetch, tracking, self.errors, self._begin)
 
     def _begin(self, new: Pass) -> Threads:
         """There is one position, so one pass runs at a time."""

@@ -76,17 +76,19 @@ def recognises(saved: Mapping[str, Any], source: Source) -> bool:
         cause = "Under Fixed with a collate function, as in this run or the saved one, a dataset is not looked into"
     else:
         return False
-    warnings.warn(f"{cause}. So it is taken for the same data by its number of examples alone.", stacklevel=2)
+    parts = " If sizes have changed, later parts of split examples may come again." if saved.get("split_length") else ""
+    warnings.warn(f"{cause}. So it is taken for the same data by its number of examples alone.{parts}", stacklevel=2)
     return True
 
 
 def saved_masks(saved: Mapping[str, Any], source: Source, pieces: Pieces) -> tuple[Array | None, Array | None]:
-    """The pieces that were handed out before the saved plan was made, and by now."""
+    """The pieces that were handed out before the saved plan was made, and by now. The former only serves to make
+    that plan again, whose fingerprint then shows whether the pieces are the same."""
     before, now = saved["split_length"], pieces.oversized.split_length
     is_corrected = "source" in saved and saved["source"] != source.fingerprint
     if not (is_corrected and None in (before, now)):
         check_split_length(before, now)
-    return _decoded(saved["base"], pieces, before), _decoded(saved["seen"], pieces, before)
+    return _decoded(saved["base"], pieces, before, False), _decoded(saved["seen"], pieces, before, is_corrected)
 
 
 def check_split_length(before: int | None, now: int | None) -> None:
@@ -107,14 +109,14 @@ def decoded_mask(text: str | None, count: int) -> Array:
     return np.unpackbits(np.frombuffer(base64.b64decode(text or "") + b"\0", np.uint8), count=count) > 0
 
 
-def _decoded(text: str | None, pieces: Pieces, split_length: int | None) -> Array | None:
-    """A correction may have changed the number of parts. Those of an example then follow its first, if it was whole,
-    and else count as unseen: a repeat is the lesser harm."""
+def _decoded(text: str | None, pieces: Pieces, split_length: int | None, has_other_parts: bool) -> Array | None:
+    """After a correction, the further parts of an example follow its first if it was whole. If it was split, their
+    bits may be those of other parts, so they count as unseen: a repeat is the lesser harm."""
     if text is None:
         return None
     mask = decoded_mask(text, len(pieces))
     if split_length is None:
         mask[pieces.examples :] = mask[pieces.further[:, 0]]
-    elif len(base64.b64decode(text)) != -(-len(pieces) // 8):
+    elif has_other_parts:
         mask[pieces.examples :] = False
     return mask

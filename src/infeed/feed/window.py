@@ -15,6 +15,7 @@ import numpy as np
 
 from infeed.arrays.random import derive
 from infeed.arrays.types import Array, Ints
+from infeed.feed.constraints import constraints_of
 from infeed.planning.pieces import Pieces, cut
 from infeed.planning.plan import EmptyPlan, Plan, Planner, Settings
 from infeed.planning.policy import Held, Policy, Tail
@@ -140,7 +141,8 @@ class WindowPlanner:
         if (latest := self._latest) is None or latest.source is not content.source:
             with naming_by(content.ids):
                 policy = self.policy_for(self.settings.policy, content.source)
-                latest = self._latest = _Cut(content.source, policy, cut(content.source.sizes_of(None), policy))
+                pieces = cut(content.source.sizes_of(None), policy, constraints_of(content.source))
+                latest = self._latest = _Cut(content.source, policy, pieces)
         return latest
 
     def pieces(self, content: Content) -> Pieces:

@@ -8,7 +8,7 @@ from typing import Any
 from infeed.arrays.parallel.ordered import Pending, in_order
 from infeed.arrays.parallel.processes import Processes, Shared
 from infeed.arrays.parallel.threads import Threads
-from infeed.feed.builder import BatchBuilder, Bundle, Order, Schedule
+from infeed.feed.builder import BatchBuilder, Bundle, Order, Schedule, Tracking
 from infeed.feed.outline import outline
 from infeed.feed.sample import Sample
 from infeed.feed.stretches import Stretch
@@ -54,11 +54,11 @@ class Workers:
         # The Python work of gathering holds the GIL. Its copying does not, so two threads can take turns at each.
         return Threads(int(self._background) if gathers else 0 if self._wants_processes else self._count)
 
-    def bundles(self, stretch: Stretch, threads: Threads, with_ids: bool) -> Generator[Bundle, None, None]:
+    def bundles(self, stretch: Stretch, threads: Threads, tracking: Tracking) -> Generator[Bundle, None, None]:
         """Ends with the stretch, or with a bundle that has an error."""
         first = stretch.first
         while first < stretch.end:
-            for bundle in self._built(stretch._replace(first=first), threads, Order(0, 0, with_ids)):
+            for bundle in self._built(stretch._replace(first=first), threads, Order(0, 0, tracking)):
                 self._sample = self._sample or bundle.sample
                 if bundle.sample not in (None, self._sample):  # It was begun before the first had settled the fields.
                     break
@@ -72,7 +72,7 @@ class Workers:
         window, builder = stretch.window, self.builder
         source, schedule = (
             window.content.source,
-            Schedule(stretch.plan.layout, window.epoch, window.content.ids, window.content.passes),
+            _schedule(stretch),
         )
         arguments: tuple[Any, ...] = builder, source, schedule
         submit: Callable[[Any], Pending] = threads.submit
@@ -142,16 +142,32 @@ class Workers:
     def blanks(self, stretch: Stretch, shapes: list[tuple[int, ...]]) -> list[dict[str, Any]]:
         """For each shard shape, an item that is all filler."""
         window, bundle = stretch.window, Bundle(0, self._sample)
-        schedule = Schedule(stretch.plan.layout, window.epoch, window.content.ids, window.content.passes)
+        schedule = _schedule(stretch)
         items = [self.builder.blank(window.content.source, schedule, shape, bundle) for shape in shapes]
         self._sample = bundle.sample
         return items
+
+    def one(self, stretch: Stretch, shard: int) -> Any:
+        """The item that has this shard of the window, built here. A process with one shard an item gets just that."""
+        builder, window = self.builder, stretch.window
+        item, place = divmod(shard, builder.rank_slice.width)
+        if len(builder.rank_slice.own) == 1:
+            builder = replace(builder, rank_slice=replace(builder.rank_slice, own=(place,)))
+        bundle = builder.build(window.content.source, _schedule(stretch), Order(item, item + 1, sample=self._sample))
+        if bundle.error:
+            raise bundle.error
+        return bundle.items[0]
 
     def close(self) -> None:
         """End the processes. The next pass starts others."""
         processes, self._processes, self._sent = self._processes, None, None
         if processes:
             processes.close()
+
+
+def _schedule(stretch: Stretch) -> Schedule:
+    content = stretch.window.content
+    return Schedule(stretch.plan.layout, stretch.window.epoch, content.ids, content.passes)
 
 
 def _values(item: Any) -> Any:

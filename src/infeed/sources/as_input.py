@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,7 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.readers.blocks import BLOCK_BYTES, BLOCK_ROWS, RecordBlock, Values, shifted
 from infeed.readers.input import Input, ReadOptions
+from infeed.sources.schema import End
 from infeed.sources.source import Source
 from infeed.store.dimensions import TARGETS, TOKENS
 from infeed.store.from_python import table_from_records
@@ -28,10 +29,10 @@ class SourceInput(Input):
         self._source = source
         keeps_tokens = options.columns is None or options.columns.get(TOKENS) == TOKENS
         self._has_targets = keeps_tokens and any(TARGETS in table.fields for table, _ in self._tables())
-        closing = np.unique(source.closing_of(np.arange(len(source))))
-        if len(closing) > 1:
-            raise ValueError("The parts end their examples with different special tokens. Prepare each on its own.")
-        self._text = replace(source.schema.text, closing=int(closing.max(initial=0)))
+        ends = {end: np.unique(source.specials_of(np.arange(len(source)), end)) for end in get_args(End)}
+        if any(len(counts) > 1 for counts in ends.values()):
+            raise ValueError("The parts frame their examples with different special tokens. Prepare each on its own.")
+        self._text = replace(source.schema.text, **{end: counts.max(initial=0).item() for end, counts in ends.items()})
 
     def _tables(self) -> Iterator[tuple[Table, int]]:
         source = self._source
@@ -77,6 +78,9 @@ def _is_kept(name: str, columns: Any) -> bool:
 def _column(table: Table, name: str) -> Values:
     """Lists for a field's dimensions, and lists of a fixed size for its other axes."""
     field = table.fields[name]
+    if table.columns[name].faulty is not None:
+        values = (table.example(index)[name] for index in range(len(table)))
+        return [value.tolist() if isinstance(value, np.ndarray | np.generic) else value for value in values]
     if field.dtype.hasobject:
         return list(table.objects(name)[0])
     if field.dtype.kind not in "biuf":

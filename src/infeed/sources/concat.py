@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.readers.find import is_path
 from infeed.sources.load import load
-from infeed.sources.schema import Schema, Summary
+from infeed.sources.schema import End, Schema, Summary
 from infeed.sources.source import Source
 from infeed.store.fingerprint import derived
 from infeed.store.joining import join, joined_fields
@@ -90,11 +90,11 @@ class Concat(Source):
             readers[places] = self._parts[part].read(some.tolist(), raw)
         return map(next, readers)
 
-    def closing_of(self, ids: Ints) -> Ints:
-        closing = np.zeros(len(ids), np.int64)
+    def specials_of(self, ids: Ints, where: End) -> Ints:
+        counts = np.zeros(len(ids), np.int64)
         for part, places, some in self._by_part(ids):
-            closing[places] = self._parts[part].closing_of(some)
-        return closing
+            counts[places] = self._parts[part].specials_of(some, where)
+        return counts
 
     @cached_property
     def summary(self) -> Summary:
@@ -150,11 +150,19 @@ def _joined_schema(schemas: list[Schema], names: Sequence[str]) -> Schema:
         fields,
         complete=not partial,
         exact=all(schema.exact for schema in schemas),
+        group_by=_shared([schema.group_by for schema in schemas], "group_by"),
+        unique_by=_shared([schema.unique_by for schema in schemas], "unique_by"),
         remote=any(schema.remote for schema in schemas),
         text=_shared_text([schema.text for schema in schemas], names),
         revision=max(schema.revision for schema in schemas),
         objection=next((schema.objection for schema in schemas if schema.objection), ""),
     )
+
+
+def _shared(fields: list[str | None], call: str) -> str | None:
+    if len(set(fields)) > 1:
+        raise ValueError(f"The parts differ in {call}: {sorted(set(fields), key=str)}. Call it on each, or on none.")
+    return fields[0]
 
 
 def _marks(text: TextInfo) -> tuple[Any, ...]:
@@ -174,4 +182,4 @@ def _shared_text(texts: list[TextInfo], names: Sequence[str]) -> TextInfo:
         if not text.vocabulary and text.tokenizer != first.tokenizer:
             warnings.warn(f"{told}. Prepare the former again, for infeed to compare their vocabularies.", stacklevel=5)
     pad_id = next((text.pad_id for _, text in known if text.pad_id is not None), None)
-    return replace(first, pad_id=pad_id, closing=max(text.closing for text in texts))
+    return replace(first, pad_id=pad_id, **{end: max(getattr(text, end) for text in texts) for end in get_args(End)})

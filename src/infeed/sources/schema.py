@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from infeed.arrays.types import Ints
 from infeed.store.dimensions import Dimensions
@@ -11,6 +11,9 @@ from infeed.text.tokenising import TextInfo
 
 # Raised by each release that corrects how some data is read, tokenised or fingerprinted. A state holds it.
 REVISION = 2
+
+
+End: TypeAlias = Literal["opening", "closing"]
 
 
 class Summary(NamedTuple):
@@ -27,6 +30,8 @@ class Schema:
     complete: bool = False  # whether examples have no other fields, which only reading them would show
     exact: bool = False  # whether the sizes are those of the columns, and not declared bounds
     remote: bool = False  # whether examples are fetched by blocks, so that a rank should keep to its own
+    group_by: str | None = None  # a field of which a shard holds one value
+    unique_by: str | None = None  # and one of which it holds no value twice
     text: TextInfo = field(default_factory=TextInfo)
     # The latest revision that may have changed this data's fingerprint. An older state cannot vouch for the data.
     revision: int = 1

@@ -11,7 +11,7 @@ import numpy as np
 from infeed.arrays.padding import pad_and_stack
 from infeed.arrays.types import Array, Ints
 from infeed.sources.choosing import as_ids, held_out_ids
-from infeed.sources.schema import Schema, Summary
+from infeed.sources.schema import End, Schema, Summary
 from infeed.store.from_python import table_from_records
 from infeed.store.table import Record, Table
 
@@ -45,9 +45,9 @@ class Source(ABC):
     @abstractmethod
     def _digest(self) -> str: ...
 
-    def closing_of(self, ids: Ints) -> Ints:
-        """How many special tokens end each example."""
-        return np.full(len(ids), self.schema.text.closing)
+    def specials_of(self, ids: Ints, where: End) -> Ints:
+        """How many special tokens each example has there."""
+        return np.full(len(ids), getattr(self.schema.text, where))
 
     def values_of(self, name: str, ids: Ints | None) -> Array:
         """A field without dimensions."""
@@ -163,6 +163,18 @@ class Source(ABC):
         """
         chosen = held_out_ids(len(self), held_out, seed)
         return self.select(~chosen), self.select(chosen)
+
+    def group_by(self, name: str) -> "Source":
+        """The same examples, for a Loader that puts only one value of this field in a shard: one task or language."""
+        from infeed.sources.views import Constrained
+
+        return Constrained(self, name, "group_by")
+
+    def unique_by(self, name: str) -> "Source":
+        """The same examples, for a Loader that puts no value of this field in a shard twice: no false negatives."""
+        from infeed.sources.views import Constrained
+
+        return Constrained(self, name, "unique_by")
 
     def column(self, name: str) -> Array:
         """A field of scalars, or of one shape, as an array. Of stored data, no other field is read."""

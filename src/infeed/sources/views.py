@@ -1,14 +1,15 @@
 """Views of one source: some of its examples, or all with more fields."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from infeed.arrays.types import Array, Ints
-from infeed.sources.schema import Summary
+from infeed.sources.schema import End, Summary
 from infeed.sources.source import Source
 from infeed.store.binding import bind
 from infeed.store.column import Column, Measured, Objects
@@ -42,8 +43,8 @@ class Selection(Source):
     def read(self, ids: list[int], raw: bool = False) -> Iterator[Any]:
         return self._source.read(self._behind(ids).tolist(), raw)
 
-    def closing_of(self, ids: Ints) -> Ints:
-        return self._source.closing_of(self._behind(ids))
+    def specials_of(self, ids: Ints, where: End) -> Ints:
+        return self._source.specials_of(self._behind(ids), where)
 
     def values_of(self, name: str, ids: Ints | None) -> Array:
         return self._source.values_of(name, self._behind(ids))
@@ -87,8 +88,8 @@ class Assigned(Source):
         for index, example in zip(ids, self._source.read(ids, raw), strict=False):
             yield as_record(example) | self._table.example(index)
 
-    def closing_of(self, ids: Ints) -> Ints:
-        return self._source.closing_of(ids)
+    def specials_of(self, ids: Ints, where: End) -> Ints:
+        return self._source.specials_of(ids, where)
 
     @cached_property
     def summary(self) -> Summary:
@@ -99,7 +100,9 @@ class Assigned(Source):
         return self._source.block_starts
 
     def excerpt(self, ids: Ints) -> Source:
-        return Assigned(self._source.excerpt(ids), self._table.select(ids), self._foreign)
+        excerpt = copy.copy(self)
+        excerpt._source, excerpt._table, excerpt._count = self._source.excerpt(ids), self._table.select(ids), len(ids)
+        return excerpt
 
     def expect(self, ids: Ints) -> None:
         self._source.expect(ids)
@@ -109,7 +112,27 @@ class Assigned(Source):
         return derived("assign", behind, table_digests(self._table)) if self._foreign else behind
 
 
+class Constrained(Assigned):
+    """The examples of `source`, with a rule for who may share a shard. Its field is held, so planning reads nothing."""
+
+    def __init__(self, source: Source, name: str, how: Literal["group_by", "unique_by"]) -> None:
+        if (former := getattr(source.schema, how)) not in (None, name):
+            raise ValueError(f"{how}({former!r}) holds already. To go by both fields, assign one that combines them.")
+        unread = {} if name in source.schema.fields else {name: source.column(name)}
+        super().__init__(source, _table_of(source, unread), foreign=False)
+        if self.schema.fields[name].axes:
+            raise ValueError(f"{how} needs one number or text for each example, but {name!r} holds lists.")
+        self.schema = replace(self.schema, group_by=name) if how == "group_by" else replace(self.schema, unique_by=name)
+
+    def read(self, ids: list[int], raw: bool = False) -> Iterator[Any]:
+        return self._source.read(ids, raw)
+
+
 def assigned(source: Source, fields: Mapping[str, Any]) -> Source:
+    return Assigned(source, _table_of(source, fields))
+
+
+def _table_of(source: Source, fields: Mapping[str, Any]) -> Table:
     """An array's further axes are fixed. A list of arrays joins the first dimension that has just their lengths."""
     measured = {name: _measured(name, values, len(source)) for name, values in fields.items()}
     declared = {}
@@ -132,7 +155,7 @@ def assigned(source: Source, fields: Mapping[str, Any]) -> Source:
             raise ValueError(
                 f"{name!r} has the dimensions {list(old.ragged)}, so its new values need the same lengths."
             )
-    return Assigned(source, table)
+    return table
 
 
 def _sizes_by_dimension(source: Source) -> dict[str, Ints]:

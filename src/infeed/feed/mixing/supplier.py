@@ -113,7 +113,10 @@ class MixtureSupplier(Supplier):
     def _content(self, draw: Draw, carried: Carried) -> Content:
         content = assemble(self.recipe, self._parts, draw, carried, self._settings.policy, self._lanes)
         # Pack puts what waits first, and a set number a step leaves nothing. Else it could come late, or never.
-        if isinstance(self._settings.policy, Pack) or self._drawer.multiple:
+        schema = content.source.schema
+        if (
+            isinstance(self._settings.policy, Pack) and not (schema.group_by or schema.unique_by)
+        ) or self._drawer.multiple:
             return content
         return replace(content, overdue=draw.ends_pass or derive("overdue", content.number or 0) % _PATIENCE == 0)
 

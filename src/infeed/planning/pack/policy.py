@@ -53,7 +53,10 @@ class Pack(Policy):
 
     def lengths(self, dims: int) -> Ints:
         if dims > 1 and isinstance(self.length, int):
-            raise ValueError(f"The sizes have {dims} dimensions, so length must be a tuple with a length for each.")
+            raise ValueError(
+                f"The sizes have {dims} dimensions, so length must be a tuple with a length for each. If the fields "
+                'all have an entry for each token, say so: load(..., dims={"tokens": ["input_ids", "other"]}).'
+            )
         return self._each("length", dims)
 
     def clip(self, sizes: Ints) -> Ints:

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+from corpora import assert_same_items, examples, heavy_tailed, name_of, policies
+
+import infeed
+from infeed import Dynamic, Loader, Shards
+
+DATA = infeed.load(examples(heavy_tailed(300)))
+
+
+def extremes(items):
+    sizes = [np.bincount(item["input_ids"][item["input_ids"] > 0] // 1000) for item in items]
+    most_rows = max(
+        item["example_mask"].sum() if item["example_mask"].ndim > 1 else len(item["label"]) for item in items
+    )
+    return max(item["input_ids"].size for item in items), most_rows, max(some.max(initial=0) for some in sizes)
+
+
+@pytest.mark.parametrize("policy", policies(), ids=name_of)
+def test_every_rank_gets_the_epochs_worst_and_keeps_its_place(policy):
+    whole = list(Loader(DATA, policy, shards=2))
+    for rank in range(2):
+        loader = Loader(DATA, policy, shards=Shards(rank=rank, world_size=2))
+        assert extremes(loader.heaviest()) == extremes(whole)
+        assert_same_items(list(loader), whole[rank::2])
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("CUDA out of memory. Tried to allocate 2 GiB")])
+def test_the_largest_budget_is_found_without_going_far_beyond_it(error):
+    tried = []
+
+    def step(item):
+        tried.append(item["input_ids"].size)
+        if item["input_ids"].size > 1000:
+            raise error
+
+    def make(rows):
+        return Loader(DATA, infeed.Pack(200, rows))
+
+    assert infeed.largest_budget(step, make, 1, 10_000) == 5
+    assert max(tried) <= 2000
+    assert infeed.largest_budget(step, make, 1, 3) == 3
+    assert infeed.largest_budget(step, make, 1, 99, multiple_of=2) == 4
+    with pytest.raises(MemoryError, match="even at 6"):
+        infeed.largest_budget(step, make, 6, 99)
+
+
+def test_another_error_of_the_step_is_not_taken_for_a_lack_of_memory():
+    with pytest.raises(KeyError, match="labels"):
+        infeed.largest_budget(lambda item: item["labels"], lambda budget: Loader(DATA, Dynamic(budget)), 200, 999)
