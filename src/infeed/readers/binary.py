@@ -27,7 +27,8 @@ _MEGATRON_DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 
 
 
 def row_of(file: File) -> Place:
-    return lambda index: f"{file}, row {index}"
+    name = str(file)
+    return lambda index: f"{name}, row {index}"
 
 
 def _mapped(path: Path) -> pa.Buffer:

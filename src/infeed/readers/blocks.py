@@ -2,9 +2,10 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, repeat
+from operator import is_not
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -67,6 +68,20 @@ class RecordBlock:
             self, columns={new: self.columns[old] for new, old in names.items()}, picked=frozenset(columns or ())
         )
 
+    def take(self, rows: Ints, needed: Collection[str] = ()) -> "RecordBlock":
+        """Those rows, in that order. A field that only other records fill goes with them, unless it is `needed`."""
+        columns, place, numbers, needed = {}, self.place, rows.tolist(), self.picked.union(needed)
+        for name, values in self.columns.items():
+            if not isinstance(values, list):
+                columns[name] = values.take(rows)
+            elif _is_filled(kept := [values[row] for row in numbers]) or name in needed or not _is_filled(values):
+                columns[name] = kept
+        return replace(self, columns=columns, rows=len(numbers), place=lambda index: place(numbers[index]))
+
+    def only(self, rows: Ints, needed: Collection[str] = ()) -> "RecordBlock":
+        """As `take`, of distinct rows in order."""
+        return self if len(rows) == self.rows else self.take(rows, needed)
+
     def to_arrow(self) -> pa.Table:
         table = pa.table({n: self._array(n, v) if isinstance(v, list) else v for n, v in self.columns.items()})
         for name in filter(self.picked.__contains__, self.columns):
@@ -97,6 +112,10 @@ class RecordBlock:
             f"{self.place(index)}: field {name!r} changes type, or has a value too large for its type ({cause}). "
             "Give it one type in every record, or leave it out with columns= (--column)."
         )
+
+
+def _is_filled(values: list[Any]) -> bool:
+    return any(map(is_not, values, repeat(None)))
 
 
 def _first_to_fail(values: list[Any], fails: Callable[[list[Any]], Any]) -> int:

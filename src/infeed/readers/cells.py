@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from infeed.readers.find import File
-from infeed.readers.input import Notes
+from infeed.readers.findings import Findings
 from infeed.store.dimensions import KIN
 from infeed.store.table import Record
 
@@ -80,7 +80,7 @@ class _Column:
 class Spellings:
     """How the cells are spelt, in each column that is not blank throughout."""
 
-    def __init__(self, notes: Notes) -> None:
+    def __init__(self, notes: Findings) -> None:
         self._columns: defaultdict[str, _Column] = defaultdict(_Column)
         self._notes = notes
 
@@ -101,7 +101,7 @@ class Spellings:
 
     def _as_text(self, name: str, spellings: tuple[str, ...], cause: str) -> Parse:
         remedy = "It is read as text. If it holds numbers, write them as in -1234.5."
-        self._notes.warn(name, f"{self._columns[name].told(name, spellings, cause)}. {remedy}")
+        self._notes.remark(name, f"{self._columns[name].told(name, spellings, cause)}. {remedy}")
         return str
 
     def _type(self, name: str, is_picked: bool) -> Parse:
@@ -124,9 +124,9 @@ class Spellings:
             remedy = "Write numbers as in -1234.5, or leave the column out with columns= (--column)."
             if is_picked or name in KIN:
                 raise ValueError(f"{told}. {remedy}")
-            self._notes.warn(name, f"{told}, so it stays text. {remedy}")
+            self._notes.remark(name, f"{told}, so it stays text. {remedy}")
             odd += _UNCLEAR
         if found.isdisjoint({*odd, *_UNUSUAL}):
             return parse
-        self._notes.is_corrected = True
+        self._notes.revised()
         return partial(_among_numbers, parse, odd)

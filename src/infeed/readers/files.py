@@ -4,7 +4,6 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
 
 import pyarrow as pa
 import xxhash
@@ -14,7 +13,8 @@ from infeed.readers.blocks import RecordBlock
 from infeed.readers.cells import Spellings
 from infeed.readers.delimited import Sheet
 from infeed.readers.find import File, tokens_file
-from infeed.readers.input import Input, Notes, ReadOptions, no_examples
+from infeed.readers.findings import Findings, no_examples
+from infeed.readers.input import Input, ReadOptions
 from infeed.readers.json_records import read_json
 from infeed.readers.lines import read_aligned, read_text
 from infeed.readers.names import KNOWN_NAMES, TEXT_NAMES, plain_name
@@ -29,13 +29,7 @@ class Files(Input):
     def __init__(self, files: list[File], options: ReadOptions) -> None:
         more = f" and {len(files) - 1} more" if len(files) > 1 else ""
         super().__init__(f"{files[0]}{more}", options)
-        self.files, self._notes = files, Notes(is_corrected=any(file.is_corrected for file in files))
-        self.revision = 1 + self._notes.is_corrected
-
-    def description(self) -> dict[str, Any]:
-        notes = self._notes
-        told = {"warnings": list(notes.warnings.values())} if notes.warnings else {}
-        return told | ({"revision": 2} if notes.is_corrected else {})
+        self.files, self.revision = files, 1 + any(file.is_corrected for file in files)
 
     def digest(self) -> str:
         hasher = xxhash.xxh3_128()
@@ -52,16 +46,22 @@ class Files(Input):
     def _holds_ids(self, file: File) -> bool:
         return file.format == "ids" or not self.options.has_tokenizer
 
+    def _start(self) -> tuple[Findings, Findings | None]:
+        """New findings, and the same again if bad records go into them."""
+        self.findings = Findings()
+        return self.findings, self.findings if self.options.skips else None
+
     def blocks(self) -> Iterator[RecordBlock]:
+        notes, skipped = self._start()
         columns, text = self.options.columns, self.options.has_tokenizer
         renamed = {new: plain_name(old) for new, old in (columns or {}).items()}
         tokenised = {plain_name(renamed.get(name, name)) for name in self.options.tokenize}
         textual = tokenised | {renamed.get(name, name) for name in TEXT_NAMES if text or name == "text"}
         expected = set(renamed.values()) or tokenised or KNOWN_NAMES
-        sheets = {file: Sheet(file, expected) for file in self.files if file.format in ("csv", "tsv")}
-        spellings, ids = Spellings(self._notes), renamed.get(TOKENS, TOKENS)
+        sheets = {file: Sheet(file, expected, skipped) for file in self.files if file.format in ("csv", "tsv")}
+        spellings, ids = Spellings(notes), renamed.get(TOKENS, TOKENS)
         for sheet in sheets.values():
-            sheet.survey(spellings, self._notes)
+            sheet.survey(spellings, notes)
         types = spellings.types(textual, renamed.values(), ids)
         sizes = [file.path.stat().st_size + 1 for file in self.files]
         total = sum(sizes)
@@ -69,26 +69,46 @@ class Files(Input):
             if file in sheets:
                 blocks = sheets[file].blocks(types, textual, ids)
             elif file.format in ("json", "jsonl"):
-                blocks = read_json(file, KNOWN_NAMES | expected)
+                blocks = read_json(file, KNOWN_NAMES | expected, skipped)
             elif file.format in ("text", "ids"):
                 # Text without a tokenizer is wanted only by those who ask for it by name.
-                blocks = read_text(file, self._holds_ids(file) and "text" not in renamed.values(), self._notes)
+                blocks = read_text(file, self._holds_ids(file) and "text" not in renamed.values(), notes, skipped)
             else:
                 blocks = read_binary(file, columns and {n: o for n, o in columns.items() if o not in file.partition})
-            for block in blocks:
+            for block in self._of_one_file(blocks, file) if skipped else blocks:
                 yield replace(
                     self._with_partition(block, file).named(columns), done=(end - size + block.done * size) / total
                 )
+
+    def _of_one_file(self, blocks: Iterator[RecordBlock], file: File) -> Iterator[RecordBlock]:
+        """Those that skipping has left any rows of. A file of bad records alone is in another format than it seems."""
+        before, asked = self.findings.left_out, set(map(plain_name, (self.options.columns or {}).values()))
+        seen: dict[str, None] | None = None
+        for block in blocks:
+            if block.rows:
+                seen = (seen or {}) | dict.fromkeys(name for name in block.columns if plain_name(name) in asked)
+                yield replace(
+                    block,
+                    columns={name: block.values(name) for name in seen if name not in block.columns} | block.columns,
+                )
+        if seen is None and (count := self.findings.left_out - before):
+            raise ValueError(
+                f"None of the {count:,} record(s) of {file} can be read as {file.format}. Check its format, or leave "
+                f"it out. The bad records so far:{self.findings.by_cause()}"
+            )
 
     def _with_partition(self, block: RecordBlock, file: File) -> RecordBlock:
         """A field that the file has too is taken from the file."""
         kept = self.options.columns
         for name, value in file.partition.items():
             if name not in block.columns and (kept is None or name in kept.values()):
-                block.columns[name], self._notes.is_corrected = [value] * block.rows, True
+                block.columns[name] = [value] * block.rows
+                self.findings.revised()
         return block
 
     def in_place(self) -> Arrow | None:
+        if self.options.skips and any(file.format != "megatron" for file in self.files):
+            return None
         found, schema = [], None
         for file in self.files:
             if file.partition or (table := open_in_place(file)) is None:
@@ -128,12 +148,12 @@ class Aligned(Files):
         return f"{list(self._fields)}{super().digest()}"
 
     def blocks(self) -> Iterator[RecordBlock]:
+        notes, skipped = self._start()
         sets = list(zip(*self._fields.values(), strict=True))
         for number, files in enumerate(sets):
             named = dict(zip(self._fields, files, strict=True))
-            for block in read_aligned(
-                named, {name: self._holds_ids(file) for name, file in named.items()}, self._notes
-            ):
+            blocks = read_aligned(named, {name: self._holds_ids(file) for name, file in named.items()}, notes, skipped)
+            for block in self._of_one_file(blocks, files[0]):
                 yield replace(block.named(self.options.columns), done=(number + block.done) / len(sets))
 
     def in_place(self) -> None:

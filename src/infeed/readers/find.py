@@ -13,6 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from infeed.readers.findings import printable
 from infeed.readers.folders import is_of_split, partition_columns, splits_among, warn_of_tables
 from infeed.store.cache import MANIFEST, MARKER
 
@@ -59,7 +60,7 @@ class File:
 
     def __str__(self) -> str:
         """A name may hold line breaks, or bytes that are not UTF-8."""
-        return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(self.path))
+        return printable(str(self.path))
 
 
 def is_path(value: Any) -> bool:

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from infeed.readers.blocks import RecordBlock
+from infeed.readers.findings import Findings
+from infeed.readers.findings import no_examples as no_examples
 from infeed.store.dimensions import as_list
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ class ReadOptions:
     has_tokenizer: bool = False
     tokenize: tuple[str, ...] = ()  # fields that hold text, beside those with the usual names
     split: str | None = None
+    skips: bool = False  # whether bad records are left out
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "ReadOptions":
@@ -28,8 +31,10 @@ class ReadOptions:
         tokenize = tuple(as_list(given["tokenize"] or ()))
         if (split := given.get("split")) is not None and not (isinstance(split, str) and split):
             raise ValueError(f'split must be a name such as "train"; got {split!r}.')
+        if (on_error := given.get("on_error", "raise")) not in ("raise", "skip"):
+            raise ValueError(f'on_error must be "raise" or "skip"; got {on_error!r}.')
         columns = _parse_columns(given["columns"])
-        return cls(columns, given.get("format"), given["tokenizer"] is not None, tokenize, split)
+        return cls(columns, given.get("format"), given["tokenizer"] is not None, tokenize, split, on_error == "skip")
 
 
 def _parse_columns(columns: Any) -> Mapping[str, str] | None:
@@ -43,11 +48,12 @@ def _parse_columns(columns: Any) -> Mapping[str, str] | None:
 
 class Input(ABC):
     aligned = False
-    revision = 1  # the latest whose corrections changed what its blocks hold, known once they have been read
+    revision = 1  # the latest whose corrections changed what it holds, as far as is known without reading it
     lies_in_files = False  # whether it is pickled as their paths
 
     def __init__(self, name: str, options: ReadOptions) -> None:
         self.name, self.options = name, options
+        self.findings = Findings()  # of the latest reading of its blocks
 
     @abstractmethod
     def blocks(self) -> Iterator[RecordBlock]:
@@ -64,26 +70,3 @@ class Input(ABC):
     def in_place(self) -> "Arrow | None":
         """The data as one table, if that takes no copy."""
         return None
-
-    def place(self, index: int) -> str:
-        """Name an example by where it came from. Slow, and meant for messages."""
-        for block in self.blocks():
-            if index < block.rows:
-                return block.place(index)
-            index -= block.rows
-        return self.name
-
-
-@dataclass
-class Notes:
-    """What reading has come across."""
-
-    warnings: dict[str, str] = field(default_factory=dict)  # the first of each kind
-    is_corrected: bool = False  # whether revision 1 read the files otherwise
-
-    def warn(self, kind: str, message: str) -> None:
-        self.warnings.setdefault(kind, message)
-
-
-def no_examples(name: str) -> ValueError:
-    return ValueError(f"{name} has no examples, so there is nothing to batch.")

@@ -11,6 +11,7 @@ import numpy as np
 
 from infeed.readers.blocks import BLOCK_BYTES, MAX_RECORD, TOO_DEEP, TOO_LONG, RecordBlock
 from infeed.readers.find import File
+from infeed.readers.findings import Findings
 from infeed.readers.lines import Lines, record_blocks
 from infeed.readers.names import plain_name
 from infeed.store.from_python import as_record
@@ -26,22 +27,22 @@ _DECODER = json.JSONDecoder()
 _LONGEST_WORD = 16  # A fault this near the end of the text read so far may be a word or an escape cut in two.
 
 
-def read_json(file: File, kept: Collection[str] = ()) -> Iterator[RecordBlock]:
+def read_json(file: File, kept: Collection[str] = (), skipped: Findings | None = None) -> Iterator[RecordBlock]:
     """Either format under either name, except that lines which are lists of numbers need the name `.jsonl`.
 
     The fields in `kept` stay fields, however rare they are.
     """
-    lines = Lines(file)
-    starts_as_array = _Scanner(Lines(file)).starts_array_of_records()
-    by_line = _has_lists_on_lines(file) if starts_as_array else file.format == "jsonl"
+    lines = Lines(file, skipped)
+    starts_as_array = _Scanner(Lines(file, skipped)).starts_array_of_records()
+    by_line = _has_lists_on_lines(file, skipped) if starts_as_array else file.format == "jsonl"
     values = _by_line(lines) if by_line else _Scanner(lines).values()
-    records = ((line, size, _record(value, lines, line)) for line, size, value in values)
+    records = ((line, size, record) for line, size, value in values if (record := _record(value, lines, line)))
     return record_blocks(lines, records, lambda some: _with_rare_fields_apart(some, kept))
 
 
-def _has_lists_on_lines(file: File) -> bool:
+def _has_lists_on_lines(file: File, skipped: Findings | None) -> bool:
     """Whether the first line is a whole list, such as a chat, and another list follows."""
-    lines = filter(None, map(str.strip, Lines(file).pieces(BLOCK_BYTES)))
+    lines = filter(None, map(str.strip, Lines(file, skipped).pieces(BLOCK_BYTES)))
     return next(lines).endswith("]") and next(lines, "").startswith("[")
 
 
@@ -61,17 +62,18 @@ def _with_rare_fields_apart(records: list[Record], kept: Collection[str]) -> lis
 
 def _closes(text: str) -> bool:
     """Whether the list, dict or string that `text` starts with ends in it. Much quicker than parsing it."""
-    plain = text.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
+    plain = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(plain.translate(_DEPTHS, _NOT_MARKS), np.int8)
     outside = ~np.logical_xor.accumulate(marks == 0)
     return bool(((np.cumsum(marks * outside, dtype=np.int32) <= 0) & outside).any())
 
 
-def _record(value: Any, lines: Lines, line: int) -> Record:
+def _record(value: Any, lines: Lines, line: int) -> Record | None:
     if isinstance(value, dict) and value:
         return value
     if not isinstance(value, list | str):
-        raise lines.fault(f'holds {json.dumps(value):.40}, not a record such as {{"text": ...}}. Remove it', line)
+        lines.reject(f'holds {json.dumps(value):.40}, not a record such as {{"text": ...}}. Remove it', line)
+        return None
     return as_record(value)
 
 
@@ -88,9 +90,13 @@ def _by_line(lines: Lines) -> Iterator[tuple[int, int, Any]]:
     for line in lines:
         if line.strip():
             try:
-                yield lines.number, len(line), _DECODER.decode(line)
+                value = _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
-                raise lines.fault(_malformed(error)) from None
+                is_open = not lines.is_ended and line.lstrip().startswith(("{", "[")) and not _closes(line)
+                lines.reject(_malformed(error), is_cut=is_open)
+                continue
+            if lines.is_text(line):
+                yield lines.number, len(line), value
 
 
 class _Scanner:
@@ -139,7 +145,8 @@ class _Scanner:
             self._at += 1
         return found
 
-    def _value(self) -> tuple[int, int, Any]:
+    def _value(self) -> list[tuple[int, int, Any]]:
+        """The next value, unless it is rejected."""
         self._peek()
         while True:
             try:
@@ -155,8 +162,9 @@ class _Scanner:
         found = self._line, end - self._at, value
         if end - self._at > MAX_RECORD:
             raise self._lines.fault(TOO_LONG, self._line)
+        is_text = self._lines.is_text(self._text[self._at : end], self._line)
         self._move_to(end)
-        return found
+        return [found] if is_text else []
 
     def starts_array_of_records(self) -> bool:
         return self._take("[") and self._peek() == "{"
@@ -165,10 +173,10 @@ class _Scanner:
         """The entries of one array, or else values that follow one another. Each with its line and size."""
         if not self._take("["):
             while self._peek():
-                yield self._value()
+                yield from self._value()
             return
         while not self._take("]"):
-            yield self._value()
+            yield from self._value()
             if not self._take(",") and self._peek() != "]":
                 cause = "lacks the comma or ] after an entry. Mend it; if the file is cut off, fetch it again"
                 raise self._lines.fault(cause, self._line)

@@ -1,6 +1,7 @@
 """Files of lines: plain text, token ids, and aligned files."""
 
 import io
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -11,22 +12,26 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from infeed.arrays.types import Ints
 from infeed.readers.blocks import BLOCK_BYTES, BLOCK_ROWS, MAX_RECORD, TOO_LONG, RecordBlock
 from infeed.readers.find import DAMAGE, File
-from infeed.readers.input import Notes
+from infeed.readers.findings import SKIP_HINT, Findings
+from infeed.readers.sifting import sift
 from infeed.store.dimensions import TOKENS
 from infeed.store.table import Place, Record
 
 _MAX_ID = 2**31 - 1
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _NOT_UTF8 = "is not UTF-8 text. Save the file as UTF-8; if it is compressed, end its name in .gz or .zst"
 
 
 class Lines:
     """The lines of a UTF-8 file, each ending in "\\n" whatever it was saved with, except perhaps the last."""
 
-    def __init__(self, file: File, newline: str | None = None) -> None:
-        """With `newline="\\n"` nothing else ends a line, and carriage returns stay."""
-        self.file, self._newline = file, newline
+    def __init__(self, file: File, skipped: Findings | None = None, newline: str | None = None) -> None:
+        """Bad records go into `skipped`, if given. With `newline="\\n"` nothing else ends a line, and returns stay."""
+        self.file, self.skipped, self._newline = file, skipped, newline
+        self.is_ended = True  # whether the line last handed out has its line ending
         self.endings: Any = None  # the line ending met, or a tuple of several, once the file has been read
         self.number = 0  # of the line last handed out
         self.done = 0.0  # the share of the file that has been read
@@ -34,11 +39,27 @@ class Lines:
     def fault(self, cause: str, line: int | None = None) -> ValueError:
         return ValueError(f"{self.file}, line {line or self.number} {cause}.")
 
+    def reject(self, cause: str, line: int | None = None, is_cut: bool = False) -> None:
+        """Skip the record on that line, or raise. If it `is_cut` short and has no line ending, the file is at fault."""
+        if is_cut and not self.is_ended:
+            raise self.fault(cause, line) from None
+        if self.skipped is None:
+            raise ValueError(f"{self.fault(cause, line)} {SKIP_HINT}") from None
+        self.skipped.skip(f"{self.file}, line {line or self.number}", f"{cause}.")
+
+    def is_text(self, record: str, line: int | None = None) -> bool:
+        """Whether a record was UTF-8. If not, it is rejected."""
+        if self.skipped is None or record.isascii() or not _UNDECODED.search(record):
+            return True
+        self.reject(_NOT_UTF8, line)
+        return False
+
     def pieces(self, longest: int, by_line: bool = True) -> Iterator[str]:
         """Lines, of which those over `longest` characters come in several pieces. Or the text in such pieces."""
         stored, stream = self.file.open()
         size, self.number, ended, unreported = stored.size(), 0, True, 0
-        with stored, io.TextIOWrapper(stream, "utf-8-sig", newline=self._newline) as text:
+        errors = "strict" if self.skipped is None else "surrogateescape"
+        with stored, io.TextIOWrapper(stream, "utf-8-sig", errors, newline=self._newline) as text:
             read = text.readline if by_line else text.read
             try:
                 while piece := read(longest):
@@ -64,10 +85,12 @@ class Lines:
         for line in self.pieces(MAX_RECORD + 1):
             if len(line) > MAX_RECORD:
                 raise self.fault(TOO_LONG)
+            self.is_ended = line[-1] == "\n"
             yield line.removeprefix("\ufeff")  # Files joined by `cat` keep their byte-order marks.
 
     def place(self, numbers: list[int]) -> Place:
-        return lambda index: f"{self.file}, line {numbers[index]}"
+        name = str(self.file)
+        return lambda index: f"{name}, line {numbers[index]}"
 
 
 def record_blocks(
@@ -88,26 +111,26 @@ def record_blocks(
         yield RecordBlock.of_records(arrange(held), lines.place(numbers), 1.0)
 
 
-def _note_blank(notes: Notes, file: File, line: int) -> None:
-    notes.warn(
+def _note_blank(notes: Findings, file: File, line: int) -> None:
+    notes.remark(
         "blank",
         f"{file}, line {line} is blank. Blank lines are skipped, so the numbers of examples are not those of lines. If "
         "results must match the lines, remove the blank ones, or load the lines as a list.",
     )
 
 
-def note_carriage_returns(notes: Notes, lines: Lines) -> None:
+def note_carriage_returns(notes: Findings, lines: Lines) -> None:
     if isinstance(lines.endings, tuple) and "\r" in lines.endings:
-        notes.warn(
+        notes.remark(
             "return",
             f"{lines.file} has both line feeds and carriage returns (\\r) on their own, and each ends a line. If the "
             "carriage returns are part of the text, remove them.",
         )
 
 
-def read_text(file: File, as_ids: bool, notes: Notes) -> Iterator[RecordBlock]:
+def read_text(file: File, as_ids: bool, notes: Findings, skipped: Findings | None) -> Iterator[RecordBlock]:
     """An example for each line that is not blank."""
-    lines, name = Lines(file), TOKENS if as_ids else "text"
+    lines, name = Lines(file, skipped), TOKENS if as_ids else "text"
 
     def filled() -> Iterator[tuple[int, int, Record]]:
         blank = 0  # Those at the end shift nothing.
@@ -115,24 +138,27 @@ def read_text(file: File, as_ids: bool, notes: Notes) -> Iterator[RecordBlock]:
             if not line.strip():
                 blank = blank or lines.number
                 continue
-            if blank and "blank" not in notes.warnings:
+            if blank and "blank" not in notes.notes:
                 _note_blank(notes, file, blank)
-            yield lines.number, len(line), {name: line.removesuffix("\n")}
+            if lines.is_text(line):
+                yield lines.number, len(line), {name: line.removesuffix("\n")}
         note_carriage_returns(notes, lines)
 
     for block in record_blocks(lines, filled()):
-        yield replace(block, columns={name: parse_ids(block.values(name), block.place)}) if as_ids else block
+        yield with_ids(block, name, block.place, skipped) if as_ids else block
 
 
-def _by_line_feeds(file: File) -> Lines:
+def _by_line_feeds(file: File, skipped: Findings | None) -> Lines:
     """Lines as `wc -l` counts them, by which files are aligned. Unless carriage returns are the file's line ending."""
-    start = next(Lines(file, "\n").pieces(BLOCK_BYTES, by_line=False), "").rstrip()
-    return Lines(file, None if "\r" in start and "\n" not in start else "\n")
+    start = next(Lines(file, skipped, "\n").pieces(BLOCK_BYTES, by_line=False), "").rstrip()
+    return Lines(file, skipped, None if "\r" in start and "\n" not in start else "\n")
 
 
-def read_aligned(files: Mapping[str, File], as_ids: Mapping[str, bool], notes: Notes) -> Iterator[RecordBlock]:
+def read_aligned(
+    files: Mapping[str, File], as_ids: Mapping[str, bool], notes: Findings, skipped: Findings | None
+) -> Iterator[RecordBlock]:
     """An example for each line number, unless that line is blank in every file."""
-    readers = {name: _by_line_feeds(file) for name, file in files.items()}
+    readers = {name: _by_line_feeds(file, skipped) for name, file in files.items()}
     first = next(iter(readers.values()))
 
     def records() -> Iterator[tuple[int, int, Record]]:
@@ -148,11 +174,12 @@ def read_aligned(files: Mapping[str, File], as_ids: Mapping[str, bool], notes: N
             if not filled:
                 blank = blank or number
                 continue
-            if blank and "blank" not in notes.warnings:
+            if blank and "blank" not in notes.notes:
                 _note_blank(notes, first.file, blank)
             record = {name: line.rstrip("\r\n") for name, line in zip(readers, row, strict=True)}
-            notes.is_corrected |= any("\r" in line for line in record.values())
-            yield number, sum(map(len, row)), record
+            notes.revised(any("\r" in line for line in record.values()))
+            if all(map(Lines.is_text, readers.values(), row)):
+                yield number, sum(map(len, row)), record
 
     for block in record_blocks(first, records()):
         for name in filter(as_ids.get, files):
@@ -160,11 +187,25 @@ def read_aligned(files: Mapping[str, File], as_ids: Mapping[str, bool], notes: N
             def place(index: int, name: str = name, block: RecordBlock = block) -> str:
                 return str(files[name]) + block.place(index).removeprefix(str(first.file))
 
-            block.columns[name] = parse_ids(block.values(name), place)
+            block = with_ids(block, name, place, skipped)
         yield block
 
 
-def parse_ids(texts: list[str], place: Place, least: int = 0) -> pa.Array:
+def with_ids(block: RecordBlock, name: str, place: Place, skipped: Findings | None, least: int = 0) -> RecordBlock:
+    """With the texts of a column parsed as ids. No row may be left."""
+    texts = block.values(name)
+
+    def parse(rows: Ints) -> pa.Array:
+        return _parse_ids([texts[row] for row in rows.tolist()], lambda index: place(int(rows[index])), least)
+
+    if not block.rows:
+        return block
+    rows, ids = sift(parse, block.rows, place, skipped)
+    block = block.only(rows)
+    return replace(block, columns=block.columns | {name: ids})
+
+
+def _parse_ids(texts: list[str], place: Place, least: int) -> pa.Array:
     """Whole numbers with spaces between them, as lists of int32."""
     trimmed = pc.utf8_trim_whitespace(pa.array(texts, pa.string()))
     words = pc.utf8_split_whitespace(pc.if_else(pc.equal(trimmed, ""), pa.scalar(None, pa.string()), trimmed))

@@ -10,7 +10,7 @@ from infeed.readers.input import ReadOptions
 from infeed.readers.names import TEXT_NAMES, plain_name
 from infeed.readers.tables import text_only
 from infeed.store.from_python import as_record
-from infeed.store.table import example_number
+from infeed.store.table import Record, example_number
 
 _ROWS = 1024
 
@@ -26,11 +26,16 @@ def check_sequence(data: Any) -> None:
 def text_blocks(data: Any, options: ReadOptions) -> Iterator[RecordBlock]:
     """The fields that a tokenizer may want. The others keep their names and places, and hold None."""
     wanted, data = TEXT_NAMES | set(map(plain_name, options.tokenize)), text_only(data, options.columns)
+
+    def read(index: int) -> Record:
+        is_void = (example := data[index]) is None or isinstance(example, float | int)
+        return {} if is_void and options.skips else as_record(example, options.columns)
+
     for first in range(0, len(data), _ROWS):
         end = min(len(data), first + _ROWS)
         records = [
             {name: value if plain_name(str(name)) in wanted else None for name, value in record.items()}
-            for record in (as_record(data[i], options.columns) for i in range(first, end))
+            for record in map(read, range(first, end))
         ]
         yield RecordBlock.of_records(records, shifted(example_number, first), end / len(data)).named(None)
 

@@ -16,6 +16,7 @@ from infeed.readers.input import Input, ReadOptions
 from infeed.readers.names import TEXT_NAMES, choose_names
 from infeed.store.dimensions import TOKENS
 from infeed.store.from_python import as_array, as_record
+from infeed.store.json_text import as_json
 from infeed.store.table import Place, Record, example_number
 
 
@@ -26,11 +27,11 @@ class Arrow(Input):
 
     def __init__(self, table: pa.Table, rows: Ints | None, options: ReadOptions, place: Place = example_number) -> None:
         super().__init__("The table", options)
-        self.table, self.rows, self._place = pick(table, options.columns, place), rows, place
+        self.table, self.rows, self.place = pick(table, options.columns, place), rows, place
 
     def blocks(self) -> Iterator[RecordBlock]:
         picked = frozenset(self.options.columns or ())
-        return (replace(block, picked=picked) for block in arrow_blocks(self.table, self.rows, self._place))
+        return (replace(block, picked=picked) for block in arrow_blocks(self.table, self.rows, self.place))
 
     def digest(self) -> str:
         hasher = xxhash.xxh3_128(self.table.schema.remove_metadata().serialize())
@@ -46,11 +47,8 @@ class Arrow(Input):
         """Whether there are token ids, and no text that a tokenizer would be meant for."""
         return TOKENS in self.table.column_names and TEXT_NAMES.isdisjoint(self.table.column_names)
 
-    def in_place(self) -> "Arrow":
-        return self
-
-    def place(self, index: int) -> str:
-        return self._place(index)
+    def in_place(self) -> "Arrow | None":
+        return None if self.options.skips else self
 
 
 def pick(table: pa.Table, columns: Mapping[str, str] | None, place: Place) -> pa.Table:
@@ -64,11 +62,15 @@ def open_table(data: Any, options: ReadOptions) -> Arrow | None:
         return Arrow(data if isinstance(data, pa.Table) else pa.Table.from_batches([data]), None, options)
     if _is(data, "pandas", "DataFrame"):
         names = choose_names(list(map(str, data.columns)), options.columns, example_number).values()
-        columns = {str(name): _from_pandas(str(name), column) for name, column in data.items() if str(name) in names}
+        columns = {
+            str(name): _from_pandas(str(name), column, options.skips)
+            for name, column in data.items()
+            if str(name) in names
+        }
         return Arrow(pa.table(columns), None, options)
     if _is(data, "polars", "DataFrame"):
         return Arrow(data.to_arrow(), None, options)
-    if by_position(data) is not data:
+    if by_position(data) is not data and not options.skips:
         found = Arrow(
             RecordBlock.of_records([_listed(entry) for entry in data], example_number).to_arrow(), None, options
         )
@@ -100,7 +102,7 @@ def _nested(value: Any) -> Any:
     return as_array(value) if value.ndim == 1 else list(map(_nested, value))
 
 
-def _from_pandas(name: str, column: Any) -> pa.Array:
+def _from_pandas(name: str, column: Any, skips: bool) -> pa.Array:
     """NaN is a number among numbers, and marks a missing value among anything else."""
     is_plain = isinstance(column.dtype, np.dtype)
     if is_plain and column.dtype.kind == "f" and name.lower() not in TEXT_NAMES:
@@ -110,7 +112,12 @@ def _from_pandas(name: str, column: Any) -> pa.Array:
         if not (is_plain and pa.types.is_list(array.type) and _has_floats(array.type)):
             return array
     values = [None if missing else _nested(value) for value, missing in zip(column, column.isna(), strict=True)]
-    return RecordBlock({name: values}, len(values), example_number).to_arrow()[name]
+    try:
+        return RecordBlock({name: values}, len(values), example_number).to_arrow()[name]
+    except ValueError:
+        if not skips:
+            raise
+        return as_json(values)
 
 
 def _has_floats(kind: pa.DataType) -> bool:

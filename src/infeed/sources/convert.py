@@ -3,84 +3,134 @@
 import errno
 import json
 import os
+from bisect import bisect_right
 from contextlib import closing
 from dataclasses import asdict
+from itertools import accumulate, islice
 from pathlib import Path
 
-import pyarrow as pa
 import xxhash
 
+from infeed.readers.findings import Findings
 from infeed.readers.input import Input
 from infeed.sources.options import Options
-from infeed.store.cache import Damaged, cached
-from infeed.store.from_arrow import measure
-from infeed.store.prepared import VERSION, Folder, cache_entry
-from infeed.store.targets import SPANS
+from infeed.sources.storing import Storing
+from infeed.store.cache import MANIFEST, Damaged, cached
+from infeed.store.prepared import VERSION, Folder, cache_entry, read_manifest
+from infeed.store.table import Place
 from infeed.store.writer import Writer
-from infeed.text.findings import Findings
-from infeed.text.layout import Tokenised
 from infeed.text.tokenising import Tokenising
 
 # Part of every key. Raise it when the same input and options come to give other examples or other blocks.
-_RECIPE = 2
-_FINDINGS = "findings.jsonl"  # a line for each block written, for a run that continues this one
+_RECIPE = 3
+_LOG = "findings.jsonl"  # a line for each block read, for a run that continues this one
+
+
+def _key(content: str, options: Options) -> str:
+    described = [VERSION, _RECIPE, content, options.read.columns]
+    if options.read.skips:  # What is bad depends on the dimensions.
+        dimensions = options.declared(None)[0]
+        described += [sorted(dimensions.declared.items()), sorted(dimensions.fixed), dimensions.sized, dimensions.count]
+    return str(
+        xxhash.xxh3_128_hexdigest((json.dumps(described) + (options.text.identity() if options.text else "")).encode())
+    )
 
 
 def convert(found: Input, options: Options, path: Path | None = None) -> Folder:
     """Open `found` as prepared data at `path` or in the cache, converting it first if need be."""
-    content, text = found.digest(), options.text
-    described = json.dumps([VERSION, _RECIPE, content, options.read.columns]) + (text.identity() if text else "")
-    key = xxhash.xxh3_128_hexdigest(described.encode())
+    key = _key(content := found.digest(), options)
 
     def read(at: Path) -> Folder:
-        folder = Folder(at)
-        if folder.manifest["key"] != key:
+        if read_manifest(at / MANIFEST)["key"] != key:
             raise Damaged(f"{at} was prepared from other data.")
+        folder = Folder(at)
         for shard in folder.shards if path else ():
             shard.check_all()
         return folder
 
     target = path or cache_entry(key)
     try:
-        folder = cached(target, lambda partial: _build(found, options, partial, key, content), read)
+        return cached(target, lambda partial: _build(found, options, partial, key, content), read)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
             raise
         other = "choose another folder" if path else "set INFEED_CACHE to another folder"
         remedy = f"while writing {target}. Make room or {other}, and run again: finished shards are kept"
         raise OSError(error.errno, f"{os.strerror(error.errno)} {remedy}") from error
-    Findings(notes=folder.manifest["notes"]).warn(set())
-    return folder
+
+
+def _tokenising(found: Input, options: Options) -> Tokenising:
+    return Tokenising(found.blocks(), found.name, options.text, found.aligned, options.read.skips)
+
+
+def _continued(partial: Path, key: str) -> tuple[Writer, list[str]]:
+    """A writer with the shards that an earlier run finished, and the lines of the log for the blocks in them."""
+    log = partial / _LOG
+    lines = [line for line in log.read_text().splitlines(keepends=True) if line.endswith("\n")] if log.exists() else []
+    writer = Writer(partial, key)
+    ends = [0, *(number for number, line in enumerate(lines, 1) if not line.startswith("[0,"))]
+    if writer.blocks < len(ends):
+        return writer, lines[: ends[writer.blocks]]
+    writer.forget()
+    return Writer(partial, key), []
 
 
 def _build(found: Input, options: Options, partial: Path, key: str, content: str) -> None:
-    tokenising = Tokenising(found.blocks(), found.name, options.text, found.aligned)
-    dimensions = options.declared(None)[0]
-
-    def stored(made: Tokenised) -> tuple[pa.Table, str, Findings]:
-        block = made.block
-        table = block.to_arrow()
-        names = [name for name in table.column_names if not (options.text and name == SPANS)]
-        shapes = {name: measure(name, table[name], None, block.place)[1] for name in names}
-        if made.records is tokenising.first:  # Data without a dimension is refused now, not after all the work.
-            dimensions.bind({name: [not isinstance(size, int) for size in shape] for name, shape in shapes.items()})
-        return table, block.place(0), made.findings
-
-    log, findings = partial / _FINDINGS, Findings()
-    earlier = log.read_text().splitlines(keepends=True) if log.exists() else []
-    with Writer(partial, key) as writer:
-        with log.open("w", 1) as lines, closing(tokenising.run(stored, "Preparing", skip=writer.blocks)) as tables:
-            lines.writelines(line for line in earlier[: writer.blocks] if line.endswith("\n"))
-            for table, where, of_block in tables:
-                lines.write(json.dumps(asdict(of_block)) + "\n")
-                writer.add(table, where)
+    tokenising = _tokenising(found, options)
+    storing, dimensions = Storing.of(tokenising, options), options.declared(None)[0]
+    writer, earlier = _continued(partial, key)
+    log = partial / _LOG
+    with writer:
+        with log.open("w", 1) as lines, closing(tokenising.run(storing, "Preparing", skip=len(earlier))) as results:
+            lines.writelines(earlier)
+            for stored in results:
+                lines.write(json.dumps([len(stored.table), stored.is_one_to_one, asdict(stored.findings)]) + "\n")
+                if len(stored.table):
+                    if not writer.blocks:  # Data without a dimension is refused now, not after all the work.
+                        dimensions.bind(stored.varies)
+                    writer.add(stored.table, stored.where)
+        findings, counts, is_one_to_one = found.findings, [], True
         with log.open() as lines:
-            for line in lines:
-                findings.add(Findings(**json.loads(line)))
+            for count, is_plain, of_block in map(json.loads, lines):
+                findings.add(Findings(**of_block))
+                counts.append(count)
+                is_one_to_one &= is_plain
         if found.digest() != content:
             writer.forget()
             raise ValueError(f"{found.name} changed while it was being read. Run again once it is complete.")
-        text = tokenising.info and asdict(tokenising.info)
-        description = {"source": found.name, "text": text, "separate": tokenising.separate, "notes": findings.notes}
-        writer.finish(description | {"revision": max(found.revision, findings.revision)} | found.description())
+        if not writer.examples:
+            raise findings.nothing_left(found.name)
+        told = {
+            "warnings": findings.messages(),
+            "skipped": findings.listed(),
+            "yields": [] if is_one_to_one else counts,
+        }
+        description = {
+            "source": found.name,
+            "text": tokenising.info and asdict(tokenising.info),
+            "separate": tokenising.separate,
+            "revision": max(found.revision, findings.revision),
+        }
+        writer.finish(description | {name: value for name, value in told.items() if value} | found.description())
         log.unlink()
+
+
+def origins(found: Input, options: Options, folder: Folder) -> Place:
+    """Names an example of the `folder` that `convert` gave by the record that it came from. Slow, for messages."""
+    yields = folder.manifest.get("yields")  # the examples of each block, unless there is one for each record
+
+    def place(index: int) -> str:
+        if not yields:
+            for block in found.blocks():
+                if index < block.rows:
+                    return block.place(index)
+                index -= block.rows
+            return found.name
+        firsts, tokenising = [0, *accumulate(yields)], _tokenising(found, options)
+        number = bisect_right(firsts, index) - 1
+        for block in islice(tokenising.blocks, number, number + 1):
+            kept = Storing.of(tokenising, options).sound(tokenising.convert.alone(block))[0]
+            return kept.place(index - firsts[number])
+        return found.name
+
+    return place

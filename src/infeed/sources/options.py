@@ -11,7 +11,7 @@ from infeed.planning.sizes import as_sizes
 from infeed.readers.input import ReadOptions
 from infeed.store.dimensions import Dimensions
 from infeed.store.table import Field
-from infeed.text.layouts import TextOptions
+from infeed.text.options import TextOptions
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from infeed.readers.find import is_prepared
 from infeed.readers.opening import open_input
@@ -22,6 +22,7 @@ def prepare(
     chat_template: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     each_turn: bool = False,
+    on_error: Literal["raise", "skip"] = "raise",
     tokenize: str | Sequence[str] = (),
     columns: str | Sequence[str] | Mapping[str, str] | None = None,
     format: str | None = None,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 from infeed.arrays.types import Ints
+from infeed.readers.findings import Skipped
 from infeed.store.dimensions import Dimensions
 from infeed.store.table import Field
 from infeed.text.tokenising import TextInfo
@@ -37,3 +38,4 @@ class Schema:
     revision: int = 1
     # Why `labels` has a dimension of its own though nobody asked for one. An error, except to a collate that would.
     objection: str = ""
+    skipped: tuple[Skipped, ...] = ()  # the records that `on_error="skip"` left out

@@ -1,48 +1,64 @@
 """A Python sequence as a Source: copied into columns if it is a list, and else read on demand."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from infeed.arrays.types import Ints
-from infeed.readers.input import no_examples
+from infeed.readers.blocks import shifted
+from infeed.readers.findings import Findings, no_examples
 from infeed.readers.names import choose_names
 from infeed.readers.sequences import check_sequence, text_blocks
+from infeed.readers.sifting import sift
+from infeed.readers.tables import by_position
 from infeed.sources.on_demand import OnDemand, measure
 from infeed.sources.opening import open_columns, with_labels_apart
 from infeed.sources.options import Options
 from infeed.sources.schema import Schema
 from infeed.sources.source import Source
+from infeed.sources.usual import Usual
 from infeed.sources.views import Assigned
 from infeed.store.binding import bind
 from infeed.store.column import Measured
-from infeed.store.dimensions import TARGETS, TOKENS
+from infeed.store.dimensions import TARGETS, TOKENS, Dimensions
 from infeed.store.from_arrow import measure_table, stored_targets
 from infeed.store.from_python import as_record, measure_records
-from infeed.store.table import Record, Table, example_number
+from infeed.store.table import Place, Record, Table, example_number, place_among
 from infeed.store.targets import SPANS
-from infeed.text.findings import Findings
 from infeed.text.texts import TYPES
 from infeed.text.tokenising import TextInfo, Tokenising
 
+_AT_ONCE = 256  # examples that are checked together
 
-class _Untokenised:
+
+class _Chosen:
+    """Those `rows` of a sequence."""
+
+    def __init__(self, data: Any, rows: Ints) -> None:
+        self._data, self._rows = data, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._data[int(self._rows[index])]
+
+
+class _Untokenised(_Chosen):
     """What tokenising leaves of each example. A None holds the place of each field that it `made`."""
 
     def __init__(
         self, data: Any, columns: Mapping[str, str] | None, consumed: list[str], made: list[str], rows: Ints
     ) -> None:
-        self._rows = rows  # the record of each example
-        self._data, self._columns, self._consumed, self._made = data, columns, set(consumed), made
-
-    def __len__(self) -> int:
-        return len(self._rows)
+        super().__init__(data, rows)
+        self._columns, self._consumed, self._made = columns, set(consumed), made
 
     def __getitem__(self, index: int) -> Record:
-        given = as_record(self._data[int(self._rows[index])], self._columns)
+        given = as_record(super().__getitem__(index), self._columns)
         record: Record = {}
         for name, old in choose_names(list(given), None, example_number).items():
             if name in self._consumed:
@@ -56,45 +72,77 @@ def open_sequence(data: Any, options: Options) -> Source:
     check_sequence(data)
     if len(data) == 0:
         raise no_examples("The data")
-    in_memory, columns, schema = (
-        isinstance(data, list | tuple | np.ndarray),
-        options.read.columns,
-        Schema(options.dimensions),
-    )
-    made: dict[str, Measured] = {}
+    in_memory, count, skips = isinstance(data, list | tuple | np.ndarray), len(data), options.read.skips
+    data, columns, schema = by_position(data) if skips else data, options.read.columns, Schema(options.dimensions)
+    ids, rows, findings, made = pa.table({}), np.arange(count if skips else 0), Findings(), dict[str, Measured]()
     if options.text:
-        tokenising = Tokenising(text_blocks(data, options.read), "The data", options.text)
+        tokenising = Tokenising(text_blocks(data, options.read), "The data", options.text, skips=skips)
         assert tokenising.layout is not None
-        made, rows, findings = _made_columns(tokenising)
-        findings.warn(options.text.told)
-        if len(rows) > len(data):
-            options = _repeated(options, len(data), rows)
+        ids, rows, findings = _tokenised(tokenising)
+        made = _measured(ids)
         if like := options.like:  # A saved state may list fields that an earlier release left out of the tokens.
             kept = like.keys() - tokenising.layout.consumed | made.keys()
             options = replace(options, like={name: field for name, field in like.items() if name in kept})
         data, columns = _Untokenised(data, columns, tokenising.layout.consumed, list(made), rows), None
-        options = _with_token_sizes(options.apart(tokenising.separate), made)
+        options = options.apart(tokenising.separate)
         schema = replace(schema, text=tokenising.info or TextInfo(), revision=findings.revision)
+    if skips and options.sizes is None:  # Sizes are declared so that no example is read.
+        held, later = _held_table(made, len(data), options), Findings()
+        dimensions = options.dimensions.picking(None, lenient=bool(made) or not in_memory)
+        sound = _sound(lambda i: as_record(data[i], columns) | held.example(i), rows, dimensions, later)
+        findings.add(later)
+        if not len(sound):
+            raise findings.nothing_left("The data")
+        if len(sound) < len(data):
+            data, made = _Chosen(data, sound), made and _measured(ids.take(sound))
+    elif options.text and not np.array_equal(rows, np.arange(count)):
+        options = _of_examples(options, count, rows)
+    findings.warn(options.text.told if options.text else set())
+    options, schema = _with_token_sizes(options, made), replace(schema, skipped=findings.listed())
     if in_memory and options.sizes is None:
         return _copied(data, columns, made, options, schema)
     return _on_demand(data, columns, made, options, schema)
 
 
-def _made_columns(tokenising: Tokenising) -> tuple[dict[str, Measured], Ints, Findings]:
+def _tokenised(tokenising: Tokenising) -> tuple[pa.Table, Ints, Findings]:
     """The ids and their targets, which are all held in memory, and the record of each example."""
     tables, rows, findings, first = [], [], Findings(), 0
     for made in tokenising.run(lambda made: made, "Tokenising"):
-        tables.append(pa.table({n: v for n, v in made.block.columns.items() if not isinstance(v, list)}))
-        rows.append(first + (np.arange(made.block.rows) if made.rows is None else made.rows))
+        if made.block.rows:
+            tables.append(pa.table({n: v for n, v in made.block.columns.items() if not isinstance(v, list)}))
+            rows.append(first + (np.arange(made.block.rows) if made.rows is None else made.rows))
         findings.add(made.findings)
-        first += made.records.rows
-    table = pa.concat_tables(tables)
+        first += made.records
+    if not tables:
+        raise findings.nothing_left("The data")
+    return pa.concat_tables(tables), np.concatenate(rows), findings
+
+
+def _measured(table: pa.Table) -> dict[str, Measured]:
     ids = table.select([name for name in table.column_names if name != SPANS])
-    measured = measure_table(ids, None, example_number) | stored_targets(table, None, example_number)
-    return measured, np.concatenate(rows), findings
+    return measure_table(ids, None, example_number) | stored_targets(table, None, example_number)
 
 
-def _repeated(options: Options, count: int, rows: Ints) -> Options:
+def _sound(read: Callable[[int], Record], rows: Ints, dimensions: Dimensions, skipped: Findings) -> Ints:
+    """The examples that have the usual form. `rows` has the record of each, which names it."""
+
+    def place(index: int) -> str:
+        return example_number(int(rows[index]))
+
+    def attempt(records: list[Record], place: Place, some: Ints) -> bool:
+        among = place_among(place, some)
+        usual.check(measure_records([records[i] for i in some.tolist()], among), len(some), among)
+        return True
+
+    usual = Usual.among(len(rows), lambda one: measure_records([read(int(one[0]))], place), dimensions)
+    kept = []
+    for first in range(0, len(rows), _AT_ONCE):
+        records, within = list(map(read, range(first, min(len(rows), first + _AT_ONCE)))), shifted(place, first)
+        kept.append(first + sift(partial(attempt, records, within), len(records), within, skipped)[0])
+    return np.concatenate(kept)
+
+
+def _of_examples(options: Options, count: int, rows: Ints) -> Options:
     """Sizes are declared for each record, and hold for each of its examples."""
     if (sizes := options.declared(count)[1]) is None:
         return options
@@ -108,7 +156,7 @@ def _own_dimensions(made: dict[str, Measured]) -> list[str]:
 
 
 def _with_token_sizes(options: Options, made: dict[str, Measured]) -> Options:
-    if not isinstance(sizes := options.sizes, Mapping):
+    if not made or not isinstance(sizes := options.sizes, Mapping):
         return options
     known = {options.dimensions.declared.get((name, 0), name): made[name][1][0] for name in _own_dimensions(made)}
     return replace(options, sizes={**sizes, **{dim: found for dim, found in known.items() if dim not in sizes}})

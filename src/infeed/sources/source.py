@@ -10,6 +10,7 @@ import numpy as np
 
 from infeed.arrays.padding import pad_and_stack
 from infeed.arrays.types import Array, Ints
+from infeed.readers.findings import Skipped
 from infeed.sources.choosing import as_ids, held_out_ids
 from infeed.sources.schema import End, Schema, Summary
 from infeed.store.from_python import table_from_records
@@ -98,6 +99,11 @@ class Source(ABC):
         if self.schema.complete:
             return self.columns_of(np.zeros(0, np.int64)).dims
         return self.schema.dimensions.names or table_from_records([self[0]], self.schema.dimensions).dims
+
+    @property
+    def skipped(self) -> tuple[Skipped, ...]:
+        """The `place` and `cause` of each record that `on_error="skip"` left out, up to 10,000."""
+        return self.schema.skipped
 
     @cached_property
     def fingerprint(self) -> str:

@@ -5,11 +5,13 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from infeed.arrays.types import Ints
 from infeed.readers.blocks import MAX_RECORD, TOO_LONG, RecordBlock, Values
-from infeed.text.findings import Findings
+from infeed.readers.findings import Findings
+from infeed.readers.sifting import sift
 from infeed.text.options import TextOptions
 from infeed.text.tokenizer import Runs
 
@@ -42,7 +44,7 @@ class Encoded:
 class Tokenised:
     block: RecordBlock
     findings: Findings
-    records: RecordBlock  # what it was made from
+    records: int  # how many it was made from
     rows: Ints | None = None  # as in Encoded
 
 
@@ -56,31 +58,52 @@ class RecordLayout(ABC):
         self.separate: list[str] = []  # fields that must each have their own dimension
 
     def drafted(self, blocks: Iterator[RecordBlock]) -> Generator[tuple[RecordBlock, Any], None, None]:
-        """Each block, with the result of whatever work on it threads cannot share."""
+        """Each block, with the result of whatever work on it threads cannot share: lists by row, end to end."""
         for block in blocks:
             yield block, None
 
     @abstractmethod
     def _encode(self, block: RecordBlock, draft: Any) -> Encoded: ...
 
-    def apply(self, block: RecordBlock, draft: Any) -> Tokenised:
+    def apply(self, block: RecordBlock, draft: Any, skips: bool = False) -> Tokenised:
+        """If it `skips` bad records, no example may be left."""
+
+        def attempt(rows: Ints) -> Tokenised:
+            starts = range(0, len(draft or ()), block.rows)
+            part = draft and [draft[start + row] for start in starts for row in rows.tolist()]
+            return self._applied(block.only(rows, self.consumed), part)
+
+        if not skips:
+            return self._applied(block, draft)
+        rows, made = sift(attempt, block.rows, block.place, findings := Findings())
+        if made is None:
+            return Tokenised(block.take(rows), findings, block.rows, rows)
+        made.findings.add(findings)
+        if len(rows) == block.rows:
+            return made
+        return replace(made, records=block.rows, rows=rows if made.rows is None else rows[made.rows])
+
+    def _applied(self, block: RecordBlock, draft: Any) -> Tokenised:
         try:
             made = self._encode(block, draft)
         except Exception as error:
             if type(error) is not Exception:  # That is all that `tokenizers` raises.
                 raise
-            where = f"{block.place(0)}, or one of the {block.rows - 1:,} after it,"
+            where = block.place(0) + f", or one of the {block.rows - 1:,} after it," * (block.rows > 1)
             raise ValueError(f"{where} cannot be tokenised ({error}). Mend the text or the tokenizer.") from error
+        others = replace(block, columns={n: v for n, v in block.columns.items() if n not in self.consumed})
+        others = others if made.rows is None else others.take(made.rows, block.columns)
         columns: dict[str, Values] = {}
-        for name, values in block.columns.items():
-            if name not in self.consumed:
-                columns[name] = values if made.rows is None else _taken(values, made.rows)
+        for name in block.columns:
+            if name in others.columns:
+                columns[name] = others.columns[name]
             columns |= made.columns.get(name, {})
-        if (rows := made.rows) is None:
-            return Tokenised(replace(block, columns=columns), made.findings, block)
-        repeated = replace(block, columns=columns, rows=len(rows), place=lambda i: block.place(int(rows[i])))
-        return Tokenised(repeated, made.findings, block, rows)
-
-
-def _taken(values: Values, rows: Ints) -> Values:
-    return [values[row] for row in rows.tolist()] if isinstance(values, list) else values.take(rows)
+        for new in made.columns.values():
+            for name in new.keys() & others.columns.keys():
+                if (filled := np.flatnonzero([value is not None for value in others.values(name)])).size:
+                    raise ValueError(
+                        f"{others.place(int(filled[0]))}: field {name!r} is one that tokenising makes. Remove it, or "
+                        "pick the fields to tokenise with columns= (--column)."
+                    )
+            columns |= new
+        return Tokenised(replace(others, columns=columns), made.findings, block.rows, made.rows)

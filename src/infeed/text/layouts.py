@@ -1,5 +1,7 @@
 """Telling the layout of records from their fields."""
 
+from collections import Counter
+
 import numpy as np
 
 from infeed.readers.blocks import RecordBlock
@@ -8,9 +10,24 @@ from infeed.store.dimensions import TOKENS
 from infeed.store.targets import SPANS
 from infeed.text.chat_layout import Chats
 from infeed.text.layout import RecordLayout
-from infeed.text.options import TextOptions as TextOptions
+from infeed.text.options import TextOptions
 from infeed.text.preferences import preference_layout
 from infeed.text.texts import Alpaca, Pairs, TextPairs, Texts
+
+_DECIDING = ("messages", "conversations", "prompt", "instruction", "text", "chosen", TOKENS)
+
+
+def typical(block: RecordBlock) -> RecordBlock:
+    """The records that fill the fields which decide the layout as most do, so that a stray one does not decide it."""
+    columns = {name: block.values(name) for name in _DECIDING if name in block.columns}
+    forms = [
+        tuple((name, isinstance(value, str)) for name, value in zip(columns, row, strict=True) if value is not None)
+        for row in zip(*columns.values(), strict=True)
+    ]
+    if not (counts := Counter(filter(None, forms))):
+        return block
+    usual = counts.most_common(1)[0][0]
+    return block.only(np.flatnonzero([form == usual for form in forms]))
 
 
 def find_layout(block: RecordBlock, options: TextOptions, aligned: bool = False) -> RecordLayout:

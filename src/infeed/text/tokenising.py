@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 from infeed.arrays.parallel.ordered import in_order
 from infeed.arrays.parallel.threads import Threads
 from infeed.readers.blocks import RecordBlock
-from infeed.readers.input import no_examples
+from infeed.readers.findings import Findings, no_examples
 from infeed.readers.progress import Progress
-from infeed.text.findings import Findings
-from infeed.text.layout import Tokenised
-from infeed.text.layouts import find_layout
+from infeed.text.layout import RecordLayout, Tokenised
+from infeed.text.layouts import find_layout, typical
 from infeed.text.options import TextOptions
 
 T = TypeVar("T")
@@ -35,14 +34,40 @@ class TextInfo:
     opening: int = 0  # likewise at the start
 
 
-class Tokenising:
-    """The layout of the records is told from the first block. Without `options`, blocks pass as they are."""
+@dataclass(frozen=True)
+class Convert:
+    """What is done to each block. Without a `layout`, it passes as it is."""
 
-    def __init__(self, blocks: Iterator[RecordBlock], name: str, options: TextOptions | None, aligned: bool = False):
+    layout: RecordLayout | None
+    skips: bool
+
+    def drafted(self, blocks: Iterator[RecordBlock]) -> Generator[tuple[RecordBlock, Any], None, None]:
+        return self.layout.drafted(blocks) if self.layout else ((block, None) for block in blocks)
+
+    def __call__(self, block: RecordBlock, draft: Any) -> Tokenised:
+        return self.layout.apply(block, draft, self.skips) if self.layout else Tokenised(block, Findings(), block.rows)
+
+    def alone(self, block: RecordBlock) -> Tokenised:
+        with closing(self.drafted(iter([block]))) as drafts:
+            return self(*next(drafts))
+
+
+class Tokenising:
+    """The layout of the records is told from the first block. If it `skips` bad records, from most of that block."""
+
+    def __init__(
+        self,
+        blocks: Iterator[RecordBlock],
+        name: str,
+        options: TextOptions | None,
+        aligned: bool = False,
+        skips: bool = False,
+    ) -> None:
         if (first := next(blocks, None)) is None:
             raise no_examples(name)
-        self.first, self._rest, self._options = first, blocks, options
-        self.layout = find_layout(first, options, aligned) if options else None
+        self.first, self.blocks, self._options = first, chain([first], blocks), options
+        self.layout = find_layout(typical(first) if skips else first, options, aligned) if options else None
+        self.convert = Convert(self.layout, skips)
         # Fields that must each have their own dimension.
         self.separate = self.layout.separate if self.layout else list(first.columns) if aligned else []
 
@@ -55,12 +80,10 @@ class Tokenising:
         """`finish` of each tokenised block but the first `skip`, in order, showing progress under the name `task`."""
 
         def convert(block: RecordBlock, draft: Any) -> tuple[T, int, float]:
-            made = layout.apply(block, draft) if layout else Tokenised(block, Findings(), block)
-            return finish(made), block.rows, block.done
+            return finish(self.convert(block, draft)), block.rows, block.done
 
-        layout, blocks = self.layout, chain([self.first], self._rest)
-        examples = sum(block.rows for block in islice(blocks, skip))
-        drafts = layout.drafted(blocks) if layout else ((block, None) for block in blocks)
+        examples = sum(block.rows for block in islice(self.blocks, skip))
+        drafts = self.convert.drafted(self.blocks)
         with closing(drafts), closing(Threads(_THREADS)) as threads, Progress(task) as progress:
             for result, rows, done in in_order(threads.submit, (partial(convert, *d) for d in drafts), _THREADS + 1):
                 yield result
