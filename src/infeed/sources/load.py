@@ -9,7 +9,7 @@ import numpy as np
 
 from infeed.readers.find import are_paths, is_path, is_prepared
 from infeed.readers.opening import open_input
-from infeed.sources.convert import convert
+from infeed.sources.convert import convert, origins
 from infeed.sources.opening import open_folder, open_in_place
 from infeed.sources.options import Options
 from infeed.sources.sequences import open_sequence
@@ -86,4 +86,5 @@ def open_source(data: Any, options: Options, measured: bool = True) -> Source:
         return open_sequence(data, options)
     if (source := open_in_place(found, options)) is not None:
         return source
-    return open_folder(convert(found, options), options.after_reading(), found.place)
+    folder = convert(found, options)
+    return open_folder(folder, options.after_reading(), origins(found, options, folder))

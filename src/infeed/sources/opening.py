@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from infeed.readers.findings import Skipped
 from infeed.readers.input import Input, no_examples
 from infeed.readers.names import choose_names
 from infeed.sources.options import Options
@@ -64,6 +65,7 @@ def open_folder(folder: Folder, options: Options, place: Place = example_number)
     options = options.apart(new for new, old in names.items() if old in manifest["separate"])
     measured = {new: folder.measured[old] for new, old in names.items()}
     schema = Schema(options.dimensions, text=TextInfo(**manifest["text"] or {}), revision=manifest.get("revision", 1))
+    schema = replace(schema, skipped=tuple(Skipped(*one) for one in manifest.get("skipped", ())))
     count, digests = manifest["examples"], folder.digests(names)
     return open_columns(measured, count, options, schema, place, digests=digests, reopen=reopen)
 
