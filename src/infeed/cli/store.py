@@ -9,7 +9,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from infeed.cli.terminal import print_table, printable
-from infeed.store import cache
+from infeed.store import cache, fetched
 from infeed.store.prepared import read_manifest
 
 _KEY_SHOWN = 12
@@ -21,7 +21,7 @@ def _describe(folder: Path) -> dict[str, Any]:
         with suppress(FileNotFoundError):  # It may be under construction.
             size += path.stat().st_size if path.is_file() else 0
     built = datetime.fromtimestamp(folder.stat().st_mtime).isoformat(" ", "minutes")
-    manifest: dict[str, Any] = {}
+    manifest: dict[str, Any] = {"source": "(fetched from URLs)"} if folder.name == fetched.KEY else {}
     with suppress(ValueError):
         manifest = read_manifest(folder / cache.MANIFEST)
     return {

@@ -2,19 +2,23 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from glob import has_magic
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from infeed.readers.find import are_paths, is_path, is_prepared
+from infeed.readers.find import are_paths, format_of, is_path, is_prepared
 from infeed.readers.opening import open_input
 from infeed.sources.convert import convert, origins
 from infeed.sources.opening import open_folder, open_in_place
 from infeed.sources.options import Options
 from infeed.sources.sequences import open_sequence
 from infeed.sources.source import Source
+from infeed.store.cache import MANIFEST, MARKER, Damaged
 from infeed.store.prepared import Folder
+from infeed.store.ranges import damaged
+from infeed.store.urls import Url, is_url
 from infeed.text.outdated import warn_if_outdated
 
 
@@ -34,6 +38,7 @@ def load(
     fixed: Iterable[str] = (),
     format: str | None = None,
     split: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Source:
     """Open `data` as a Source.
 
@@ -55,17 +60,36 @@ def load(
         fixed: Fields whose lists all have the same length, and so are not dimensions.
         format: The format of files whose names do not show it.
         split: In a folder that holds several, such as `train` and `test`, the one to read.
+        storage_options: For the fsspec file system of a URL, such as its credentials.
     """
-    if tokenizer is not None and _is_prepared(data):
-        raise ValueError(f"{data} is prepared data, whose tokens are settled. Leave out tokenizer= (--tokenizer).")
+    if tokenizer is not None and (folder := _prepared(data, storage_options, again=True)):
+        raise ValueError(
+            f"{folder.path} is prepared data, whose tokens are settled. Leave out tokenizer= (--tokenizer)."
+        )
     options = Options.parse(locals())
     if isinstance(data, Source) and options.are_given:
         raise ValueError("This is a Source already, and its options are settled. Pass them to the first load.")
-    return open_source(data, options)
+    return open_source(data, options, storage_options=storage_options)
 
 
-def _is_prepared(data: Any) -> bool:
-    return is_path(data) and is_prepared(Path(data).expanduser())
+def _prepared(data: Any, storage_options: Mapping[str, Any] | None, again: bool = False) -> Folder | None:
+    if not is_url(data):
+        is_here = is_path(data) and is_prepared(Path(data).expanduser())
+        return Folder(Path(data).expanduser(), again, lazily=True) if is_here else None
+    if has_magic(str(url := Url(data, storage_options))):
+        return None
+    try:
+        return Folder(url, again, lazily=True)
+    except (OSError, Damaged) as error:
+        if format_of(Path(str(url))):  # Stores answer in many ways for a path below a file.
+            return None
+        if not isinstance(error, FileNotFoundError):
+            raise
+    with (url / MARKER).opened() as (files, path):
+        is_begun = files.exists(path)
+    if is_begun:
+        raise damaged(url / MANIFEST)
+    return None
 
 
 def _is_dataset(data: Any) -> bool:
@@ -74,12 +98,14 @@ def _is_dataset(data: Any) -> bool:
     return hasattr(data, "__len__") and not (is_table or is_path(data) or are_paths(data) or isinstance(data, Mapping))
 
 
-def open_source(data: Any, options: Options, measured: bool = True) -> Source:
+def open_source(
+    data: Any, options: Options, measured: bool = True, storage_options: Mapping[str, Any] | None = None
+) -> Source:
     """Unless it is `measured`, a dataset is not looked into, and each example has the size 1."""
     if isinstance(data, Source):
         return data
-    if _is_prepared(data):
-        return open_folder(warn_if_outdated(Folder(Path(data).expanduser())), options)
+    if folder := _prepared(data, storage_options):
+        return open_folder(warn_if_outdated(folder), options)
     if not measured and _is_dataset(data):
         return open_sequence(data, replace(options, sizes=np.ones(len(data), np.int32)))
     if (found := open_input(data, options.read)) is None:

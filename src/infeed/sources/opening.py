@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from infeed.readers.findings import Skipped
 from infeed.readers.input import Input, no_examples
 from infeed.readers.names import choose_names
 from infeed.sources.options import Options
+from infeed.sources.prepared import Indexed, Unindexed
 from infeed.sources.schema import Schema
 from infeed.sources.source import Source
 from infeed.sources.stored import Stored
@@ -18,6 +18,7 @@ from infeed.store.column import Measured
 from infeed.store.dimensions import Dimensions
 from infeed.store.from_arrow import measure_table, stored_targets
 from infeed.store.prepared import Folder
+from infeed.store.ranges import Location
 from infeed.store.table import Place, example_number
 from infeed.text.tokenising import TextInfo, text_info
 
@@ -40,7 +41,13 @@ def with_labels_apart(attempt: Callable[[Dimensions], T], schema: Schema, least:
 
 
 def open_columns(
-    measured: Mapping[str, Measured], count: int, options: Options, schema: Schema, place: Place, **known: Any
+    measured: Mapping[str, Measured],
+    count: int,
+    options: Options,
+    schema: Schema,
+    place: Place,
+    kind: Callable[..., Stored] = Stored,
+    **known: Any,
 ) -> Stored:
     """`schema` has what is known of the text, and `known` the further arguments of Stored."""
     dimensions, declared = options.declared(count)
@@ -49,29 +56,34 @@ def open_columns(
     dimensions = dimensions.picking(options.read.columns, lenient)
     schema = replace(schema, dimensions=dimensions)
     if options.like:
-        return Stored(bind(measured, count, dimensions, place, options.like), schema, declared, **known)
+        return kind(bind(measured, count, dimensions, place, options.like), schema, declared, **known)
     table, schema = with_labels_apart(lambda tried: bind(measured, count, tried, place), schema)
-    return Stored(table, schema, declared, **known)
+    return kind(table, schema, declared, **known)
 
 
-def open_folder(folder: Folder, options: Options, place: Place = example_number) -> Stored:
-    manifest = folder.manifest
+def open_folder(folder: Folder, options: Options, place: Place = example_number) -> Source:
+    manifest, columns = folder.manifest, options.read.columns
     if options.read.split is not None:
         raise ValueError(f"{folder.path} is prepared data, which has no splits. Pass split= (--split) to prepare.")
-    names = choose_names(list(folder.measured), options.read.columns, lambda _: str(folder.path))
     reopen = partial(_open_folder_again, folder.path, manifest["key"], options)
-    stored = [entry for entry in manifest.get("dims", ()) if names.get(entry[0]) == entry[0]]
-    options = replace(options, dimensions=options.dimensions.or_stored(stored))
-    options = options.apart(new for new, old in names.items() if old in manifest["separate"])
-    measured = {new: folder.measured[old] for new, old in names.items()}
-    schema = Schema(options.dimensions, text=TextInfo(**manifest["text"] or {}), revision=manifest.get("revision", 1))
-    schema = replace(schema, skipped=tuple(Skipped(*one) for one in manifest.get("skipped", ())))
-    count, digests = manifest["examples"], folder.digests(names)
-    return open_columns(measured, count, options, schema, place, digests=digests, reopen=reopen)
+    text, revision = TextInfo(**manifest["text"] or {}), manifest.get("revision", 1)
+    skipped = tuple(Skipped(*one) for one in manifest.get("skipped", ()))
+    schema = Schema(options.dimensions, remote=folder.shelf.is_remote, text=text, revision=revision, skipped=skipped)
+    is_plain = options.dimensions == Dimensions() and options.sizes is None and not (columns or options.like)
+    if is_plain and "index" in manifest:
+        names = choose_names([name for name, *_ in manifest["index"]["fields"]], None, place)
+        if list(names) == list(names.values()):
+            return Indexed(folder, replace(schema, dimensions=folder.dimensions(options.dimensions, names)), reopen)
+    found = folder.measured()
+    names = choose_names(list(found), columns, lambda _: str(folder.path))
+    options = replace(options, dimensions=folder.dimensions(options.dimensions, names))
+    measured, count = {new: found[old] for new, old in names.items()}, manifest["examples"]
+    kind = Stored if folder.in_cache else partial(Unindexed, shelf=folder.shelf, names=names)
+    return open_columns(measured, count, options, schema, place, kind, digests=folder.digests(names), reopen=reopen)
 
 
-def _open_folder_again(path: Path, key: str, options: Options) -> Source:
-    if (folder := Folder(path, again=True)).manifest["key"] != key:
+def _open_folder_again(path: Location, key: str, options: Options) -> Source:
+    if (folder := Folder(path, again=True, lazily=True)).manifest["key"] != key:
         raise ValueError(f"{path} was prepared anew from other data after it was loaded. Load it again.")
     return open_folder(folder, options)
 

@@ -19,6 +19,15 @@ class Originals(NamedTuple):
     data: Any
 
 
+def settled(schema: Schema, table: Table, exact: bool) -> Schema:
+    """With what the table's fields tell."""
+    if table.measured_dims:  # Otherwise the fields that a transform makes are free to name them.
+        schema = replace(schema, dimensions=replace(schema.dimensions, names=table.dims))
+    # Revision 1 took targets that are the data's own for no field, or for an ordinary one.
+    revision = max(schema.revision, 2 if TARGETS in table.fields and schema.text.tokenizer is None else 1)
+    return replace(schema, fields=table.fields, revision=revision, complete=True, exact=exact)
+
+
 class Stored(Source):
     """
     Args:
@@ -48,14 +57,10 @@ class Stored(Source):
         if declared is not None:
             self._sizes = table.sizes.copy()
             self._sizes[:, [table.dims.index(dim) for dim in dimensions.sized or table.dims]] = declared
-        if table.measured_dims:  # Otherwise the fields that a transform makes are free to name them.
-            dimensions = replace(dimensions, names=table.dims)
-        # Revision 1 took targets that are the data's own for no field, or for an ordinary one.
-        revision = max(schema.revision, 2 if TARGETS in table.fields and schema.text.tokenizer is None else 1)
-        if revision < 2 and not digests and has_unsorted_keys(table.columns.values(), len(table)):
-            revision = 2
-        schema = replace(schema, dimensions=dimensions, fields=table.fields, revision=revision)
-        super().__init__(replace(schema, complete=True, exact=declared is None), len(table))
+        schema = settled(schema, table, exact=declared is None)
+        if schema.revision < 2 and not digests and has_unsorted_keys(table.columns.values(), len(table)):
+            schema = replace(schema, revision=2)
+        super().__init__(schema, len(table))
 
     def sizes_of(self, ids: Ints | None) -> Ints:
         return self._sizes if ids is None else self._sizes.take(ids, axis=0)

@@ -1,6 +1,6 @@
 """One field of many examples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -65,31 +65,11 @@ class Mixed:
 Values: TypeAlias = Numbers | Mixed | Objects | Spans
 
 
-class Checks:
-    """Functions that raise if their rows are damaged. Each must pass once, before any of its rows is read."""
-
-    def __init__(self, firsts: Ints, checks: Sequence[Callable[[], None] | None]) -> None:
-        """Check `i` is of the rows from `firsts[i]` up to the next."""
-        self.firsts, self.checks = firsts, list(checks)
-        self._pending = np.array([check is not None for check in checks])
-        self._passed = not self._pending.any()
-
-    def run(self, rows: Ints) -> None:
-        if not self._passed:
-            parts = np.searchsorted(self.firsts[1:], rows, side="right")
-            for part in dict.fromkeys(parts[self._pending[parts]].tolist()):
-                if self._pending[part]:  # Another thread may have come to it meanwhile.
-                    self.checks[part]()
-                    self._pending[part] = False
-            self._passed = not self._pending.any()
-
-
 class Column(NamedTuple):
     """Example `i` is row `rows[i]` of `values`, or row `i` if there is no `rows`."""
 
     values: Values
     rows: Ints | None = None
-    checks: Checks | None = None
     faulty: Faults | None = None  # the rows of `values` that hold nothing that a batch could use
 
     def stored(self, examples: Ints) -> Ints:

@@ -83,7 +83,7 @@ def has_unsorted_keys(columns: Iterable[Column], count: int) -> bool:
     """Whether these columns had other digests in revision 1, which took the keys of dicts as they came."""
     return any(
         _in_order(some) != _dumped(some)
-        for values, rows, _, faulty in columns
+        for values, rows, faulty in columns
         if isinstance(values, Objects) and values.blank is None and not faulty
         for some in _sampled(values, count, rows)
     )

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from infeed.arrays.padding import concatenate
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.store.column import Checks, Column, Measured, Objects
+from infeed.store.column import Column, Measured, Objects
 from infeed.store.dimensions import ALWAYS_USED, TARGETS
 from infeed.store.faults import Faults
 from infeed.store.json_text import decoded, is_json, odd_rows, texts_of
@@ -20,7 +20,7 @@ from infeed.store.numbers import UNKNOWN, Chunk, Numbers
 from infeed.store.table import Place
 from infeed.store.targets import SPANS, holds_spans, span_runs, spans_of
 
-_WIDE_TEXT = {
+WIDE_TEXT = {
     pa.string(): pa.large_string(),
     pa.large_string(): pa.large_string(),
     pa.binary(): pa.large_binary(),
@@ -94,7 +94,7 @@ def _is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
-def _number_type(kind: pa.DataType) -> np.dtype[Any] | None:
+def number_type(kind: pa.DataType) -> np.dtype[Any] | None:
     """The dtype at the bottom of any nested lists, if it is numeric."""
     while _is_list(kind := _storage(kind)):
         kind = kind.value_type
@@ -169,6 +169,10 @@ class _Descent:
         return Chunk(self.rows, self.offsets, _values(self.level, dtype))
 
 
+def numbers_chunk(array: pa.Array, dtype: np.dtype[Any]) -> Chunk:
+    return _Descent(array, len(array)).finish(dtype)
+
+
 def _values(leaf: pa.Array, dtype: np.dtype[Any]) -> Array:
     if pa.types.is_null(leaf.type):
         return np.zeros(len(leaf), dtype)
@@ -191,7 +195,7 @@ def measure(name: str, column: pa.ChunkedArray, rows: Ints | None, place: Place)
     faults = Faults.of(name, mask, held.take if is_json(column.type) else partial(_take_any, column))
     if name in ALWAYS_USED:
         faults.refuse(rows, place)
-    return Column(values, rows, None, faults), shape
+    return Column(values, rows, faults), shape
 
 
 def _measure(
@@ -208,7 +212,7 @@ def _measure(
             "numpy.ascontiguousarray."
         )
     arrays = column.chunks or [pa.nulls(0, column.type)]
-    dtype = _number_type(column.type)
+    dtype = number_type(column.type)
     if dtype is None:
         return _objects(column), [], column.is_null().to_numpy() if column.null_count else None
     walks = [_Descent(array, len(array)) for array in arrays]
@@ -225,10 +229,10 @@ def _measure(
     return Numbers(chunks, dtype), shape, mask
 
 
-def premeasured(column: pa.ChunkedArray, shape: list[int | Ints], checks: Checks | None = None) -> Measured:
+def premeasured(column: pa.ChunkedArray, shape: list[int | Ints]) -> Measured:
     """What `measure` gave for a column that we have since written to a file. Reads none of its offsets."""
-    if (dtype := _number_type(column.type)) is None:
-        return Column(_objects(column), None, checks), []
+    if (dtype := number_type(column.type)) is None:
+        return Column(_objects(column)), []
     chunks, first = [], 0
     for array in column.chunks:
         sizes = [size if isinstance(size, int) else size[first : first + len(array)] for size in shape]
@@ -240,19 +244,25 @@ def premeasured(column: pa.ChunkedArray, shape: list[int | Ints], checks: Checks
         while _is_list(_storage(leaf.type)):
             leaf = getattr(leaf, "storage", leaf).values
         chunks.append(Chunk(len(array), offsets, _values(getattr(leaf, "storage", leaf), dtype)))
-    return Column(Numbers(chunks, dtype), None, checks), shape
+    return Column(Numbers(chunks, dtype)), shape
 
 
 def _objects(column: pa.ChunkedArray) -> Objects:
     """Strings are gathered as bytes by our kernels: Arrow's `take` would first join all the chunks."""
     if is_json(column.type):
         return Objects(len(column), partial(decoded, _objects(texts_of(column)).take), None)
-    if not any(column.type == kind for kind in _WIDE_TEXT):
+    if not any(column.type == kind for kind in WIDE_TEXT):
         return Objects(len(column), partial(_take_any, column), None)
-    chunks = [Chunk(len(array), _offsets(array), _buffer(array, 2, np.uint8)) for array in column.chunks]
-    kind = _WIDE_TEXT[column.type]
-    take = partial(_take_text, Numbers(chunks, np.dtype(np.uint8)), kind)
-    return Objects(len(column), take, "" if kind == pa.large_string() else b"")
+    return text_objects(Numbers([text_chunk(array) for array in column.chunks], np.dtype(np.uint8)), column.type)
+
+
+def text_chunk(array: pa.Array) -> Chunk:
+    return Chunk(len(array), _offsets(array), _buffer(array, 2, np.uint8))
+
+
+def text_objects(encoded: Numbers, kind: pa.DataType) -> Objects:
+    wide = WIDE_TEXT[kind]
+    return Objects(len(encoded), partial(_take_text, encoded, wide), "" if wide == pa.large_string() else b"")
 
 
 def _take_text(encoded: Numbers, kind: pa.DataType, rows: Ints) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.store.column import Checks, Column, Mixed, Objects, Spans, Values
+from infeed.store.column import Column, Mixed, Objects, Spans, Values
 from infeed.store.dimensions import TARGETS
 from infeed.store.faults import Faults, nothing
 from infeed.store.numbers import Chunk, Numbers
@@ -37,15 +37,14 @@ def join(tables: Sequence[Table], fields: dict[str, Field]) -> Table:
     """The examples of `tables` in turn. A field is faulty in a table that lacks it, or has it with other axes."""
     dims = tuple(dim for dim in tables[0].dims if all(dim in table.dims for table in tables))
     sizes = np.concatenate([table.sizes[:, [table.dims.index(dim) for dim in dims]] for table in tables])
-    made: dict[Any, Any] = {}  # Most columns share their rows and checks.
+    made: dict[Any, Any] = {}  # Most columns share their rows.
     columns = {}
     for name, field in fields.items():
         parts = [_spans(table) if name == TARGETS else _part(table, name, field) for table in tables]
         firsts = starts_of(np.array([len(part.values) for part in parts]))
-        if (key := (firsts.tobytes(), *((id(part.rows), id(part.checks)) for part in parts))) not in made:
-            made[key] = _rows(parts, firsts), _checks(parts, firsts)
-        rows, checks = made[key]
-        columns[name] = Column(_values([part.values for part in parts], firsts, field.dtype), rows, checks)
+        if (key := (firsts.tobytes(), *(id(part.rows) for part in parts))) not in made:
+            made[key] = _rows(parts, firsts)
+        columns[name] = Column(_values([part.values for part in parts], firsts, field.dtype), made[key])
         if any(part.faulty for part in parts):
             columns[name] = columns[name]._replace(faulty=_faults(parts, firsts))
     starts = starts_of(np.array([len(table) for table in tables]))
@@ -96,14 +95,6 @@ def _rows(parts: list[Column], firsts: Ints) -> Ints | None:
         return None
     rows = (np.arange(len(part.values)) if part.rows is None else part.rows for part in parts)
     return np.concatenate([first + some for first, some in zip(firsts, rows, strict=False)])
-
-
-def _checks(parts: list[Column], firsts: Ints) -> Checks | None:
-    if not any(part.checks for part in parts):
-        return None
-    each = [part.checks or Checks(np.zeros(1, np.int64), [None]) for part in parts]
-    starts = np.concatenate([first + one.firsts for first, one in zip(firsts, each, strict=False)])
-    return Checks(starts, [check for one in each for check in one.checks])
 
 
 def _values(parts: list[Any], firsts: Ints, dtype: np.dtype[Any]) -> Values:

@@ -44,18 +44,28 @@ def decoded(take: Callable[[Ints], Array], rows: Ints) -> Array:
     return np.fromiter((json.loads(text or "null") for text in take(rows)), object, len(rows))
 
 
+def _kinds(texts: pa.Array | pa.ChunkedArray) -> Array:
+    initials = pc.index_in(pc.utf8_slice_codeunits(texts, 0, 1), pa.array(_KINDS, texts.type))
+    kinds: Array = np.array([*_KINDS.values(), 0])[initials.fill_null(len(_KINDS)).to_numpy()]
+    kinds[texts.is_null().to_numpy(zero_copy_only=False)] = _NULL
+    return kinds
+
+
+def numbers_among(texts: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """With 0 for each that is no number."""
+    return pc.if_else(pa.array(_kinds(texts) != 0), "0", texts)
+
+
 def odd_rows(texts: pa.ChunkedArray) -> tuple[Array, pa.ChunkedArray | None]:
     """The rows that are null or not of the commonest kind. If that is numbers, also those, with 0 in the odd rows."""
-    initials = pc.index_in(pc.utf8_slice_codeunits(texts, 0, 1), pa.array(_KINDS, texts.type))
-    kinds = np.array([*_KINDS.values(), 0])[initials.fill_null(len(_KINDS)).to_numpy()]
-    kinds[texts.is_null().to_numpy()] = _NULL
+    kinds = _kinds(texts)
     counts = np.bincount(kinds, minlength=_NULL + 1)
     counts[_NULL] = 0
     usual = kinds[counts[kinds].argmax()]
     odd = (kinds != usual) | (kinds == _NULL)
     if usual != 0:
         return odd, None
-    numbers = pc.if_else(pa.array(odd), "0", texts)
+    numbers = numbers_among(texts)
     try:
         return odd, numbers.cast(
             pa.float64() if pc.any(pc.match_substring_regex(numbers, "[.eNI]")).as_py() else pa.int64()

@@ -1,9 +1,9 @@
 """Rows of numbers, left in the memory where they were found."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,12 @@ from infeed.arrays.paging import Watch, request
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.store.shelf import Shelf
 
 UNKNOWN = -1  # a size that the data does not show, such as the width of an empty list of lists
 
 _AHEAD = 32  # rows between asking for an offset and reading it
+_FEWEST_HELD = 64  # chunks, before looking for those that their shelf has let go
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,12 +28,34 @@ class Chunk:
     offsets: Ints | None  # contiguous, int32 or int64
     values: Array  # contiguous, flat
 
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+
+class Deferred(NamedTuple):
+    """A chunk that is made from a block when a row of it is first wanted."""
+
+    rows: int
+    nbytes: int
+    shelf: Shelf
+    block: int
+    make: Callable[[Any], Chunk]  # of the record batch
+
+
+class _InMemory(NamedTuple):
+    """It is replaced as a whole, so that a gather on another thread keeps what it has found."""
+
+    # For each chunk: first row, offsets, their width (or the values in a row), values, their count (or -1) and width.
+    table: Ints
+    chunks: dict[int, Chunk]
+
 
 @kernel
 def _find_offsets(chunks: Ints, guide: Ints, shift: int, rows: Ints, addresses: Ints, owners: Ints) -> int:
     """Find the chunk of each of `rows`, and the address of its offset. Returns the index of a missing one, or -1.
 
-    For a chunk without offsets, the address is the offset itself.
+    A row whose chunk is not in memory is missing. For a chunk without offsets, the address is the offset itself.
     """
     for i in range(len(rows)):
         if not 0 <= rows[i] < chunks[-1, 0]:
@@ -39,6 +63,8 @@ def _find_offsets(chunks: Ints, guide: Ints, shift: int, rows: Ints, addresses: 
         c = index(guide[index(rows[i] >> shift)])
         while chunks[c + index(1), 0] <= rows[i]:
             c += index(1)
+        if chunks[c, 4] < 0:
+            return i
         owners[i], addresses[i] = c, chunks[c, 1] + chunks[c, 2] * (rows[i] - chunks[c, 0])
     return -1
 
@@ -64,24 +90,21 @@ def _read_offsets(chunks: Ints, addresses: Ints, counts: Ints) -> int:
 class Numbers:
     """Rows of numbers in chunks, such as the record batches of memory-mapped Arrow files."""
 
-    def __init__(self, chunks: Sequence[Chunk], dtype: np.dtype[Any]) -> None:
+    def __init__(self, chunks: Sequence[Chunk | Deferred], dtype: np.dtype[Any]) -> None:
         self.dtype = dtype
         self.chunks = [chunk for chunk in chunks if chunk.rows]
         firsts = starts_of(np.array([chunk.rows for chunk in self.chunks], np.int64))
         self._firsts: list[int] = firsts.tolist()
-        # For each chunk: first row, offsets, their width (or the values in a row), values, their count and width.
-        self._table = np.zeros((len(firsts), 6), np.int64)
-        self._table[:, 0] = firsts
-        for line, chunk in zip(self._table, self.chunks, strict=False):
-            if chunk.offsets is None:
-                line[1:3] = 0, len(chunk.values) // chunk.rows
-            else:
-                line[1:3] = address_of(chunk.offsets), chunk.offsets.itemsize
-            line[3:] = address_of(chunk.values), len(chunk.values), dtype.itemsize
+        self._memory = _InMemory(np.full((len(firsts), 6), -1, np.int64), {})
+        self._memory.table[:, 0] = firsts
+        for c, chunk in enumerate(self.chunks):
+            if isinstance(chunk, Chunk):
+                self._put(self._memory, c, chunk)
+        self._most_held = _FEWEST_HELD
         # The chunk of every (1 << shift)-th row, which spares a binary search for each example.
         self._shift = (len(self) // (2 * len(firsts))).bit_length()
         self._guide = np.searchsorted(firsts, np.arange(0, len(self), 1 << self._shift), side="right") - 1
-        self._watch = Watch(sum(chunk.values.nbytes for chunk in self.chunks))
+        self._watch = Watch(sum(chunk.nbytes for chunk in self.chunks))
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -89,22 +112,55 @@ class Numbers:
     def __reduce__(self) -> tuple[Any, ...]:
         return Numbers, (self.chunks, self.dtype)  # The addresses mean nothing to a copy.
 
+    def _put(self, memory: _InMemory, c: int, chunk: Chunk) -> None:
+        if chunk.offsets is None:
+            offsets = 0, len(chunk.values) // chunk.rows
+        else:
+            offsets = address_of(chunk.offsets), chunk.offsets.itemsize
+        memory.table[c, 1:] = *offsets, address_of(chunk.values), len(chunk.values), self.dtype.itemsize
+        memory.chunks[c] = chunk
+
+    def _with_rows(self, rows: Ints) -> _InMemory:
+        """Read the chunks of `rows`, those of a shelf together."""
+        if (outside := (rows < 0) | (rows >= len(self))).any():
+            raise IndexError(f"Row {rows[outside.argmax()]} is not among the {len(self)} stored.")
+        known = self._memory
+        memory = _InMemory(known.table.copy(), dict(known.chunks))
+        if len(memory.chunks) > self._most_held:
+            for c in known.chunks:
+                if isinstance(chunk := self.chunks[c], Deferred) and chunk.block not in chunk.shelf.held:
+                    memory.table[c, 4] = -1
+                    del memory.chunks[c]
+            self._most_held = _FEWEST_HELD + 2 * len(memory.chunks)
+        owners = np.searchsorted(memory.table[:, 0], rows, side="right") - 1
+        wanted: dict[Shelf, dict[int, Deferred]] = {}
+        for c in np.unique(owners[memory.table[owners, 4] < 0]).tolist():
+            if isinstance(chunk := self.chunks[c], Deferred):
+                wanted.setdefault(chunk.shelf, {})[c] = chunk
+        for shelf, some in wanted.items():
+            batches = shelf.batches([chunk.block for chunk in some.values()])
+            for (c, chunk), batch in zip(some.items(), batches, strict=True):
+                self._put(memory, c, chunk.make(batch))
+        self._memory = memory
+        return memory
+
     def locate(self, rows: Ints) -> Ragged:
         """Where `rows` lie, each as a flat array."""
         addresses, counts = np.empty((2, len(rows)), np.int64)
-        rows, paged = np.ascontiguousarray(rows, np.int64), self._watch.is_paged()
-        if (bad := _find_offsets(self._table, self._guide, self._shift, rows, addresses, counts)) >= 0:
-            raise IndexError(f"Row {rows[bad]} is not among the {len(self)} stored.")
+        rows, paged, memory = np.ascontiguousarray(rows, np.int64), self._watch.is_paged(), self._memory
+        while _find_offsets(memory.table, self._guide, self._shift, rows, addresses, counts) >= 0:
+            memory = self._with_rows(rows)
         if paged:
-            request(np.sort(addresses[self._table[counts, 1] != 0]), 16)
-        if (bad := _read_offsets(self._table, addresses, counts)) >= 0:
+            request(np.sort(addresses[memory.table[counts, 1] != 0]), 16)
+        if (bad := _read_offsets(memory.table, addresses, counts)) >= 0:
             raise ValueError(f"Row {rows[bad]} points outside its data, which is damaged. Write it anew.")
-        return Ragged(addresses, counts[:, None], (), self.dtype, self, paged)
+        return Ragged(addresses, counts[:, None], (), self.dtype, memory, paged)
 
     def row(self, row: int) -> Array:
         """A flat view of one row."""
         c = bisect_right(self._firsts, row) - 1
-        chunk, row = self.chunks[c], row - self._firsts[c]
+        chunk = self._memory.chunks.get(c) or self._with_rows(np.array([row])).chunks[c]
+        row -= self._firsts[c]
         if chunk.offsets is None:
             width = len(chunk.values) // chunk.rows
             return chunk.values[row * width : (row + 1) * width]

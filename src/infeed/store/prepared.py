@@ -2,36 +2,44 @@
 
 A folder holds plain Arrow files (`shard-00000.arrow`, ...), `sizes.npy`, for responses and chats `spans.npy` and
 `span_counts.npy`, and the manifest `infeed.json`. The manifest has a checksum of itself, of each `.npy` file and
-of each record batch. Opening checks all but the last, and a record batch is checked when it is first needed.
+of each record batch, and each is checked before it is used.
 
 Version 1.1 adds `irregular` to the manifest: columns with nulls, with lists that are no arrays, or of JSON text. They
 have no sizes on file, and are measured on opening. A folder without any is written as version 1.
+
+Either may have an `index` in the manifest, which a reader is free to ignore. It says what opening the folder whole
+with no options would find, and where each block's entry lies: see `index.py`.
 """
 
+import base64
 import json
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from infeed.arrays.paging import mapped
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
-from infeed.store.cache import MANIFEST, Damaged, cache_root
-from infeed.store.checksums import checksum, fields_checksum
-from infeed.store.column import Checks, Column, Measured
-from infeed.store.dimensions import TARGETS
-from infeed.store.from_arrow import measure, premeasured, stored_targets
+from infeed.store.cache import MANIFEST, cache_root
+from infeed.store.checksums import fields_checksum
+from infeed.store.column import Column, Measured, Objects, Spans
+from infeed.store.deferred import deferred_column
+from infeed.store.dimensions import TARGETS, Dimensions
+from infeed.store.from_arrow import measure, number_type, stored_targets
+from infeed.store.index import Contents, Index
+from infeed.store.ranges import File, LocalFile, Location, damaged, file_at, reading
+from infeed.store.shelf import MAGIC, Shards, Shelf, spots_of
 from infeed.store.table import example_number
 from infeed.store.targets import SPANS, spans_of
+from infeed.store.urls import Url
 
 VERSION = 1
 LATEST = 1.1
+SIZES = "sizes.npy"
 
 Json = dict[str, Any]
 
@@ -40,128 +48,155 @@ def sealed(manifest: Json) -> bytes:
     return json.dumps({**manifest, "checksum": fields_checksum(manifest)}).encode()
 
 
-def _damaged(path: Path) -> Damaged:
-    return Damaged(f"{path} is damaged or missing. Run `infeed prepare` again, or, if it is in the cache, load again.")
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except PermissionError:
-        raise
-    except (pa.ArrowException, OSError, ValueError, LookupError, TypeError, AttributeError):
-        raise _damaged(path) from None
-
-
-def read_manifest(path: Path) -> Json:
-    with _reading(path):
-        manifest: Json = json.loads(path.read_bytes())
+def read_manifest(path: Location) -> Json:
+    if isinstance(path, Url):
+        with path.opened() as (files, name):
+            content = files.cat_file(name)
+    with reading(path):
+        manifest: Json = json.loads(content if isinstance(path, Url) else path.read_bytes())
         is_newer = manifest["version"] > LATEST
-    if is_newer and not _is_cached(path.parent):  # A later version would have another key there.
+    if is_newer and not (isinstance(path, Path) and is_cached(path.parent)):  # A later version has another key there.
         raise ValueError(
             f"{path} has version {manifest['version']} of the format, and this release reads up to version "
             f"{LATEST}. Upgrade infeed."
         )
     if manifest.pop("checksum", None) != fields_checksum(manifest):
-        raise _damaged(path)
+        raise damaged(path)
     return manifest
 
 
 class ShardFile:
     """An Arrow file in parts: the schema, each record batch, and the footer. `entry` is from the manifest."""
 
-    def __init__(self, folder: Path, entry: Json) -> None:
+    def __init__(self, folder: Location, entry: Json, disposable: bool = False) -> None:
         self.path, self.rows = folder / Path(entry["file"]).name, entry["rows"]
-        self._bounds, self._checksums = [0, *entry["ends"]], entry["checksums"]
-        with _reading(self.path):
-            self._content = mapped(self.path)
-        if self._content.size != self._bounds[-1]:
-            raise _damaged(self.path)
-        self._sound: set[int] = set()
-        self.check(len(self.rows))
+        self._ends, self._checksums = entry["ends"], entry["checksums"]
+        self.file = file_at(self.path, self._ends[-1], disposable)
 
-    def check(self, part: int) -> None:
+    def check(self, part: int) -> pa.Buffer:
         """Part `i` is record batch `i`, the first with the schema before it. The last part is the footer."""
-        content = self._content[self._bounds[part] : self._bounds[part + 1]]
-        if part not in self._sound and checksum(content) != self._checksums[part]:
-            raise _damaged(self.path)
-        self._sound.add(part)
+        return self.file.read(self._ends[part - 1] if part else 0, self._ends[part], self._checksums[part])
 
     def check_all(self) -> None:
-        for part in range(len(self.rows)):
+        for part in range(len(self._ends)):
             self.check(part)
 
+    def schema(self) -> pa.Schema:
+        with reading(self.path):
+            return pa.ipc.open_file(MAGIC + self.check(len(self.rows)).to_pybytes()).schema
+
     def batches(self) -> list[pa.RecordBatch]:
-        with _reading(self.path):
-            reader = pa.ipc.open_file(self._content)
+        """Those of a local file are left unread, and so unchecked."""
+        self.check(len(self.rows))
+        parts = map(self.check, range(len(self._ends)))
+        with reading(self.path):
+            reader = pa.ipc.open_file(self.file.content() if isinstance(self.file, LocalFile) else b"".join(parts))
             batches = [reader.get_batch(i) for i in range(reader.num_record_batches)]
             for batch in batches:
                 batch.validate()
         if [batch.num_rows for batch in batches] != self.rows:
-            raise _damaged(self.path)
+            raise damaged(self.path)
         return batches
 
 
 class Folder:
     """Prepared data, opened but not yet bound to dimensions."""
 
-    def __init__(self, path: Path, again: bool = False) -> None:
-        """Unless it is opened `again`, an entry of the cache is checked whole, and what reading warned of is said."""
-        self.path, self.manifest = path.absolute(), read_manifest(path / MANIFEST)
-        self.shards = [ShardFile(self.path, entry) for entry in self.manifest["shards"]]
-        in_cache = _is_cached(path)
-        for shard in self.shards if in_cache and not again else ():
+    def __init__(self, path: Location, again: bool = False, lazily: bool = False) -> None:
+        """Unless it is opened `again`, an entry of the cache is checked whole, and what reading warned of is said.
+
+        Opened `lazily`, nothing is read but the manifest.
+        """
+        self.path, self.manifest = path.absolute() if isinstance(path, Path) else path, read_manifest(path / MANIFEST)
+        self.in_cache = isinstance(path, Path) and is_cached(path)
+        self.shards = [ShardFile(self.path, entry, self.in_cache) for entry in self.manifest["shards"]]
+        sizes = {SIZES: self.manifest["index"]["end"]} if "index" in self.manifest else {}
+        self._sides = {name: file_at(self.path / Path(name).name, sizes.get(name)) for name in self.manifest["arrays"]}
+        for shard in self.shards if self.in_cache and not again else ():
             shard.check_all()
-        table = pa.Table.from_batches([batch for shard in self.shards for batch in shard.batches()])
-        sizes = iter(self._array("sizes.npy").reshape(table.num_rows, -1).T)
-        parts = [(shard, part) for shard in self.shards for part in range(len(shard.rows))]
-        firsts = starts_of(np.array([shard.rows[part] for shard, part in parts]))[:-1]
-        checks = Checks(firsts, [partial(_check, shard, part, in_cache) for shard, part in parts])
-        self.measured: dict[str, Measured] = {}
-        for name in table.column_names:
-            if (shape := self.manifest["shapes"].get(name)) is not None:
-                with _reading(path / "shard-*.arrow"):
-                    self.measured[name] = premeasured(
-                        table[name], [next(sizes) if n is None else n for n in shape], checks
-                    )
-            elif name in self.manifest.get("irregular", ()):
-                with _reading(path / "shard-*.arrow"):
-                    table[name].validate(full=True)
-                    column, shape = measure(name, table[name], None, example_number)
-                self.measured[name] = column._replace(checks=checks), shape
-        if "spans.npy" in self.manifest["arrays"]:
-            spans = spans_of(self._array("spans.npy").ravel(), 2 * starts_of(self._array("span_counts.npy")))
-            self.measured[TARGETS] = Column(spans), []
-        else:
-            self.measured |= stored_targets(table, None, example_number)
+        if not lazily:
+            self.check_sides()
         for message in () if again else self.manifest.get("warnings", ()):
             warnings.warn(message, stacklevel=2)
 
+    def check_sides(self) -> None:
+        """All but the record batches."""
+        for shard in self.shards:
+            shard.check(len(shard.rows))
+        for name in self._sides:
+            self._side(name)
+
+    def _side(self, name: str) -> pa.Buffer:
+        return self._sides[name].read(0, None, self.manifest["arrays"][name])
+
     def _array(self, name: str) -> Ints:
-        with _reading(self.path / name):
-            if checksum(mapped(self.path / name)) == self.manifest["arrays"][name]:
-                return np.asarray(np.load(self.path / name, mmap_mode="r", allow_pickle=False))
-        raise _damaged(self.path / name)
+        with reading(self.path / name):
+            np.lib.format.read_magic(file := pa.BufferReader(content := self._side(name)))
+            shape, _, _ = np.lib.format.read_array_header_1_0(file)
+            return np.frombuffer(content, "<i4", np.prod(shape), file.tell()).reshape(shape)
+
+    @cached_property
+    def shelf(self) -> Shelf:
+        entries, index = self.manifest["shards"], self.manifest.get("index")
+        schema = (
+            pa.ipc.read_schema(pa.py_buffer(base64.b64decode(index["schema"]))) if index else self.shards[0].schema()
+        )
+        files: list[File] = [shard.file for shard in self.shards]
+        heads = [(entry["ends"][0], entry["checksums"][0]) for entry in entries]
+        has_dictionaries = any("dictionary<" in str(kind) for kind in schema.types)
+        return Shelf(Shards(files, heads, schema, has_dictionaries), spots_of(entries))
+
+    def index(self) -> Index:
+        facts = self.manifest["index"]
+        bounds = starts_of(np.array(facts["entries"]))
+        return Index(self._sides[SIZES], bounds + facts["end"] - bounds[-1], Contents.from_json(facts), self.shelf)
+
+    @cached_property
+    def _table(self) -> pa.Table:
+        if self.shelf.is_remote:
+            return pa.Table.from_batches(self.shelf.batches(list(range(len(self.shelf.spots)))))
+        return pa.Table.from_batches([batch for shard in self.shards for batch in shard.batches()])
+
+    def measured(self) -> dict[str, Measured]:
+        """Reads all the sizes, and the irregular columns."""
+        if not self.shelf.is_remote:
+            self.check_sides()
+        schema, measured = self.shelf.shards.schema, {}
+        sizes = iter(self._array(SIZES).reshape(self.manifest["examples"], -1).T)
+        for name, kind in zip(schema.names, schema.types, strict=True):
+            if (shape := self.manifest["shapes"].get(name)) is not None:
+                column = deferred_column(
+                    self.shelf, name, np.dtype(object) if (dtype := number_type(kind)) is None else dtype
+                )
+                measured[name] = column, [next(sizes) if n is None else n for n in shape]
+            elif name in self.manifest.get("irregular", ()):
+                with reading(self.path / "shard-*.arrow"):
+                    self._table[name].validate(full=True)
+                    (values, _, faulty), shape = measure(name, self._table[name], None, example_number)
+                dtype = np.dtype(object) if isinstance(values, Objects | Spans) else values.dtype
+                measured[name] = deferred_column(self.shelf, name, dtype, None, faulty.mask if faulty else None), shape
+        if "spans.npy" in self._sides:
+            spans = spans_of(self._array("spans.npy").ravel(), 2 * starts_of(self._array("span_counts.npy")))
+            measured[TARGETS] = Column(spans), []
+        elif SPANS in schema.names:
+            measured |= stored_targets(self._table, None, example_number)
+        vars(self).pop("_table", None)
+        return measured
+
+    def dimensions(self, given: Dimensions, names: Mapping[str, str]) -> Dimensions:
+        """With what was stored with these columns. `names` go from their new names to those here."""
+        stored = [entry for entry in self.manifest.get("dims", ()) if names.get(entry[0]) == entry[0]]
+        given = given.or_stored(stored).picking(None, lenient=True)
+        return given.apart(new for new, old in names.items() if old in self.manifest["separate"])
 
     def digests(self, names: Mapping[str, str]) -> list[dict[str, str]]:
-        """What `table_digests` would give for these columns, from their new names to those here."""
+        """What `table_digests` would give for these columns."""
         stored = self.manifest["digests"]
         fields = {new: stored[old] for new, old in names.items() if old in stored}
         return [fields, {"spans": stored[SPANS]}] if "spans.npy" in self.manifest["arrays"] else [fields]
 
 
-def _check(shard: ShardFile, part: int, in_cache: bool) -> None:
-    try:
-        shard.check(part)
-    except Damaged:
-        if in_cache:
-            with suppress(OSError):  # The next load then builds the entry anew.
-                shard.path.unlink()
-        raise
-
-
-def _is_cached(folder: Path) -> bool:
+def is_cached(folder: Path) -> bool:
     return folder.absolute() == cache_entry(folder.name).absolute()
 
 

@@ -91,7 +91,7 @@ class Table:
         for name, column in self.columns.items():
             if id(column.rows) not in rows:
                 rows[id(column.rows)] = column.stored(examples)
-            columns[name] = Column(column.values, rows[id(column.rows)], column.checks, column.faulty)
+            columns[name] = Column(column.values, rows[id(column.rows)], column.faulty)
         chosen = examples if self._chosen is None else self._chosen[examples]
         return Table(self.dims, self.fields, columns, self._all_sizes, place_among(self.place, examples), chosen)
 
@@ -116,11 +116,9 @@ class Table:
         return result
 
     def _rows(self, name: str) -> Ints:
-        """Where a field's values are stored, once they are known to be sound."""
-        _, rows, checks, faulty = self.columns[name]
+        """Where a field's values are stored, unless one of them is faulty."""
+        _, rows, faulty = self.columns[name]
         rows = np.arange(len(self)) if rows is None else rows
-        if checks:
-            checks.run(rows)
         if faulty is not None:
             faulty.refuse(rows, self.place)
         return rows
@@ -165,11 +163,9 @@ class Table:
         at = index if self._chosen is None else self._chosen[index]
         sizes = dict(zip(self.dims, self._all_sizes[at].tolist(), strict=True))
         example: Record = {}
-        for name, (values, rows, checks, faulty) in self.columns.items():
+        for name, (values, rows, faulty) in self.columns.items():
             row = index if rows is None else int(rows[index])
             shape = [sizes[axis] if isinstance(axis, str) else axis for axis in self.fields[name].axes]
-            if checks:
-                checks.run(np.array([row]))
             if faulty is not None and faulty.mask[row]:
                 example[name] = faulty.held(np.array([row]))[0]
             elif isinstance(values, Objects):

@@ -48,7 +48,7 @@ class Url:
     def __truediv__(self, name: str) -> "Url":
         """A file in this folder."""
         first, chain, rest = self._url.partition("::")
-        cut = found.start(2) if (found := _WEB_QUERY.match(first)) else len(first)
+        cut = first.index("?") if _WEB_QUERY.match(first) or _QUERY.search(first) else len(first)
         folder = first[:cut] if first[:cut].endswith("/") else first[:cut] + "/"
         return Url(folder + name + first[cut:] + chain + rest, self._options)
 
@@ -79,7 +79,7 @@ class Url:
         if isinstance(error, ImportError):
             missing = getattr(error.__cause__, "name", None) or error.name
             return ImportError(f"{self} needs the package {missing}, which is not installed. {cause}")
-        if isinstance(error, FileNotFoundError):
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
             return FileNotFoundError(f"{self} does not exist.")
         kind = PermissionError if isinstance(error, PermissionError) else OSError
         return kind(f"{self} failed with {type(error).__name__}: {cause}")

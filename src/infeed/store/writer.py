@@ -1,8 +1,10 @@
 """Writing prepared data, in bounded memory and so that a killed run can continue."""
 
+import base64
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +12,28 @@ import numpy as np
 import pyarrow as pa
 
 from infeed.arrays.paging import mapped
-from infeed.arrays.runs import starts_of
+from infeed.arrays.runs import even_split, starts_of
 from infeed.arrays.types import Ints
-from infeed.store.cache import MANIFEST
+from infeed.store.binding import bind
+from infeed.store.cache import MANIFEST, Damaged
 from infeed.store.checksums import checksum
 from infeed.store.column import Column, Measured
-from infeed.store.dimensions import ALWAYS_USED
-from infeed.store.fingerprint import column_digest, has_unsorted_keys
+from infeed.store.dimensions import ALWAYS_USED, Dimensions
+from infeed.store.fingerprint import column_digest, digest, has_unsorted_keys
 from infeed.store.from_arrow import measure, premeasured
+from infeed.store.index import Contents, packed_entries
 from infeed.store.json_text import is_json
-from infeed.store.prepared import LATEST, VERSION, Json, ShardFile, read_manifest, sealed
+from infeed.store.prepared import LATEST, SIZES, VERSION, Folder, Json, ShardFile, is_cached, read_manifest, sealed
 from infeed.store.schemas import Unfit, conform, merge_schemas
 from infeed.store.table import example_number
 from infeed.store.targets import SPANS, span_runs, spans_of
 
 _JOURNAL = "journal.json"  # the shards finished so far
-_SIDE_FILES = ("sizes.npy", "spans.npy", "span_counts.npy")
+_SIDE_FILES = (SIZES, "spans.npy", "span_counts.npy")
 # A kill loses the open shard. Shards start small and double, so that it never loses most of the work.
 _MOST_BLOCKS = 256
+# Record batches grow with the data, so that many ranks can share out even a small corpus by batches.
+_LEAST_BATCH, _MOST_BATCH, _BATCHES_BEFORE = 1 << 16, 1 << 20, 512  # bytes, bytes, and how many such came before
 
 
 def _write_whole(path: Path, content: bytes) -> None:
@@ -46,11 +52,19 @@ class _OpenShard:
         self._writer = pa.ipc.new_file(self._file, schema)
         self.rows: list[int] = []
         self._ends: list[int] = []
+        self.blocks = 0
 
-    def add(self, table: pa.Table) -> None:
-        self._writer.write_batch(pa.record_batch([column.combine_chunks() for column in table.columns], table.schema))
-        self.rows.append(table.num_rows)
-        self._ends.append(self._file.tell())
+    @property
+    def size(self) -> int:
+        return self._file.tell()
+
+    def add(self, table: pa.Table, parts: int = 1) -> None:
+        batch = pa.record_batch([column.combine_chunks() for column in table.columns], table.schema)
+        for first, end in pairwise(starts_of(even_split(table.num_rows, parts)).tolist()):
+            self._writer.write_batch(batch[first:end])
+            self.rows.append(end - first)
+            self._ends.append(self.size)
+        self.blocks += 1
 
     def abandon(self) -> None:
         with suppress(OSError):
@@ -66,14 +80,14 @@ class _OpenShard:
         content = mapped(self._path)
         ends = [*self._ends, content.size]
         checksums = [checksum(content[start:end]) for start, end in zip([0, *ends], ends, strict=False)]
-        return {"file": self._path.name, "rows": self.rows, "ends": ends, "checksums": checksums}
+        return {"file": self._path.name, "blocks": self.blocks, "rows": self.rows, "ends": ends, "checksums": checksums}
 
 
 class Writer:
     """Takes a table for each block. `blocks` and `examples` count those held, from an earlier run too."""
 
     def __init__(self, folder: Path, key: str) -> None:
-        self._folder, self._key = folder, key
+        self._folder, self._key, self._in_cache = folder, key, is_cached(folder.parent)
         self._open: _OpenShard | None = None
         self._schema: pa.Schema | None = None
         self._entries: list[Json] = []
@@ -82,13 +96,13 @@ class Writer:
             for entry in journal["shards"] if journal["key"] == key else ():
                 shard = ShardFile(folder, entry)
                 shard.check_all()
-                self._schema = merge_schemas(self._schema, shard.batches()[0].schema, str(shard.path))
+                self._schema = merge_schemas(self._schema, shard.schema(), str(shard.path))
                 self._entries.append(entry)
         kept = {_JOURNAL, *(entry["file"] for entry in self._entries)}
         for path in folder.iterdir():
             if path.name not in kept:
                 path.unlink()
-        self.blocks = sum(len(entry["rows"]) for entry in self._entries)
+        self.blocks = sum(entry.get("blocks", len(entry["rows"])) for entry in self._entries)
         self.examples = sum(sum(entry["rows"]) for entry in self._entries)
 
     def __enter__(self) -> "Writer":
@@ -111,9 +125,11 @@ class Writer:
             self._close_shard()
         self._schema = schema
         self._open = self._open or _OpenShard(self._folder / f"shard-{len(self._entries):05}.arrow", schema)
-        self._open.add(table)
+        written = self._open.size + sum(entry["ends"][-1] for entry in self._entries)
+        parts = round(table.nbytes / min(_MOST_BATCH, max(_LEAST_BATCH, written // _BATCHES_BEFORE)))
+        self._open.add(table, 1 if self._in_cache else max(1, min(parts, table.num_rows)))
         self.blocks, self.examples = self.blocks + 1, self.examples + table.num_rows
-        if len(self._open.rows) >= min(_MOST_BLOCKS, 2 << len(self._entries)):
+        if self._open.blocks >= min(_MOST_BLOCKS, 2 << len(self._entries)):
             self._close_shard()
 
     def _close_shard(self) -> None:
@@ -136,7 +152,7 @@ class Writer:
         for index, entry in enumerate(self._entries):
             shard = ShardFile(self._folder, entry)
             if (batches := shard.batches())[0].schema != self._schema:
-                self._open = _OpenShard(shard.path, self._schema)
+                self._open = _OpenShard(self._folder / entry["file"], self._schema)
                 try:
                     for batch in batches:
                         self._open.add(conform(pa.table(batch), self._schema, name))
@@ -144,6 +160,7 @@ class Writer:
                     self._open.abandon()
                     self._schema = error.avoided(self._schema)
                     return self._widen_shards(name)
+                self._open.blocks = entry.get("blocks", len(batches))
                 self._entries[index], self._open = self._open.close(), None
 
     def _save(self, name: str, shape: tuple[int, ...], parts: Iterable[Ints]) -> Ints:
@@ -182,7 +199,7 @@ class Writer:
 
         fixed = {name: [n if isinstance(n, int) else None for n in shape] for name, shape in shapes(batches[0]).items()}
         axes = sum(shape.count(None) for shape in fixed.values())
-        saved = self._save("sizes.npy", (self.examples, axes)[: 1 if axes == 1 else 2], map(varying, batches))
+        saved = self._save(SIZES, (self.examples, axes)[: 1 if axes == 1 else 2], map(varying, batches))
         sizes = iter(saved.reshape(self.examples, axes).T)
         columns = {
             name: premeasured(table[name], [next(sizes) if n is None else n for n in shape])[0]
@@ -212,7 +229,35 @@ class Writer:
             "shards": self._entries,
         }
         _write_whole(self._folder / MANIFEST, sealed(manifest))
+        if not self._in_cache:
+            add_index(self._folder)
         final = self._folder.parent
         for path in [final / MANIFEST, *final.glob("shard-[0-9]*.arrow"), *(final / name for name in _SIDE_FILES)]:
             path.unlink(missing_ok=True)
         self.forget()
+
+
+def add_index(path: Path) -> None:
+    """To a folder that is not yet in use. One whose fields bind only with options, or not at all, goes without."""
+    folder = Folder(path, again=True)
+    manifest, measured = folder.manifest, folder.measured()
+    names = {name: name for name in measured}
+    try:
+        table = bind(measured, manifest["examples"], folder.dimensions(Dimensions(), names))
+    except Damaged:
+        raise
+    except ValueError:
+        return
+    contents = Contents.of(table)
+    with (path / SIZES).open("ab") as file:
+        entries, end = [file.write(entry) for entry in packed_entries(table, contents, folder.shelf)], file.tell()
+    manifest["arrays"][SIZES] = checksum(mapped(path / SIZES))
+    manifest["index"] = contents.as_json() | {
+        "schema": base64.b64encode(folder.shelf.shards.schema.serialize()).decode(),
+        "fingerprint": digest(table.sizes, *folder.digests(names)),
+        "totals": table.sizes.sum(axis=0, dtype=np.int64).tolist(),
+        "largest": table.sizes.max(axis=0, initial=0).tolist(),
+        "entries": entries,
+        "end": end,
+    }
+    _write_whole(path / MANIFEST, sealed(manifest))

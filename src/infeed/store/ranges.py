@@ -1,0 +1,160 @@
+"""Checked ranges of the files of prepared data, whether those lie here or at a URL."""
+
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from infeed.arrays.paging import mapped, request
+from infeed.arrays.parallel.threads import Threads
+from infeed.arrays.types import Ints
+from infeed.store.cache import Damaged
+from infeed.store.checksums import checksum
+from infeed.store.fetched import through_cache
+from infeed.store.urls import Url
+
+Location: TypeAlias = Path | Url
+
+_AT_ONCE = 64  # requests of each kind
+_GAP = 1 << 14  # bytes between two ranges that are cheaper to fetch than to skip
+_MOST_KEPT = 1 << 14  # mappings. Linux allows a process four times as many.
+
+
+class Unavailable(Damaged, OSError):
+    """A store did not give what was asked of it. Like damage, this is never an example's fault."""
+
+
+def damaged(file: Location) -> Damaged:
+    if isinstance(file, Url):
+        return Damaged(f"{file} is damaged or missing. If reading it again does not help, run `infeed prepare` again.")
+    return Damaged(f"{file} is damaged or missing. Run `infeed prepare` again, or, if it is in the cache, load again.")
+
+
+@contextmanager
+def reading(file: Location) -> Iterator[None]:
+    """Whatever goes wrong in making sense of a file is damage to it."""
+    try:
+        yield
+    except (PermissionError, Damaged):
+        raise
+    except (pa.ArrowException, OSError, ValueError, LookupError, TypeError, AttributeError):
+        raise damaged(file) from None
+
+
+class _Requests:
+    """A process's threads for requests. Each kind has its own, so that sizes never wait behind values."""
+
+    def __init__(self) -> None:
+        self.reset()
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        self._threads, self._lock = Threads(_AT_ONCE), threading.Lock()
+
+    def submit(self, task: Callable[[], Any]) -> Future[Any]:
+        with self._lock:
+            return self._threads.submit(task)
+
+
+VALUE_REQUESTS, _SIZE_REQUESTS = _Requests(), _Requests()
+
+
+class LocalFile:
+    """Mapped for as long as this object lives, so that it may be deleted; past a limit, only while it is in use."""
+
+    def __init__(self, location: Path, size: int | None, disposable: bool = False) -> None:
+        """A file that is `disposable` is deleted if it is damaged, so that the next load builds it anew."""
+        self.location, self._size, self._disposable = location, size, disposable
+        self._content: Callable[[], pa.Buffer | None] = lambda: None
+        self._sound: set[int] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalFile, (self.location, self._size, self._disposable)
+
+    def content(self) -> pa.Buffer:
+        """All of it, unchecked."""
+        if (content := self._content()) is None:
+            with reading(self.location):
+                content = mapped(self.location)
+            if self._size not in (None, content.size):
+                raise damaged(self.location)
+            self._content, self._sound = weakref.ref(content), set()
+            if len(_KEEPING) < _MOST_KEPT:
+                _KEEPING.add(self)
+                self._kept = content
+        return content
+
+    def request(self, starts: Ints, ends: Ints) -> None:
+        """Have just these ranges read from the disk, and nothing around them."""
+        content = self.content()
+        request(content.address + starts, ends - starts)
+
+    def read(self, start: int, end: int | None, expected: str) -> pa.Buffer:
+        content = self.content()
+        part = pa.foreign_buffer(content.address + start, content[start:end].size, content)
+        if start not in self._sound:
+            if checksum(part) != expected:
+                if self._disposable:
+                    with suppress(OSError):
+                        self.location.unlink()
+                raise damaged(self.location)
+            self._sound.add(start)
+        return part
+
+    def pieces(self, starts: Ints, ends: Ints) -> Iterator[tuple[int, Any]]:
+        """Unchecked bytes that cover these ascending ranges, each with its start."""
+        content = self.content()
+        self.request(starts, ends)
+        return ((start, content[start:end]) for start, end in _joined(starts, ends, 0))
+
+
+_KEEPING: weakref.WeakSet[LocalFile] = weakref.WeakSet()
+
+
+class RemoteFile:
+    def __init__(self, location: Url) -> None:
+        self.location = location
+
+    def _fetch(self, start: int, end: int | None, expected: str | None = None) -> bytes:
+        try:
+            with self.location.opened() as (files, path):
+                content = bytes(files.cat_file(path) if end is None else files.cat_file(path, start=start, end=end))
+        except OSError as error:
+            raise Unavailable(f"{str(error).rstrip('.')}. Nothing was skipped: ask again to go on.") from None
+        if end not in (None, start + len(content)) or (expected and checksum(content) != expected):
+            raise damaged(self.location)
+        return content
+
+    def read(self, start: int, end: int | None, expected: str) -> pa.Buffer:
+        key = checksum(str(self.location).encode()) + expected
+        return through_cache(key, expected, partial(self._fetch, start, end, expected))
+
+    def pieces(self, starts: Ints, ends: Ints) -> Iterator[tuple[int, Any]]:
+        tasks = [(s, _SIZE_REQUESTS.submit(partial(self._fetch, s, e))) for s, e in _joined(starts, ends, _GAP)]
+        return ((start, task.result()) for start, task in tasks)
+
+
+File: TypeAlias = LocalFile | RemoteFile
+
+
+def file_at(location: Location, size: int | None = None, disposable: bool = False) -> File:
+    """A local file is mapped at once, and so known to be there in full."""
+    if isinstance(location, Url):
+        return RemoteFile(location)
+    (file := LocalFile(location, size, disposable)).content()
+    return file
+
+
+def _joined(starts: Ints, ends: Ints, gap: int) -> Iterator[tuple[int, int]]:
+    apart = starts[1:] - ends[:-1] > gap
+    return zip(starts[np.append(True, apart)].tolist(), ends[np.append(apart, True)].tolist(), strict=True)

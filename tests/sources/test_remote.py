@@ -1,0 +1,220 @@
+"""Prepared data at a URL: little is fetched, nothing is lost, and no credential shows."""
+
+import gc
+import json
+import pickle
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from stores import watching
+
+import infeed
+from infeed.cli.store import clear_cache, print_cache
+from infeed.store.checksums import checksum
+from infeed.store.fetched import through_cache
+from infeed.store.urls import safe_name
+
+COUNT = 600
+
+
+def prepared(folder, count):
+    """An example's first token is its number, and the others are 1."""
+    starts = np.append(0, np.random.default_rng(0).integers(100, 500, count).cumsum())
+    tokens = np.ones(starts[-1], np.int32)
+    tokens[starts[:-1]] = np.arange(count)
+    ids = pa.ListArray.from_arrays(starts, tokens)
+    return infeed.prepare(pa.table({"input_ids": ids}), folder)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return prepared(tmp_path_factory.mktemp("remote") / "data", COUNT)
+
+
+@pytest.fixture
+def watch():
+    return watching()
+
+
+def loader(data, **options):
+    return infeed.Loader(infeed.load(data), infeed.Fixed(8), **options)
+
+
+def seen(batches):
+    return [number for batch in batches for number in batch["input_ids"][batch["input_ids"][:, 1] == 1, 0].tolist()]
+
+
+def cached_bytes(cache_folder):
+    return sum(path.stat().st_size for path in cache_folder.rglob("*.range"))
+
+
+def unchanged(example, rng):
+    return example
+
+
+def test_opening_fetches_the_manifest_alone(folder, watch):
+    source = infeed.load(f"watched://{folder}")
+    assert (len(source), source.dims, source.fingerprint) == (COUNT, ("input_ids",), infeed.load(folder).fingerprint)
+    assert source.summary.totals[0] == infeed.load(folder).sizes.sum()
+    assert [name for name, _, _ in watch.requests] == ["infeed.json"]
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_a_url_gives_the_batches_of_the_folder_and_is_fetched_once_and_ahead(folder, watch, shuffle):
+    watch.delay = 0.02
+    expected = seen(loader(folder, shuffle=shuffle and "blocks"))
+    assert sorted(expected) == list(range(COUNT))
+    assert seen(loader(f"watched://{folder}", shuffle=shuffle)) == expected
+    assert len(set(watch.requests)) == len(watch.requests)
+    assert watch.most_at_once > 2
+    watch.requests.clear()
+    assert seen(loader(f"watched://{folder}", shuffle=shuffle)) == expected
+    assert not [name for name, _, _ in watch.requests if name.endswith(".arrow")]
+
+
+def test_a_rank_fetches_little_more_than_its_share(tmp_path, monkeypatch):
+    folder, numbers = prepared(tmp_path / "data", 12_000), []
+    share = sum(path.stat().st_size for path in folder.glob("*.arrow")) / 16
+    for rank in range(16):
+        monkeypatch.setenv("INFEED_CACHE", str(tmp_path / f"machine-{rank}"))
+        watch = watching()
+        numbers += seen(loader(f"watched://{folder}", shards=infeed.Shards(rank=rank, world_size=16)))
+        assert watch.bytes < 1.25 * share
+    assert sorted(numbers) == list(range(12_000))
+
+
+def refuse(content):
+    raise ConnectionError("reset by peer")
+
+
+@pytest.mark.parametrize("options", [{}, {"transform": unchanged, "on_error": "filler"}], ids=["gathered", "filler"])
+@pytest.mark.parametrize("victim", ["shard-00000.arrow", "sizes.npy"])
+@pytest.mark.parametrize("fault", [refuse, lambda content: content[:-1], lambda content: content[::-1]])
+def test_a_bad_read_raises_with_the_url_and_asking_again_continues(folder, watch, monkeypatch, fault, victim, options):
+    for name, value in {"supplier._GROUP": 3, "supplier._GROUP_FOR_A_LANE": 1, "draws._MOST": 64}.items():
+        monkeypatch.setattr(f"infeed.feed.mixing.{name}", value)  # so that the fault comes in mid-epoch
+    monkeypatch.setattr("infeed.store.ranges._GAP", 0)
+    batches, numbers = loader(f"watched://{folder}", **options), []
+    watch.spoil = lambda name, content: fault(content) if name == victim else content
+    with pytest.raises(ValueError, match=f"watched://{folder}/{victim}"):
+        numbers.extend(number for batch in batches for number in seen([batch]))
+    watch.spoil = lambda name, content: content
+    assert numbers + seen(batches) == seen(loader(folder, shuffle="blocks"))
+
+
+def test_a_damaged_copy_in_the_cache_is_fetched_again(folder, watch, cache_folder):
+    expected = seen(loader(f"watched://{folder}"))
+    gc.collect()
+    for path in cache_folder.rglob("*.range"):
+        path.write_bytes(bytes(100))
+    assert seen(loader(f"watched://{folder}")) == expected
+
+
+@pytest.mark.parametrize(("bound", "most"), [("300KB", 300_000), ("0", 0)])
+def test_the_cache_keeps_to_its_bound(folder, watch, cache_folder, monkeypatch, bound, most):
+    monkeypatch.setenv("INFEED_FETCH_CACHE", bound)
+    assert sorted(seen(loader(f"watched://{folder}"))) == list(range(COUNT))
+    assert most / 3 <= cached_bytes(cache_folder) <= most
+    assert len(set(watch.requests)) == len(watch.requests)
+
+
+def test_a_bound_that_is_no_size_is_refused(folder, watch, monkeypatch):
+    monkeypatch.setenv("INFEED_FETCH_CACHE", "plenty")
+    with pytest.raises(ValueError, match=r"INFEED_FETCH_CACHE is 'plenty'"):
+        infeed.load(f"watched://{folder}")[0]
+
+
+def test_those_who_want_a_range_together_fetch_it_once():
+    calls = []
+
+    def ask(_):
+        return through_cache("key", checksum(b"abc"), lambda: calls.append(1) or b"abc").to_pybytes()
+
+    with ThreadPoolExecutor(8) as pool:
+        assert (list(pool.map(ask, range(8))), calls) == ([b"abc"] * 8, [1])
+
+
+def test_reading_goes_on_where_no_cache_can_be_written(folder, watch, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("INFEED_CACHE", str(tmp_path / "file" / "cache"))
+    assert sorted(seen(loader(f"watched://{folder}"))) == list(range(COUNT))
+
+
+def test_the_cache_is_listed_and_can_be_cleared_while_in_use(folder, watch, cache_folder, capsys):
+    source = infeed.load(f"watched://{folder}")
+    source[0]
+    print_cache(as_json=True)
+    (entry,) = json.loads(capsys.readouterr().out)
+    assert (entry["source"], entry["bytes"] > 50_000) == ("(fetched from URLs)", True)
+    clear_cache([])
+    assert not cached_bytes(cache_folder)
+    assert [example["input_ids"][0] for example in source] == list(range(COUNT))
+
+
+def test_a_sweep_through_remote_data_holds_only_the_latest_blocks(folder, watch, monkeypatch):
+    monkeypatch.setattr("infeed.store.shelf._MOST_HELD", 2)
+    monkeypatch.setattr("infeed.store.numbers._FEWEST_HELD", 1)
+    source = infeed.load(f"watched://{folder}")
+    assert [example["input_ids"][0] for example in [*source, *source]] == 2 * list(range(COUNT))
+    values = source.columns_of(None).columns["input_ids"].values
+    assert len(values._memory.chunks) <= 6 < len(values.chunks)
+
+
+def test_worker_processes_read_from_the_url(folder):
+    assert pickle.loads(pickle.dumps(infeed.load(f"file://{folder}")))[5]["input_ids"][0] == 5
+    with loader(f"file://{folder}", transform=lambda example, rng: example, workers=1, processes=True) as batches:
+        assert seen(batches) == seen(loader(folder, shuffle="blocks"))
+
+
+def test_credentials_reach_no_state_file_name_or_message(folder, watch, cache_folder):
+    url = f"watched://me:hidden1@host{folder}?token=hidden2"
+    source = infeed.load(url, storage_options={"client": {"secret": "hidden3"}})
+    batches = infeed.Loader(source, infeed.Fixed(8))
+    list(batches)
+    shown = [repr(source), json.dumps(batches.state_dict()), *map(str, cache_folder.rglob("*"))]
+
+    def leak(name, content):
+        raise ConnectionError(f"{url} refused hidden3") from ValueError(url)
+
+    clear_cache([])
+    unread = pickle.loads(pickle.dumps(source))
+    with pytest.raises(ValueError, match="tokens are settled") as settled:
+        infeed.load(url, tokenizer="bytes")
+    watch.spoil = leak
+    with pytest.raises(OSError, match=f"watched://host{folder}/sizes.npy.*refused") as failed:
+        unread[0]
+    for error in (settled.value, failed.value):
+        while error:
+            shown += traceback.format_exception_only(error)
+            error = error.__cause__ or error.__context__
+    assert not [text for text in shown if "hidden" in text]
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("s3://key:se/cret@bucket/a", "s3://bucket/a"),
+        ("https://me:p@ss@host:80/a@b?sig=1/2&x", "https://host:80/a@b"),
+        ("s3://bucket/part-?.jsonl", "s3://bucket/part-?.jsonl"),
+        ("zip://a::s3://key:secret@bucket/a.zip", "zip://a::s3://bucket/a.zip"),
+    ],
+)
+def test_a_safe_name_lacks_the_credentials_and_nothing_else(url, name):
+    assert safe_name(url) == name
+
+
+def test_a_missing_package_is_named(monkeypatch):
+    from fsspec.registry import known_implementations
+
+    monkeypatch.setitem(known_implementations, "absent", {"class": "absentfs.FileSystem"})
+    with pytest.raises(ImportError, match=r"absent://bucket/data.* needs the package absentfs"):
+        infeed.load("absent://bucket/data")
+
+
+def test_an_upload_that_lacks_its_manifest_is_no_data(tmp_path, watch):
+    (prepared(tmp_path / "data", 3) / "infeed.json").unlink()
+    with pytest.raises(ValueError, match=r"watched://.*infeed\.json is damaged or missing"):
+        infeed.load(f"watched://{tmp_path / 'data'}")
