@@ -17,7 +17,7 @@ POLICY = infeed.Pack(8192, rows=4, oversize="split")
 
 
 class Slow(LocalFileSystem):
-    protocol, fetched = "slow", []  # noqa: RUF012
+    protocol, fetched = "slow", []
 
     @classmethod
     def _strip_protocol(cls, path):

@@ -1,16 +1,62 @@
 """Reading prepared data from a real S3 server."""
 
+import traceback
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
 import pytest
 
+import infeed
 from infeed.store.urls import Url
 
 
-def test_a_wrong_secret_is_refused_and_not_shown(s3):
-    bucket, options = s3
-    with Url(f"{bucket}/a", options).opened() as (files, path):
-        files.pipe_file(path, b"abc")
-        assert files.cat_file(path, start=1, end=2) == b"b"
-    wrong = Url(f"{bucket}/a", options | {"secret": "wrong-secret"})
-    with pytest.raises(PermissionError, match=bucket) as raised, wrong.opened() as (files, path):
-        files.cat_file(path)
-    assert "wrong-secret" not in str(raised.value)
+def upload(folder, bucket, options):
+    for file in folder.iterdir():
+        with (Url(bucket, options) / "data" / file.name).opened() as (files, path):
+            files.pipe_file(path, file.read_bytes())
+    return f"{bucket}/data"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    table = pa.table({"input_ids": [np.full(100 + i % 300, i) for i in range(1000)]})
+    return infeed.prepare(table, tmp_path_factory.mktemp("s3") / "data")
+
+
+def tokens(batches):
+    return [batch["input_ids"].tolist() for batch in batches]
+
+
+@pytest.mark.parametrize("options", [{}, {"transform": lambda example, rng: example, "workers": 2, "processes": True}])
+def test_ranks_get_the_batches_of_the_local_folder(s3, folder, options):
+    source = infeed.load(upload(folder, *s3), storage_options=s3[1])
+    assert source.fingerprint == infeed.load(folder).fingerprint
+    for rank in range(2):
+        shared = {"policy": infeed.Pack(1024), "shards": infeed.Shards(rank=rank, world_size=2)}
+        with infeed.Loader(source, **shared, **options) as loader:
+            assert tokens(loader) == tokens(infeed.Loader(infeed.load(folder), **shared, shuffle="blocks"))
+
+
+def test_version_1_opens(s3):
+    fixture = Path(__file__).parents[1] / "fixtures" / "prepared_v1"
+    source = infeed.load(upload(fixture, *s3), storage_options=s3[1])
+    assert (source.fingerprint, source[1]["id"]) == (infeed.load(fixture).fingerprint, "NA")
+
+
+def test_a_lost_object_raises_with_its_url_and_reading_goes_on_once_it_is_back(s3, folder):
+    url = upload(folder, *s3)
+    with Url(f"{url}/shard-00000.arrow", s3[1]).opened() as (files, path):
+        files.rm_file(path)
+    loader = infeed.Loader(infeed.load(url, storage_options=s3[1]), infeed.Fixed(8))
+    with pytest.raises(OSError, match=f"{url}/shard-00000.arrow does not exist"):
+        list(loader)
+    upload(folder, *s3)
+    assert tokens(loader) == tokens(infeed.Loader(infeed.load(folder), infeed.Fixed(8), shuffle="blocks"))
+
+
+def test_a_wrong_secret_is_refused_and_not_shown(s3, folder):
+    url, options = upload(folder, *s3), s3[1] | {"secret": "wrong-secret"}
+    with pytest.raises(PermissionError, match=url) as raised:
+        infeed.load(url, storage_options=options)
+    assert options["secret"] not in "".join(traceback.format_exception(raised.value))

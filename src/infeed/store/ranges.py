@@ -20,11 +20,10 @@ from infeed.arrays.types import Ints
 from infeed.store.cache import Damaged
 from infeed.store.checksums import checksum
 from infeed.store.fetched import through_cache
-from infeed.store.urls import Url
+from infeed.store.urls import AT_ONCE, Url
 
 Location: TypeAlias = Path | Url
 
-_AT_ONCE = 64  # requests of each kind
 _GAP = 1 << 14  # bytes between two ranges that are cheaper to fetch than to skip
 _MOST_KEPT = 1 << 14  # mappings. Linux allows a process four times as many.
 
@@ -59,7 +58,7 @@ class _Requests:
             os.register_at_fork(after_in_child=self.reset)
 
     def reset(self) -> None:
-        self._threads, self._lock = Threads(_AT_ONCE), threading.Lock()
+        self._threads, self._lock = Threads(AT_ONCE), threading.Lock()
 
     def submit(self, task: Callable[[], Any]) -> Future[Any]:
         with self._lock:

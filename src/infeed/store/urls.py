@@ -12,6 +12,7 @@ _QUERY = re.compile(r"\?[^\s/=?]+=[^\s'\"]*")  # A question mark alone belongs t
 _WEB_QUERY = re.compile(r"(https?://[^\s?]*)(\?[^\s'\"]*)")
 _PUBLIC_OPTION = re.compile(r"url|region|host|protocol")
 _SHORTEST_SECRET = 4
+AT_ONCE = 64  # requests for values, and as many for sizes
 
 
 def is_url(value: Any) -> bool:
@@ -39,6 +40,9 @@ class Url:
 
     def __init__(self, url: str, options: Mapping[str, Any] | None = None) -> None:
         self._url, self._options = url, dict(options or {})
+        if url.startswith(("s3://", "s3a://")):  # Its client would keep to ten requests at a time.
+            config = self._options.get("config_kwargs") or {}
+            self._options["config_kwargs"] = {"max_pool_connections": 2 * AT_ONCE, **config}
 
     def __str__(self) -> str:
         return safe_name(self._url)
