@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from infeed.collate.base import Collate
     from infeed.collate.causal_lm import CausalLM
     from infeed.collate.graphs import Graphs
+    from infeed.collate.preference import Preference
     from infeed.collate.seq2seq import Seq2Seq
     from infeed.feed.heaviest import largest_budget
     from infeed.feed.loader import Loader
@@ -40,6 +41,7 @@ __all__ = [
     "Loader",
     "Pack",
     "Plan",
+    "Preference",
     "Seq2Seq",
     "Shards",
     "Source",
@@ -63,6 +65,7 @@ _HOMES = {
     "Loader": "feed.loader",
     "Pack": "planning.pack.policy",
     "Plan": "planning.plan",
+    "Preference": "collate.preference",
     "Seq2Seq": "collate.seq2seq",
     "Shards": "feed.shards",
     "Source": "sources.source",
