@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from infeed.cli.showing.display import show
     from infeed.collate.arrays import Arrays
     from infeed.collate.base import Collate
     from infeed.collate.causal_lm import CausalLM
@@ -51,6 +52,7 @@ __all__ = [
     "mix",
     "plan",
     "prepare",
+    "show",
     "stream",
 ]
 
@@ -75,6 +77,7 @@ _HOMES = {
     "mix": "sources.mixture",
     "plan": "planning.plan",
     "prepare": "sources.prepare",
+    "show": "cli.showing.display",
     "stream": "sources.stream",
 }
 

@@ -9,24 +9,14 @@ import numpy as np
 import pytest
 
 import infeed
-from infeed.cli import main
 
 SIZES = np.random.default_rng(0).integers(1, 200, 300)
 
 
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    """Run a command in a folder with a file of texts, and return its exit status, output and errors."""
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture(autouse=True)
+def files(run):
     Path("texts.jsonl").write_text("".join(json.dumps({"text": "a" * n}) + "\n" for n in SIZES))
     np.save("sizes.npy", SIZES)
-
-    def command(line, *more):
-        with pytest.raises(SystemExit) as stop:
-            main([*line.split(), *more])
-        return stop.value.code, *capsys.readouterr()
-
-    return command
 
 
 @pytest.mark.parametrize(
@@ -35,6 +25,8 @@ def run(capsys, tmp_path, monkeypatch):
         ("--pack 128 --oversize truncate", infeed.Pack(128, oversize="truncate"), {}),
         ("--pack 256 --budget 1024 --max-segments 2", infeed.Pack(256, 4, 2), {}),
         ("--pack 256 --rows 2 --shards 4 --remainder drop", infeed.Pack(256, 2), {"shards": 4, "remainder": "drop"}),
+        ("--pack 128 --oversize truncate --keep end", infeed.Pack(128, oversize="truncate", keep="end"), {}),
+        ("--dynamic --budget 900 --per-step 32 --shards 2", infeed.Dynamic(900), {"per_step": 32, "shards": 2}),
         ("--buckets 3 --budget 900 --rows 9", infeed.Buckets(900, 3, max_rows=9), {}),
         (
             "--dynamic --max-length 50 --oversize drop --seed 3",
@@ -51,7 +43,9 @@ def test_json_is_the_report_of_the_plan_that_python_makes(run, options, policy, 
     assert list(map(tuple, found["shape_list"])) == list(plan.shapes)
 
 
-@pytest.mark.parametrize("options", ["", "--budget 128 --oversize split --shards 2", "--rows 7 --budget 2048"])
+@pytest.mark.parametrize(
+    "options", ["", "--budget 128 --oversize split --shards 2", "--rows 7 --budget 2048", "--per-step 50"]
+)
 def test_the_comparison_prints_python_that_gives_what_the_table_says(run, options):
     lines = run(f"plan texts.jsonl --tokenizer bytes {options}")[1].splitlines()
     policies = json.loads(run(f"plan texts.jsonl --tokenizer bytes --json {options}")[1])["policies"]
@@ -118,6 +112,7 @@ def test_columns_aligned_files_and_dimensions_can_be_named(run):
         ("plan sizes.npy --pack 0", "--pack takes a length"),
         ("plan sizes.npy --pack 8,8", "1 dimension"),
         ("plan sizes.npy --oversize cut", "--oversize must be"),
+        ("plan sizes.npy --keep end", "Add --oversize truncate"),
         ("plan sizes.npy --plot a.txt", ".png"),
         ("plan sizes.npy --tokenizer bytes", "sizes only"),
         ("plan pickled.npy", "pickled.npy is not an array of numbers"),
@@ -213,3 +208,28 @@ def test_split_and_the_options_of_chats_reach_the_data(run):
 def test_a_line_break_in_a_name_adds_no_line_to_the_report(run):
     Path("a\nFill.ids").write_text("1 2\n")
     assert run("plan --dynamic", "a\nFill.ids")[1].startswith("a\\nFill.ids: 1 examples")
+
+
+@pytest.mark.parametrize("command", ["plan --dynamic", "show", "prepare -o out"])
+def test_a_bad_record_is_an_error_or_on_request_is_skipped_and_listed(run, command):
+    Path("bad.jsonl").write_text('{"text": "a"}\n{"text": \n{"text": "b"}\n')
+    assert run(f"{command} bad.jsonl --tokenizer bytes")[0] == 1
+    status, _, errors = run(f"{command} bad.jsonl --tokenizer bytes --on-error skip")
+    assert (status, errors.startswith("Warning"), "line 2" in errors) == (0, True, True)
+
+
+def test_urls_and_options_reach_load_untouched_and_no_credential_is_printed(run, monkeypatch):
+    calls, urls = [], ["memory://me:secret@bucket//a=1/*.jsonl?sig=secret", "memory://bucket/b/"]
+
+    def load(*data, **options):
+        calls.append((*data, options))
+        return infeed.load([[1, 2]])
+
+    monkeypatch.setattr("infeed.cli.inputs.load", load)
+    for data in (urls[:1], urls, [f"web={urls[0]}", "--mix"]):
+        status, output, errors = run("plan --dynamic --storage-options", '{"key": "secret"}', *data)
+        assert (status, "secret" in output + errors) == (0, False)
+        assert "storage_options=storage_options" in output
+    assert calls == [(data, {"storage_options": {"key": "secret"}}) for data in (urls[0], urls, urls[0])]
+    status, _, errors = run("plan texts.jsonl --storage-options", '{"key": "secret"')
+    assert (status, "secret" in errors) == (1, False)

@@ -79,7 +79,7 @@ def test_each_device_gets_both_sides_of_its_pairs(policy, stack):
     assert sorted(found) == expected(rows)
 
 
-@pytest.mark.parametrize("policy", [infeed.Dynamic(200), infeed.Pack(64)], ids=repr)
+@pytest.mark.parametrize("policy", [infeed.Dynamic(200), infeed.Pack((64, 64))], ids=repr)
 def test_pairs_can_be_mixed_and_streamed(policy):
     rows = pairs(30)
     parts = {"a": infeed.load(rows[:10], tokenizer="bytes"), "b": infeed.load(rows[10:], tokenizer="bytes")}
@@ -161,3 +161,14 @@ def test_the_dpo_loss_equals_that_of_trl(kind, tmp_path, monkeypatch):
             losses = -torch.nn.functional.logsigmoid(settings.beta * (new - old))
             loss += losses[batch["example_mask"]].sum() / batch["num_items_in_batch"]
         torch.testing.assert_close(loss, wanted, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("policy", [infeed.Dynamic(200), infeed.Pack(64)], ids=repr)
+def test_sums_that_map_gives_come_back_beside_their_pairs(policy):
+    def sums(batch):
+        return answer_logps(torch.zeros(*batch["labels"].shape, 256), batch)[0]
+
+    data = infeed.load(pairs(12), tokenizer="bytes")
+    data = data.assign(old=np.array(infeed.Loader(data, policy, collate=infeed.Preference()).map(sums)))
+    for batch in infeed.Loader(data, policy, collate=infeed.Preference(keep="old"), seed=1):
+        np.testing.assert_allclose(batch["old"], sums(batch))

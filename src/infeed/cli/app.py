@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import functools
 import os
 import re
 import sys
@@ -17,9 +18,13 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 cache = typer.Typer(rich_markup_mode=None)
 app.add_typer(cache, name="cache")
 
+_ARGUMENTS = (
+    r"\b(oversize|remainder|max_length|max_segments|budget|columns|dims|fixed|per_step|on_error|storage_options)="
+)
+
 Data = Annotated[
     list[str],
-    Argument(metavar="DATA", help="Files, folders or globs; FIELD=FILE for each of several aligned files."),
+    Argument(metavar="DATA", help="Files, folders, globs or URLs; FIELD=FILE for each of several aligned files."),
 ]
 Tokenizer = Annotated[str | None, Option(metavar="NAME", help='"bytes", a Hugging Face name or a folder.')]
 Eos = Annotated[bool, Option("--eos", help="End each example with the tokenizer's end token.")]
@@ -36,6 +41,12 @@ Column = Annotated[
     list[str] | None, Option(metavar="[FIELD=]COLUMN", help="Keep only this column, as in text=body. Repeatable.")
 ]
 Format = Annotated[str | None, Option(metavar="NAME", help="The format, if the file names do not show it.")]
+OnError = Annotated[str, Option(metavar="MODE", help="raise at a bad record, or skip and list it.")]
+StorageOptions = Annotated[str | None, Option(metavar="JSON", help="For the file system of URLs, as an object.")]
+PackLength = Annotated[str | None, Option(metavar="LENGTH", help="Pack rows of this length; 512,1024 for two.")]
+Keep = Annotated[str, Option(metavar="END", help="What truncation keeps: start or end.")]
+Dim = Annotated[list[str] | None, Option(metavar="NAME=FIELD,...", help="Declare a dimension. Repeatable.")]
+Fixed = Annotated[list[str] | None, Option(metavar="FIELD", help="A list of constant length. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -66,7 +77,7 @@ def _root(
 def plan(
     data: Data,
     tokenizer: Tokenizer = None,
-    pack: Annotated[str | None, Option(metavar="LENGTH", help="Pack rows of this length; 512,1024 for two.")] = None,
+    pack: PackLength = None,
     buckets: Annotated[int | None, _count("Pad to at most K shapes.", "K")] = None,
     dynamic: Annotated[bool, Option("--dynamic", help="Give each shard a shape of its own.")] = False,
     budget: Annotated[
@@ -74,7 +85,9 @@ def plan(
     ] = None,
     rows: Annotated[int | None, _count("Rows in a shard: of Pack, of Fixed in the comparison, else the most.")] = None,
     shards: Annotated[int, _count("Shards in a step.")] = 1,
+    per_step: Annotated[int | None, _count("Random examples in a step, which the policy only arranges.")] = None,
     oversize: Annotated[str, Option(metavar="MODE", help="error, drop, truncate or split.")] = "error",
+    keep: Keep = "start",
     max_length: Annotated[str | None, Option(metavar="LENGTH", help="Longer examples are oversize.")] = None,
     max_segments: Annotated[int | None, _count("The most examples in a packed row.")] = None,
     remainder: Annotated[str, Option(metavar="MODE", help="pad the last step, or drop it.")] = "pad",
@@ -85,18 +98,25 @@ def plan(
     each_turn: EachTurn = False,
     tokenize: Tokenize = None,
     column: Column = None,
-    dim: Annotated[list[str] | None, Option(metavar="NAME=FIELD,...", help="Declare a dimension. Repeatable.")] = None,
-    fixed: Annotated[list[str] | None, Option(metavar="FIELD", help="A list of constant length. Repeatable.")] = None,
+    dim: Dim = None,
+    fixed: Fixed = None,
     format: Format = None,
     split: Split = None,
+    on_error: OnError = "raise",
+    storage_options: StorageOptions = None,
+    mix: Annotated[bool, Option("--mix", help="DATA is a mixture: NAME=DATA for each source, or a file.")] = False,
+    weight: Annotated[list[str] | None, Option(metavar="NAME=W", help="A source's weight. Repeatable.")] = None,
+    total: Annotated[str | None, Option(metavar="N", help="The length of a mixture's epoch, such as 1e11.")] = None,
+    by: Annotated[str | None, Option(metavar="UNIT", help="What weights and total count: tokens or examples.")] = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the report, as .png, .svg or .pdf.")] = None,
     json: Json = False,
 ) -> None:
     """Report on a policy, or compare all four.
 
-    DATA may also be sizes (.npy) or a histogram (CSV with the columns length and count).
+    DATA may also be sizes (.npy) or a histogram (CSV with the columns length and count). It is a
+    mixture if it ends in .toml, or with --mix, --weight, --total or --by.
     """
-    from infeed.cli import inputs, show
+    from infeed.cli import inputs, mixtures, report
     from infeed.cli.compare import Settings
 
     settings = Settings(
@@ -111,23 +131,63 @@ def plan(
         max_segments=max_segments,
         remainder=remainder,
         seed=seed,
+        keep=keep,
+        per_step=per_step,
     )
+    is_mixture = mix or weight or total or by or data[0].lower().endswith(".toml")
+    if plot and is_mixture:
+        raise ValueError("--plot draws one source, not a mixture. Leave it out, or plot each source.")
     if plot:
         from infeed.cli.plot import check_target, draw
 
         check_target(plot)
-    options = inputs.reading_options(locals())
-    subject = inputs.open_subject(data, options | inputs.dimension_options(dim, fixed))
-    outcomes = settings.outcomes(subject.sizes)
+    options = inputs.reading_options(locals()) | inputs.dimension_options(dim, fixed)
+    if is_mixture:
+        options |= {"total": mixtures.number("--total", total, "--total 1e11")} if total else {}
+        subject = mixtures.open_mixture(data, weight or [], options | ({"by": by} if by else {}))
+    else:
+        subject = inputs.open_subject(data, options)
+    outcomes = settings.outcomes(subject.sizes, subject.mixture)
     if plot:
         draw(plot, subject, settings, outcomes)
-    (show.as_json if json else show.as_text)(subject, settings, outcomes)
+    (report.as_json if json else report.as_text)(subject, settings, outcomes, inputs.tokenizer_of(options))
+
+
+@app.command()
+def show(
+    data: Data,
+    tokenizer: Tokenizer = None,
+    examples: Annotated[int, Option("--examples", "-n", callback=_check_count, metavar="N", help="How many.")] = 3,
+    first: Annotated[int, Option(metavar="N", help="The number of the first, from 0.")] = 0,
+    pack: PackLength = None,
+    max_length: Annotated[str | None, Option(metavar="LENGTH", help="Truncate longer examples.")] = None,
+    keep: Keep = "start",
+    eos: Eos = False,
+    chat_template: ChatTemplate = None,
+    chat_template_kwargs: ChatTemplateKwargs = None,
+    each_turn: EachTurn = False,
+    tokenize: Tokenize = None,
+    column: Column = None,
+    dim: Dim = None,
+    fixed: Fixed = None,
+    format: Format = None,
+    split: Split = None,
+    on_error: OnError = "raise",
+    storage_options: StorageOptions = None,
+) -> None:
+    """Print a few examples as the model gets them, with their targets, special tokens and cuts."""
+    from infeed.cli import inputs
+    from infeed.cli.showing.command import policy_of, print_examples
+
+    policy = policy_of(inputs.lengths("--pack", pack), inputs.lengths("--max-length", max_length), keep)
+    options = inputs.reading_options(locals()) | inputs.dimension_options(dim, fixed)
+    print_examples(inputs.paths(data), options, policy, first, examples)
 
 
 @app.command()
 def prepare(
     data: Data,
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new, empty or prepared folder.")],
+    output: Annotated[str, Option("--output", "-o", metavar="DIR", help="A new, empty or prepared folder or URL.")],
     tokenizer: Tokenizer = None,
     eos: Eos = False,
     chat_template: ChatTemplate = None,
@@ -137,12 +197,16 @@ def prepare(
     column: Column = None,
     format: Format = None,
     split: Split = None,
+    on_error: OnError = "raise",
+    storage_options: StorageOptions = None,
+    engine: Annotated[str | None, Option(metavar="NAME", help="ray spreads the work over a Ray cluster.")] = None,
 ) -> None:
     """Convert and tokenise data into Arrow shards that open at once. A killed run continues."""
     from infeed.cli import inputs, store
     from infeed.sources.prepare import prepare
 
     options = inputs.reading_options(locals())
+    options |= {"engine": engine} if engine else {}
     store.print_prepared(prepare(inputs.paths(data), output, **options))
 
 
@@ -174,27 +238,27 @@ def clear_cache(
 def _explain(error: Exception) -> str:
     """The message, with the flags for the Python arguments that it names."""
     message = str(error) or "There is not enough memory."
-    names = re.findall(r"\b(oversize|remainder|max_length|max_segments|budget|columns|dims|fixed)=", message)
+    names = re.findall(_ARGUMENTS, message)
     flags = [{"columns": "--column", "dims": "--dim"}.get(name, "--" + name.replace("_", "-")) for name in names]
     unnamed = [flag for flag in dict.fromkeys(flags) if flag not in message]
     return message + (f" (On the command line: {', '.join(unnamed)}.)" if unnamed else "")
 
 
-def _warn(message: Warning | str, *_: Any, **__: Any) -> None:
+def _tell(kind: str, message: str) -> None:
     from infeed.cli.terminal import printable
+    from infeed.store.urls import safe_name
 
-    print(f"Warning: {printable(str(message))}", file=sys.stderr)
+    print(f"{kind}: {printable(safe_name(message) if '://' in message else message)}", file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 0, with 1 for bad input, or with 2 for bad usage."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as that PyTorch is not installed
+    warn = functools.cache(lambda message: _tell("Warning", message))  # Each policy of a comparison may give the same.
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _warn
+            warnings.showwarning = lambda message, *_, **__: warn(str(message))
             app(arguments, prog_name="infeed")
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
-        from infeed.cli.terminal import printable
-
-        print(f"Error: {printable(_explain(error))}", file=sys.stderr)
+        _tell("Error", _explain(error))
         raise SystemExit(1) from None

@@ -1,19 +1,21 @@
 """Choosing policies from the options and the sizes, and planning each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from infeed.arrays.types import Ints
+from infeed.feed.loader import Loader
 from infeed.planning.buckets.policy import Buckets
 from infeed.planning.dynamic import Dynamic
 from infeed.planning.fixed import Fixed
 from infeed.planning.pack.policy import Pack
-from infeed.planning.plan import plan
+from infeed.planning.plan import Plan, plan
 from infeed.planning.policy import Policy
 from infeed.planning.report import Report
 from infeed.readers.progress import Progress
+from infeed.sources.mixture import Mixture
 
 _BUDGET = 16384
 _MULTIPLE = 8  # Buckets' default
@@ -64,12 +66,18 @@ class Settings:
     max_segments: int | None = None
     remainder: Any = "pad"
     seed: int = 0
+    keep: Any = "start"
+    per_step: int | None = None
 
     def __post_init__(self) -> None:
         if bool(self.pack) + bool(self.buckets) + self.dynamic > 1:
             raise ValueError("Give one of --pack, --buckets and --dynamic, or none to compare them.")
         if self.oversize not in ("error", "drop", "truncate", "split"):
             raise ValueError(f"--oversize must be error, drop, truncate or split; got {self.oversize!r}.")
+        if self.keep not in ("start", "end"):
+            raise ValueError(f"--keep must be start or end; got {self.keep!r}.")
+        if self.keep == "end" and self.oversize != "truncate":
+            raise ValueError("--keep says what truncation keeps. Add --oversize truncate.")
         if self.remainder not in ("pad", "drop"):
             raise ValueError(f"--remainder must be pad or drop; got {self.remainder!r}.")
         if self.pack and self.max_length:
@@ -99,7 +107,8 @@ class Settings:
 
     def _shared(self) -> dict[str, Any]:
         rows = self.rows if self.buckets or self.dynamic else None
-        return {"max_length": _bare(self.max_length or self.pack), "max_rows": rows, "oversize": self.oversize}
+        limits = {"max_length": _bare(self.max_length or self.pack), "max_rows": rows}
+        return limits | {"oversize": self.oversize, "keep": self.keep}
 
     def with_shapes(self, sizes: Ints, count: int) -> Buckets:
         """Buckets with the budget and limits of the chosen policy."""
@@ -126,13 +135,27 @@ class Settings:
             means = sizes.mean(axis=0) + 1e-9
             lengths = np.maximum(longest, budget * means // means.sum()).astype(np.int64).tolist()
         rows = (self.rows if self.pack else None) or max(1, budget // sum(lengths))
-        return Pack(_bare(lengths), rows, self.max_segments, oversize=self.oversize)
+        return Pack(_bare(lengths), rows, self.max_segments, oversize=self.oversize, keep=self.keep)
 
-    def outcome(self, sizes: Ints, policy: Policy) -> Outcome:
-        made = plan(sizes, policy, shards=self.shards, seed=self.seed, remainder=self.remainder)
-        return Outcome(policy, made.report(), made.shapes)
+    @property
+    def planning(self) -> dict[str, Any]:
+        """The arguments of `plan` and `Loader` that are not at their defaults."""
+        defaults = {"shards": 1, "per_step": None, "seed": 0, "remainder": "pad"}
+        return {name: getattr(self, name) for name, default in defaults.items() if getattr(self, name) != default}
 
-    def outcomes(self, sizes: Ints) -> list[Outcome]:
+    def plan(self, sizes: Ints, policy: Policy) -> Plan:
+        return plan(sizes, policy, **self.planning)
+
+    def outcome(self, sizes: Ints, policy: Policy, mixture: Mixture | None = None) -> Outcome:
+        """Of a mixture, that of its first window."""
+        made = self.plan(sizes, policy) if mixture is None else Loader(mixture, policy, **self.planning).plan
+        report = made.report()
+        if mixture is not None:  # What fills no step waits for the next window, and is not lost.
+            oversized = made.layout.pieces.oversized
+            report = replace(report, dropped=oversized.dropped, dropped_cells=oversized.dropped_cells)
+        return Outcome(policy, report, made.shapes)
+
+    def outcomes(self, sizes: Ints, mixture: Mixture | None = None) -> list[Outcome]:
         """Of the chosen policy, or of all four with Fixed first."""
         policies: list[Policy] = [self.baseline(sizes)] if self.compares else []
         if self.compares or self.dynamic:
@@ -145,5 +168,5 @@ class Settings:
         with Progress("Planning") as progress:
             for policy in policies:
                 progress.update(len(sizes), len(found) / len(policies))
-                found.append(self.outcome(sizes, policy))
+                found.append(self.outcome(sizes, policy, mixture))
         return found

@@ -16,10 +16,15 @@ import numpy as np
 from infeed.arrays.types import Ints
 from infeed.planning.sizes import MAX_SIZE, as_sizes
 from infeed.readers.delimited import Sheet
-from infeed.readers.find import File, format_of
+from infeed.readers.find import File, format_of, is_prepared
 from infeed.readers.input import no_examples
 from infeed.readers.names import KNOWN_NAMES
 from infeed.sources.load import load
+from infeed.sources.mixture import Mixture
+from infeed.sources.source import Source
+from infeed.store.urls import is_url, safe_name
+from infeed.text.hugging_face import open_tokenizer
+from infeed.text.tokenizer import Tokenizer
 
 _MOST_IN_HISTOGRAM = 500_000_000  # A plan takes memory for each example.
 _NUMBER = re.compile(r"\s*[0-9]+(\.00?|(\.[0-9]+)?[eE]\+?[0-9]+)?\s*")  # not "1.000", which may be a thousand
@@ -31,9 +36,23 @@ class Subject:
     """What is planned."""
 
     name: str
-    sizes: Ints  # [n, k]
+    sizes: Ints  # [n, k]; of a mixture, a sample
     dims: tuple[str, ...]
-    code: str | None = None  # the Python that loads it, unless it is sizes only
+    code: tuple[str, ...] = ()  # the lines of Python that load it, unless it is sizes only
+    source: Source | None = None
+    mixture: Mixture | None = None
+
+
+@dataclass(frozen=True)
+class _Verbatim:
+    """A path or glob that cannot be taken for a text, and keeps the slashes that `Path` would drop."""
+
+    text: str
+
+    def __fspath__(self) -> str:
+        return self.text
+
+    __str__ = __fspath__
 
 
 def lengths(flag: str, text: str | None) -> tuple[int, ...] | None:
@@ -55,9 +74,18 @@ def paths(arguments: list[str]) -> Any:
         is_aligned = equals and name.isidentifier() and not glob.glob(argument) and not os.path.exists(argument)
         fields.setdefault(name if is_aligned else "", []).append(path if is_aligned else argument)
     if "" in fields and len(fields) > 1:
-        raise ValueError(f"Give every aligned file a field, as in FIELD={fields[''][0]}, or give none of them one.")
-    found = {name: given[0] if len(given) == 1 else list(map(Path, given)) for name, given in fields.items()}
+        raise ValueError(
+            f"Give every aligned file a field, as in FIELD={_safe(fields[''][0])}, or give none of them one."
+        )
+    found = {name: as_data(given[0] if len(given) == 1 else given) for name, given in fields.items()}
     return found.get("", found)
+
+
+def as_data(given: Any) -> Any:
+    """Paths, globs and URLs as `load` takes them."""
+    if isinstance(given, dict):
+        return {name: as_data(entry) for name, entry in given.items()}
+    return [one if is_url(one) else _Verbatim(str(one)) for one in given] if isinstance(given, list) else given
 
 
 def reading_options(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,23 +95,26 @@ def reading_options(given: Mapping[str, Any]) -> dict[str, Any]:
         "tokenizer": given["tokenizer"],
         "eos": given["eos"],
         "chat_template": template and template.read_text("utf-8-sig"),
-        "chat_template_kwargs": _variables(given["chat_template_kwargs"]),
+        "chat_template_kwargs": _object(
+            "--chat-template-kwargs", given["chat_template_kwargs"], '{"enable_thinking": false}'
+        ),
         "each_turn": given["each_turn"],
         "tokenize": given["tokenize"],
         "columns": {new: old or new for new, _, old in pairs},
         "format": given["format"],
         "split": given["split"],
+        "on_error": given["on_error"] != "raise" and given["on_error"],
+        "storage_options": _object("--storage-options", given["storage_options"], '{"anon": true}'),
     }
     return {name: value for name, value in options.items() if value}
 
 
-def _variables(text: str | None) -> dict[str, Any]:
+def _object(flag: str, text: str | None, example: str) -> dict[str, Any]:
+    """The message leaves out the text, which may hold credentials."""
     with suppress(ValueError, RecursionError):
-        if isinstance(variables := json.loads(text or "{}"), dict):
-            return variables
-    raise ValueError(
-        f"""--chat-template-kwargs takes a JSON object, as in '{{"enable_thinking": false}}'; got {text!r:.80}."""
-    )
+        if isinstance(found := json.loads(text or "{}"), dict):
+            return found
+    raise ValueError(f"{flag} takes a JSON object, as in '{example}'.")
 
 
 def dimension_options(dim: list[str] | None, fixed: list[str] | None) -> dict[str, Any]:
@@ -92,22 +123,56 @@ def dimension_options(dim: list[str] | None, fixed: list[str] | None) -> dict[st
     return {name: value for name, value in options.items() if value}
 
 
+def title_of(arguments: list[str]) -> str:
+    return str(_safe(arguments[0])) + (f" and {len(arguments) - 1} more" if arguments[1:] else "")
+
+
 def open_subject(arguments: list[str], options: dict[str, Any]) -> Subject:
-    data, name = paths(arguments), arguments[0] + (f" and {len(arguments) - 1} more" if arguments[1:] else "")
-    if isinstance(data, str) and (sizes := _bare_sizes(Path(data), options)) is not None:
+    data, name = paths(arguments), title_of(arguments)
+    if isinstance(data, str) and not is_url(data) and (sizes := _bare_sizes(Path(data), options)) is not None:
         if not len(sizes):
             raise no_examples(name)
         dims = ("size",) if sizes.shape[1] == 1 else tuple(f"size_{d}" for d in range(sizes.shape[1]))
         return Subject(name, sizes, dims)
-    source = load(data, **options)
-    given = [repr(_as_text(data)), *(f"{option}={value!r}" for option, value in options.items())]
-    return Subject(name, as_sizes(source.sizes), source.dims, f"infeed.load({', '.join(given)})")
+    source = opened(data, options)
+    return Subject(name, as_sizes(source.sizes), source.dims, (load_code(data, options),), source)
 
 
-def _as_text(data: Any) -> Any:
+def _for_load(data: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Prepared data is tokenised already. Its tokenizer serves only to tell what its ids mean."""
+    if "tokenizer" in options and isinstance(data, str) and is_prepared(Path(data).expanduser()):
+        return {name: value for name, value in options.items() if name != "tokenizer"}
+    return options
+
+
+def opened(data: Any, options: dict[str, Any]) -> Source:
+    source = load(data, **(used := _for_load(data, options)))
+    text = source.schema.text
+    if used is not options and text.vocabulary not in (None, open_tokenizer(options["tokenizer"]).vocabulary):
+        raise ValueError(
+            f"{_safe(data)} was prepared with another tokenizer, {text.tokenizer}. Give that one, or none."
+        )
+    return source
+
+
+def tokenizer_of(options: dict[str, Any]) -> Tokenizer | None:
+    return open_tokenizer(options["tokenizer"]) if "tokenizer" in options else None
+
+
+def load_code(data: Any, options: dict[str, Any]) -> str:
+    """The call of `load`, with a variable in place of what may hold credentials."""
+    used = _for_load(data, options).items()
+    given = (f"{name}={name if name == 'storage_options' else repr(value)}" for name, value in used)
+    return f"infeed.load({', '.join([repr(_safe(data)), *given])})"
+
+
+def _safe(data: Any) -> Any:
+    """As texts, without the credentials of URLs."""
     if isinstance(data, dict):
-        return {name: _as_text(entry) for name, entry in data.items()}
-    return list(map(str, data)) if isinstance(data, list) else data
+        return {name: _safe(entry) for name, entry in data.items()}
+    if isinstance(data, list):
+        return list(map(_safe, data))
+    return safe_name(text) if "://" in (text := str(data)) else text
 
 
 def _bare_sizes(path: Path, options: dict[str, Any]) -> Ints | None:

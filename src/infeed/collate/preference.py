@@ -66,7 +66,7 @@ class Preference(Collate):
         return policy
 
     def output_cells(self, block: Block) -> list[Array]:
-        return _paired(*(block.owners(side) for side in SIDE_IDS), -1)
+        return _paired(block.owners(SIDE_IDS[0]), block.owners(SIDE_IDS[1]), -1)
 
     def collate(self, block: Block) -> Batches:
         pad_id = pad_token(block, self.pad)

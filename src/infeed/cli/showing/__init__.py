@@ -1,0 +1,1 @@
+"""Examples as the model gets them, for people to read."""
