@@ -118,10 +118,13 @@ def test_what_depends_on_batch_mates_is_refused_or_warned_of(tmp_path):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     clip = transformers.CLIPModel(transformers.CLIPConfig(text_config=sizes, vision_config=sizes))
     experts = transformers.MixtralConfig(**sizes, num_key_value_heads=1, vocab_size=8, output_router_logits=True)
+    kto = attached.dpo(tmp_path)
+    kto.__class__ = attached.trl.KTOTrainer  # whose loss has a baseline from the rest of the batch
     normalising = model_of("llama")
     normalising.model.norm = torch.nn.BatchNorm1d(16)
     for expectation, trainer in [
         (pytest.raises(ValueError, match='"aot" depends on which'), attached.dpo(tmp_path, loss_type=["aot"])),
+        (pytest.raises(ValueError, match="KTOTrainer makes its own batches, or has a loss"), kto),
         (pytest.raises(ValueError, match="contrastive loss of CLIPModel"), clip),
         (pytest.warns(UnvouchedLoss, match="auxiliary loss"), transformers.MixtralForCausalLM(experts)),
         (pytest.warns(UnvouchedLoss, match="normalises over each batch"), normalising),

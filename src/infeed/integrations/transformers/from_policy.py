@@ -80,8 +80,8 @@ class FromPolicy(Passes):
         super().__init__(trainer)
         self._policy, self._model = policy, unwrapped(trainer.model)
         # Such a loss is a sum over tokens, divided by a number that is the same for the whole step.
-        is_sum = is_standard and self.shifts and trainer.model_accepts_loss_kwargs
-        self._is_sum = self.ctc == "sum" or trl_class(trainer) == "SFTTrainer" or is_sum
+        is_sum = trainer.model_accepts_loss_kwargs and (self.shifts or trl_class(trainer) == "SFTTrainer")
+        self._is_sum = self.ctc == "sum" or (is_standard and is_sum)
         wrap(trainer, get_train_dataloader=self._dataloader)
 
     def _dataloader(self, get_train_dataloader: Method) -> Any:
@@ -138,11 +138,7 @@ class FromPolicy(Passes):
     def _evened(self, shards: list[tuple[int, list[Any]]]) -> list[tuple[int, list[Any]]]:
         """As many as any process has, since passes communicate. The fullest are halved."""
         own = torch.tensor([[len(shards), sum(len(examples) for _, examples in shards)]])
-        counts = (
-            self.trainer.accelerator.gather(own.to(self.trainer.args.device))
-            if self.trainer.args.world_size > 1
-            else own
-        )
+        counts = self.trainer.accelerator.gather(own.to(self.trainer.args.device))
         if (most := int(counts[:, 0].max())) > counts[:, 1].min():
             raise ValueError(
                 "A process has fewer examples in this step than another has passes. Leave even_batches on."
