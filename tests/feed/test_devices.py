@@ -1,6 +1,8 @@
 import itertools
+from threading import get_ident
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import torch
 from corpora import assert_same_items, examples, heavy_tailed, name_of
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from infeed import Buckets, Dynamic, Fixed, Loader, Pack, Shards
+from infeed import Buckets, Dynamic, Fixed, Loader, Pack, Shards, load
 
 DATA = examples(heavy_tailed(300))
 SHAPED = [Buckets(400, 4), Pack(200, rows=2)]
@@ -51,6 +53,38 @@ def test_cuda_without_a_gpu_is_refused_at_once():
 
 def test_a_jax_device_gets_the_arrays():
     assert next(iter(Loader(DATA, Fixed(4), to=jax.devices()[3])))["label"].devices() == {jax.devices()[3]}
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_pass_follows_the_jax_contexts_of_the_thread_that_starts_it(prefetch):
+    loader = Loader([{"x": [1], "time": 1e9 + 0.25}], Fixed(1), to="jax", prefetch=prefetch)
+    with (
+        jax.default_device(jax.devices()[2]),
+        (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True),
+    ):
+        (item,) = loader
+        assert (item["time"].tolist(), item["time"].devices()) == ([1e9 + 0.25], {jax.devices()[2]})
+    (item,) = loader
+    assert (item["time"].dtype, item["time"].devices()) == (np.float32, {jax.devices()[0]})
+
+
+@pytest.mark.parametrize("policy", [Pack(16, max_segments=5), Buckets(32, shapes=2)], ids=name_of)
+def test_only_sequences_are_divided_along_the_second_axis(policy):
+    data = [{"input_ids": [n] * (1 + n % 9), "vector": np.full(3, n), "label": n} for n in range(30)]
+    source = load(data, fixed=["vector"])
+    on_host = Loader(source, policy, shards=Shards(devices=4))
+    for item, expected in zip(Loader(source, policy, to=mesh_sharding("data", "model")), on_host, strict=True):
+        whole = {key for key, array in item.items() if "model" not in array.sharding.spec}
+        assert whole == {"vector", "label", "example_mask"}
+        assert all((np.asarray(item[key]) == expected[key]).all() for key in expected)
+
+
+@pytest.mark.parametrize(("to", "dtype"), [("xpu", torch.float64), ("mps", torch.float32)])
+def test_other_devices_are_written_to_by_the_callers_thread_in_a_dtype_that_they_have(to, dtype, monkeypatch):
+    copies = set()
+    monkeypatch.setattr(torch.Tensor, "to", lambda self, device: copies.add((get_ident(), device.type)) or self)
+    assert {item["x"].dtype for item in Loader([{"x": [0.5]}] * 9, Fixed(2), to=to)} == {dtype}
+    assert copies == {(get_ident(), to)}
 
 
 def test_integers_that_jax_would_wrap_are_refused():

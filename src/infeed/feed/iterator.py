@@ -119,7 +119,8 @@ class Pass(Iterator[Any]):
     def _start(self) -> None:
         threads = self._begin(self)
         stretches, self._epoch = self._position.ahead(threads.check), self._position.epoch
-        background = Background(_sent(stretches, self._workers, threads, self._device, self._tracking), self._prefetch)
+        device = self._device.for_pass()
+        background = Background(_sent(stretches, self._workers, threads, device, self._tracking), self._prefetch)
         self._running = _Running(self, threads, background)
 
     def pause(self) -> None:
