@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import json
 import re
 from pathlib import Path
 
@@ -43,3 +44,29 @@ def test_the_distributed_examples_run_on_two_processes(name, tmp_path):
     (tmp_path / name).write_text(block)
     with started(tmp_path / name, 2) as running:
         assert all("500 examples" in printed for printed in finish(running))
+
+
+def test_the_quickstart_stops_on_one_process_and_resumes_on_two(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    load, train = blocks_of(ROOT / "docs" / "quickstart.md")
+    exec(load, {})
+    (tmp_path / "train.py").write_text(train)
+    for processes, step in ((1, 0), (2, 3)):
+        with started(tmp_path / "train.py", processes) as running:
+            assert all(f"From step {step} of 5" in printed for printed in finish(running))
+
+
+def test_pretraining_resumes_on_two_processes_with_another_source(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    prepare, train = blocks_of(ROOT / "docs" / "pretraining.md")
+    exec(prepare, {})
+    (tmp_path / "pretrain.py").write_text(train)
+    tokens = []
+    for processes in (1, 2):
+        with started(tmp_path / "pretrain.py", processes) as running:
+            (printed,) = set(finish(running))
+        tokens.append(json.loads(printed))
+        (tmp_path / "weights.json").write_text('{"web": 0.4, "books": 0.2, "code": 0.1, "maths": 0.3}')
+    gained = {name: count - tokens[0].get(name, 0) for name, count in tokens[1].items()}
+    shares = [count / (20 * 2 * 512) for count in gained.values()]
+    assert shares == pytest.approx([0.4, 0.2, 0.1, 0.3], abs=0.03)

@@ -46,3 +46,8 @@ def test_chat_finetuning_learns(run, tmp_path):
 
 def test_embedding_pairs_the_texts_by_topic(run):
     assert "[2, 3, 0, 1]" in run("embedding")
+
+
+def test_grpo_raises_the_reward(run):
+    before, after = map(float, re.search(r"from (\d\.\d+) to (\d\.\d+)", run("grpo")).groups())
+    assert after > before + 0.2
