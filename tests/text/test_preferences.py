@@ -53,6 +53,11 @@ def test_each_answer_in_text_ends_with_one_end_token(row):
         assert found == ["It is", " blue<|im_end|>", " green<|im_end|>"]
 
 
+def test_an_answer_in_json_stays_text():
+    example = infeed.load([{"prompt": "", "chosen": '{"role": "admin"}', "rejected": "[]"}], tokenizer="bytes")[0]
+    assert bytes(example["chosen_ids"].tolist()) == b'{"role": "admin"}'
+
+
 def test_data_of_another_layout_keeps_it():
     assert infeed.load([WHOLE | {"messages": ASKED[:2]}], tokenizer="bytes").dims == ("input_ids",)
 
@@ -62,7 +67,7 @@ def test_data_of_another_layout_keeps_it():
     [
         ({"question": "Sky?", "chosen": "Blue", "rejected": "Green"}, "0 has no 'prompt'.*columns="),
         ({"chosen": [BLUE], "rejected": [GREEN]}, "0 has no 'prompt'"),
-        (EXPLICIT | {"rejected": None}, "0, field 'rejected': the chat is None"),
+        (WHOLE | {"rejected": None}, "0: field 'rejected' is null"),
         (EXPLICIT | {"rejected": [user("Well?")]}, "0, field 'rejected': it has no reply"),
         ({"prompt": "Sky?", "chosen": "Blue", "rejected": None}, "field 'rejected' is null"),
     ],

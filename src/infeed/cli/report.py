@@ -34,7 +34,8 @@ def _best(outcomes: list[Outcome]) -> Outcome:
 
 
 def _targets(subject: Subject, settings: Settings, outcome: Outcome, tokenizer: Tokenizer | None) -> Targets | None:
-    if subject.source is None or not has_targets(subject.source):
+    """None for data that is read in place from a store, all of which a count would fetch."""
+    if subject.source is None or subject.source.schema.remote or not has_targets(subject.source):
         return None
     plan = settings.plan(subject.sizes, outcome.policy)
     return count_targets(subject.source, plan, outcome.report.real_cells, tokenizer)

@@ -24,6 +24,7 @@ from infeed.text.options import TextOptions
 from infeed.text.texts import Pairs, texts_of
 from infeed.text.tokenizer import Runs
 
+_SAID = {"content", "value", "tool_calls"}  # An answer may be JSON that only looks like a message.
 _NO_PROMPT = (
     "has no 'prompt', and 'chosen' and 'rejected' do not begin with the same one. If it is in another field, name "
     "that, as in columns={'prompt': 'question', 'chosen': 'chosen', 'rejected': 'rejected'} (--column)"
@@ -44,7 +45,7 @@ def _messages(value: Any) -> list[Any]:
     """Those that `value` holds, which is none if it is a text."""
     found = parsed(plain(value))
     listed = list(map(parsed, found)) if isinstance(found, list) else [found]
-    are_messages = all(isinstance(entry, dict) and entry.keys() & {"role", "from"} for entry in listed)
+    are_messages = all(isinstance(m, dict) and m.keys() & {"role", "from"} and m.keys() & _SAID for m in listed)
     return listed if are_messages or not isinstance(value, str | None | int | float) else []
 
 
@@ -140,7 +141,10 @@ class _ChatPreferences(Chats):
         for i, prompt in enumerate(block.values("prompt")):
             for side, half in halves.items():
                 if isinstance(half[i], str) or not half[i][0].spans:
-                    if not _parted(prompt, *(block.values(name)[i] for name in SIDES))[0]:
+                    given = {name: block.values(name)[i] for name in SIDES}
+                    if empty := [name for name, value in given.items() if value is None]:
+                        raise ValueError(f"{block.place(i)}: field {empty[0]!r} is null or missing. Fill it in.")
+                    if not _parted(prompt, *given.values())[0]:
                         raise ValueError(f"{block.place(i)} {_NO_PROMPT}.")
                     cause = half[i] if isinstance(half[i], str) else "it has no reply of the assistant. Add one"
                     raise ValueError(f"{block.place(i)}, field {side!r}: {cause}.")
