@@ -17,8 +17,9 @@ import pyarrow.parquet as pq
 from infeed.arrays.paging import mapped
 from infeed.arrays.runs import starts_of
 from infeed.readers.blocks import BLOCK_BYTES, BLOCK_ROWS, RecordBlock, arrow_blocks, shifted
-from infeed.readers.find import DAMAGE, File, tokens_file
+from infeed.readers.find import DAMAGE, AnyPath, File, tokens_file
 from infeed.readers.names import choose_names
+from infeed.readers.remote import Unreadable
 from infeed.store.dimensions import TOKENS
 from infeed.store.table import Place
 
@@ -31,7 +32,18 @@ def row_of(file: File) -> Place:
     return lambda index: f"{name}, row {index}"
 
 
-def _mapped(path: Path) -> pa.Buffer:
+@contextmanager
+def _copied(stream: Any) -> Iterator[Path]:
+    with stream, tempfile.NamedTemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        copy.flush()
+        yield Path(copy.name)
+
+
+def _mapped(path: AnyPath) -> pa.Buffer:
+    if not isinstance(path, Path):
+        with _copied(path.open()) as copy:
+            return mapped(copy)
     try:
         return mapped(path)
     except UnicodeEncodeError:
@@ -42,7 +54,7 @@ def _mapped(path: Path) -> pa.Buffer:
 def _reading(file: File) -> Iterator[None]:
     try:
         yield
-    except (FileNotFoundError, PermissionError):
+    except (FileNotFoundError, PermissionError, Unreadable):
         raise
     except (pa.ArrowException, UnicodeDecodeError, *DAMAGE) as error:
         raise ValueError(
@@ -53,15 +65,16 @@ def _reading(file: File) -> Iterator[None]:
 
 @contextmanager
 def _uncompressed(file: File) -> Iterator[Path]:
-    with file.path.open("rb") as stored:
-        plain = not file.compression or stored.read(4) == b"PAR1"  # "x.parquet.gzip" names the codec inside
-    if plain:
+    """A local file with its content."""
+    plain = not file.compression
+    if not plain:
+        with file.path.open("rb") as stored:
+            plain = stored.read(4) == b"PAR1"  # "x.parquet.gzip" names the codec inside
+    if plain and isinstance(file.path, Path):
         yield file.path
         return
-    with tempfile.NamedTemporaryFile() as copy:
-        shutil.copyfileobj(file.open()[1], copy)
-        copy.flush()
-        yield Path(copy.name)
+    with _copied(file.path.open("rb") if plain else file.open()[1]) as copy:
+        yield copy
 
 
 def _batches(content: pa.Buffer) -> Iterator[pa.RecordBatch]:
@@ -81,6 +94,8 @@ def _batches(content: pa.Buffer) -> Iterator[pa.RecordBatch]:
 
 def open_in_place(file: File) -> pa.Table | None:
     """The file as a table over its own bytes, or None if it must be converted first."""
+    if not isinstance(file.path, Path):
+        return None
     if file.format == "megatron":
         return _megatron(file)
     if file.format != "arrow" or file.compression:

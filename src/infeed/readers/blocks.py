@@ -82,6 +82,11 @@ class RecordBlock:
         """As `take`, of distinct rows in order."""
         return self if len(rows) == self.rows else self.take(rows, needed)
 
+    def compact(self) -> "RecordBlock":
+        """For pickling: a slice of an Arrow array would take all of that array along."""
+        arrays = {name: getattr(v, "chunks", [v]) for name, v in self.columns.items() if not isinstance(v, list)}
+        return replace(self, columns=self.columns | {name: pa.concat_arrays(v) for name, v in arrays.items()})
+
     def to_arrow(self) -> pa.Table:
         table = pa.table({n: self._array(n, v) if isinstance(v, list) else v for n, v in self.columns.items()})
         for name in filter(self.picked.__contains__, self.columns):

@@ -18,6 +18,7 @@ from infeed.readers.input import Input, ReadOptions
 from infeed.readers.json_records import read_json
 from infeed.readers.lines import read_aligned, read_text
 from infeed.readers.names import KNOWN_NAMES, TEXT_NAMES, plain_name
+from infeed.readers.remote import RemotePath
 from infeed.readers.tables import Arrow, pick
 from infeed.store.dimensions import TOKENS
 from infeed.store.schemas import Unfit, conform, merge_schemas, with_used
@@ -37,7 +38,10 @@ class Files(Input):
             if file.partition or file.is_corrected:
                 hasher.update(ascii([file.partition, file.is_corrected]).encode())
             for path in [file.path, tokens_file(file)] if file.format == "megatron" else [file.path]:
-                hasher.update(f"/{file.format}/{file.compression}/{path.stat().st_size}/".encode())
+                stamp = path.stamp() if isinstance(path, RemotePath) else None
+                hasher.update(f"/{file.format}/{file.compression}/{path.stat().st_size}/{stamp or ''}".encode())
+                if stamp:
+                    continue
                 with path.open("rb") as stored:
                     while content := stored.read(1 << 20):
                         hasher.update(content)

@@ -5,22 +5,27 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
-from pathlib import Path
-from typing import Any
+from operator import attrgetter
+from pathlib import Path, PurePath
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
 from infeed.readers.findings import printable
 from infeed.readers.folders import is_of_split, partition_columns, splits_among, warn_of_tables
+from infeed.readers.remote import RemotePath, url_of
 from infeed.store.cache import MANIFEST, MARKER
+from infeed.store.urls import is_url, safe_name
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
+
+AnyPath: TypeAlias = Path | RemotePath
 
 DAMAGE = (OSError, EOFError, zstd.ZstdError)  # what reading from `File.open` raises
 
@@ -42,7 +47,7 @@ _NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "t
 
 @dataclass(frozen=True)
 class File:
-    path: Path
+    path: AnyPath
     format: str
     partition: dict[str, Any] = field(default_factory=dict, compare=False)  # fields in the names of its folders
     is_corrected: bool = field(default=False, compare=False)  # whether revision 1 found other files beside it
@@ -53,7 +58,9 @@ class File:
 
     def open(self) -> tuple[Any, Any]:
         """The file as it is stored, and a stream of its uncompressed bytes."""
-        stored = pa.OSFile(os.fsencode(self.path))
+        stored = (
+            pa.OSFile(os.fsencode(self.path)) if isinstance(self.path, Path) else pa.PythonFile(self.path.open(), "r")
+        )
         if self.compression == "zstd":  # Arrow refuses the windows of `zstd --long`.
             return stored, zstd.ZstdFile(stored, options={zstd.DecompressionParameter.window_log_max: 31})
         return stored, pa.CompressedInputStream(stored, self.compression) if self.compression else stored
@@ -67,17 +74,19 @@ def is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def is_prepared(path: Path) -> bool:
+def is_prepared(path: AnyPath) -> bool:
     """Whether this is a folder that `prepare` wrote, or began to."""
     return (path / MARKER).exists() or ((path / MANIFEST).exists() and (path / "shard-00000.arrow").exists())
 
 
-def format_of(path: Path) -> str | None:
+def format_of(path: AnyPath) -> str | None:
     suffix = path.suffix.lower()
     return _FORMATS.get(Path(path.stem).suffix.lower() if suffix in _COMPRESSIONS else suffix)
 
 
 def _looks_like_path(text: str) -> bool:
+    if is_url(text) and not any(map(str.isspace, text)):  # A list of web addresses may well be texts.
+        return not text.startswith(("http", "ftp")) or format_of(Path(safe_name(text))) is not None
     if "://" in text or "\n" in text or not text.strip("./"):
         return False
     if format_of(Path(text)) and (os.sep in text or " " not in text):
@@ -95,14 +104,17 @@ def are_paths(values: Any) -> bool:
     return 2 * sum(map(_looks_like_path, sample)) >= len(sample)
 
 
-def find_files(paths: Iterable[Any], format: str | None, split: str | None = None) -> list[File]:
+def find_files(
+    paths: Iterable[Any], format: str | None, split: str | None = None, storage_options: Mapping[str, Any] | None = None
+) -> list[File]:
     """The files of each path in turn; those of a folder or a glob are sorted by name."""
     if format is not None and format not in _EXTENSIONS:
         raise ValueError(f"format must be one of {', '.join(_EXTENSIONS)}; got {format!r}.")
     files: list[File] = []
     paths, names = list(paths), []
     for given in paths:
-        root, matches, is_corrected = _matches(given)
+        root, matches, is_corrected = _matches(given, storage_options)
+        given = safe_name(given) if is_url(given) else given
         # Megatron's two files are one, and a glob may match both a folder and its files.
         found = list(dict.fromkeys(file for path in matches for file in _files_at(path, format, split)))
         if not found:
@@ -120,30 +132,39 @@ def find_files(paths: Iterable[Any], format: str | None, split: str | None = Non
                 files.append(replace(file, partition=partition, is_corrected=is_corrected))
     if not files:
         raise ValueError(
-            f"No file or folder in {paths[0]} is named after the split {split!r}. Those found are "
+            f"No file or folder in {safe_name(str(paths[0]))} is named after the split {split!r}. Those found are "
             f"{splits_among(names)}: pass one of them, or leave out split= (--split)."
         )
     warn_of_tables(file.path for file in files)
     return files
 
 
-def _matches(given: Any) -> tuple[Path, list[Path], bool]:
+def _matches(given: Any, storage_options: Mapping[str, Any] | None) -> tuple[PurePath, list[AnyPath], bool]:
     """The part of the path that was spelt out, what matches it, and whether folders were passed over."""
-    text = os.path.expanduser(os.fspath(given))
-    if "://" in text:
-        raise ValueError(f"{text} is an address, and only local files are read. Download it, or use infeed.stream.")
-    for path in (text, text + ".idx"):
-        if os.path.exists(path):
-            return Path(path), [Path(path)], False
-    if not (paths := [Path(match) for match in sorted(glob.glob(text, recursive=True))]):
+    text, paths = os.path.expanduser(os.fspath(given)), list[AnyPath]()
+    if is_url(text):
+        remote = RemotePath.of(url_of(text, storage_options))
+        spelt, text = remote.parts, str(remote)
+        if remote.exists():
+            return PurePath(*spelt), [remote], False
+        if glob.escape(text) != text:
+            paths += remote.matches()
+        elif not format_of(remote) and (index := remote.parent / f"{remote.name}.idx").exists():
+            return PurePath(*index.parts), [index], False
+    else:
+        for path in (text, text + ".idx"):
+            if os.path.exists(path):
+                return Path(path), [Path(path)], False
+        spelt = Path(text).parts
+        paths += map(Path, sorted(glob.glob(text, recursive=True)))
+    if not paths:
         raise FileNotFoundError(
             f"There is no file or folder {text!r:.200}. Check the path; to load texts, pass a list."
         )
-    spelt = Path(text).parts
-    root = Path(*takewhile(lambda part: glob.escape(part) == part, spelt))
+    root = PurePath(*takewhile(lambda part: glob.escape(part) == part, spelt))
 
-    def is_in_view(path: Path) -> bool:
-        folders = (path if path.is_dir() else path.parent).parts[len(root.parts) :]
+    def is_in_view(path: AnyPath) -> bool:
+        folders = path.parts[len(root.parts) : None if path.is_dir() else -1]
         return not any(name.startswith(("_", ".")) and "=" not in name and name not in spelt for name in folders)
 
     paths = [path for path in paths if path.is_dir() or _is_data(path)] or paths
@@ -151,11 +172,11 @@ def _matches(given: Any) -> tuple[Path, list[Path], bool]:
     return root, kept, len(kept) < len(paths)
 
 
-def _is_data(path: Path) -> bool:
+def _is_data(path: AnyPath) -> bool:
     return not (path.name.startswith((".", "_", "~$")) or path.stem.lower() in _NOT_DATA)
 
 
-def _files_at(path: Path, format: str | None, split: str | None) -> list[File]:
+def _files_at(path: AnyPath, format: str | None, split: str | None) -> list[File]:
     if not path.is_dir():
         if not path.is_file():
             raise ValueError(f"{path} is not a regular file, and cannot be read twice. Save it, or use infeed.stream.")
@@ -174,14 +195,16 @@ def _files_at(path: Path, format: str | None, split: str | None) -> list[File]:
         return _saved_dataset(path)
     if is_prepared(path):
         raise ValueError(f"{path} holds prepared data, which is loaded on its own. Name the other files apart from it.")
-    entries = [entry for entry in sorted(path.iterdir()) if _is_data(entry) and not is_prepared(entry)]
+    listed: list[AnyPath] = list(path.iterdir())
+    listed.sort(key=attrgetter("name"))
+    entries = [e for e in listed if _is_data(e) and not (e.is_dir() and is_prepared(e))]
     if unknown := [e for e in entries if not (format or e.is_dir() or format_of(e))]:
         warnings.warn(f"Leaving out {len(unknown)} file(s) of unknown format, such as {unknown[0]}.", stacklevel=2)
     left_out = set(unknown)
     return [file for entry in entries if entry not in left_out for file in _files_at(entry, format, split)]
 
 
-def _saved_dataset(folder: Path) -> list[File]:
+def _saved_dataset(folder: AnyPath) -> list[File]:
     """What `datasets.Dataset.save_to_disk` wrote."""
     try:
         listed = json.loads((folder / "state.json").read_bytes())["_data_files"]
@@ -190,13 +213,13 @@ def _saved_dataset(folder: Path) -> list[File]:
         raise ValueError(f"{folder / 'state.json'} does not list the dataset's files. Save it again.") from None
 
 
-def _sibling(path: Path, suffix: str) -> Path:
+def _sibling(path: AnyPath, suffix: str) -> AnyPath:
     for candidate in (path.with_suffix(suffix), path.with_suffix(suffix.upper())):
         if candidate.exists():
             return candidate
     raise FileNotFoundError(f"{path} is half of a Megatron dataset, and {path.with_suffix(suffix)} is missing.")
 
 
-def tokens_file(index: File) -> Path:
+def tokens_file(index: File) -> AnyPath:
     """The `.bin` file of a Megatron index."""
     return _sibling(index.path, ".bin")

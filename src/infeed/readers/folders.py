@@ -3,9 +3,12 @@
 import re
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
+
+from infeed.readers.remote import RemotePath
 
 _SPLITS = {
     "train": "train|training",
@@ -46,19 +49,27 @@ def partition_columns(paths: list[tuple[str, ...]]) -> list[dict[str, Any]]:
     ]
 
 
-def warn_of_tables(files: Iterable[Path]) -> None:
+def _has_folder(folder: Path | RemotePath, name: str) -> bool:
+    with suppress(OSError):  # One may be allowed to read files, and not to look around them.
+        return (folder / name).is_dir()
+    return False
+
+
+def warn_of_tables(files: Iterable[Path | RemotePath]) -> None:
     """Of folders in which not every file belongs to the table, or in which some are yet to come."""
-    folders: set[Path] = set()
+    folders: set[Path | RemotePath] = set()
     for folder in {file.absolute().parent for file in files}:
-        folders.add(next((one for one in (folder, *folder.parents) if "=" not in one.name), folder))
-    for folder in sorted(folders):
-        for kind in (kind for log, kind in _LOGS.items() if (folder / log).is_dir()):
+        while "=" in folder.name:
+            folder = folder.parent
+        folders.add(folder)
+    for folder in sorted(folders, key=str):
+        for kind in (kind for log, kind in _LOGS.items() if _has_folder(folder, log)):
             warnings.warn(
                 f"{folder} is a {kind} table, and its log is not read, so rows that were deleted or updated may be "
                 f"among the examples. Read it with a {kind} library, and load the Arrow table that this gives.",
                 stacklevel=2,
             )
-        if (folder / "_temporary").is_dir() and not (folder / "_SUCCESS").exists():
+        if _has_folder(folder, "_temporary") and not (folder / "_SUCCESS").exists():
             warnings.warn(
                 f"{folder} has Spark's _temporary and no _SUCCESS, so it may be incomplete. Let the job finish.",
                 stacklevel=2,

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from infeed.readers.blocks import RecordBlock
@@ -24,6 +24,7 @@ class ReadOptions:
     tokenize: tuple[str, ...] = ()  # fields that hold text, beside those with the usual names
     split: str | None = None
     skips: bool = False  # whether bad records are left out
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "ReadOptions":
@@ -33,8 +34,12 @@ class ReadOptions:
             raise ValueError(f'split must be a name such as "train"; got {split!r}.')
         if (on_error := given.get("on_error", "raise")) not in ("raise", "skip"):
             raise ValueError(f'on_error must be "raise" or "skip"; got {on_error!r}.')
+        if not isinstance(storage := given.get("storage_options"), Mapping | None):
+            raise TypeError(f"storage_options must be a dict, not a {type(storage).__name__}.")
         columns = _parse_columns(given["columns"])
-        return cls(columns, given.get("format"), given["tokenizer"] is not None, tokenize, split, on_error == "skip")
+        return cls(
+            columns, given.get("format"), given["tokenizer"] is not None, tokenize, split, on_error == "skip", storage
+        )
 
 
 def _parse_columns(columns: Any) -> Mapping[str, str] | None:

@@ -16,6 +16,7 @@ from infeed.arrays.types import Ints
 from infeed.readers.blocks import BLOCK_BYTES, BLOCK_ROWS, MAX_RECORD, TOO_LONG, RecordBlock
 from infeed.readers.find import DAMAGE, File
 from infeed.readers.findings import SKIP_HINT, Findings
+from infeed.readers.remote import Unreadable
 from infeed.readers.sifting import sift
 from infeed.store.dimensions import TOKENS
 from infeed.store.table import Place, Record
@@ -70,6 +71,8 @@ class Lines:
                     if unreported > BLOCK_BYTES // 4:
                         self.done, unreported = stored.tell() / size, 0
                     yield piece
+            except Unreadable:
+                raise
             except (UnicodeDecodeError, *DAMAGE) as error:
                 if not by_line:  # Find the line.
                     deque(self.pieces(longest), maxlen=0)
@@ -183,12 +186,12 @@ def read_aligned(
 
     for block in record_blocks(first, records()):
         for name in filter(as_ids.get, files):
-
-            def place(index: int, name: str = name, block: RecordBlock = block) -> str:
-                return str(files[name]) + block.place(index).removeprefix(str(first.file))
-
-            block = with_ids(block, name, place, skipped)
+            block = with_ids(block, name, _in_other_file(block.place, str(first.file), str(files[name])), skipped)
         yield block
+
+
+def _in_other_file(place: Place, old: str, new: str) -> Place:
+    return lambda index: new + place(index).removeprefix(old)
 
 
 def with_ids(block: RecordBlock, name: str, place: Place, skipped: Findings | None, least: int = 0) -> RecordBlock:

@@ -14,11 +14,14 @@ def open_input(data: Any, options: ReadOptions) -> Input | None:
     """`data` as an Input, or None if it is not files or a table."""
     format = options.format
     if is_path(data) or are_paths(data) or (format and isinstance(data, list | tuple) and all(map(is_path, data))):
-        return Files(find_files(_listed(data), format, options.split), options)
+        return Files(find_files(_listed(data), format, options.split, options.storage_options), options)
     if isinstance(data, Mapping) and data and all(is_path(paths) or are_paths(paths) for paths in data.values()):
         if format not in (None, "text", "ids"):
             raise ValueError(f"Aligned files hold text or ids, so format cannot be {format!r}.")
-        fields = {name: find_files(_listed(paths), format or "text", options.split) for name, paths in data.items()}
+        fields = {
+            name: find_files(_listed(paths), format or "text", options.split, options.storage_options)
+            for name, paths in data.items()
+        }
         return Aligned({name: [_as_lines(f, format) for f in files] for name, files in fields.items()}, options)
     if format is not None or options.split is not None:
         raise ValueError(

@@ -9,8 +9,8 @@ _ON_TERMINAL, _IN_LOG = 0.2, 10.0  # seconds between lines
 
 
 class Progress:
-    def __init__(self, task: str) -> None:
-        self._task, self._start = task, time.monotonic()
+    def __init__(self, task: str, unit: str = "examples") -> None:
+        self._task, self._unit, self._start = task, unit, time.monotonic()
         self._due = self._start + _QUIET
         self._terminal = sys.stderr is not None and sys.stderr.isatty()
         self._shown = False
@@ -27,5 +27,5 @@ class Progress:
         if (now := time.monotonic()) < self._due or sys.stderr is None:
             return
         self._due, self._shown = now + (_ON_TERMINAL if self._terminal else _IN_LOG), True
-        line = f"{self._task}: {done:.0%}, {examples:,} examples, {now - self._start:.0f} s"
+        line = f"{self._task}: {done:.0%}, {examples:,} {self._unit}, {now - self._start:.0f} s"
         print(f"\r{line}\x1b[K" if self._terminal else f"{line}\n", end="", file=sys.stderr, flush=True)

@@ -26,7 +26,7 @@ _RECIPE = 3
 _LOG = "findings.jsonl"  # a line for each block read, for a run that continues this one
 
 
-def _key(content: str, options: Options) -> str:
+def key_of(content: str, options: Options) -> str:
     described = [VERSION, _RECIPE, content, options.read.columns]
     if options.read.skips:  # What is bad depends on the dimensions.
         dimensions = options.declared(None)[0]
@@ -36,9 +36,13 @@ def _key(content: str, options: Options) -> str:
     )
 
 
-def convert(found: Input, options: Options, path: Path | None = None) -> Folder:
-    """Open `found` as prepared data at `path` or in the cache, converting it first if need be."""
-    key = _key(content := found.digest(), options)
+def convert(found: Input, options: Options, path: Path | None = None, content: str | None = None) -> Folder:
+    """Open `found` as prepared data at `path` or in the cache, converting it first if need be.
+
+    `content` is its digest, if that is known.
+    """
+    content = content or found.digest()
+    key = key_of(content, options)
 
     def read(at: Path) -> Folder:
         if read_manifest(at / MANIFEST)["key"] != key:
@@ -80,8 +84,9 @@ def _build(found: Input, options: Options, partial: Path, key: str, content: str
     storing, dimensions = Storing.of(tokenising, options), options.declared(None)[0]
     writer, earlier = _continued(partial, key)
     log = partial / _LOG
+    results = tokenising.run(storing, "Preparing", len(earlier), options.on_ray)
     with writer:
-        with log.open("w", 1) as lines, closing(tokenising.run(storing, "Preparing", skip=len(earlier))) as results:
+        with log.open("w", 1) as lines, closing(results):
             lines.writelines(earlier)
             for stored in results:
                 lines.write(json.dumps([len(stored.table), stored.is_one_to_one, asdict(stored.findings)]) + "\n")

@@ -21,13 +21,17 @@ class Options:
     dimensions: Dimensions = field(default_factory=Dimensions)
     sizes: Any = None  # as the user declared them
     like: Mapping[str, Field] | None = None  # the fields that Python examples must have, if those are settled
+    on_ray: bool = False  # whether Ray's workers convert the blocks, which changes nothing of the result
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         """From the arguments of one of those functions, by name. Each takes only some."""
         dimensions = Dimensions.parse(given.get("dims"), given.get("fixed", ()))
         read = ReadOptions.parse(given)
-        return cls(read, TextOptions.parse(given), dimensions.picking(read.columns, False), given.get("sizes"))
+        if (engine := given.get("engine")) not in (None, "local", "ray"):
+            raise ValueError(f'engine must be "local" or "ray"; got {engine!r}.')
+        dimensions = dimensions.picking(read.columns, False)
+        return cls(read, TextOptions.parse(given), dimensions, given.get("sizes"), on_ray=engine == "ray")
 
     @property
     def are_given(self) -> bool:

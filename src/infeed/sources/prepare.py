@@ -2,15 +2,19 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from infeed.readers.find import is_prepared
 from infeed.readers.opening import open_input
+from infeed.readers.remote import url_of
 from infeed.sources.as_input import SourceInput
-from infeed.sources.convert import convert
+from infeed.sources.convert import convert, key_of
 from infeed.sources.options import Options
 from infeed.sources.source import Source
+from infeed.sources.upload import upload
+from infeed.store.urls import is_url
 
 
 def prepare(
@@ -27,12 +31,19 @@ def prepare(
     columns: str | Sequence[str] | Mapping[str, str] | None = None,
     format: str | None = None,
     split: str | None = None,
-) -> Path:
-    """Write `data` into `folder` as Arrow shards with their sizes, for `load(folder)`. Returns the folder.
+    storage_options: Mapping[str, Any] | None = None,
+    engine: Literal["local", "ray"] = "local",
+) -> Any:
+    """Write `data` into `folder` as Arrow shards with their sizes, for `load(folder)`.
+
+    Returns the folder: a Path, or the URL as it was given.
 
     `data` is files, a `pyarrow.Table`, a Hugging Face `Dataset`, or a Source or a view of one. The options are those
     of `load`. The folder must be new, empty or prepared before. If it holds this data already it is checked and left
     as it is; a run that was killed continues; of several processes that start together, one does the work.
+
+    Files and `folder` may be URLs, which get `storage_options`. `engine="ray"` spreads the tokenising over the running
+    Ray cluster, or a local one that it starts.
     """
     options = Options.parse(locals())
     found = SourceInput(data, options.read) if isinstance(data, Source) else open_input(data, options.read)
@@ -41,6 +52,11 @@ def prepare(
             f"Cannot prepare this {type(data).__name__}. Pass files, a pyarrow.Table, a Hugging Face dataset without "
             "columns that it decodes, or the Source that infeed.load makes of it."
         )
+    if is_url(folder):
+        content = found.digest()
+        url = url_of(str(folder), storage_options)
+        upload(url, key_of(content, options), partial(convert, found, options, content=content))
+        return folder
     path = Path(folder).expanduser()
     if path.exists():
         names = {entry.name for entry in path.iterdir()} - {"lost+found"} if path.is_dir() else {path.name}

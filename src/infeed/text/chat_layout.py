@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from itertools import tee
 from typing import Any
@@ -61,7 +60,7 @@ class Chats(RecordLayout):
         else:
             return
         blocks, ahead = tee(blocks)
-        writer: Any = Shared(replace(self._writer))  # a copy without the compiled templates
+        writer: Any = Shared(self._writer)
         tasks = (partial(ChatWriter.write_all, writer, *self._rows(block)) for block in ahead)
         with closing(Processes(count)) as processes:
             yield from zip(blocks, in_order(processes.submit, tasks, 2 * count), strict=True)

@@ -89,6 +89,10 @@ class _Compiled(_HuggingFace):
         copy.encode_special_tokens = self._split_special
         return copy
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A backend's pickle lacks `encode_special_tokens`, so the copy is made anew."""
+        return {name: value for name, value in vars(self).items() if name not in ("_own", "_piecewise")}
+
     def identity(self) -> str:
         return f"{self._split_special}{self._saved}"
 

@@ -1,11 +1,11 @@
 """The one loop that turns blocks of records into blocks with token ids."""
 
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from infeed.arrays.parallel.ordered import in_order
 from infeed.arrays.parallel.threads import Threads
@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 # A tokenizer spreads each block over all cores; further threads hide the Python between its calls.
 _THREADS = 2
+_LEAST_AHEAD = 16  # blocks under way on a cluster, which may grow on seeing them wait
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,16 @@ class Convert:
             return self(*next(drafts))
 
 
+@dataclass(frozen=True)
+class _Work(Generic[T]):
+    convert: Convert
+    finish: Callable[[Tokenised], T]
+
+    def __call__(self, block: RecordBlock, *draft: Any) -> tuple[T, int, float]:
+        made = self.convert(block, *draft) if draft else self.convert.alone(block)
+        return self.finish(made), block.rows, block.done
+
+
 class Tokenising:
     """The layout of the records is told from the first block. If it `skips` bad records, from most of that block."""
 
@@ -76,16 +87,24 @@ class Tokenising:
         layout = self.layout
         return text_info(self._options, layout.closing, layout.opening) if self._options and layout else None
 
-    def run(self, finish: Callable[[Tokenised], T], task: str, skip: int = 0) -> Generator[T, None, None]:
+    def run(
+        self, finish: Callable[[Tokenised], T], task: str, skip: int = 0, on_ray: bool = False
+    ) -> Generator[T, None, None]:
         """`finish` of each tokenised block but the first `skip`, in order, showing progress under the name `task`."""
+        work, examples = _Work(self.convert, finish), sum(block.rows for block in islice(self.blocks, skip))
+        with ExitStack() as stack:
+            if on_ray:
+                from infeed.arrays.parallel.cluster import Cluster
 
-        def convert(block: RecordBlock, draft: Any) -> tuple[T, int, float]:
-            return finish(self.convert(block, draft)), block.rows, block.done
-
-        examples = sum(block.rows for block in islice(self.blocks, skip))
-        drafts = self.convert.drafted(self.blocks)
-        with closing(drafts), closing(Threads(_THREADS)) as threads, Progress(task) as progress:
-            for result, rows, done in in_order(threads.submit, (partial(convert, *d) for d in drafts), _THREADS + 1):
+                cluster = stack.enter_context(Cluster.opened())
+                tasks = (partial(work, block.compact()) for block in self.blocks)
+                results = in_order(cluster.submit, tasks, max(_LEAST_AHEAD, 2 * cluster.count))
+            else:
+                drafts = stack.enter_context(closing(self.convert.drafted(self.blocks)))
+                threads = stack.enter_context(closing(Threads(_THREADS)))
+                results = in_order(threads.submit, (partial(work, *draft) for draft in drafts), _THREADS + 1)
+            progress = stack.enter_context(Progress(task))
+            for result, rows, done in results:
                 yield result
                 progress.update(examples := examples + rows, done)
 

@@ -87,7 +87,7 @@ class _Reader:
 
 @dataclass(frozen=True)
 class ChatWriter:
-    """Plain values, so that it can be sent to a process before it is used."""
+    """Plain values, so that it can be sent to a process."""
 
     lists: list[str]  # the fields that hold messages
     templates: Mapping[str, str | None]  # by name
@@ -96,6 +96,9 @@ class ChatWriter:
     variables: Mapping[str, Any]
     eos: bool
     each_turn: bool
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_readers"}
 
     @cached_property
     def _readers(self) -> dict[str, _Reader]:
