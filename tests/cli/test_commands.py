@@ -233,3 +233,16 @@ def test_urls_and_options_reach_load_untouched_and_no_credential_is_printed(run,
     assert calls == [(data, {"storage_options": {"key": "secret"}}) for data in (urls[0], urls, urls[0])]
     status, _, errors = run("plan texts.jsonl --storage-options", '{"key": "secret"')
     assert (status, "secret" in errors) == (1, False)
+
+
+def test_data_is_prepared_at_a_url_and_then_planned_and_shown_there(run, tmp_path):
+    here = tmp_path.as_uri()
+    assert "engine" in run("prepare texts.jsonl --tokenizer bytes -o out --engine steam")[2]
+    line = (
+        f"prepare {here}/t*.jsonl {here}/texts.jsonl --tokenizer bytes -o {here}/out --engine local --storage-options"
+    )
+    status, output, errors = run(line, '{"key": "secret"}')
+    assert (status, "600 examples" in output, "secret" in output + errors) == (0, True, False)
+    assert json.loads(run(f"plan {here}/out --dynamic --json")[1])["real_cells"] == 2 * SIZES.sum()
+    assert "a" * (SIZES[0] - 1) in run(f"show {here}/out --tokenizer bytes -n 1")[1]
+    assert "300 examples" in run(f"plan {here}/texts.jsonl --tokenizer bytes")[1]

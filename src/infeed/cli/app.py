@@ -207,7 +207,8 @@ def prepare(
 
     options = inputs.reading_options(locals())
     options |= {"engine": engine} if engine else {}
-    store.print_prepared(prepare(inputs.paths(data), output, **options))
+    folder = prepare(inputs.paths(data), output, **options)
+    store.print_prepared(folder) if isinstance(folder, Path) else inputs.print_uploaded(folder, options)
 
 
 @cache.callback(invoke_without_command=True)

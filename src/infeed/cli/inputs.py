@@ -14,11 +14,13 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.types import Ints
+from infeed.cli.terminal import printable
 from infeed.planning.sizes import MAX_SIZE, as_sizes
 from infeed.readers.delimited import Sheet
 from infeed.readers.find import File, format_of, is_prepared
 from infeed.readers.input import no_examples
 from infeed.readers.names import KNOWN_NAMES
+from infeed.readers.remote import RemotePath, url_of
 from infeed.sources.load import load
 from infeed.sources.mixture import Mixture
 from infeed.sources.source import Source
@@ -138,9 +140,16 @@ def open_subject(arguments: list[str], options: dict[str, Any]) -> Subject:
     return Subject(name, as_sizes(source.sizes), source.dims, (load_code(data, options),), source)
 
 
+def _is_prepared(data: str, storage_options: dict[str, Any] | None) -> bool:
+    if not is_url(data):
+        return is_prepared(Path(data).expanduser())
+    names_files = glob.has_magic(name := safe_name(data)) or format_of(Path(name))
+    return not names_files and is_prepared(RemotePath.of(url_of(data, storage_options)))
+
+
 def _for_load(data: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Prepared data is tokenised already. Its tokenizer serves only to tell what its ids mean."""
-    if "tokenizer" in options and isinstance(data, str) and is_prepared(Path(data).expanduser()):
+    if "tokenizer" in options and isinstance(data, str) and _is_prepared(data, options.get("storage_options")):
         return {name: value for name, value in options.items() if name != "tokenizer"}
     return options
 
@@ -164,6 +173,13 @@ def load_code(data: Any, options: dict[str, Any]) -> str:
     used = _for_load(data, options).items()
     given = (f"{name}={name if name == 'storage_options' else repr(value)}" for name, value in used)
     return f"infeed.load({', '.join([repr(_safe(data)), *given])})"
+
+
+def print_uploaded(url: str, options: dict[str, Any]) -> None:
+    """What `infeed prepare` says of an output that is a URL."""
+    access = {name: value for name, value in options.items() if name == "storage_options"}
+    print(printable(f"{safe_name(url)} holds {len(load(url, **access)):,} examples."))
+    print(printable(f"data = {load_code(url, access)}"))
 
 
 def _safe(data: Any) -> Any:

@@ -124,7 +124,9 @@ def _checked(table: Any, types: dict[str, Any], needed: str, where: str) -> dict
     for key, value in table.items():
         if key not in types:
             close = get_close_matches(key.lower(), types, 1)
-            raise ValueError(f"{where} has the unknown key {key!r:.60}. Write {' or '.join(close or types)}.")
+            raise ValueError(
+                f"{where} has the unknown key {key!r:.60}. Write {close[0] if close else 'one of ' + ', '.join(types)}."
+            )
         if type(value) not in (allowed := types[key] if isinstance(types[key], tuple) else (types[key],)):
             wanted = " or ".join(_KINDS[kind] for kind in allowed if kind in _KINDS)
             raise ValueError(f"{where} has {_KINDS.get(type(value), 'something else')} for {key!r}. Make it {wanted}.")
