@@ -59,6 +59,13 @@ def test_an_auxiliary_loss_counts_once_in_a_step(shards, tmp_path):
     assert_losses(model, loader, mean_loss(model, texts(1)).item(), tmp_path)
 
 
+def test_a_pair_of_a_chosen_and_a_rejected_row_is_not_learnt_as_two_texts():
+    rows = torch.ones(2, 3, dtype=int)
+    item = {"input_ids": rows, "labels": rows, "example_mask": torch.tensor([True]), "num_items_in_batch": 1}
+    with pytest.raises(ValueError, match="would learn both sides"):
+        step_loss(model_of("llama"), item)
+
+
 def padded(examples):
     rows = [torch.tensor(example["input_ids"]) for example in examples]
     labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)

@@ -57,6 +57,11 @@ def weigh(item: Any, ctc: str | None, shifts: bool = False) -> Weighed:
         # As from `CausalLM(shift=True)`. Not every model or loss heeds that key, but all know unshifted labels.
         item["labels"] = torch.nn.functional.pad(item.pop("shift_labels")[:, :-1], (1, 0), value=IGNORED)
     labels, real = item.get("labels"), item.get("example_mask")
+    if real is not None and labels is not None and len(labels) == 2 * len(real):
+        raise ValueError(
+            "This item has two rows for each example, as those of Preference do, and a model's own loss would learn "
+            "both sides. Compute the loss in a loop of your own, or attach a policy to TRL's DPOTrainer."
+        )
     if real is not None and real.ndim > 1:
         raise ValueError("Transformers models ignore segment ids, so packed Arrays would leak. Use CausalLM, or pad.")
     classes = labels is not None and torch.is_tensor(labels) and not labels.is_floating_point()
