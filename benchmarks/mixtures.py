@@ -1,7 +1,7 @@
 """Three sources mixed .6, .3, .1 into rows of 8,192 tokens, beside megatron-core, litdata and MosaicML Streaming.
 
-Each loader reads its own format from the page cache, in a new process, and gives torch batches of 8 rows. A token's value
-names its source, so the shares are counted from what came out.
+Each loader reads its own format from the page cache, in a new process, and gives torch batches of 8 rows. A token's
+value names its source, so the shares are counted from what came out.
 """
 
 import os
@@ -79,8 +79,10 @@ class Megatron:
                 eod_mask_loss=True,
                 create_attention_mask=False,
             )
-            sizes = [STORED // LENGTH, None, None]
-            train = self.blend.BlendedMegatronDatasetBuilder(self.gpt.GPTDataset, sizes, lambda: True, config).build()[0]
+            sizes = [STORED // LENGTH, 0, 0]
+            train = self.blend.BlendedMegatronDatasetBuilder(self.gpt.GPTDataset, sizes, lambda: True, config).build()[
+                0
+            ]
             yield from (batch["tokens"] for batch in as_rows(train))
 
 
@@ -103,7 +105,9 @@ class Litdata:
     def read(self, folders):
         blocks = self.litdata.TokensLoader
         parts = [self.litdata.StreamingDataset(f, item_loader=blocks(LENGTH + 1), shuffle=True) for f in folders]
-        return as_rows(self.litdata.CombinedStreamingDataset(parts, weights=[*WEIGHTS.values()], iterate_over_all=False))
+        return as_rows(
+            self.litdata.CombinedStreamingDataset(parts, weights=[*WEIGHTS.values()], iterate_over_all=False)
+        )
 
 
 class Streaming:

@@ -1,10 +1,11 @@
-"""A shuffle by blocks beside a full one, on a corpus that is sorted by topic: the mix within a step, and a model's loss.
+"""A shuffle by blocks beside a full one, on a corpus sorted by topic: the mix within a step, and a model's loss.
 
 The corpus is a scale model. It has 4,096 blocks, as 4 GB of prepared data has, but of 25 texts of 32 bytes each.
 """
 
 import gzip
 import json
+from itertools import pairwise
 from unittest.mock import patch
 
 import numpy as np
@@ -33,7 +34,7 @@ def corpus():
     ]
     train, held_out = infeed.load(texts, dims={"input_ids": ["input_ids"]}).split(0.03)
     starts = np.linspace(0, len(train), BLOCKS + 1).astype(int)
-    blocks = [train[first:end] for first, end in zip(starts[:-1], starts[1:], strict=True)]
+    blocks = [train[first:end] for first, end in pairwise(starts)]
     return infeed.concat(blocks), torch.tensor(np.array([example["input_ids"] for example in held_out]))
 
 

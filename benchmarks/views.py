@@ -13,7 +13,10 @@ EXAMPLES = 400_000
 
 def compare(name, folder, policy, collate):
     table = token_table(tiled(sizes_of(name), EXAMPLES))
-    for part, rows in {"whole": table, **{str(i): table.slice(i * EXAMPLES // 8, EXAMPLES // 8) for i in range(8)}}.items():
+    for part, rows in {
+        "whole": table,
+        **{str(i): table.slice(i * EXAMPLES // 8, EXAMPLES // 8) for i in range(8)},
+    }.items():
         infeed.prepare(rows, folder / part)
     source = infeed.load(folder / "whole")
     views = {

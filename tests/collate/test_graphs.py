@@ -195,3 +195,30 @@ def test_settings_that_would_break_graphs_are_refused():
 def test_map_gives_each_graph_its_own_output(policy, convention, shards):
     loader = Loader(infeed.load(graphs(31), dims=JOINED), policy, collate=Graphs(convention), shards=shards)
     assert loader.map(lambda item: item["label"]) == list(range(1, 32))
+
+
+def test_pyg_joins_and_renumbers_as_pytorch_geometric_does():
+    import torch
+    from torch_geometric.data import Batch, Data
+
+    graphs = [
+        {
+            "x": np.ones((n, 2), np.float32),
+            "edge_index": np.array([[0] * (n - 1), range(1, n)]),
+            "y": np.full((1, 5), n, np.float32),
+            "root_index": np.array([n - 1]),
+            "parent_index": np.arange(n) // 2,
+        }
+        for n in (2, 3, 4)
+    ]
+    options = {"dims": {"edges": ["edge_index:1"]}, "fixed": ["edge_index", "y", "root_index"]}
+
+    def joined(graphs):
+        source = infeed.load(graphs, **options)
+        return next(iter(infeed.Loader(source, infeed.Fixed(3), shuffle=False, collate=infeed.Graphs("pyg"))))
+
+    theirs = Batch.from_data_list([Data(**{k: torch.tensor(v) for k, v in graph.items()}) for graph in graphs])
+    for name in graphs[0]:
+        assert joined(graphs)[name].tolist() == theirs[name].tolist()
+    with pytest.warns(UserWarning, match="'sample_index' is renumbered"):
+        joined([graph | {"sample_index": 70} for graph in graphs])

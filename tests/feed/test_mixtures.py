@@ -2,6 +2,7 @@ import itertools
 import json
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -272,3 +273,20 @@ def test_many_repeats_are_warned_of_with_their_number():
 def test_bad_arguments_are_explained(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+@pytest.mark.parametrize("policy", [Pack(64, 2), Fixed(7)], ids=name_of)
+@pytest.mark.parametrize("kind", ["mixture", "blocks"])
+def test_a_stored_state_of_version_1_resumes(kind, policy):
+    """It holds positions, so this also pins the order of a pass and the blocks of data in memory."""
+    fixture = json.loads((Path(__file__).parents[1] / "fixtures" / "mixture_states_v1.json").read_text())[kind]
+    loader = Loader(stored_kinds()[kind], policy, shuffle="blocks")
+    loader.load_state_dict(fixture["state"])
+    ids = [*fixture["ids_before"], *(i for ids, _ in loader.with_ids() for i in ids[ids >= 0].tolist())]
+    assert sorted(ids) == fixture["ids"]
+
+
+def stored_kinds():
+    few, many = (infeed.load([[1] * (1 + i % 40) for i in range(count)]) for count in (150, 300))
+    blocks = infeed.concat([many[first : first + 30] for first in range(0, 300, 30)])
+    return {"mixture": infeed.mix({"few": few, "many": blocks}, {"few": 1, "many": 1}, total=4000), "blocks": blocks}

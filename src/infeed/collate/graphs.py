@@ -1,5 +1,6 @@
 """The collate for graph networks: each shard is one disjoint union of its graphs."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -135,7 +136,8 @@ class Graphs(Collate):
             if len(field.ragged) > 1:
                 raise ValueError(f"{name!r} has the axes {list(field.axes)}. Put its nodes or its edges first.")
             axis = graphs if not field.ragged else edges if field.ragged[0] in of_edges else nodes
-            flat[name] = _gather(block, name, axis), axis
+            values = _gather(block, name, axis)
+            flat[name] = _as_pyg_joins(block, name, values, axis, nodes) if self.convention == "pyg" else values, axis
             if name in labels:
                 made[f"{name}_mask"] = _known(flat[name][0], real if axis is graphs else axis.mask()), axis
         _check_node_count(block, flat, nodes, graphs)
@@ -167,6 +169,24 @@ def _gather(block: Block, name: str, axis: Axis) -> Array:
     ragged = block.ragged(name)
     check_cells(int(axis.room.max()) * ragged.cell_bytes // ragged.dtype.itemsize, f"The array of {name!r}")
     return pad(ragged, CopyMap(int(axis.bounds[-1]), axis.starts, None, ragged.sizes))
+
+
+def _as_pyg_joins(block: Block, name: str, values: Array, axis: Axis, nodes: Axis) -> Array:
+    """A graph's `[1, ...]` becomes one row, and the node numbers of a `*_index` count inside the shard."""
+    if not block.fields[name].ragged and values.shape[1:2] == (1,):
+        values = values[:, 0]
+    if not name.endswith("_index") or values.dtype.kind not in "iu":
+        return values
+    firsts, counts = (
+        each.repeat(axis.sizes).reshape(-1, *[1] * (values.ndim - 1)) for each in (nodes.within, nodes.sizes)
+    )
+    if ((values < 0) | (values >= counts)).any():
+        warnings.warn(
+            f"{name!r} is renumbered like edge_index, as in PyTorch Geometric, but holds numbers that are not nodes of "
+            "their graph. If it means something else, rename it: columns=.",
+            stacklevel=2,
+        )
+    return np.asarray(values.astype(np.int64) + firsts)
 
 
 def _known(values: Array, real: Array) -> Array:

@@ -47,7 +47,8 @@ def load(
             `prepare`; a `pyarrow.Table` or pandas `DataFrame`; a Hugging Face `Dataset`; or any sequence of
             dicts, tuples or arrays.
         dims: Dimensions other than the first axis of each list, as `{"width": ["image:1"]}`.
-        sizes: Upper bounds on the sizes, as an array or a dict by dimension, for data that is costly to read.
+        sizes: Upper bounds on the sizes, for data that is costly to read: an array, a column's name or a function of
+            the columns; or a dict of those by dimension.
         tokenizer: `"bytes"`, a Hugging Face name, a folder or a tokenizer. It turns text, prompts with responses
             and chats into `input_ids`.
         eos: End each example with the tokenizer's end token.

@@ -5,6 +5,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
+from infeed.arrays.types import Array
 from infeed.readers.findings import Skipped
 from infeed.readers.input import Input, no_examples
 from infeed.readers.names import choose_names
@@ -50,7 +53,12 @@ def open_columns(
     **known: Any,
 ) -> Stored:
     """`schema` has what is known of the text, and `known` the further arguments of Stored."""
-    dimensions, declared = options.declared(count)
+
+    def column(name: str) -> Array:
+        alone = Options(dimensions=Dimensions(picked=frozenset([name])), sizes=np.zeros(count, np.int32))
+        return open_columns({name: measured[name]}, count, alone, Schema(alone.dimensions), place).column(name)
+
+    dimensions, declared = options.sized_from(measured, column).declared(count)
     # Lists that someone built in memory are meant as arrays. Those in a file, or beside text, may be metadata.
     lenient = known.get("reopen") is not None or schema.text.tokenizer is not None
     dimensions = dimensions.picking(options.read.columns, lenient)

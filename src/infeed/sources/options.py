@@ -1,14 +1,15 @@
 """The options of `load`, `prepare` and `stream`, checked."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from infeed.arrays.types import Ints
+from infeed.arrays.types import Array, Ints
 from infeed.planning.sizes import as_sizes
 from infeed.readers.input import ReadOptions
+from infeed.sources.sized import are_computed, computed
 from infeed.store.dimensions import Dimensions
 from infeed.store.table import Field
 from infeed.text.options import TextOptions
@@ -44,11 +45,17 @@ class Options:
     def apart(self, names: Any) -> "Options":
         return replace(self, dimensions=self.dimensions.apart(names))
 
+    def sized_from(self, names: Collection[str], read: Callable[[str], Array]) -> "Options":
+        """With the sizes that go by columns worked out. `read` gives the column of one of `names`."""
+        return replace(self, sizes=computed(self.sizes, names, read))
+
     def declared(self, count: int | None) -> tuple[Dimensions, Ints | None]:
         """Check declared sizes, against the number of examples if known, and note what they say of the dimensions."""
         if (sizes := self.sizes) is None:
             return self.dimensions, None
         by_name = isinstance(sizes, Mapping)
+        if are_computed(sizes):  # The data is yet to be read.
+            return replace(self.dimensions, sized=tuple(sizes)) if by_name else replace(self.dimensions, count=1), None
         parts = [as_sizes(part) for part in (sizes.values() if by_name else [sizes])]
         count = len(parts[0]) if count is None and parts else count
         if not parts or any(len(part) != count or (by_name and part.shape[1] > 1) for part in parts):

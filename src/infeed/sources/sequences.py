@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from infeed.arrays.types import Ints
+from infeed.arrays.types import Array, Ints
 from infeed.readers.blocks import shifted
 from infeed.readers.findings import Findings, no_examples
 from infeed.readers.names import choose_names
@@ -19,6 +19,7 @@ from infeed.sources.on_demand import OnDemand, measure
 from infeed.sources.opening import open_columns, with_labels_apart
 from infeed.sources.options import Options
 from infeed.sources.schema import Schema
+from infeed.sources.sized import are_computed
 from infeed.sources.source import Source
 from infeed.sources.usual import Usual
 from infeed.sources.views import Assigned
@@ -74,6 +75,8 @@ def open_sequence(data: Any, options: Options) -> Source:
         raise no_examples("The data")
     in_memory, count, skips = isinstance(data, list | tuple | np.ndarray), len(data), options.read.skips
     data, columns, schema = by_position(data) if skips else data, options.read.columns, Schema(options.dimensions)
+    if are_computed(options.sizes):
+        options = _sized_from(data, options)
     ids, rows, findings, made = pa.table({}), np.arange(count if skips else 0), Findings(), dict[str, Measured]()
     if options.text:
         tokenising = Tokenising(text_blocks(data, options.read), "The data", options.text, skips=skips)
@@ -102,6 +105,15 @@ def open_sequence(data: Any, options: Options) -> Source:
     if in_memory and options.sizes is None:
         return _copied(data, columns, made, options, schema)
     return _on_demand(data, columns, made, options, schema)
+
+
+def _sized_from(data: Any, options: Options) -> Options:
+    data, columns = by_position(data), options.read.columns
+
+    def column(name: str) -> Array:
+        return np.array([as_record(data[i], columns).get(name) for i in range(len(data))])
+
+    return options.sized_from(as_record(data[0], columns), column)
 
 
 def _tokenised(tokenising: Tokenising) -> tuple[pa.Table, Ints, Findings]:

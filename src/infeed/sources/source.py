@@ -17,7 +17,8 @@ from infeed.store.from_python import table_from_records
 from infeed.store.table import Record, Table
 
 _AT_ONCE = 256  # examples that iteration asks for
-_BLOCK_CELLS, _BLOCK_EXAMPLES = 1 << 18, 1 << 12  # the most, where storage does not set the blocks
+# The most in a block, where storage does not set them. Saved positions of a shuffle by blocks rest on these.
+_BLOCK_CELLS, _BLOCK_EXAMPLES = 1 << 18, 1 << 12
 
 
 class Source(ABC):

@@ -12,6 +12,7 @@ import numpy as np
 
 from infeed.arrays.types import whole
 from infeed.sources.options import Options
+from infeed.sources.sized import are_computed
 
 _ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None)})
 
@@ -133,6 +134,7 @@ def stream(
     *,
     window: int = 65536,
     dims: Mapping[str, str | Iterable[str]] | None = None,
+    sizes: Any = None,
     tokenizer: Any = None,
     eos: bool = False,
     chat_template: str | None = None,
@@ -147,8 +149,11 @@ def stream(
         factory: A function that returns the iterable, or one that can be iterated again and again. It must give
             the same examples in the same order on every rank. Its `set_epoch` and `state_dict` are used if present.
         window: How many examples are held, shuffled and planned together.
+        sizes: As for `load`, by the names of columns or by functions of them.
         dims, tokenizer, eos, chat_template, chat_template_kwargs, tokenize, columns, fixed: As for `load`.
     """
     if isinstance(factory, str | bytes | Mapping) or not (callable(factory) or hasattr(factory, "__iter__")):
         raise TypeError(f"stream takes an iterable of examples or a function that makes one, not {factory!r:.80}.")
+    if sizes is not None and not all(map(are_computed, sizes.values() if isinstance(sizes, Mapping) else [sizes])):
+        raise TypeError('The sizes of a stream come from its fields, as in sizes={"audio": "samples"}.')
     return Stream(factory, whole("window", window), Options.parse(locals()))
