@@ -3,6 +3,7 @@
 import gzip
 import json
 import warnings
+from collections import UserList
 
 import numpy as np
 import pandas as pd
@@ -148,6 +149,17 @@ def test_the_warning_counts_by_cause_and_comes_again_from_the_cache_and_the_fold
         infeed.load(path, **TEXT)
 
 
+def test_a_copy_of_a_file_is_named_as_itself(write):
+    for path in (write("a.jsonl", ["a", 1]), write("b.jsonl", ["a", 1])):
+        assert skipping(path, **TEXT)[0].skipped[0].place == f"{path}, line 2"
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_what_a_list_lost_is_kept_when_its_source_is_prepared(tmp_path):
+    source, _ = skipping(["a", None, "b"], **TEXT)
+    assert numbers(infeed.load(infeed.prepare(source, tmp_path / "out"))) == [1]
+
+
 def test_sound_data_is_the_same_and_warns_of_nothing(write):
     path = write(
         "a.jsonl", [{"input_ids": [1] * i, "labels": [1] * (i + 2), "tags": ["x"] * (i % 2)} for i in range(9)]
@@ -193,20 +205,11 @@ def test_faults_of_a_file_or_of_the_options_still_raise(name, content, options, 
         infeed.load(write(name, content), on_error="skip", **TEXT, **options)
 
 
-def test_on_error_takes_two_values():
+def test_unknown_ways_of_working_are_refused(tmp_path):
     with pytest.raises(ValueError, match="on_error must be"):
         infeed.load([[1]], on_error="ignore")
-
-
-class Lazy:
-    def __init__(self, records):
-        self.records = records
-
-    def __len__(self):
-        return len(self.records)
-
-    def __getitem__(self, index):
-        return self.records[index]
+    with pytest.raises(ValueError, match="engine must be"):
+        infeed.prepare(pa.table({"input_ids": [[1]]}), tmp_path, engine="spark")
 
 
 @pytest.mark.parametrize("form", ["list", "lazy", "table", "frame", "dataset", "parquet"])
@@ -222,7 +225,7 @@ def test_tables_and_sequences_are_skipped_alike(form, has_text, tmp_path):
     pq.write_table(table, tmp_path / "a.parquet")
     data = {
         "list": lambda: records,
-        "lazy": lambda: Lazy(records),
+        "lazy": lambda: UserList(records),
         "table": lambda: table,
         "frame": lambda: pd.DataFrame(records),
         "dataset": lambda: pytest.importorskip("datasets").Dataset(table),

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import re
+import shutil
 import struct
 import traceback
 from pathlib import Path
@@ -94,6 +95,11 @@ def test_splits_partitions_and_logs_mean_what_they_do_locally(write, tmp_path):
     with pytest.warns(UserWarning, match="store://.*table is a Delta table"):
         source = infeed.load(f"store://{tmp_path}/table/", split="train", **TEXT)
     assert [example["lang"] for example in source] == ["de", "en"]
+
+
+def test_files_are_read_from_an_archive(files, tmp_path):
+    archive = shutil.make_archive(tmp_path / "all", "zip", files)
+    assert len(infeed.load(f"zip://*.json*::file://{archive}", **TEXT)) == 3 * len(RECORDS)
 
 
 def test_a_list_of_web_addresses_is_text():

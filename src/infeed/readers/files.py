@@ -35,6 +35,8 @@ class Files(Input):
     def digest(self) -> str:
         hasher = xxhash.xxh3_128()
         for file in self.files:
+            if self.options.skips:  # The list of bad records names the file.
+                hasher.update(str(file).encode())
             if file.partition or file.is_corrected:
                 hasher.update(ascii([file.partition, file.is_corrected]).encode())
             for path in [file.path, tokens_file(file)] if file.format == "megatron" else [file.path]:

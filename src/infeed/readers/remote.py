@@ -144,6 +144,7 @@ class _Reader(io.RawIOBase):
     def __init__(self, url: Url, path: str, name: str, size: int) -> None:
         self._url, self._name, self._size, self._at = url, name, size, 0
         with self._asking() as files:
+            self._files = files  # That of an archive closes its files when it is collected.
             self._file = files.open(path, "rb", block_size=_AHEAD)
 
     @contextmanager

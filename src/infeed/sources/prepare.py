@@ -52,6 +52,8 @@ def prepare(
             f"Cannot prepare this {type(data).__name__}. Pass files, a pyarrow.Table, a Hugging Face dataset without "
             "columns that it decodes, or the Source that infeed.load makes of it."
         )
+    for record in data.skipped if isinstance(data, Source) else ():
+        found.findings.skip(*record)
     if is_url(folder):
         content = found.digest()
         url = url_of(str(folder), storage_options)
