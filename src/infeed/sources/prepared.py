@@ -14,7 +14,7 @@ from infeed.store.fingerprint import digest, table_digests
 from infeed.store.index import Contents
 from infeed.store.prepared import Folder
 from infeed.store.shelf import Shelf, WindowShelf
-from infeed.store.table import Table
+from infeed.store.table import Table, example_number
 
 _NO_IDS = np.zeros(0, np.int64)
 _FEW = 16  # examples that may be looked at before all the sizes are read
@@ -52,20 +52,24 @@ class Indexed(Source):
 
     def __init__(self, folder: Folder, schema: Schema, reopen: Callable[[], Source]) -> None:
         self._folder, self._reopen, self._looked_at = folder, reopen, 0
-        self._facts, self._index = folder.manifest["index"], folder.index()
-        self._shelf, nothing = folder.shelf, self._index.listing(_NO_IDS, _NO_IDS)
-        shelf = self._shelf.part(_NO_IDS)
-        table = self._index.contents.table(shelf, _NO_IDS, nothing, {})
-        super().__init__(settled(schema, table, exact=True), folder.manifest["examples"])
-        self._empty = Excerpt(self.schema, table, table.sizes, shelf, _NO_IDS)
+        self._facts, self._index, self._shelf = folder.manifest["index"], folder.index(), folder.shelf
+        self._contents = contents = self._index.contents
+        outline = Table(contents.dims, contents.fields, {}, _NO_IDS, example_number)
+        super().__init__(settled(schema, outline, exact=True), folder.manifest["examples"])
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return self._contents.dims
 
     @cached_property
     def _whole(self) -> Table:
         if not self._shelf.is_remote:
             self._folder.check_sides()
-        return self._index.contents.table(
-            self._shelf, None, self._index.listing(np.arange(len(self._shelf.spots)), None), {}
-        )
+        return self._contents.table(self._shelf, None, self._index.listing(np.arange(len(self._shelf.spots)), None), {})
+
+    @cached_property
+    def _empty(self) -> Source:
+        return self._excerpt(_NO_IDS)
 
     def sizes_of(self, ids: Ints | None) -> Ints:
         if ids is None or "_whole" in vars(self):
@@ -90,11 +94,12 @@ class Indexed(Source):
         return self._shelf.firsts
 
     def excerpt(self, ids: Ints) -> Source:
-        if not len(ids):
-            return self._empty
+        return self._excerpt(ids) if len(ids) else self._empty
+
+    def _excerpt(self, ids: Ints) -> Source:
         blocks, rows = self._shelf.locate(ids)
         listing, shelf = self._index.listing(blocks, rows), self._shelf.part(blocks)
-        table = self._index.contents.table(shelf, rows, listing, {}, partial(_place, ids))
+        table = self._contents.table(shelf, rows, listing, {}, partial(_place, ids))
         return Excerpt(self.schema, table, listing.sizes, shelf, rows)
 
     def _digest(self) -> str:

@@ -6,8 +6,9 @@ The cache only saves requests: where it cannot be written, the bytes stay in mem
 
 import os
 import re
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -20,7 +21,7 @@ from infeed.store.checksums import checksum
 KEY = "fetched-" + "0" * 16
 _VARIABLE = "INFEED_FETCH_CACHE"
 _POWERS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
-_POLL = 0.005  # seconds between tries at a lock
+_POLL = 0.02  # seconds between tries at a lock
 _AFTER_EVICTING = 0.8  # of the bound
 
 
@@ -34,7 +35,7 @@ def _bound() -> int:
 
 def through_cache(key: str, expected: str, fetch: Callable[[], bytes]) -> pa.Buffer:
     """The bytes with the `expected` checksum. Of those who ask together, one calls `fetch`, which checks its result."""
-    path, room = cache_root() / KEY / f"{key}.range", _bound()
+    path, bound = cache_root() / KEY / f"{key}.range", _bound()
     if (content := _held(path, expected)) is not None:
         return content
     with ExitStack() as stack:
@@ -48,14 +49,13 @@ def through_cache(key: str, expected: str, fetch: Callable[[], bytes]) -> pa.Buf
             return content
         fetched = fetch()
         with suppress(OSError):
-            if len(fetched) <= room:
-                return _store(path, fetched, room)
+            return _store(path, fetched, bound)
         return pa.py_buffer(fetched)
 
 
-def _delete(path: str | Path) -> None:
+def _delete(path: Path) -> None:
     with suppress(OSError):
-        os.unlink(path)
+        path.unlink()
 
 
 def _held(path: Path, expected: str) -> pa.Buffer | None:
@@ -67,29 +67,64 @@ def _held(path: Path, expected: str) -> pa.Buffer | None:
     return None
 
 
-def _store(path: Path, content: bytes, room: int) -> pa.Buffer:
-    """The total is raised first, so a kill leaves it too high, which the next eviction mends."""
-    ledger, draft = path.with_name("total"), path.with_name("draft")
-    with FileLock(path.with_name(".lock")).acquire(poll_interval=_POLL):
-        ledger.touch()
-        with ledger.open("r+b") as file:
-            total = int.from_bytes(known, "little") if len(known := file.read()) == 8 else room
-            if total + len(content) > room:
-                total = _evict(path.parent, int(_AFTER_EVICTING * room) - len(content))
-            file.seek(0)
-            file.write((total + len(content)).to_bytes(8, "little"))
+class _Ledger:
+    """The bytes in one folder. The threads of a process hold its lock together, so that they write at the same time.
+
+    The total is off file meanwhile, so after a kill it is counted anew.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._lock = folder / "total", FileLock(folder / ".lock", thread_local=False)
+        self._mutex, self._total, self._coming = threading.Lock(), 0, 0
+
+    @contextmanager
+    def room_for(self, size: int, bound: int) -> Iterator[None]:
+        """Raises OSError if what is being written fills the cache."""
+        with self._mutex:
+            if self._coming + size > bound:
+                raise OSError("No room")
+            if not self._coming:
+                self._lock.acquire(poll_interval=_POLL)
+                self._total = bound
+                with suppress(OSError, ValueError):
+                    self._total = int(self._path.read_text())
+                    self._path.unlink()
+            self._coming += size
+            self._total += size
+            if self._total > bound:
+                self._total = self._coming + _evict(self._path.parent, int(_AFTER_EVICTING * bound) - self._coming)
+        try:
+            yield
+        finally:
+            with self._mutex:
+                self._coming -= size
+                if not self._coming:
+                    with suppress(OSError):
+                        self._path.write_text(str(self._total))
+                    self._lock.release()
+
+
+_LEDGERS: dict[tuple[Path, int], _Ledger] = {}  # by process too, since a fork must not share one
+
+
+def _store(path: Path, content: bytes, bound: int) -> pa.Buffer:
+    key, draft = (path.parent, os.getpid()), path.with_suffix(f".{threading.get_native_id()}.range")
+    with (_LEDGERS.get(key) or _LEDGERS.setdefault(key, _Ledger(path.parent))).room_for(len(content), bound):
         draft.write_bytes(content)
         return mapped(draft.replace(path))
 
 
 def _evict(folder: Path, room: int) -> int:
     """Returns the bytes that are left."""
-    with os.scandir(folder) as entries:
-        files = sorted((e.stat().st_mtime_ns, e.stat().st_size, e.path) for e in entries if e.name.endswith(".range"))
+    files = []
+    for path in folder.glob("*.range"):
+        with suppress(OSError):
+            found = path.stat()
+            files.append((found.st_mtime_ns, found.st_size, path))
     total = sum(size for _, size, _ in files)
-    for _, size, path in files:
+    for _, size, path in sorted(files):
         if total <= room:
             break
-        os.unlink(path)
+        _delete(path)
         total -= size
     return total

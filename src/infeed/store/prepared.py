@@ -40,6 +40,7 @@ from infeed.store.urls import Url
 VERSION = 1
 LATEST = 1.1
 SIZES = "sizes.npy"
+_ENTRIES = "data"
 
 Json = dict[str, Any]
 
@@ -197,8 +198,8 @@ class Folder:
 
 
 def is_cached(folder: Path) -> bool:
-    return folder.absolute() == cache_entry(folder.name).absolute()
+    return (folder := folder.absolute()).parent.name == _ENTRIES and folder == cache_entry(folder.name).absolute()
 
 
 def cache_entry(key: str) -> Path:
-    return cache_root() / "data" / key
+    return cache_root() / _ENTRIES / key
