@@ -12,7 +12,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 import infeed
 
-DELAY, RATE, SECONDS, TOKENS = 0.05, 2e6, 20, 200_000_000
+DELAY, RATE, SECONDS, TOKENS = 0.05, 2e6, 15, 200_000_000
 POLICY = infeed.Pack(8192, rows=4, oversize="split")
 
 
@@ -29,13 +29,15 @@ class Slow(LocalFileSystem):
         return content
 
 
-def loader(folder, ranks):
+def loader(folder, ranks, prefix="slow://"):
     """With an empty cache."""
     os.environ["INFEED_CACHE"] = tempfile.mkdtemp(dir=folder.parent)
     fsspec.register_implementation("slow", Slow, clobber=True)
     Slow.fetched.clear()
     shards = infeed.Shards(rank=ranks // 3, world_size=ranks)
-    return infeed.Loader(infeed.load(f"slow://{folder}"), POLICY, collate=infeed.CausalLM(), shards=shards)
+    return infeed.Loader(
+        infeed.load(f"{prefix}{folder}"), POLICY, collate=infeed.CausalLM(), shards=shards, shuffle="blocks"
+    )
 
 
 def share(folder):
@@ -46,9 +48,9 @@ def share(folder):
     )
 
 
-def waiting(folder, ranks):
+def waiting(folder, ranks, prefix):
     start = time.perf_counter()
-    next(batches := iter(loader(folder, ranks)))
+    next(batches := iter(loader(folder, ranks, prefix)))
     first, waited = time.perf_counter(), 0.0
     while time.perf_counter() < first + SECONDS:
         time.sleep(POLICY.rows * 8192 / RATE)
@@ -58,15 +60,15 @@ def waiting(folder, ranks):
         waited += time.perf_counter() - asked
     took = time.perf_counter() - first
     print(
-        f"  one rank of {ranks}, taking 2M tokens a second: the first batch after {first - start:.1f} s, then waits "
-        f"{waited / took:.2%} of {took:.0f} s, with {len(Slow.fetched):,} requests"
+        f"  one rank of {ranks} at 2M tokens a second, {'remote' if prefix else 'local'}: the first batch after "
+        f"{first - start:.1f} s, then waits {waited / took:.2%} of {took:.0f} s, with {len(Slow.fetched):,} requests"
     )
 
 
 def measure(folder):
     share(folder)  # This compiles, too.
-    for ranks in (1, 8):
-        waiting(folder, ranks)
+    for ranks, prefix in ((1, ""), (1, "slow://"), (8, "slow://")):
+        waiting(folder, ranks, prefix)
 
 
 def main():

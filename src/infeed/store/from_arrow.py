@@ -170,6 +170,9 @@ class _Descent:
 
 
 def numbers_chunk(array: pa.Array, dtype: np.dtype[Any]) -> Chunk:
+    """Without measuring it. Flat lists, the usual case, are spared the walk."""
+    if isinstance(array, pa.ListArray | pa.LargeListArray) and isinstance(leaf := array.values, pa.NumericArray):
+        return Chunk(len(array), _offsets(array), _buffer(leaf, 1, dtype)[leaf.offset : leaf.offset + len(leaf)])
     return _Descent(array, len(array)).finish(dtype)
 
 
