@@ -1,3 +1,4 @@
+import gc
 import mmap
 import os
 import sys
@@ -74,3 +75,25 @@ def test_asking_for_pages_changes_no_item(monkeypatch):
     expected = items()
     monkeypatch.setattr(paging.Watch, "is_paged", lambda _: True)
     assert_same_items(items(), expected)
+
+
+def test_a_rank_that_goes_by_blocks_reads_little_more_than_its_share_from_the_disk(on_disk):
+    table = pa.table({"input_ids": list(np.ones((8000, 500), np.int32))})
+    folder = infeed.prepare(table, on_disk.with_name("prepared"))
+
+    def epoch():
+        shards = infeed.Shards(rank=1, world_size=8)
+        with infeed.Loader(infeed.load(folder), infeed.Fixed(10), shuffle="blocks", shards=shards) as loader:
+            assert sum(1 for _ in loader) == 100
+
+    epoch()  # Compile.
+    gc.collect()  # Mapped pages cannot be evicted.
+    for path in folder.glob("*.arrow"):
+        evict(path)
+    assert 0.9 < bytes_read_by(epoch) / (table.nbytes / 8) < 1.25
+
+
+def test_a_file_opens_whatever_its_name_and_size(tmp_path):
+    for content in (b"", b"abc"):
+        (path := tmp_path / os.fsdecode(b"caf\xe9")).write_bytes(content)
+        assert paging.mapped(path).to_pybytes() == content

@@ -17,6 +17,7 @@ import infeed
 from infeed.cli.store import clear_cache, print_cache
 from infeed.store.checksums import checksum
 from infeed.store.fetched import through_cache
+from infeed.store.prepared import read_manifest, sealed
 from infeed.store.urls import safe_name
 
 COUNT = 600
@@ -88,6 +89,16 @@ def test_a_rank_fetches_little_more_than_its_share(tmp_path, monkeypatch):
     assert sorted(numbers) == list(range(12_000))
 
 
+def test_a_folder_without_an_index_is_fetched_by_blocks_too(tmp_path, watch):
+    manifest = read_manifest(path := prepared(tmp_path / "data", 3000) / "infeed.json")
+    del manifest["index"]
+    path.write_bytes(sealed(manifest))
+    shards = infeed.Shards(rank=1, world_size=4)
+    expected = seen(loader(path.parent, shards=shards, shuffle="blocks"))
+    assert seen(loader(f"watched://{path.parent}", shards=shards)) == expected
+    assert watch.bytes < 1.25 * sum(shard["ends"][-1] for shard in manifest["shards"]) / 4
+
+
 def refuse(content):
     raise ConnectionError("reset by peer")
 
@@ -126,14 +137,14 @@ def test_the_cache_keeps_to_its_bound(folder, watch, cache_folder, monkeypatch, 
 def test_a_bound_that_is_no_size_is_refused(folder, watch, monkeypatch):
     monkeypatch.setenv("INFEED_FETCH_CACHE", "plenty")
     with pytest.raises(ValueError, match=r"INFEED_FETCH_CACHE is 'plenty'"):
-        infeed.load(f"watched://{folder}")[0]
+        infeed.load(f"watched://{folder}")
 
 
 def test_those_who_want_a_range_together_fetch_it_once():
     calls = []
 
     def ask(_):
-        return through_cache("key", checksum(b"abc"), lambda: calls.append(1) or b"abc").to_pybytes()
+        return through_cache("key", checksum(b"abc"), lambda: calls.append(1) or b"abc", 1000).to_pybytes()
 
     with ThreadPoolExecutor(8) as pool:
         assert (list(pool.map(ask, range(8))), calls) == ([b"abc"] * 8, [1])
@@ -147,7 +158,7 @@ from infeed.store.fetched import through_cache
 
 def is_right(number):
     content = bytes([number]) * 10_000
-    return through_cache(str(number), checksum(content), lambda: content).to_pybytes() == content
+    return through_cache(str(number), checksum(content), lambda: content, 200_000).to_pybytes() == content
 
 print(flush=True)
 input()
@@ -155,8 +166,7 @@ sys.exit(not all(ThreadPoolExecutor(8).map(is_right, [i * int(sys.argv[1]) % 101
 """
 
 
-def test_processes_share_a_small_cache_within_its_bound(cache_folder, monkeypatch):
-    monkeypatch.setenv("INFEED_FETCH_CACHE", "200KB")
+def test_processes_share_a_small_cache_within_its_bound(cache_folder):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     processes = [subprocess.Popen([sys.executable, "-c", SHARER, step], **pipes) for step in "117"]
     for process in processes:

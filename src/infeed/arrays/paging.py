@@ -29,7 +29,8 @@ if _LINUX:
 def mapped(path: Path) -> pa.Buffer:
     """The bytes of a file, which are read when they are touched."""
     with pa.memory_map(os.fsencode(path)) as source:
-        return source.read_buffer()
+        first = source.read_buffer(1)  # Arrow has the kernel start reading whatever it is asked for.
+        return pa.foreign_buffer(first.address, source.size(), first) if first.size else first
 
 
 def _bytes_read() -> int:

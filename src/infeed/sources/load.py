@@ -10,6 +10,7 @@ import numpy as np
 
 from infeed.readers.find import are_paths, format_of, is_path, is_prepared
 from infeed.readers.opening import open_input
+from infeed.readers.remote import url_of
 from infeed.sources.convert import convert, origins
 from infeed.sources.opening import open_folder, open_in_place
 from infeed.sources.options import Options
@@ -18,7 +19,7 @@ from infeed.sources.source import Source
 from infeed.store.cache import MANIFEST, MARKER, Damaged
 from infeed.store.prepared import Folder
 from infeed.store.ranges import damaged
-from infeed.store.urls import Url, is_url
+from infeed.store.urls import is_url
 from infeed.text.outdated import warn_if_outdated
 
 
@@ -70,14 +71,14 @@ def load(
     options = Options.parse(locals())
     if isinstance(data, Source) and options.are_given:
         raise ValueError("This is a Source already, and its options are settled. Pass them to the first load.")
-    return open_source(data, options, storage_options=storage_options)
+    return open_source(data, options)
 
 
 def _prepared(data: Any, storage_options: Mapping[str, Any] | None, again: bool = False) -> Folder | None:
     if not is_url(data):
         is_here = is_path(data) and is_prepared(Path(data).expanduser())
         return Folder(Path(data).expanduser(), again, lazily=True) if is_here else None
-    if has_magic(str(url := Url(data, storage_options))):
+    if has_magic(str(url := url_of(data, storage_options))):
         return None
     try:
         return Folder(url, again, lazily=True)
@@ -99,13 +100,11 @@ def _is_dataset(data: Any) -> bool:
     return hasattr(data, "__len__") and not (is_table or is_path(data) or are_paths(data) or isinstance(data, Mapping))
 
 
-def open_source(
-    data: Any, options: Options, measured: bool = True, storage_options: Mapping[str, Any] | None = None
-) -> Source:
+def open_source(data: Any, options: Options, measured: bool = True) -> Source:
     """Unless it is `measured`, a dataset is not looked into, and each example has the size 1."""
     if isinstance(data, Source):
         return data
-    if folder := _prepared(data, storage_options):
+    if folder := _prepared(data, options.read.storage_options):
         return open_folder(warn_if_outdated(folder), options)
     if not measured and _is_dataset(data):
         return open_sequence(data, replace(options, sizes=np.ones(len(data), np.int32)))

@@ -25,7 +25,7 @@ _POLL = 0.02  # seconds between tries at a lock
 _AFTER_EVICTING = 0.8  # of the bound
 
 
-def _bound() -> int:
+def cache_bound() -> int:
     """In bytes."""
     text = os.environ.get(_VARIABLE) or "8GB"
     if not (found := re.fullmatch(r"(\d+\.?\d*) *([KMGT]?)(I?)B?", text.strip().upper())):
@@ -33,9 +33,9 @@ def _bound() -> int:
     return int(float(found[1]) * (1024 if found[3] else 1000) ** _POWERS[found[2]])
 
 
-def through_cache(key: str, expected: str, fetch: Callable[[], bytes]) -> pa.Buffer:
+def through_cache(key: str, expected: str, fetch: Callable[[], bytes], bound: int) -> pa.Buffer:
     """The bytes with the `expected` checksum. Of those who ask together, one calls `fetch`, which checks its result."""
-    path, bound = cache_root() / KEY / f"{key}.range", _bound()
+    path = cache_root() / KEY / f"{key}.range"
     if (content := _held(path, expected)) is not None:
         return content
     with ExitStack() as stack:

@@ -19,7 +19,7 @@ from infeed.arrays.parallel.threads import Threads
 from infeed.arrays.types import Ints
 from infeed.store.cache import Damaged
 from infeed.store.checksums import checksum
-from infeed.store.fetched import through_cache
+from infeed.store.fetched import cache_bound, through_cache
 from infeed.store.urls import AT_ONCE, Url
 
 Location: TypeAlias = Path | Url
@@ -122,7 +122,7 @@ _KEEPING: weakref.WeakSet[LocalFile] = weakref.WeakSet()
 
 class RemoteFile:
     def __init__(self, location: Url) -> None:
-        self.location = location
+        self.location, self._bound = location, cache_bound()
 
     def _fetch(self, start: int, end: int | None, expected: str | None = None) -> bytes:
         try:
@@ -136,7 +136,7 @@ class RemoteFile:
 
     def read(self, start: int, end: int | None, expected: str) -> pa.Buffer:
         key = checksum(str(self.location).encode()) + expected
-        return through_cache(key, expected, partial(self._fetch, start, end, expected))
+        return through_cache(key, expected, partial(self._fetch, start, end, expected), self._bound)
 
     def pieces(self, starts: Ints, ends: Ints) -> Iterator[tuple[int, Any]]:
         tasks = [(s, _SIZE_REQUESTS.submit(partial(self._fetch, s, e))) for s, e in _joined(starts, ends, _GAP)]

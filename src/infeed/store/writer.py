@@ -1,6 +1,5 @@
 """Writing prepared data, in bounded memory and so that a killed run can continue."""
 
-import base64
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -14,16 +13,15 @@ import pyarrow as pa
 from infeed.arrays.paging import mapped
 from infeed.arrays.runs import even_split, starts_of
 from infeed.arrays.types import Ints
-from infeed.store.binding import bind
-from infeed.store.cache import MANIFEST, Damaged
+from infeed.store.cache import MANIFEST
 from infeed.store.checksums import checksum
 from infeed.store.column import Column, Measured
-from infeed.store.dimensions import ALWAYS_USED, Dimensions
-from infeed.store.fingerprint import column_digest, digest, has_unsorted_keys
+from infeed.store.dimensions import ALWAYS_USED
+from infeed.store.fingerprint import column_digest, has_unsorted_keys
 from infeed.store.from_arrow import measure, premeasured
-from infeed.store.index import Contents, packed_entries
+from infeed.store.indexing import with_index
 from infeed.store.json_text import is_json
-from infeed.store.prepared import LATEST, SIZES, VERSION, Folder, Json, ShardFile, is_cached, read_manifest, sealed
+from infeed.store.prepared import LATEST, SIZES, VERSION, Json, ShardFile, is_cached, read_manifest, sealed
 from infeed.store.schemas import Unfit, conform, merge_schemas
 from infeed.store.table import example_number
 from infeed.store.targets import SPANS, span_runs, spans_of
@@ -230,34 +228,8 @@ class Writer:
         }
         _write_whole(self._folder / MANIFEST, sealed(manifest))
         if not self._in_cache:
-            add_index(self._folder)
+            _write_whole(self._folder / MANIFEST, sealed(with_index(self._folder)))
         final = self._folder.parent
         for path in [final / MANIFEST, *final.glob("shard-[0-9]*.arrow"), *(final / name for name in _SIDE_FILES)]:
             path.unlink(missing_ok=True)
         self.forget()
-
-
-def add_index(path: Path) -> None:
-    """To a folder that is not yet in use. One whose fields bind only with options, or not at all, goes without."""
-    folder = Folder(path, again=True)
-    manifest, measured = folder.manifest, folder.measured()
-    names = {name: name for name in measured}
-    try:
-        table = bind(measured, manifest["examples"], folder.dimensions(Dimensions(), names))
-    except Damaged:
-        raise
-    except ValueError:
-        return
-    contents = Contents.of(table)
-    with (path / SIZES).open("ab") as file:
-        entries, end = [file.write(entry) for entry in packed_entries(table, contents, folder.shelf)], file.tell()
-    manifest["arrays"][SIZES] = checksum(mapped(path / SIZES))
-    manifest["index"] = contents.as_json() | {
-        "schema": base64.b64encode(folder.shelf.shards.schema.serialize()).decode(),
-        "fingerprint": digest(table.sizes, *folder.digests(names)),
-        "totals": table.sizes.sum(axis=0, dtype=np.int64).tolist(),
-        "largest": table.sizes.max(axis=0, initial=0).tolist(),
-        "entries": entries,
-        "end": end,
-    }
-    _write_whole(path / MANIFEST, sealed(manifest))
