@@ -1,7 +1,7 @@
 PYTHON ?= python3
 DATA ?= ../shared/data
 
-.PHONY: demo test test-services test-oldest bench
+.PHONY: demo test test-services test-oldest bench gpu
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -20,6 +20,12 @@ test-oldest: .venv-oldest/ready
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/run.py $(DATA) $(ONLY)
+
+# In the environment that is active, since it needs a build of torch for CUDA: pip install ".[dev]" there first.
+gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device.'"
+	$(PYTHON) -m pytest tests/feed/test_devices.py tests/integrations/test_attention.py
+	$(PYTHON) benchmarks/training.py $(DATA) --width 512 --layers 8 --vocabulary 32768 --steps 500
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

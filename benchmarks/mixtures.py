@@ -57,6 +57,7 @@ class Megatron:
     def __init__(self):
         from megatron.core.datasets import blended_megatron_dataset_builder, gpt_dataset, indexed_dataset
 
+        torch.distributed.get_rank = lambda: 0  # It asks even where there is no job.
         self.blend, self.gpt, self.indexed = blended_megatron_dataset_builder, gpt_dataset, indexed_dataset
 
     def write(self, folder, sizes, tokens):

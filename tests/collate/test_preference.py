@@ -79,7 +79,7 @@ def test_each_device_gets_both_sides_of_its_pairs(policy, stack):
     assert sorted(found) == expected(rows)
 
 
-@pytest.mark.parametrize("policy", [infeed.Dynamic(200), infeed.Pack((64, 64))], ids=repr)
+@pytest.mark.parametrize("policy", [infeed.Dynamic(200), infeed.Pack(64)], ids=repr)
 def test_pairs_can_be_mixed_and_streamed(policy):
     rows = pairs(30)
     parts = {"a": infeed.load(rows[:10], tokenizer="bytes"), "b": infeed.load(rows[10:], tokenizer="bytes")}
@@ -172,3 +172,19 @@ def test_sums_that_map_gives_come_back_beside_their_pairs(policy):
     data = data.assign(old=np.array(infeed.Loader(data, policy, collate=infeed.Preference()).map(sums)))
     for batch in infeed.Loader(data, policy, collate=infeed.Preference(keep="old"), seed=1):
         np.testing.assert_allclose(batch["old"], sums(batch))
+
+
+def test_an_output_for_each_token_of_packed_pairs_has_both_sides():
+    data = infeed.load(pairs(12), tokenizer="bytes")
+    found = infeed.Loader(data, infeed.Pack(64), collate=infeed.Preference()).map(lambda item: item["input_ids"])
+    assert [row.tolist() for row in found] == [[*pair["chosen_ids"], *pair["rejected_ids"]] for pair in data]
+
+
+def test_pairs_take_declared_sizes():
+    data = infeed.load(pairs(5), tokenizer="bytes", sizes={"image": [3] * 5})
+    assert data.dims == ("image", "chosen_ids", "rejected_ids")
+
+
+def test_a_column_of_numbers_named_chosen_stays_numbers(tmp_path):
+    (tmp_path / "texts.csv").write_text("text,chosen\nab,1\nc,0\n")
+    assert infeed.load(tmp_path / "texts.csv", tokenizer="bytes").column("chosen").tolist() == [1, 0]

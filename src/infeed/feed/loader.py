@@ -99,7 +99,7 @@ class Loader:
         self._workers = Workers(builder, workers, processes, background=self._prefetch > 0)
         self.source = source if isinstance(source, Stream | Mixture) else opened_for(source, collate, policy)
         planner = WindowPlanner(self.settings, partial(policy_for, collate))
-        self._position = Position(suppliers_for(self.source, self.settings, shuffle), planner, self.rank_slice)
+        self._position = Position(suppliers_for(self.source, self.settings, shuffle, collate), planner, self.rank_slice)
         if self.has_length:
             self._position.current()  # An empty plan is an error now, not at the first item.
         self._pass: Callable[[], Pass | None] = _no_pass
@@ -174,7 +174,7 @@ class Loader:
         With `per_token`, every array is, and loses its padding. Under `torch.distributed` every rank must call this,
         and all get all outputs. The loader keeps its place.
         """
-        source, job = self._source_for("map()"), running_job(self._shards.group)
+        source, job = self._source_for("map()"), running_job(self._shards.group, self._device)
         count, whole_source = len(source), {"source": partial(WholeSource, source)}
         position = Position(whole_source, self._position.planner, self.rank_slice)
         layout, own = position.current().plan.layout, len(self.rank_slice.own)
@@ -219,7 +219,7 @@ class Loader:
             raise TypeError("specs() cannot know the shapes that a collate function gives. Use an infeed.Collate.")
         stretch = self._position.current()
         items = self._workers.blanks(stretch, self._position.planner.shapes(stretch.window))
-        return [{key: self._device.spec(key, value) for key, value in item.items()} for item in items]
+        return [self._device.specs(item) for item in items]
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. If that is the current one, keep the place in it."""
@@ -254,7 +254,7 @@ class Loader:
 
     def check_ranks(self) -> None:
         """Raise, naming the difference, unless all ranks have the same plan and position. Call it on every rank."""
-        if job := running_job(self._shards.group):
+        if job := running_job(self._shards.group, self._device):
             window, plan, _, _ = self._position.current()
             source = window.content.source
             position = {"examples": len(source), "epoch": window.epoch, "step": self.steps_done}

@@ -1,8 +1,11 @@
 """Fitting a Loader's data, policy and collate to each other."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from infeed.collate.base import Collate
 from infeed.collate.function import check_function_can, needs_sizes
@@ -41,16 +44,24 @@ def opened_for(data: Any, collate: Any, policy: Policy) -> Source:
 
 
 def suppliers_for(
-    data: Source | Stream | Mixture, settings: Settings, shuffle: object
+    data: Source | Stream | Mixture, settings: Settings, shuffle: object, collate: Any
 ) -> dict[str, Callable[[], Supplier]]:
     """By the kind of state that each takes up. The first is the one to begin epochs with."""
+
+    def fitted(source: Source | None) -> Settings:
+        """Windows are drawn by what the collate's policy keeps. Its warnings are for each window to give."""
+        if source is None or not isinstance(collate, Collate):
+            return settings
+        return replace(settings, policy=collate.policy_for(settings.policy, source.excerpt(np.zeros(0, np.int64))))
+
     if isinstance(data, Stream):
         return {"stream": partial(StreamSupplier, data)}
     if isinstance(data, Mixture):
-        return {"mixture": partial(MixtureSupplier, data, settings, shuffle)}
+        sized = next((source for source in data.sources.values() if isinstance(source, Source)), None)
+        return {"mixture": lambda: MixtureSupplier(data, fitted(sized), shuffle)}
     both: dict[str, Callable[[], Supplier]] = {
         "source": partial(WholeSource, data),
-        "blocks": partial(BlocksSupplier, data, settings),
+        "blocks": lambda: BlocksSupplier(data, fitted(data)),
     }
     return dict(reversed(both.items())) if len(data) and goes_by_blocks(data, shuffle) else both
 

@@ -50,6 +50,8 @@ def per_example(output: Any, ids: Ints, cells: Ints | None = None, per_token: bo
 
 def _by_tokens(array: Array, ids: Ints, cells: Ints) -> list[Array]:
     values, owners = array[cells >= 0], cells[cells >= 0]
+    order = np.argsort(owners, kind="stable")  # The two sides of a packed pair lie apart.
+    values, owners = values[order], owners[order]
     firsts = np.flatnonzero(np.diff(owners, prepend=-1))
     parts = dict(zip(owners[firsts].tolist(), np.split(values, firsts[1:]), strict=False))
     return [parts.get(id, values[:0]) for id in ids.tolist()]

@@ -14,7 +14,7 @@ SIDES = ("chosen", "rejected")  # of a preference pair
 SIDE_IDS = ("chosen_ids", "rejected_ids")  # the tokens of each, with the prompt's
 PROMPT_LENGTH = "prompt_length"  # how many of them come before the answer
 
-TEXT_NAMES = _ANY_CASE | {"chat_template_kwargs", "history", "text_pair", *SIDES}
+TEXT_NAMES = _ANY_CASE | {"chat_template_kwargs", "history", "text_pair"}  # not SIDES, which may be columns of numbers
 KNOWN_NAMES = _ANY_CASE | KIN | {TOKENS}
 
 

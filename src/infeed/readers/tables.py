@@ -13,7 +13,7 @@ import xxhash
 from infeed.arrays.types import Ints
 from infeed.readers.blocks import RecordBlock, arrow_blocks
 from infeed.readers.input import Input, ReadOptions
-from infeed.readers.names import TEXT_NAMES, choose_names
+from infeed.readers.names import SIDES, TEXT_NAMES, choose_names
 from infeed.store.dimensions import TOKENS
 from infeed.store.from_python import as_array, as_record
 from infeed.store.json_text import as_json
@@ -159,6 +159,6 @@ def _from_dataset(data: Any, options: ReadOptions) -> Arrow | None:
 
 def text_only(data: Any, columns: Mapping[str, str] | None) -> Any:
     """`data`, without the audio or images that a Hugging Face dataset would decode."""
-    text = {(columns or {}).get(name, name).lower() for name in TEXT_NAMES}
+    text = {(columns or {}).get(name, name).lower() for name in TEXT_NAMES.union(SIDES)}
     costly = [name for name in _decoded_columns(data) or () if name.lower() not in text]
     return data.remove_columns(costly) if costly else data

@@ -156,6 +156,7 @@ def _joined_schema(schemas: list[Schema], names: Sequence[str]) -> Schema:
         text=_shared_text([schema.text for schema in schemas], names),
         revision=max(schema.revision for schema in schemas),
         objection=next((schema.objection for schema in schemas if schema.objection), ""),
+        skipped=tuple(one for schema in schemas for one in schema.skipped),
     )
 
 

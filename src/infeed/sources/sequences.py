@@ -164,7 +164,8 @@ def _of_examples(options: Options, count: int, rows: Ints) -> Options:
 
 def _own_dimensions(made: dict[str, Measured]) -> list[str]:
     """The fields that are not just more about each token."""
-    return [name for name in made if name != TARGETS and not (name == TYPES and TOKENS in made)]
+    lists = (name for name, (_, shape) in made.items() if shape)
+    return [name for name in lists if name != TARGETS and not (name == TYPES and TOKENS in made)]
 
 
 def _with_token_sizes(options: Options, made: dict[str, Measured]) -> Options:
