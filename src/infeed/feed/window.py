@@ -171,7 +171,7 @@ class WindowPlanner:
         live = whole.pieces if base is None else whole.pieces.without(base)
         is_alone = content.ids is None or (self.held is None and content.final and not content.provenance)
         if self.held is None and not is_alone and live.histogram.total:
-            self.held = held_for(policy, live.histogram, content.provenance)
+            self.held = held_for(policy, live.histogram, content.provenance, settings)
         held = self.held
         if is_alone:  # No other window shares these shapes.
             if whole.planner is None:

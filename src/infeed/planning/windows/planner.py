@@ -13,12 +13,12 @@ from infeed.planning.windows.provenance import Provenance
 from infeed.planning.windows.rows import RowsFit
 
 
-def held_for(policy: Policy, sample: Histogram, provenance: Provenance | None) -> Held:
+def held_for(policy: Policy, sample: Histogram, provenance: Provenance | None, settings: Settings) -> Held:
     """Where the largest size to come is known, a shape is kept for it."""
     if provenance and ((largest := policy.clip(provenance.largest[None])) != UNFIT).all():
         sizes = np.vstack([sample.sizes, largest])
         sample = Histogram(sizes, np.append(sample.counts, 1)).merged(sizes)[0]
-    held = policy.held_for(sample)
+    held = policy.held_for(sample, settings.shards, settings.per_step)
     if provenance and isinstance(policy, Pack) and held and sample.sizes.shape[1] == 1:
         # Packed largest first, the smallest pieces end up together, and must have places enough to fill a row.
         smallest = np.diff(np.minimum(starts_of(sample.counts), 1 + sample.total // 10))
