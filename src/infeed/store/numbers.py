@@ -141,6 +141,10 @@ class Numbers:
             batches = shelf.batches([chunk.block for chunk in some.values()])
             for (c, chunk), batch in zip(some.items(), batches, strict=True):
                 self._put(memory, c, chunk.make(batch))
+        if any(shelf.expected for shelf in wanted):  # Rather now than bit by bit, while the next window is planned.
+            for c in np.flatnonzero(memory.table[:-1, 4] < 0).tolist():
+                if isinstance(chunk := self.chunks[c], Deferred) and (batch := chunk.shelf.at_hand(chunk.block)):
+                    self._put(memory, c, chunk.make(batch))
         self._memory = memory
         return memory
 

@@ -88,6 +88,7 @@ class Shelf:
         self.is_remote = not isinstance(shards.files[0], LocalFile)
         self.held: dict[int, _Block] = {}
         self._alive: weakref.WeakValueDictionary[int, _Block] = weakref.WeakValueDictionary()  # in any of its parts
+        self.expected: Sequence[_Block] = ()
         self._latest = -1
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -130,6 +131,9 @@ class Shelf:
         _started(self._blocks(list(range(len(self.spots))[numbers[-1] + 1 :][: _AHEAD * follows])))
         return tasks
 
+    def at_hand(self, number: int) -> pa.RecordBatch | None:
+        return block.batch if (block := self.held.get(number)) else None
+
     def batches(self, numbers: list[int]) -> list[pa.RecordBatch]:
         """Raises Damaged unless they are all as they were written."""
         blocks = self._blocks(numbers)
@@ -151,8 +155,6 @@ class Shelf:
 class WindowShelf(Shelf):
     """The blocks of one window, which it holds for as long as it lives. Windows that live together share them."""
 
-    _expected: Sequence[_Block] = ()
-
     def _blocks(self, numbers: list[int]) -> list[_Block]:
         if len(self.held) < len(self.spots):  # as in a worker process
             self.held = dict(enumerate(self._shared(list(range(len(self.spots))))))
@@ -162,11 +164,11 @@ class WindowShelf(Shelf):
         """Begin to fetch the blocks of `rows`, in the order in which they are needed."""
         if self.is_remote:
             numbers = dict.fromkeys((np.searchsorted(self.firsts, rows, side="right") - 1).tolist())
-            self._expected = self._blocks(list(numbers))
-            _started(self._expected)
+            self.expected = self._blocks(list(numbers))
+            _started(self.expected)
 
     def _fetch(self, numbers: list[int], blocks: list[_Block]) -> list[Future[None]]:
         """A window is shuffled, so its first few batches need most of its blocks: one wait serves them all."""
         if any(block.batch is None for block in blocks):
-            wait(_started(self._expected), return_when=FIRST_EXCEPTION)
+            wait(_started(self.expected), return_when=FIRST_EXCEPTION)
         return _started(blocks)
