@@ -44,9 +44,10 @@ gpu:
 build/services/bin/weed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/build/services --channel conda-forge seaweedfs
 
-.venv-bench/ready: pyproject.toml benchmarks/requirements.txt
+.venv-bench/ready: pyproject.toml benchmarks/requirements.txt benchmarks/requirements-bare.txt
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install --quiet --editable . --requirement benchmarks/requirements.txt
+	.venv-bench/bin/pip install --quiet --no-deps --requirement benchmarks/requirements-bare.txt
 	touch $@
 
 .venv-oldest/ready: pyproject.toml tests/oldest.txt

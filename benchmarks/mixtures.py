@@ -18,7 +18,7 @@ import torch
 from common import in_new_process, lists_of, sizes_of, spread, tiled
 
 WEIGHTS = {"kyoto_articles": 0.6, "medquad:sum": 0.3, "kyoto:1": 0.1}
-LENGTH, ROWS, STORED, DRAWN, END = 8192, 8, 200_000_000, 150_000_000, 9
+LENGTH, ROWS, STORED, DRAWN, END = 8192, 8, 100_000_000, 80_000_000, 9
 
 
 def documents(number, name):
@@ -52,7 +52,7 @@ class Infeed:
 
 
 class Megatron:
-    name = "megatron-core (cuts documents)"
+    name, resets = "megatron-core (cuts documents; positions and loss run across them)", False
 
     def __init__(self):
         from megatron.core.datasets import blended_megatron_dataset_builder, gpt_dataset, indexed_dataset
@@ -75,9 +75,9 @@ class Megatron:
                 split="1,0,0",
                 path_to_cache=cache,
                 tokenizer=tokenizer,
-                reset_position_ids=True,
+                reset_position_ids=self.resets,
                 reset_attention_mask=False,
-                eod_mask_loss=True,
+                eod_mask_loss=self.resets,
                 create_attention_mask=False,
             )
             sizes = [STORED // LENGTH, 0, 0]
@@ -85,6 +85,10 @@ class Megatron:
                 0
             ]
             yield from (batch["tokens"] for batch in as_rows(train))
+
+
+class MegatronByDocument(Megatron):
+    name, resets = "megatron-core, with positions and a loss mask by document, as ours are", True
 
 
 class Litdata:
@@ -164,7 +168,7 @@ def measure(kind, folders):
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        kinds = (Infeed, Megatron, Litdata, Streaming)
+        kinds = (Infeed, Megatron, MegatronByDocument, Litdata, Streaming)
         folders = {kind: [str(Path(scratch, f"{kind.__name__}{number}")) for number in range(3)] for kind in kinds}
         for kind in kinds:
             in_new_process(write, kind, folders[kind])

@@ -7,7 +7,10 @@ from pathlib import Path
 from common import data_folder
 
 # And, only by name since it takes nearly all the memory, "capped".
-NAMES = ["throughput", "plans", "scale", "feeding", "startup", "toolkit", "prepare", "embedding", "training"]
+NAMES = [
+    *("throughput", "views", "workers", "plans", "steps", "scale", "feeding", "mixtures", "shuffles", "huge", "remote"),
+    *("startup", "toolkit", "prepare", "embedding", "training"),
+]
 
 
 def main():

@@ -34,9 +34,10 @@ def deferred_column(
     return Column(values, rows, None if faulty is None else Faults.of(name, faulty, held))
 
 
-def _numbers(shelf: Shelf, make: Any, dtype: np.dtype[Any]) -> Numbers:
+def _numbers(shelf: Shelf, make: "partial[Chunk]", dtype: np.dtype[Any]) -> Numbers:
     rows, sizes = shelf.spots["rows"].tolist(), (shelf.spots["end"] - shelf.spots["start"]).tolist()
-    return Numbers([Deferred(rows[number], size, shelf, number, make) for number, size in enumerate(sizes)], dtype)
+    key = repr((make.func.__name__, make.args))
+    return Numbers([Deferred(rows[n], size, shelf, n, make, key) for n, size in enumerate(sizes)], dtype)
 
 
 def _plain_numbers(name: str, dtype: np.dtype[Any], batch: pa.RecordBatch) -> Chunk:

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -41,6 +41,23 @@ class Deferred(NamedTuple):
     shelf: Shelf
     block: int
     make: Callable[[Any], Chunk]  # of the record batch
+    key: str  # the same for all that make the same chunk of a block
+
+    def of(self, batch: Any) -> "_Placed":
+        if (placed := (made := self.shelf.made_of(self.block)).get(self.key)) is None:
+            placed = made[self.key] = _placed(self.make(batch))
+        return placed
+
+
+_Placed: TypeAlias = tuple[Chunk, tuple[int, ...]]  # with its line of the table below, less the first row
+
+
+def _placed(chunk: Chunk) -> _Placed:
+    if chunk.offsets is None:
+        offsets = 0, len(chunk.values) // chunk.rows
+    else:
+        offsets = address_of(chunk.offsets), chunk.offsets.itemsize
+    return chunk, (*offsets, address_of(chunk.values), len(chunk.values), chunk.values.itemsize)
 
 
 class _InMemory(NamedTuple):
@@ -49,6 +66,12 @@ class _InMemory(NamedTuple):
     # For each chunk: first row, offsets, their width (or the values in a row), values, their count (or -1) and width.
     table: Ints
     chunks: dict[int, Chunk]
+
+    def put(self, placed: dict[int, _Placed]) -> None:
+        if placed:
+            chunks, lines = zip(*placed.values(), strict=True)
+            self.table[list(placed), 1:] = lines
+            self.chunks.update(zip(placed, chunks, strict=True))
 
 
 @kernel
@@ -97,10 +120,8 @@ class Numbers:
         self._firsts: list[int] = firsts.tolist()
         self._memory = _InMemory(np.full((len(firsts), 6), -1, np.int64), {})
         self._memory.table[:, 0] = firsts
-        for c, chunk in enumerate(self.chunks):
-            if isinstance(chunk, Chunk):
-                self._put(self._memory, c, chunk)
-        self._most_held = _FEWEST_HELD
+        self._memory.put({c: _placed(chunk) for c, chunk in enumerate(self.chunks) if isinstance(chunk, Chunk)})
+        self._most_held, self._has_read = _FEWEST_HELD, False
         # The chunk of every (1 << shift)-th row, which spares a binary search for each example.
         self._shift = (len(self) // (2 * len(firsts))).bit_length()
         self._guide = np.searchsorted(firsts, np.arange(0, len(self), 1 << self._shift), side="right") - 1
@@ -111,14 +132,6 @@ class Numbers:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Numbers, (self.chunks, self.dtype)  # The addresses mean nothing to a copy.
-
-    def _put(self, memory: _InMemory, c: int, chunk: Chunk) -> None:
-        if chunk.offsets is None:
-            offsets = 0, len(chunk.values) // chunk.rows
-        else:
-            offsets = address_of(chunk.offsets), chunk.offsets.itemsize
-        memory.table[c, 1:] = *offsets, address_of(chunk.values), len(chunk.values), self.dtype.itemsize
-        memory.chunks[c] = chunk
 
     def _with_rows(self, rows: Ints) -> _InMemory:
         """Read the chunks of `rows`, those of a shelf together."""
@@ -139,13 +152,17 @@ class Numbers:
                 wanted.setdefault(chunk.shelf, {})[c] = chunk
         for shelf, some in wanted.items():
             batches = shelf.batches([chunk.block for chunk in some.values()])
-            for (c, chunk), batch in zip(some.items(), batches, strict=True):
-                self._put(memory, c, chunk.make(batch))
-        if any(shelf.expected for shelf in wanted):  # Rather now than bit by bit, while the next window is planned.
-            for c in np.flatnonzero(memory.table[:-1, 4] < 0).tolist():
-                if isinstance(chunk := self.chunks[c], Deferred) and (batch := chunk.shelf.at_hand(chunk.block)):
-                    self._put(memory, c, chunk.make(batch))
-        self._memory = memory
+            memory.put({c: chunk.of(batch) for (c, chunk), batch in zip(some.items(), batches, strict=True)})
+        if not self._has_read or any(shelf.expected for shelf in wanted):  # What is at hand: now, and not bit by bit.
+            missing = ((c, self.chunks[c]) for c in np.flatnonzero(memory.table[:-1, 4] < 0).tolist())
+            memory.put(
+                {
+                    c: chunk.of(batch)
+                    for c, chunk in missing
+                    if isinstance(chunk, Deferred) and (batch := chunk.shelf.at_hand(chunk.block))
+                }
+            )
+        self._memory, self._has_read = memory, True
         return memory
 
     def locate(self, rows: Ints) -> Ragged:

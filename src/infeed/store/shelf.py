@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from functools import cached_property, partial
 from itertools import chain
@@ -30,10 +30,11 @@ class Shards(NamedTuple):
 
 
 class _Block:
-    __slots__ = ("__weakref__", "_coming", "_shards", "_spot", "batch")
+    __slots__ = ("__weakref__", "_coming", "_shards", "_spot", "batch", "made")
 
     def __init__(self, shards: Shards, spot: tuple[int, ...]) -> None:
         self._shards, self._spot, self.batch = shards, spot, None
+        self.made: dict[Hashable, Any] = {}  # of the batch, by its readers: each window would make the same
         self._coming: tuple[int, Future[None]] | None = None  # with the process that began it
 
     def start(self) -> Future[None] | None:
@@ -130,6 +131,10 @@ class Shelf:
         self._latest = numbers[-1]
         _started(self._blocks(list(range(len(self.spots))[numbers[-1] + 1 :][: _AHEAD * follows])))
         return tasks
+
+    def made_of(self, number: int) -> dict[Hashable, Any]:
+        """Where to keep what is made of a block, for as long as that is held."""
+        return block.made if (block := self.held.get(number)) else {}
 
     def at_hand(self, number: int) -> pa.RecordBatch | None:
         return block.batch if (block := self.held.get(number)) else None

@@ -21,6 +21,7 @@ from infeed.store.fingerprint import derived, digest, table_digests
 from infeed.store.table import typed_fields
 
 _CHUNK = 1024  # examples of a stream that are read and tokenised at once
+_MANY = 1024
 
 
 class Part(ABC):
@@ -79,7 +80,9 @@ class SourcePart(Part):
 
     def examples(self, positions: Ints) -> tuple[Source, Located]:
         located = self._order.locate(positions)
-        return self._source.excerpt(located.ids), located
+        # Many examples of a full shuffle lie all over the source, which is then better opened once and for all.
+        are_scattered = not self._group and self._order.key is not None and len(positions) >= _MANY
+        return (self._source.select if are_scattered else self._source.excerpt)(located.ids), located
 
     def saved(self, held: Source | None, end: int) -> dict[str, Any]:
         order = {"key": self._order.key, "group": self._group, "blocks": derived(self._order.block_starts)}
