@@ -57,6 +57,16 @@ def test_a_stream_of_paths_is_read_by_a_transform_and_resumes(mixed):
     assert sorted(size for item in [*items, *second] for size in item["audio_mask"].sum(axis=1)) == SAMPLES
 
 
+def test_a_stream_without_sizes_is_measured_through_its_transform():
+    def cropped(example, rng):
+        return {"audio": np.ones(rng.integers(1, example["samples"]), np.float32)}
+
+    with pytest.warns(UserWarning, match="once more, to measure it"):
+        items = list(infeed.Loader(infeed.stream(CLIPS, window=8), infeed.Fixed(1), transform=cropped))
+    assert len(items) == len(CLIPS)
+    assert all(item["audio_mask"].all() for item in items)
+
+
 def test_a_stream_takes_no_array():
     with pytest.raises(TypeError, match="come from its fields"):
         infeed.stream(CLIPS, sizes={"audio": SAMPLES})

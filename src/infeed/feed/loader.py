@@ -99,7 +99,7 @@ class Loader:
         self._workers = Workers(builder, workers, processes, background=self._prefetch > 0)
         self.source = source if isinstance(source, Stream | Mixture) else opened_for(source, collate, policy)
         planner = WindowPlanner(self.settings, partial(policy_for, collate))
-        self._position = Position(suppliers_for(self.source, self.settings, shuffle, collate), planner, self.rank_slice)
+        self._position = Position(suppliers_for(self.source, self.settings, shuffle, builder), planner, self.rank_slice)
         if self.has_length:
             self._position.current()  # An empty plan is an error now, not at the first item.
         self._pass: Callable[[], Pass | None] = _no_pass

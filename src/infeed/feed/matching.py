@@ -9,6 +9,7 @@ import numpy as np
 
 from infeed.collate.base import Collate
 from infeed.collate.function import check_function_can, needs_sizes
+from infeed.feed.builder import BatchBuilder
 from infeed.feed.mixing.supplier import BlocksSupplier, MixtureSupplier, goes_by_blocks
 from infeed.feed.stream_supplier import StreamSupplier
 from infeed.feed.supplier import Supplier, WholeSource
@@ -44,18 +45,18 @@ def opened_for(data: Any, collate: Any, policy: Policy) -> Source:
 
 
 def suppliers_for(
-    data: Source | Stream | Mixture, settings: Settings, shuffle: object, collate: Any
+    data: Source | Stream | Mixture, settings: Settings, shuffle: object, builder: BatchBuilder
 ) -> dict[str, Callable[[], Supplier]]:
     """By the kind of state that each takes up. The first is the one to begin epochs with."""
 
     def fitted(source: Source | None) -> Settings:
         """Windows are drawn by what the collate's policy keeps. Its warnings are for each window to give."""
-        if source is None or not isinstance(collate, Collate):
+        if source is None or not isinstance(collate := builder.collate, Collate):
             return settings
         return replace(settings, policy=collate.policy_for(settings.policy, source.excerpt(np.zeros(0, np.int64))))
 
     if isinstance(data, Stream):
-        return {"stream": partial(StreamSupplier, data)}
+        return {"stream": partial(StreamSupplier.first, data, builder.reader)}
     if isinstance(data, Mixture):
         sized = next((source for source in data.sources.values() if isinstance(source, Source)), None)
         return {"mixture": lambda: MixtureSupplier(data, fitted(sized), shuffle)}

@@ -3,6 +3,7 @@
 Every rank reads the whole stream, and so makes the same plans.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -13,11 +14,15 @@ import numpy as np
 
 from infeed.arrays.parallel.buffer import Closed
 from infeed.arrays.types import Ints
+from infeed.feed.reading import ExampleReader, Wanted
 from infeed.feed.state import recognises
 from infeed.feed.supplier import Found, Supplier, Tally
 from infeed.feed.window import Content, LeftOver, Losses, Window, naming_by
+from infeed.sources.on_demand import measure
 from infeed.sources.sequences import open_sequence
+from infeed.sources.source import Source
 from infeed.sources.stream import Cursor, Mark, Stream, UsedUp, snapshot
+from infeed.store.dimensions import NothingToSize
 from infeed.store.table import Field, typed_fields
 
 # Once an example has waited through this many windows, all that wait go out with filler. That bounds both its
@@ -40,17 +45,22 @@ class _Settled:
     """What outlasts an epoch."""
 
     tally: Tally
+    reader: ExampleReader
     fields: dict[str, Field] | None = None  # of the first window
 
 
 class StreamSupplier(Supplier):
     kind, has_length = "stream", False
 
-    def __init__(self, stream: Stream, epoch: int = 0, settled: _Settled | None = None) -> None:
-        self._stream, self.epoch, self._settled = stream, epoch, settled or _Settled(Tally(stream))
+    def __init__(self, stream: Stream, epoch: int, settled: _Settled) -> None:
+        self._stream, self.epoch, self._settled = stream, epoch, settled
         self._losses = self._settled.tally.losses  # before this epoch
         self._cursor: Cursor | None = None  # None if the stream has to be opened, and replayed up to here
         self._fresh: tuple[int, list[Any]] = 0, []  # a position, and the examples that have been read from there on
+
+    @classmethod
+    def first(cls, stream: Stream, reader: ExampleReader) -> "StreamSupplier":
+        return cls(stream, 0, _Settled(Tally(stream), reader))
 
     def at(self, epoch: int, window: Window | None) -> Supplier:
         return StreamSupplier(self._stream, epoch, self._settled)
@@ -105,10 +115,33 @@ class StreamSupplier(Supplier):
         if fields and "labels" in fields and fields["labels"].ragged == ("labels",):
             options = options.apart(["labels"])
         with naming_by(ids):
-            source = open_sequence(notes.examples, replace(options, like=fields))
+            try:
+                source = open_sequence(notes.examples, replace(options, like=fields))
+            except NothingToSize:
+                if (reader := self._settled.reader).transform is None or reader.raw or reader.as_filler:
+                    raise
+                source = self._sized_by_transform(notes.examples, ids)
         self._settled.fields = fields or typed_fields(source.schema.fields)
         overdue = len(notes.marks) > _PATIENCE + 1
         return Content(source, final, ids, notes.marks[-1].position, overdue=overdue, notes=notes)
+
+    def _sized_by_transform(self, examples: list[Any], ids: Ints) -> Source:
+        """Its `rng` depends on the id alone, so it gives the same sizes again."""
+        warnings.warn(
+            "The stream's examples have nothing to size, so every rank transforms each once more, to measure it. "
+            'If a field holds the size, name it: stream(..., sizes={"audio": "samples"}).',
+            stacklevel=2,
+        )
+        options = self._stream.options
+        unsized = open_sequence(examples, replace(options, sizes=np.ones(len(examples), np.int32)))
+
+        def read(index: int) -> Any:
+            return self._settled.reader.read(
+                unsized, Wanted(self.epoch, [index], [int(ids[index])], None), lambda: None
+            )[0]
+
+        sizes, dimensions = measure(read, len(examples), options.dimensions)
+        return open_sequence(examples, replace(options, sizes=dict(zip(dimensions.names or (), sizes.T, strict=True))))
 
     def planned(self, window: Window) -> None:
         self._settled.tally.note(window)
@@ -137,7 +170,9 @@ class StreamSupplier(Supplier):
     def finding(self, saved: Mapping[str, Any]) -> Iterator[Found]:
         fields = {name: Field(np.dtype(dtype), tuple(axes)) for name, dtype, axes in saved["fields"]}
         stream, losses = self._stream, Losses(*saved.get("losses", ()))
-        found = StreamSupplier(stream, saved["epoch"], _Settled(Tally(stream, losses), fields or None))
+        found = StreamSupplier(
+            stream, saved["epoch"], _Settled(Tally(stream, losses), self._settled.reader, fields or None)
+        )
         can_put_back = stream.is_one_shot and saved["window"] and saved["window"]["marks"][-1] <= _KEPT
         replayed: list[Any] | None = [] if can_put_back else None
         try:

@@ -30,6 +30,10 @@ ALWAYS_USED = KIN | {TOKENS}
 Axes: TypeAlias = tuple[str | None, ...]  # for each axis of a field, its dimension or None
 
 
+class NothingToSize(ValueError):
+    """The examples have no dimension."""
+
+
 def as_list(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
@@ -124,7 +128,7 @@ class Dimensions:
         if self.count and not names:
             return ("size",) if self.count == 1 else tuple(f"size_{d}" for d in range(self.count))
         if not names:
-            raise ValueError(
+            raise NothingToSize(
                 f"None of the fields {fields} is a list of numbers, so there is nothing to size. For text, "
                 "pass tokenizer= (--tokenizer); for data that a transform reads, declare sizes=."
             )

@@ -26,7 +26,7 @@ from infeed.sources.stream import Stream
 
 WHOLE_LIMIT = 1 << 27  # examples, above which shuffle=True goes by blocks
 # Blocks that are shuffled together. More mix better, and take more of the cache. A lane gets two that others have too.
-_GROUP, _GROUP_FOR_A_LANE = 256, 16
+_GROUP, _GROUP_FOR_A_LANE = 256, 32
 _PATIENCE = 32  # windows, after which what waits goes out with filler
 
 
