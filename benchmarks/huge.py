@@ -28,7 +28,7 @@ def timed(job):
     return job(), f"{time.perf_counter() - start:.3f} s ({time.process_time() - cpu:.3f} s of CPU)"
 
 
-def report(title, open_data, policy, **options):
+def report(title, open_data, policy, steps=200, **options):
     def begun(state=None):
         loader = infeed.Loader(open_data(), policy, collate=infeed.CausalLM(), **options)
         if state:
@@ -43,8 +43,8 @@ def report(title, open_data, policy, **options):
     print(f"\n{title}")
     (loader, batches), took = timed(begun)
     print(f"  loading and the first batch: {took}")
-    _, took = timed(lambda: sum(1 for _ in islice(batches, 200)))
-    print(f"  200 more batches: {took}, with {private_megabytes():,.0f} MiB of private memory in all")
+    _, took = timed(lambda: sum(1 for _ in islice(batches, steps)))
+    print(f"  {steps} more batches: {took}, with {private_megabytes():,.0f} MiB of private memory in all")
     state, took = timed(loader.state_dict)
     print(f"  state_dict: {took}, {len(json.dumps(state)) / 1000:,.0f} kB of JSON")
     loader.close()
@@ -65,13 +65,24 @@ def whole(folders):
     report(f"{WHOLE:,} examples, planned whole", lambda: infeed.concat(folders[: WHOLE // EXAMPLES]), infeed.Pack(512))
 
 
+def wide(folders):
+    title, rank = (
+        f"{len(folders)} folders of long documents, as one rank of 4,096",
+        infeed.Shards(rank=3, world_size=4096),
+    )
+    report(
+        title, lambda: infeed.concat(folders), infeed.Pack(8192, oversize="split"), 48, shards=rank, shuffle="blocks"
+    )
+
+
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         short = 1 + tiled(sizes_of("kyoto:1"), EXAMPLES) // 8
         large = linked(infeed.prepare(token_table(short), Path(scratch, "large")), FOLDERS)
         few = np.minimum(sizes_of("medquad:sum")[:500], 2048)
         small = linked(infeed.prepare(token_table(few), Path(scratch, "small")), SOURCES)
-        for job, folders in ((billion, large), (mixture, small), (whole, large)):
+        long = infeed.prepare(token_table(tiled(sizes_of("kyoto_articles"), 100_000)), Path(scratch, "long"))
+        for job, folders in ((billion, large), (mixture, small), (whole, large), (wide, linked(long, 200))):
             in_new_process(job, folders)
 
 
