@@ -290,3 +290,14 @@ def stored_kinds():
     few, many = (infeed.load([[1] * (1 + i % 40) for i in range(count)]) for count in (150, 300))
     blocks = infeed.concat([many[first : first + 30] for first in range(0, 300, 30)])
     return {"mixture": infeed.mix({"few": few, "many": blocks}, {"few": 1, "many": 1}, total=4000), "blocks": blocks}
+
+
+@pytest.mark.parametrize("kind", ["mixture", "blocks"])
+def test_a_state_is_plain_enough_for_torch_to_load(kind, tmp_path):
+    import torch
+
+    loader = Loader(stored_kinds()[kind], Pack(64), shuffle="blocks")
+    for _ in itertools.islice(loader, 3):
+        pass
+    torch.save(loader.state_dict(), tmp_path / "state.pt")
+    assert torch.load(tmp_path / "state.pt", weights_only=True) == loader.state_dict()

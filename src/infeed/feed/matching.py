@@ -44,25 +44,29 @@ def opened_for(data: Any, collate: Any, policy: Policy) -> Source:
     return open_source(data, Options(), measured=needs_sizes(policy))
 
 
+def _drawing(make: Callable[[Settings], Supplier], source: Source | None, settings: Settings, collate: Any) -> Supplier:
+    """Windows are drawn by what the collate's policy keeps. Its warnings are for each window to give."""
+    if source is not None and isinstance(collate, Collate):
+        settings = replace(settings, policy=collate.policy_for(settings.policy, source.excerpt(np.zeros(0, np.int64))))
+    return make(settings)
+
+
 def suppliers_for(
     data: Source | Stream | Mixture, settings: Settings, shuffle: object, builder: BatchBuilder
 ) -> dict[str, Callable[[], Supplier]]:
     """By the kind of state that each takes up. The first is the one to begin epochs with."""
-
-    def fitted(source: Source | None) -> Settings:
-        """Windows are drawn by what the collate's policy keeps. Its warnings are for each window to give."""
-        if source is None or not isinstance(collate := builder.collate, Collate):
-            return settings
-        return replace(settings, policy=collate.policy_for(settings.policy, source.excerpt(np.zeros(0, np.int64))))
-
     if isinstance(data, Stream):
         return {"stream": partial(StreamSupplier.first, data, builder.reader)}
     if isinstance(data, Mixture):
         sized = next((source for source in data.sources.values() if isinstance(source, Source)), None)
-        return {"mixture": lambda: MixtureSupplier(data, fitted(sized), shuffle)}
+        return {
+            "mixture": partial(
+                _drawing, partial(MixtureSupplier, data, shuffle=shuffle), sized, settings, builder.collate
+            )
+        }
     both: dict[str, Callable[[], Supplier]] = {
         "source": partial(WholeSource, data),
-        "blocks": lambda: BlocksSupplier(data, fitted(data)),
+        "blocks": partial(_drawing, partial(BlocksSupplier, data), data, settings, builder.collate),
     }
     return dict(reversed(both.items())) if len(data) and goes_by_blocks(data, shuffle) else both
 

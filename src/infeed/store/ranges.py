@@ -58,7 +58,7 @@ class _Requests:
             os.register_at_fork(after_in_child=self.reset)
 
     def reset(self) -> None:
-        self._threads, self._lock = Threads(AT_ONCE), threading.Lock()
+        self._threads, self._lock = Threads(AT_ONCE, "infeed-requests"), threading.Lock()
 
     def submit(self, task: Callable[[], Any]) -> Future[Any]:
         with self._lock:

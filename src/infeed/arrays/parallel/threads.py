@@ -38,8 +38,8 @@ class Threads:
     They are daemons, unlike those of a ThreadPoolExecutor, so a read that hangs cannot block Ctrl-C.
     """
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, count: int, name: str = "infeed") -> None:
+        self.count, self._name = count, name
         self._tasks: Buffer[_Task] = Buffer(sys.maxsize)  # Callers bound it.
         self._threads: list[threading.Thread] = []
 
@@ -49,7 +49,7 @@ class Threads:
             pending.run()
             return pending
         while len(self._threads) < self.count:
-            self._threads.append(threading.Thread(target=self._serve, name="infeed", daemon=True))
+            self._threads.append(threading.Thread(target=self._serve, name=self._name, daemon=True))
             self._threads[-1].start()
         self._tasks.put(pending)
         return pending

@@ -1,6 +1,7 @@
 """A mixture's windows, and finding a saved one again."""
 
 import copy
+import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -161,7 +162,8 @@ class MixtureSupplier(Supplier):
         }
         clock = {"by": self.mixture.by, "clock": progress.clock}
         losses = list(window.losses if window else self._losses)
-        return {"names": list(sources), "sources": self._retired | sources, "window": where, "losses": losses} | clock
+        saved = {"names": list(sources), "sources": self._retired | sources, "window": where, "losses": losses} | clock
+        return dict(json.loads(json.dumps(saved)))  # NumPy's floats pass for JSON's, but torch.load refuses them.
 
     @contextmanager
     def finding(self, saved: Mapping[str, Any]) -> Iterator[Found]:
