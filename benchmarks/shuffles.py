@@ -1,6 +1,7 @@
 """A shuffle by blocks beside a full one, on a corpus sorted by topic: the mix within a step, and a model's loss.
 
-The corpus is a scale model. It has 4,096 blocks, as 4 GB of prepared data has, but of 25 texts of 32 bytes each.
+The corpus is a scale model. It has 4,096 blocks, as 4 GB of prepared data has, but of 25 texts of 32 bytes each. A
+window shuffles all that it holds, so windows are scaled down too, to the size of a group.
 """
 
 import gzip
@@ -69,9 +70,12 @@ def main():
     torch.set_num_threads(1)
     train, held_out = corpus()
     ways = {"A full shuffle": (True, 1), "No shuffle": (False, 1)}
-    ways |= {f"Groups of {group} blocks": ("blocks", group) for group in (1024, 256, 64, 16)}
+    ways |= {f"Groups of {group} blocks": ("blocks", group) for group in (256, 64, 16)}
     for name, (shuffle, group) in ways.items():
-        with patch.multiple("infeed.feed.mixing.supplier", _GROUP=group, _GROUP_FOR_A_LANE=1):
+        with (
+            patch.multiple("infeed.feed.mixing.supplier", _GROUP=group, _GROUP_FOR_A_LANE=1),
+            patch.multiple("infeed.feed.mixing.draws", _MOST=group * len(train) // BLOCKS),
+        ):
             distances, losses = zip(*(run(train, held_out, shuffle, seed) for seed in range(3)), strict=True)
         print(f"{name:<24}% in the wrong topic: {spread(distances):<24}loss: {np.round(sorted(losses), 3)}", flush=True)
 
