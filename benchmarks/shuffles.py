@@ -70,7 +70,7 @@ def main():
     torch.set_num_threads(1)
     train, held_out = corpus()
     ways = {"A full shuffle": (True, 1), "No shuffle": (False, 1)}
-    ways |= {f"Groups of {group} blocks": ("blocks", group) for group in (256, 64, 16)}
+    ways |= {f"Groups of {group} blocks": ("blocks", group) for group in (256, 64)}
     for name, (shuffle, group) in ways.items():
         with (
             patch.multiple("infeed.feed.mixing.supplier", _GROUP=group, _GROUP_FOR_A_LANE=1),

@@ -1,7 +1,8 @@
 """Rows of numbers, left in the memory where they were found."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,11 +13,13 @@ from infeed.arrays.paging import Watch, request
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.store.ranges import LocalFile
 from infeed.store.shelf import Shelf
 
 UNKNOWN = -1  # a size that the data does not show, such as the width of an empty list of lists
 
 _AHEAD = 32  # rows between asking for an offset and reading it
+_FILES_CHECKED = 32  # before a gather
 _FEWEST_HELD = 64  # chunks, before looking for those that their shelf has let go
 
 
@@ -122,6 +125,7 @@ class Numbers:
         self._memory.table[:, 0] = firsts
         self._memory.put({c: _placed(chunk) for c, chunk in enumerate(self.chunks) if isinstance(chunk, Chunk)})
         self._most_held, self._has_read = _FEWEST_HELD, False
+        self._files: deque[LocalFile] = deque()  # that rows have been found in
         # The chunk of every (1 << shift)-th row, which spares a binary search for each example.
         self._shift = (len(self) // (2 * len(firsts))).bit_length()
         self._guide = np.searchsorted(firsts, np.arange(0, len(self), 1 << self._shift), side="right") - 1
@@ -162,8 +166,23 @@ class Numbers:
                     if isinstance(chunk, Deferred) and (batch := chunk.shelf.at_hand(chunk.block))
                 }
             )
+        self._note_files(memory.chunks.keys() - known.chunks.keys())
         self._memory, self._has_read = memory, True
         return memory
+
+    def _note_files(self, chunks: Iterable[int]) -> None:
+        blocks: dict[Shelf, list[int]] = {}
+        for c in chunks:
+            if isinstance(chunk := self.chunks[c], Deferred):
+                blocks.setdefault(chunk.shelf, []).append(chunk.block)
+        found = {file for shelf, numbers in blocks.items() for file in shelf.files_of(numbers)}
+        self._files.extend(found - set(self._files.copy()))
+
+    def _check_files(self, most: int) -> None:
+        """If there are many, they take turns."""
+        for _ in range(min(most, len(self._files))):
+            self._files.rotate()
+            self._files[0].check_size()
 
     def locate(self, rows: Ints) -> Ragged:
         """Where `rows` lie, each as a flat array."""
@@ -171,6 +190,7 @@ class Numbers:
         rows, paged, memory = np.ascontiguousarray(rows, np.int64), self._watch.is_paged(), self._memory
         while _find_offsets(memory.table, self._guide, self._shift, rows, addresses, counts) >= 0:
             memory = self._with_rows(rows)
+        self._check_files(_FILES_CHECKED)
         if paged:
             request(np.sort(addresses[memory.table[counts, 1] != 0]), 16)
         if (bad := _read_offsets(memory.table, addresses, counts)) >= 0:
@@ -182,6 +202,7 @@ class Numbers:
         c = bisect_right(self._firsts, row) - 1
         chunk = self._memory.chunks.get(c) or self._with_rows(np.array([row])).chunks[c]
         row -= self._firsts[c]
+        self._check_files(1)
         if chunk.offsets is None:
             width = len(chunk.values) // chunk.rows
             return chunk.values[row * width : (row + 1) * width]

@@ -76,6 +76,7 @@ class LocalFile:
         self.location, self._size, self._disposable = location, size, disposable
         self._content: Callable[[], pa.Buffer | None] = lambda: None
         self._sound: set[int] = set()
+        self._mapped = 0, 0  # the inode and its size
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LocalFile, (self.location, self._size, self._disposable)
@@ -85,6 +86,7 @@ class LocalFile:
         if (content := self._content()) is None:
             with reading(self.location):
                 content = mapped(self.location)
+                self._mapped = os.stat(self.location).st_ino, content.size
             if self._size not in (None, content.size):
                 raise damaged(self.location)
             self._content, self._sound = weakref.ref(content), set()
@@ -93,9 +95,16 @@ class LocalFile:
                 self._kept = content
         return content
 
+    def check_size(self) -> None:
+        """Touching a map beyond the file's end kills the process. A deleted or replaced file is still whole."""
+        with suppress(OSError):
+            if (now := os.stat(self.location)).st_ino == self._mapped[0] and now.st_size < self._mapped[1]:
+                raise damaged(self.location)
+
     def request(self, starts: Ints, ends: Ints) -> None:
         """Have just these ranges read from the disk, and nothing around them."""
         content = self.content()
+        self.check_size()
         request(content.address + starts, ends - starts)
 
     def read(self, start: int, end: int | None, expected: str) -> pa.Buffer:

@@ -132,6 +132,11 @@ class Shelf:
         _started(self._blocks(list(range(len(self.spots))[numbers[-1] + 1 :][: _AHEAD * follows])))
         return tasks
 
+    def files_of(self, numbers: list[int]) -> list[LocalFile]:
+        """Those whose maps hold these blocks."""
+        files = (self.shards.files[shard] for shard in set(self.spots["shard"][numbers].tolist()))
+        return [file for file in files if isinstance(file, LocalFile)]
+
     def made_of(self, number: int) -> dict[Hashable, Any]:
         """Where to keep what is made of a block, for as long as that is held."""
         return block.made if (block := self.held.get(number)) else {}
