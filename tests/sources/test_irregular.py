@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
+from grid import OnDemand
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -30,17 +31,6 @@ FAULTS = {
     "other width": ([[1]], [[1, 2]]),
     "null dict": ({"a": 1}, None),
 }
-
-
-class OnDemand:
-    def __init__(self, records):
-        self.records = records
-
-    def __len__(self):
-        return len(self.records)
-
-    def __getitem__(self, index):
-        return self.records[index]
 
 
 def records_with(values):

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import transformers
+from grid import OnDemand
 from hypothesis import given
 from hypothesis import strategies as st
 from text.chatting import SCHEMA, TOOLS, calls, decoded, reply, result, tokenizer_of, user, written
@@ -186,17 +187,6 @@ def test_variables_come_from_the_option_then_the_row_and_the_day_is_fixed(write)
 def test_a_template_stays_in_its_sandbox(source):
     with pytest.raises(ValueError, match="template fails"):
         written("smollm2", TWO, chat_template=CHATML.replace("BODY", "{{ m.content }}" + source))
-
-
-class OnDemand:
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, index):
-        return self.rows[index]
 
 
 @pytest.mark.filterwarnings("error")

@@ -44,10 +44,7 @@ def _mapped(path: AnyPath) -> pa.Buffer:
     if not isinstance(path, Path):
         with _copied(path.open()) as copy:
             return mapped(copy)
-    try:
-        return mapped(path)
-    except UnicodeEncodeError:
-        raise ValueError(f"The name of {str(path)!a} is not UTF-8, so it cannot be mapped. Rename it.") from None
+    return mapped(path)
 
 
 @contextmanager
