@@ -18,9 +18,9 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 cache = typer.Typer(rich_markup_mode=None)
 app.add_typer(cache, name="cache")
 
-_ARGUMENTS = (
-    r"\b(oversize|remainder|max_length|max_segments|budget|columns|dims|fixed|per_step|on_error|storage_options)="
-)
+_SINGULAR = {"columns": "column", "dims": "dim", "sizes": "size"}
+_SAME = "oversize|remainder|max_length|max_segments|budget|fixed|per_step|on_error|storage_options"
+_ARGUMENTS = rf"\b({'|'.join(_SINGULAR)}|{_SAME})="
 
 Data = Annotated[
     list[str],
@@ -47,6 +47,10 @@ PackLength = Annotated[str | None, Option(metavar="LENGTH", help="Pack rows of t
 Keep = Annotated[str, Option(metavar="END", help="What truncation keeps: start or end.")]
 Dim = Annotated[list[str] | None, Option(metavar="NAME=FIELD,...", help="Declare a dimension. Repeatable.")]
 Fixed = Annotated[list[str] | None, Option(metavar="FIELD", help="A list of constant length. Repeatable.")]
+Size = Annotated[
+    list[str] | None,
+    Option(metavar="[DIM=]FORMULA", help="Sizes from columns, as in 'audio=duration*16000'. Repeatable."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -83,6 +87,9 @@ def plan(
     budget: Annotated[
         int | None, _count("Cells in a shard. Default: 16384, or what the largest example needs.")
     ] = None,
+    cost: Annotated[
+        str | None, Option(metavar="FORMULA", help="The cells of a row, as in 'height*width'. Default: the sum.")
+    ] = None,
     rows: Annotated[int | None, _count("Rows in a shard: of Pack, of Fixed in the comparison, else the most.")] = None,
     shards: Annotated[int, _count("Shards in a step.")] = 1,
     per_step: Annotated[int | None, _count("Random examples in a step, which the policy only arranges.")] = None,
@@ -100,6 +107,7 @@ def plan(
     column: Column = None,
     dim: Dim = None,
     fixed: Fixed = None,
+    size: Size = None,
     format: Format = None,
     split: Split = None,
     on_error: OnError = "raise",
@@ -141,12 +149,13 @@ def plan(
         from infeed.cli.plot import check_target, draw
 
         check_target(plot)
-    options = inputs.reading_options(locals()) | inputs.dimension_options(dim, fixed)
+    options = inputs.reading_options(locals()) | inputs.dimension_options(locals())
     if is_mixture:
         options |= {"total": mixtures.number("--total", total, "--total 1e11")} if total else {}
         subject = mixtures.open_mixture(data, weight or [], options | ({"by": by} if by else {}))
     else:
         subject = inputs.open_subject(data, options)
+    settings = settings.with_cost(cost, subject.dims)
     outcomes = settings.outcomes(subject.sizes, subject.mixture)
     if plot:
         draw(plot, subject, settings, outcomes)
@@ -170,6 +179,7 @@ def show(
     column: Column = None,
     dim: Dim = None,
     fixed: Fixed = None,
+    size: Size = None,
     format: Format = None,
     split: Split = None,
     on_error: OnError = "raise",
@@ -180,7 +190,7 @@ def show(
     from infeed.cli.showing.command import policy_of, print_examples
 
     policy = policy_of(inputs.lengths("--pack", pack), inputs.lengths("--max-length", max_length), keep)
-    options = inputs.reading_options(locals()) | inputs.dimension_options(dim, fixed)
+    options = inputs.reading_options(locals()) | inputs.dimension_options(locals())
     print_examples(inputs.paths(data), options, policy, first, examples)
 
 
@@ -240,7 +250,7 @@ def _explain(error: Exception) -> str:
     """The message, with the flags for the Python arguments that it names."""
     message = str(error) or "There is not enough memory."
     names = re.findall(_ARGUMENTS, message)
-    flags = [{"columns": "--column", "dims": "--dim"}.get(name, "--" + name.replace("_", "-")) for name in names]
+    flags = ["--" + _SINGULAR.get(name, name).replace("_", "-") for name in names]
     unnamed = [flag for flag in dict.fromkeys(flags) if flag not in message]
     return message + (f" (On the command line: {', '.join(unnamed)}.)" if unnamed else "")
 

@@ -1,11 +1,13 @@
 """Choosing policies from the options and the sizes, and planning each."""
 
+import math
 from dataclasses import dataclass, replace
-from typing import Any
+from keyword import iskeyword
+from typing import Any, cast
 
 import numpy as np
 
-from infeed.arrays.types import Ints
+from infeed.arrays.types import Array, Ints
 from infeed.feed.loader import Loader
 from infeed.planning.buckets.policy import Buckets
 from infeed.planning.dynamic import Dynamic
@@ -15,6 +17,7 @@ from infeed.planning.plan import Plan, plan
 from infeed.planning.policy import Policy
 from infeed.planning.report import Report
 from infeed.readers.progress import Progress
+from infeed.sources.formula import evaluate
 from infeed.sources.mixture import Mixture
 
 _BUDGET = 16384
@@ -40,6 +43,30 @@ class Outcome:
     def saving(self, baseline: "Outcome") -> float:
         """The share of the baseline's cells that this spares, for the same real cells."""
         return 1 - baseline.report.fill / self.report.fill if self.report.fill else 0.0
+
+
+@dataclass(frozen=True, repr=False)
+class _Cost:
+    """A policy's `cost`, from a formula of the dimensions."""
+
+    text: str
+    dims: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        if not all(dim.isidentifier() and not iskeyword(dim) for dim in self.dims):
+            raise ValueError(f"--cost needs plain names for the dimensions {list(self.dims)}. Rename them with --dim.")
+        self(*np.ones(len(self.dims)))
+
+    def __call__(self, *lengths: Array) -> Any:
+        def length(name: str) -> Array:
+            if name not in self.dims:
+                raise ValueError(f"--cost names {name!r}, but the dimensions are {list(self.dims)}.")
+            return lengths[self.dims.index(name)]
+
+        return evaluate(self.text, length)
+
+    def __repr__(self) -> str:
+        return f"lambda {', '.join(self.dims)}: {self.text.strip()}"
 
 
 def _power_of_two(least: int) -> int:
@@ -68,6 +95,7 @@ class Settings:
     seed: int = 0
     keep: Any = "start"
     per_step: int | None = None
+    cost: _Cost | None = None
 
     def __post_init__(self) -> None:
         if bool(self.pack) + bool(self.buckets) + self.dynamic > 1:
@@ -87,6 +115,12 @@ class Settings:
         if self.pack and self.budget and (cells := (self.rows or 1) * sum(self.pack)) > self.budget:
             raise ValueError(f"The packed rows take {cells} cells, more than --budget {self.budget}. Raise it.")
 
+    def with_cost(self, text: str | None, dims: tuple[str, ...]) -> "Settings":
+        return self if text is None else replace(self, cost=_Cost(text, dims))
+
+    def _cost_of(self, lengths: Array) -> float:
+        return float(Dynamic(1, cost=self.cost).costs(lengths[None])[0] if self.cost else lengths.sum())
+
     @property
     def compares(self) -> bool:
         return not (self.pack or self.buckets or self.dynamic)
@@ -102,7 +136,7 @@ class Settings:
         if self.pack:  # What Pack is compared with in a plot.
             return self.budget or max(_BUDGET, (self.rows or 1) * sum(self.pack))
         padded = -(-self._longest(sizes) // _MULTIPLE) * _MULTIPLE
-        needed = int(padded.sum()) if self.oversize == "error" or self.max_length else 0
+        needed = math.ceil(self._cost_of(padded)) if self.oversize == "error" or self.max_length else 0
         return self.budget or max(_BUDGET, _power_of_two(needed))
 
     def _shared(self) -> dict[str, Any]:
@@ -112,16 +146,19 @@ class Settings:
 
     def with_shapes(self, sizes: Ints, count: int) -> Buckets:
         """Buckets with the budget and limits of the chosen policy."""
-        return Buckets(self._budget(sizes), count, **self._shared())
+        return Buckets(self._budget(sizes), count, cost=self.cost, **self._shared())
 
     def baseline(self, sizes: Ints) -> Fixed:
         """Random batches that hold as many real cells as the budget, and lose what the other policies lose."""
         budget, longest, options = self._budget(sizes), self._longest(sizes), self._shared()
         if len(longest) == 1 and longest[0] > budget and self.oversize != "error":
             options["max_length"], longest = budget, np.array([budget])
-        mean = float(np.minimum(sizes, longest.astype(sizes.dtype)).mean(axis=0).sum())
+        mean = self._cost_of(np.minimum(sizes, longest.astype(sizes.dtype)).mean(axis=0))
         rows = min(max(1, round(budget / max(1.0, mean))), -(-len(sizes) // self.shards))
-        return Fixed((self.rows if self.compares else None) or rows, **options)
+        kind: type[Any] = Fixed
+        if self.cost:  # Fixed takes none, but its fill must count the same cells as that of the others.
+            kind = type("Fixed", (Fixed,), {"cells": Dynamic(budget, cost=self.cost).cells})
+        return cast(Fixed, kind((self.rows if self.compares else None) or rows, **options))
 
     def _packed(self, sizes: Ints) -> Pack:
         budget, longest = self._budget(sizes), self._longest(sizes)
@@ -135,7 +172,7 @@ class Settings:
             means = sizes.mean(axis=0) + 1e-9
             lengths = np.maximum(longest, budget * means // means.sum()).astype(np.int64).tolist()
         rows = (self.rows if self.pack else None) or max(1, budget // sum(lengths))
-        return Pack(_bare(lengths), rows, self.max_segments, oversize=self.oversize, keep=self.keep)
+        return Pack(_bare(lengths), rows, self.max_segments, cost=self.cost, oversize=self.oversize, keep=self.keep)
 
     @property
     def planning(self) -> dict[str, Any]:
@@ -156,13 +193,13 @@ class Settings:
         return Outcome(policy, report, made.shapes)
 
     def outcomes(self, sizes: Ints, mixture: Mixture | None = None) -> list[Outcome]:
-        """Of the chosen policy, or of all four with Fixed first."""
+        """Of the chosen policy, or of all with Fixed first. Pack is no match for those whose budget goes by a cost."""
         policies: list[Policy] = [self.baseline(sizes)] if self.compares else []
         if self.compares or self.dynamic:
-            policies.append(Dynamic(self._budget(sizes), **self._shared()))
+            policies.append(Dynamic(self._budget(sizes), cost=self.cost, **self._shared()))
         if self.compares or self.buckets:
             policies.append(self.with_shapes(sizes, self.buckets or 8))
-        if self.compares or self.pack:
+        if (self.compares and not self.cost) or self.pack:
             policies.append(self._packed(sizes))
         found: list[Outcome] = []
         with Progress("Planning") as progress:

@@ -119,10 +119,26 @@ def _object(flag: str, text: str | None, example: str) -> dict[str, Any]:
     raise ValueError(f"{flag} takes a JSON object, as in '{example}'.")
 
 
-def dimension_options(dim: list[str] | None, fixed: list[str] | None) -> dict[str, Any]:
-    pairs = [entry.partition("=") for entry in dim or ()]
-    options = {"dims": {name: (fields or name).split(",") for name, _, fields in pairs}, "fixed": fixed}
+def dimension_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """As `reading_options`, of those that bear on the sizes."""
+    pairs = [entry.partition("=") for entry in given["dim"] or ()]
+    options = {
+        "dims": {name: (fields or name).split(",") for name, _, fields in pairs},
+        "fixed": given["fixed"],
+        "sizes": _sizes(given["size"] or []),
+    }
     return {name: value for name, value in options.items() if value}
+
+
+def _sizes(entries: list[str]) -> dict[str, str]:
+    """A dimension without a name gets that of its column, or else "size"."""
+    sizes: dict[str, str] = {}
+    for entry in entries:
+        dim, _, formula = (part.strip() for part in entry.rpartition("="))
+        if (dim := dim or (formula if formula.isidentifier() else "size")) in sizes:
+            raise ValueError(f"--size gives the dimension {dim!r} twice. Name each, as in --size audio=samples.")
+        sizes[dim] = formula
+    return sizes
 
 
 def title_of(arguments: list[str]) -> str:

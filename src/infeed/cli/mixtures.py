@@ -31,6 +31,7 @@ _OPTIONS: dict[str, Any] = {
     **dict.fromkeys(["chat_template_kwargs", "dims", "storage_options"], dict),
     **dict.fromkeys(["tokenize", "fixed"], _TEXTS),
     "columns": (*_TEXTS, dict),
+    "sizes": (str, dict),
 }
 _OF_SOURCE = {"data": (*_TEXTS, dict), "weight": _NUMBER, **_OPTIONS}
 _OF_FILE = {"sources": dict, "total": _NUMBER, "by": str, **_OPTIONS}

@@ -116,7 +116,8 @@ def _print_comparison(outcomes: list[Outcome]) -> None:
         for index, outcome in enumerate(outcomes)
     ]
     print_table(["Policy", "Fill", "Steps", "Shapes", "Truncated or dropped", "Saving over Fixed"], rows)
-    print(f"\nPack takes {_rows(outcomes[-1])}.")
+    if outcomes[-1].name == "Pack":
+        print(f"\nPack takes {_rows(outcomes[-1])}.")
 
 
 def _rows(outcome: Outcome) -> str:
