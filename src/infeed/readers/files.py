@@ -3,11 +3,13 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate
 
 import pyarrow as pa
 import xxhash
 
+from infeed.readers.archives import Archive, stamp_of
 from infeed.readers.binary import open_in_place, read_binary, row_of
 from infeed.readers.blocks import RecordBlock
 from infeed.readers.cells import Spellings
@@ -19,6 +21,7 @@ from infeed.readers.json_records import read_json
 from infeed.readers.lines import read_aligned, read_text
 from infeed.readers.names import KNOWN_NAMES, TEXT_NAMES, plain_name
 from infeed.readers.remote import RemotePath
+from infeed.readers.samples import read_samples
 from infeed.readers.tables import Arrow, pick
 from infeed.store.dimensions import TOKENS
 from infeed.store.schemas import Unfit, conform, merge_schemas, with_used
@@ -52,6 +55,9 @@ class Files(Input):
     def _holds_ids(self, file: File) -> bool:
         return file.format == "ids" or not self.options.has_tokenizer
 
+    def _samples(self, file: File) -> Iterator[RecordBlock]:
+        return read_samples(Archive.of(file), None, self.options, self.findings)
+
     def _start(self) -> tuple[Findings, Findings | None]:
         """New findings, and the same again if bad records go into them."""
         self.findings = Findings()
@@ -76,6 +82,8 @@ class Files(Input):
                 blocks = sheets[file].blocks(types, textual, ids)
             elif file.format in ("json", "jsonl"):
                 blocks = read_json(file, KNOWN_NAMES | expected, skipped)
+            elif file.format == "tar":
+                blocks = self._samples(file)
             elif file.format in ("text", "ids"):
                 # Text without a tokenizer is wanted only by those who ask for it by name.
                 blocks = read_text(file, self._holds_ids(file) and "text" not in renamed.values(), notes, skipped)
@@ -136,6 +144,26 @@ class Files(Input):
         except Unfit:
             return None
         return Arrow(joined, None, replace(self.options, columns=None), place)
+
+
+class Tars(Files):
+    """Tar files as their index, which has the address of each member among `archives` in place of its bytes."""
+
+    @cached_property
+    def archives(self) -> list[Archive]:
+        return [Archive.of(file) for file in self.files]
+
+    def digest(self) -> str:
+        described = [(str(file) * self.options.skips, file.partition, stamp_of(file)) for file in self.files]
+        return str(xxhash.xxh3_128_hexdigest(ascii(described).encode()))
+
+    @cached_property
+    def _numbers(self) -> dict[File, int]:
+        return {file: number for number, file in enumerate(self.files)}
+
+    def _samples(self, file: File) -> Iterator[RecordBlock]:
+        number = self._numbers[file]
+        return read_samples(self.archives[number], number, self.options, self.findings)
 
 
 class Aligned(Files):

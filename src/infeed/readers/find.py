@@ -3,9 +3,10 @@
 import glob
 import json
 import os
+import re
 import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from operator import attrgetter
@@ -37,11 +38,13 @@ _EXTENSIONS = {
     "jsonl": (".jsonl", ".ndjson", ".jsonlines"),
     "megatron": (".idx", ".bin"),
     "parquet": (".parquet", ".pq", ".parq"),
+    "tar": (".tar", ".tgz"),
     "text": (".txt", ".text"),
     "tsv": (".tsv", ".tab"),
 }
 _FORMATS = {extension: name for name, extensions in _EXTENSIONS.items() for extension in extensions}
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "thumbs", "desktop")
 
 
@@ -54,7 +57,8 @@ class File:
 
     @property
     def compression(self) -> str | None:
-        return _COMPRESSIONS.get(self.path.suffix.lower())
+        suffix = self.path.suffix.lower()
+        return "gzip" if suffix == ".tgz" else _COMPRESSIONS.get(suffix)
 
     def open(self) -> tuple[Any, Any]:
         """The file as it is stored, and a stream of its uncompressed bytes."""
@@ -112,11 +116,12 @@ def find_files(
         raise ValueError(f"format must be one of {', '.join(_EXTENSIONS)}; got {format!r}.")
     files: list[File] = []
     paths, names = list(paths), []
-    for given in paths:
+    for given in (one for path in paths for one in _spelt_out(path)):
         root, matches, is_corrected = _matches(given, storage_options)
         given = safe_name(given) if is_url(given) else given
         # Megatron's two files are one, and a glob may match both a folder and its files.
         found = list(dict.fromkeys(file for path in matches for file in _files_at(path, format, split)))
+        found = _tars_apart(found, format)
         if not found:
             raise ValueError(f"{given} holds no data file. The known extensions are {' '.join(_FORMATS)}.")
         parts = [file.path.parts[len(root.parts) :] or (file.path.name,) for file in found]
@@ -137,6 +142,32 @@ def find_files(
         )
     warn_of_tables(file.path for file in files)
     return files
+
+
+def _spelt_out(given: Any) -> Iterator[Any]:
+    """`shard-{08..10}.tar` stands for three paths."""
+    text = os.fspath(given)
+    if not (found := _RANGE.search(text)) or os.path.exists(text):
+        yield given
+        return
+    first, last = int(found[1]), int(found[2])
+    digits = max(map(len, found.groups())) if any(end != str(int(end)) for end in found.groups()) else 0
+    for number in range(first, last + 1) if first <= last else range(first, last - 1, -1):
+        yield from _spelt_out(f"{text[: found.start()]}{number:0{digits}}{text[found.end() :]}")
+
+
+def _tars_apart(files: list[File], format: str | None) -> list[File]:
+    """Beside other data, a tar file is most often the download that the data was unpacked from."""
+    tars = [file for file in files if format_of(file.path) == "tar"]
+    if format == "tar":
+        return tars or files
+    if format or len(tars) in (0, len(files)):
+        return files
+    warnings.warn(
+        f'Leaving out {len(tars)} tar file(s) beside other data, such as {tars[0]}. To read those, pass format="tar".',
+        stacklevel=3,
+    )
+    return [file for file in files if file.format != "tar"]
 
 
 def _matches(given: Any, storage_options: Mapping[str, Any] | None) -> tuple[PurePath, list[AnyPath], bool]:

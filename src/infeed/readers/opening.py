@@ -4,17 +4,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from infeed.readers.files import Aligned, Files
+from infeed.readers.files import Aligned, Files, Tars
 from infeed.readers.find import File, are_paths, find_files, format_of, is_path
 from infeed.readers.input import Input, ReadOptions
 from infeed.readers.tables import open_table
 
 
-def open_input(data: Any, options: ReadOptions) -> Input | None:
-    """`data` as an Input, or None if it is not files or a table."""
+def open_input(data: Any, options: ReadOptions, indexed: bool = False) -> Input | None:
+    """`data` as an Input, or None if it is not files or a table. Tar files give their index if `indexed`."""
     format = options.format
     if is_path(data) or are_paths(data) or (format and isinstance(data, list | tuple) and all(map(is_path, data))):
-        return Files(find_files(_listed(data), format, options.split, options.storage_options), options)
+        files = find_files(_listed(data), format, options.split, options.storage_options)
+        return (Tars if indexed and all(file.format == "tar" for file in files) else Files)(files, options)
     if isinstance(data, Mapping) and data and all(is_path(paths) or are_paths(paths) for paths in data.values()):
         if format not in (None, "text", "ids"):
             raise ValueError(f"Aligned files hold text or ids, so format cannot be {format!r}.")

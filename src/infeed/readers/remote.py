@@ -135,6 +135,10 @@ class RemotePath:
         with self.open() as file:
             return file.read()
 
+    def read_range(self, start: int, end: int) -> bytes:
+        with self._url.opened() as (files, _):
+            return bytes(files.cat_file(self._path, start=start, end=end))
+
 
 class _Reader(io.RawIOBase):
     """Gives all of the `size` bytes that the store listed, or raises Unreadable."""
