@@ -34,6 +34,13 @@ class CopyMap:
     corners: Ints | None = None  # [m, r]: where the part lies in the frame, if not at its start
     skips: Ints | None = None  # [m, r]: where the part lies in the array, if not at its start
 
+    def only(self, kept: Array) -> "CopyMap":
+        """For the arrays that a mask marks, in the same output."""
+        frames, corners, skips = (
+            None if part is None else part[kept] for part in (self.frames, self.corners, self.skips)
+        )
+        return CopyMap(self.cells, self.origins[kept], frames, self.extents[kept], corners, skips)
+
 
 @kernel
 def _scatter(out: int, cells: int, width: int, fill: Array, sources: Ints, targets: Ints, counts: Ints) -> bool:

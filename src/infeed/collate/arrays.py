@@ -7,7 +7,8 @@ from typing import Any
 from infeed.arrays.padding import fill_value
 from infeed.arrays.types import Array
 from infeed.collate.base import Batches, Collate
-from infeed.collate.block import Axes, Block, Side
+from infeed.collate.block import Block, Side
+from infeed.collate.passing import Passed
 from infeed.store.dimensions import TOKENS
 from infeed.store.table import typed_fields
 
@@ -58,23 +59,9 @@ class Arrays(Collate):
         fields = typed_fields(block.fields)
         if isinstance(self.pad, Mapping) and (unknown := self.pad.keys() - fields.keys()):
             raise ValueError(f"pad names {sorted(unknown)}, but the fields are {list(fields)}.")
-        flat: dict[str, tuple[Array, Axes]] = {
-            name: (block.field(name, self._fill(name, block), self.side), field.ragged)
-            for name, field in fields.items()
-        }
-
-        def add(name: str, array: Array, axes: Axes) -> None:
-            if name == "attention_mask" and name in flat and flat[name][1] == axes and flat[name][0].ndim == 1:
-                array &= flat[name][0] != 0  # what the data itself masks stays masked
-            elif name in flat:
-                raise ValueError(f"The field {name!r} has the name of an array that Arrays adds. Rename it: columns=.")
-            flat[name] = array, axes
-
-        add("example_mask", block.example_mask(), ())
+        passed = Passed(block, self.side)
+        passed.add_fields(fields, lambda name: self._fill(name, block))
+        passed.add("example_mask", block.example_mask())
         for dim in block.dims:
-            if block.packed:
-                add(f"{dim}_segment_ids", block.segment_ids(dim, self.side), (dim,))
-                add(f"{dim}_positions", block.positions(dim, self.side), (dim,))
-            else:
-                add("attention_mask" if dim == TOKENS else f"{dim}_mask", block.mask(dim, self.side), (dim,))
-        return {name: block.split(array, axes, self.side) for name, (array, axes) in flat.items()}
+            passed.add_dimension(dim)
+        return passed.arrays

@@ -17,8 +17,10 @@ from infeed.arrays.padding import CopyMap, concatenate, mask, pad
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.collate.unplanned import inner_dims, widened
 from infeed.planning.layout import Layout, PlannedPieces, check_cells
 from infeed.sources.schema import End
+from infeed.sources.sized import exceeded
 from infeed.sources.source import Source
 from infeed.store.dimensions import TOKENS
 from infeed.store.numbers import UNKNOWN
@@ -69,7 +71,7 @@ class Block:
 
     Attributes:
         fields: The `.dtype` and `.axes` of each field. An axis is the name of a dimension, or a size.
-        dims: The names of the dimensions.
+        dims: The names of the dimensions. Those that are `unplanned` come last.
         packed: Whether a row may hold several pieces.
         lengths: `[m, k]`: how much of each piece there is, which is less than planned if its size was generous.
         counts: `[items]`: the pieces in each.
@@ -77,14 +79,25 @@ class Block:
     """
 
     def __init__(
-        self, layout: Layout, shards: Ints, joined: int, pieces: PlannedPieces, source: Source, read: Table | None
+        self,
+        layout: Layout,
+        shards: Ints,
+        joined: int,
+        pieces: PlannedPieces,
+        source: Source,
+        read: Table | None,
+        rounds: bool,
     ) -> None:
         """`pieces` are those of `shards`, of which `joined` make an item. `read` has a row for each, if the examples
-        were read one by one. Otherwise they are taken from the source's columns."""
-        self.pieces, self.source, self.joined, self.is_stored = pieces, source, joined, read is None
+        were read one by one. Otherwise they are taken from the source's columns. `rounds` is for few shapes."""
+        self.source, self.joined, self.rounds, self.is_stored = source, joined, rounds, read is None
         self.table = source.columns_of(pieces.ids) if read is None else read
         self.fields, self.dims, self.text = self.table.fields, self.table.dims, source.schema.text
-        self._layout, self._shards = layout, shards
+        self._layout, self._shards, self._planned = layout, shards, pieces.sizes.shape[1]
+        self.unplanned = self.dims[self._planned :]
+        if self.unplanned:
+            pieces = widened(pieces, self.table, source.schema.dimensions, joined, rounds)
+        self.pieces = pieces
         self.packed = pieces.slots is not None
         self.shapes = pieces.shapes[::joined].copy()  # [items, 1 + k]
         self.shapes[:, 0] *= joined
@@ -102,13 +115,11 @@ class Block:
 
     def _checked_sizes(self) -> Ints:
         actual, declared = self.table.sizes, self.source.sizes_of(self.pieces.ids)
+        if self.unplanned:
+            declared = np.hstack([declared, self.pieces.sizes[:, self._planned :]])
         if (actual > declared).any():
             i, d = np.argwhere(actual > declared)[0]
-            raise ValueError(
-                f"{self.place(int(i))} has the size {actual[i, d]} along {self.dims[d]!r}, "
-                f"more than the {declared[i, d]} that was planned for. Sizes are upper bounds, also on what a "
-                "transform returns: declare larger ones with load(..., sizes=)."
-            )
+            raise exceeded(self.place(int(i)), self.dims[d], actual[i, d], declared[i, d], self.source.schema.margin)
         return np.where(actual == UNKNOWN, declared, actual)
 
     def place(self, piece: int) -> str:
@@ -130,13 +141,16 @@ class Block:
             return np.zeros_like(self.lengths)
         running = np.cumsum(self.lengths, axis=0) - self.lengths
         opens = np.diff(self.pieces.rows, prepend=-1) > 0
-        return np.asarray(running - np.maximum.accumulate(running * opens[:, None], axis=0))
+        return self._outer(running - np.maximum.accumulate(running * opens[:, None], axis=0))
+
+    def _outer(self, corners: Ints) -> Ints:
+        return corners * ~inner_dims(self.table, self._planned) if self.unplanned else corners
 
     def _corners(self, side: Side) -> Ints | None:
         if side == "right":
             return self.before if self.packed else None
         last = np.searchsorted(self.pieces.rows, self.pieces.rows, side="right") - 1
-        return np.asarray(self.shapes[self.items, 1:] - (self.before + self.lengths)[last] + self.before)
+        return self._outer(self.shapes[self.items, 1:] - (self.before + self.lengths)[last] + self.before)
 
     def _grid(self, axes: Axes, side: Side) -> _Grid:
         if (axes, side) in self._grids:
@@ -176,34 +190,40 @@ class Block:
         """A numeric field's values, of the whole examples that the pieces are from."""
         return self.table.ragged(name, self.whole)
 
-    def field(self, name: str, fill: Any = None, side: Side = "right") -> Array:
-        """A field's values in their places, and `fill` around them."""
+    def field(self, name: str, fill: Any = None, side: Side = "right", present: Array | None = None) -> Array:
+        """A field's values in their places, and `fill` around them. A mask of the pieces may say which have one."""
         field = self.fields[name]
+        some = slice(None) if present is None else np.flatnonzero(present)
+        table = self.table if isinstance(some, slice) else self.table.select(some)
         if field.dtype.hasobject:
-            return self.each(*self.table.objects(name))
-        ragged, grid = self.ragged(name), self._grid(field.ragged, side)
+            values, blank = table.objects(name)
+            flat = self.each(np.full(len(self.lengths), blank, object), blank)
+            flat[self.starts(())[some]] = values
+            return flat
+        ragged, grid = (
+            table.ragged(name, self.whole if present is None else self.whole[some]),
+            self._grid(field.ragged, side),
+        )
         check_cells(grid.largest * math.prod(field.cell), f"The array of {name!r}")
         places = grid.places
         if field.ragged and self.pieces.offsets is not None:
-            places = replace(
-                places, skips=self.table.along(field.ragged, np.minimum(self.pieces.offsets, self.whole), 0)
-            )
+            places = replace(places, skips=table.along(field.ragged, np.minimum(self.pieces.offsets, self.whole), 0))
         elif field.ragged and self.keeps_end:
-            places = replace(places, skips=self.table.along(field.ragged, self.whole - self.lengths, 0))
-        flat = pad(ragged, places, fill)
+            places = replace(places, skips=table.along(field.ragged, self.whole - self.lengths, 0))
+        flat = pad(ragged, places if present is None else places.only(present), fill)
         if self._has_specials and len(field.ragged) == 1 and field.ragged == self.fields[TOKENS].ragged:
-            self._restore_specials(flat, ragged, field.ragged, side)
+            self._restore_specials(flat, ragged, field.ragged, side, some)
         return flat
 
-    def _restore_specials(self, flat: Array, ragged: Ragged, axes: Axes, side: Side) -> None:
+    def _restore_specials(self, flat: Array, ragged: Ragged, axes: Axes, side: Side, some: Ints | slice) -> None:
         """Give each truncated example the special tokens that the whole one had where it was cut."""
-        kept = self.table.along(axes, self.lengths)[:, 0]
+        kept = self.table.along(axes, self.lengths)[some, 0]
         cut = np.flatnonzero(kept < ragged.sizes[:, 0])
-        counts = self.source.specials_of(self.pieces.ids[cut], self._cut_end)
+        counts = self.source.specials_of(self.pieces.ids[some][cut], self._cut_end)
         counts *= kept[cut] > counts
         skips, into = (0, 0) if self.keeps_end else (ragged.sizes[cut, 0] - counts, kept[cut] - counts)
         specials = replace(ragged, addresses=ragged.addresses[cut] + skips * ragged.cell_bytes, sizes=counts[:, None])
-        flat[ranges(self.starts(axes, side)[cut] + into, counts)] = concatenate(specials)[0]
+        flat[ranges(self.starts(axes, side)[some][cut] + into, counts)] = concatenate(specials)[0]
 
     def each(self, values: Array, fill: Any) -> Array:
         """One of `values`, `[m, ...]`, for each piece, and `fill` for filler."""

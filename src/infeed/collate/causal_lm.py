@@ -14,7 +14,8 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints, whole
 from infeed.collate.base import Batches, Collate, as_items
 from infeed.collate.block import Block
-from infeed.collate.fields import ATTENTION, attention_mask, kept_fields, pad_token, token_field
+from infeed.collate.fields import ATTENTION, attention_mask, pad_token, token_field
+from infeed.collate.passing import kept_fields
 from infeed.collate.targets import IGNORED, Rule, Runs
 from infeed.planning.plan import Plan
 from infeed.planning.policy import UNFIT, Policy
@@ -96,7 +97,11 @@ class CausalLM(Collate):
 
     def policy_for(self, policy: Policy, source: Source) -> Policy:
         dim = source.schema.dimensions.of_tokens
-        if source.schema.complete and any(dim in field.axes for field in source.schema.fields.values()):
+        if (
+            source.schema.complete
+            and dim in source.dims
+            and any(dim in field.axes for field in source.schema.fields.values())
+        ):
             _warn_if_nothing_is_marked(self._rule(dim, False), source)
         if policy.oversize == "truncate" and dim in source.dims:
             _warn_of_emptied(self._rule(dim, policy.keep == "end"), source, policy)

@@ -1,7 +1,5 @@
 """Fields as the collates for models want them."""
 
-from collections.abc import Collection, Sequence
-
 import numpy as np
 
 from infeed.arrays.memory import empty
@@ -42,13 +40,3 @@ def pad_token(block: Block, given: int | None) -> int:
     """Masks and labels come from sizes, so any id that the model has will do, the end token's too."""
     choices = given, block.text.pad_id, block.text.eos_id
     return next((int(choice) for choice in choices if choice is not None), 0)
-
-
-def kept_fields(block: Block, names: Sequence[str], made: Collection[str]) -> dict[str, list[Array]]:
-    """Each item's arrays for the fields in a collate's `keep`, padded with zeros."""
-    fields = block.fields
-    if unknown := [name for name in names if name not in fields]:
-        raise ValueError(f"keep names {unknown}, but the fields are {list(fields)}.")
-    if taken := [name for name in names if name in made]:
-        raise ValueError(f"keep names {taken}, which this collate makes itself. Leave that out of keep.")
-    return {name: block.split(block.field(name), fields[name].ragged) for name in names}

@@ -11,7 +11,8 @@ from infeed.arrays.runs import ranges
 from infeed.arrays.types import Array, Ints, whole
 from infeed.collate.base import Batches, Collate
 from infeed.collate.block import Block
-from infeed.collate.fields import ATTENTION, as_int64, kept_fields, pad_token, token_field
+from infeed.collate.fields import ATTENTION, as_int64, pad_token, token_field
+from infeed.collate.passing import kept_fields
 from infeed.collate.targets import IGNORED
 from infeed.planning.buckets.policy import Buckets
 from infeed.planning.pack.policy import Pack

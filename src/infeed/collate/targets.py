@@ -21,14 +21,15 @@ from infeed.planning.layout import PlannedPieces
 from infeed.sources.schema import End
 from infeed.sources.source import Source
 from infeed.store.dimensions import TARGETS
-from infeed.store.from_python import table_from_records
 from infeed.store.numbers import UNKNOWN
 from infeed.store.table import Table
 from infeed.store.targets import Turns
+from infeed.store.unfolding import table_from_records
 
 IGNORED = -100  # the label of a token that is no target
 
 _CELLS_AT_ONCE = 1 << 22
+_ANY_LENGTH = 1 << 31
 
 
 class Parts(NamedTuple):
@@ -147,7 +148,8 @@ class Rule:
     def parts_of(self, block: Block) -> Parts:
         """The pieces of `block`, as they have turned out."""
         d, pieces = block.dims.index(self.dim), block.pieces
-        return self._parts(block.source, pieces.ids, pieces.offsets, pieces.sizes[:, d], block.whole[:, d])
+        offsets = None if self.dim in block.unplanned else pieces.offsets
+        return self._parts(block.source, pieces.ids, offsets, pieces.sizes[:, d], block.whole[:, d])
 
     def count(
         self, source: Source, d: int, ids: Ints, offsets: Ints | None, room: Ints, fields: Container[str] = ()
@@ -157,8 +159,10 @@ class Rule:
         Examples are read only if they have `fields` that bear on the targets and that are not held in columns.
         """
         table, schema = source.columns_of(ids), source.schema
-        is_measured = self.dim in table.measured_dims
-        whole = table.along((self.dim,), table.sizes)[:, 0] if is_measured else source.sizes_of(ids)[:, d]
+        if self.dim in table.measured_dims:
+            whole = table.along((self.dim,), table.sizes)[:, 0]
+        else:
+            whole = 0 * room if schema.dimensions.is_unplanned(self.dim) else source.sizes_of(ids)[:, d]
         parts = self._parts(source, ids, offsets, room, whole)
         must_read = not schema.complete and any(name not in schema.fields for name in self._reads(fields))
         if not must_read and set(self._reads(schema.fields)) <= {TARGETS}:
@@ -192,9 +196,12 @@ class Rule:
 
         Unless they may be `read`, examples that are not held in columns are taken to be targets throughout.
         """
-        d, fields = block.dims.index(self.dim), block.fields if read else ()
+        d, is_unplanned = block.dims.index(self.dim), self.dim in block.unplanned
+        fields = block.fields if read or is_unplanned else ()
 
         def expected(pieces: PlannedPieces) -> Ints:
+            if is_unplanned:
+                return self.count(block.source, d, pieces.ids, None, np.full(len(pieces.ids), _ANY_LENGTH), fields)
             return self.count(block.source, d, pieces.ids, pieces.offsets, pieces.sizes[:, d], fields)
 
         if block.is_whole_steps:

@@ -12,6 +12,7 @@ import numpy as np
 from infeed.arrays.parallel.buffer import Closed
 from infeed.arrays.parallel.worker import portable
 from infeed.arrays.random import derive
+from infeed.arrays.sparse import Sparse
 from infeed.arrays.types import Array, Ints
 from infeed.collate.base import Collate, Item, as_items
 from infeed.collate.block import Block
@@ -39,6 +40,11 @@ class Schedule(NamedTuple):
 
 def _in_turn(reads: list[Callable[[], list[Any]]]) -> list[list[Any]]:
     return [read() for read in reads]
+
+
+def _need_lengths(block: Block, what: str) -> None:
+    if free := [dim for dim in block.unplanned if not block.source.schema.dimensions.length_of(dim)]:
+        raise ValueError(f"{what} need a length for each unplanned dimension. State it: unplanned={{{free[0]!r}: 64}}.")
 
 
 def _go_on() -> None:
@@ -81,6 +87,7 @@ class BatchBuilder:
     stack: bool
     collate: Collate | CollateFunction
     reader: ExampleReader
+    rounds: bool  # whether the policy promises few shapes
 
     def gathers(self, source: Source) -> bool:
         """Whether kernels can take the items from the source's columns, with no example read on its own."""
@@ -198,7 +205,9 @@ class BatchBuilder:
         shards = self.rank_slice.shards(0, 1)
         pieces = schedule.layout.take(shards)
         pieces = replace(pieces.only(np.zeros(len(pieces.ids), bool)), shapes=np.tile(shape, (len(shards), 1)))
-        return self._items(self._block(source, schedule, shards, pieces, [], bundle))[0]
+        block = self._block(source, schedule, shards, pieces, [], bundle)
+        _need_lengths(block, "Shapes that are known ahead")
+        return self._items(block)[0]
 
     def _block(
         self,
@@ -209,6 +218,7 @@ class BatchBuilder:
         records: list[Any],
         bundle: Bundle,
     ) -> Block:
+        assert isinstance(self.collate, Collate)
         table = None
         if not self.gathers(source):
 
@@ -217,13 +227,22 @@ class BatchBuilder:
                 return int(schedule.named(one)[0]), self._read(source, schedule, one, Order(0, 0))[0]
 
             ids = schedule.named(pieces.ids)
-            bundle.sample = bundle.sample or take_sample(source, records, ids.tolist(), probe)
-            table = bundle.sample.table(source, records, ids)
-        return Block(schedule.layout, shards, len(self.rank_slice.own), pieces, source, table)
+            bundle.sample = bundle.sample or take_sample(source, records, ids.tolist(), probe, self.collate.apart)
+            table = bundle.sample.table(records, ids)
+        own = len(self.rank_slice.own)
+        block = Block(schedule.layout, shards, own, pieces, source, table, self.rounds)
+        if block.unplanned and self.rank_slice.same_shape and own < self.rank_slice.width:
+            _need_lengths(block, "Processes that share an array")
+        return block
 
     def _items(self, block: Block) -> list[Item]:
         assert isinstance(self.collate, Collate)
         items = as_items(self.collate.collate(block), len(block))
+        for key, value in items[0].items() if self.stack or self.rank_slice.same_shape else ():
+            if isinstance(value, Sparse):
+                raise ValueError(
+                    f"{key!r} is sparse, so devices cannot share it by rows. Make it dense in a transform."
+                )
         return [{key: self._stacked(value) for key, value in item.items()} for item in items] if self.stack else items
 
     def _stacked(self, value: Any) -> Any:

@@ -27,6 +27,8 @@ from infeed.feed.steps import Steps
 from infeed.feed.supplier import WholeSource
 from infeed.feed.window import WindowPlanner
 from infeed.feed.workers import Workers
+from infeed.planning.buckets.policy import Buckets
+from infeed.planning.pack.policy import Pack
 from infeed.planning.plan import Plan, Settings
 from infeed.planning.policy import Policy, Remainder
 from infeed.sources.mixture import Mixture
@@ -95,7 +97,7 @@ class Loader:
         )
         check_collate(collate, policy, self.rank_slice.same_shape, shards.stack)
         reader = ExampleReader(transform, seed, on_error == "filler", raw=is_function)
-        builder = BatchBuilder(self.rank_slice, shards.stack, collate, reader)
+        builder = BatchBuilder(self.rank_slice, shards.stack, collate, reader, isinstance(policy, Buckets | Pack))
         self._workers = Workers(builder, workers, processes, background=self._prefetch > 0)
         self.source = source if isinstance(source, Stream | Mixture) else opened_for(source, collate, policy)
         planner = WindowPlanner(self.settings, partial(policy_for, collate))

@@ -1,63 +1,85 @@
 """The fields of examples that are read one by one. The first settle them, so that every item has the same."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from infeed.arrays.types import Ints
 from infeed.feed.reading import Unreadable
 from infeed.sources.source import Source
 from infeed.store.dimensions import TOKENS, Dimensions
-from infeed.store.from_python import is_untyped, table_from_records
+from infeed.store.from_python import is_untyped, measure_records
 from infeed.store.table import Field, Record, Table, example_number, place_among, typed_fields
+from infeed.store.unfolding import table_from_records, unfold_and_bind
 
 _PROBES = 256  # examples looked at for the types of the fields, if those at hand do not show them
 
 
 class Sample(NamedTuple):
-    dims: tuple[str, ...]
+    dimensions: Dimensions
     fields: tuple[tuple[str, Field], ...]
 
-    def table(self, source: Source, records: list[Record], ids: Ints) -> Table:
-        like, place = dict(self.fields), place_among(example_number, ids)
-        dimensions = replace(_dimensions(source, like), names=self.dims)
-        return table_from_records(records, dimensions, place=place, like=like, borrow=True)
+    def table(self, records: list[Record], ids: Ints) -> Table:
+        place = place_among(example_number, ids)
+        return table_from_records(records, self.dimensions, place=place, like=dict(self.fields), borrow=True)
 
 
-def _dimensions(source: Source, fields: Container[str]) -> Dimensions:
-    """Tokens that a transform hands on as `labels` keep their sizes."""
+def _dimensions(source: Source, fields: Container[str], apart: Iterable[str]) -> Dimensions:
+    """Tokens that a transform hands on as `labels` keep their sizes. What a collate takes `apart` needs none."""
     dimensions = source.schema.dimensions
     tokens, names = dimensions.of_tokens, dimensions.names or dimensions.sized
-    if tokens in names and "labels" not in names and "labels" in fields and TOKENS not in fields:
+    has_tokens = tokens in names or dimensions.is_unplanned(tokens)
+    if has_tokens and "labels" not in names and "labels" in fields and TOKENS not in fields:
         return replace(dimensions, declared={("labels", 0): tokens} | dimensions.declared)
+    for name in apart if names and all(dim in fields for dim in names) else ():
+        if name in fields and name not in (*names, *dimensions.fixed) and (name, 0) not in dimensions.declared:
+            dimensions = dimensions.without_planning(name).apart([name])
     return dimensions
 
 
-def _as_planned(table: Table, source: Source) -> tuple[str, ...]:
+def _as_planned(table: Table, dimensions: Dimensions, source: Source) -> tuple[str, ...]:
     """In the order of the sizes: by name, and those that a transform has renamed by their order."""
-    planned = source.schema.dimensions.names or source.schema.dimensions.sized
+    planned, dims = dimensions.names or dimensions.sized, dimensions.planned(table.dims)
     if not planned and source.schema.complete:
         planned = source.dims
     if not planned:
-        return table.dims
+        return dims
     held = {axis for field in table.fields.values() for axis in field.axes}
-    found = [dim for dim in table.dims if dim in held or len(table.dims) == len(planned)]
+    found = [dim for dim in dims if dim in held or len(dims) == len(planned)]
     if len(found) != len(planned):
         raise ValueError(
-            f"Transformed examples have the dimensions {found}, but sizes are known for {list(planned)}. "
-            "Declare an upper bound for each with load(..., sizes={...}), or name lists of constant length in fixed=."
+            f"Transformed examples have the dimensions {found}, but sizes are known for {list(planned)}. Declare an "
+            "upper bound for each with load(..., sizes={...}), name those that need only be padded in unplanned=, or "
+            "name lists of constant length in fixed=."
         )
     renamed = (dim for dim in found if dim not in planned)
     return tuple(dim if dim in found else next(renamed) for dim in planned)
 
 
+def _shows_types(records: list[Record], optional: Iterable[str]) -> bool:
+    """Whether each field has a value in some record, other than an empty list."""
+    names = dict.fromkeys(chain(*records, optional))
+    return bool(records) and all(any(_is_typed(record, name) for record in records) for name in names)
+
+
+def _is_typed(record: Mapping[str, Any], name: str) -> bool:
+    if name not in record and "." in str(name):
+        head, rest = name.split(".", 1)
+        return isinstance(inner := record.get(head), Mapping) and _is_typed(inner, rest)
+    value = record.get(name)
+    return value is not None and not is_untyped(value)
+
+
 def take_sample(
-    source: Source, records: list[Record], ids: list[int], probe: Callable[[int], tuple[int, Any]]
+    source: Source, records: list[Record], ids: list[int], probe: Callable[[int], tuple[int, Any]], apart: Iterable[str]
 ) -> Sample:
-    """From `records`; if a field is an empty list in all, from the first examples too, which `probe` reads."""
+    """From `records`; if a field is empty or null in all, from the first examples too, which `probe` reads."""
     records, ids = list(records), list(ids)
     for example in range(min(len(source), _PROBES)):
-        if records and not any(all(is_untyped(record.get(key)) for record in records) for key in records[0]):
+        if _shows_types(records, source.schema.dimensions.optional):
             break
         id, record = probe(example)
         if not isinstance(record, Unreadable):
@@ -65,5 +87,12 @@ def take_sample(
             ids.append(id)
     if not records:
         raise ValueError('No example could be read, so the fields are unknown. on_error="raise" shows why.')
-    table = table_from_records(records, _dimensions(source, records[0]), place=lambda i: example_number(ids[i]))
-    return Sample(_as_planned(table, source), tuple(typed_fields(table.fields).items()))
+    place = place_among(example_number, np.array(ids))
+    dimensions = _dimensions(source, records[0], apart)
+    table, dimensions = unfold_and_bind(measure_records(records, place), len(records), dimensions, place)
+    stored = source.schema.fields
+    fields = {
+        name: replace(field, optional=True) if name in stored and stored[name].optional else field
+        for name, field in typed_fields(table.fields).items()
+    }
+    return Sample(replace(dimensions, names=_as_planned(table, dimensions, source)), tuple(fields.items()))

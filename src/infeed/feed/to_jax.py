@@ -11,10 +11,10 @@ import jax.experimental
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from infeed.arrays.frameworks import narrowed_for_jax
 from infeed.arrays.types import Array
 from infeed.feed.device import Device, RowBlocks
 from infeed.feed.nested import map_arrays
-from infeed.store.from_python import as_array
 
 _ALONG_A_SEQUENCE = re.compile(r"input_ids|.*segment_ids|(?!example_).*_mask")
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # It moved in JAX 0.8.
@@ -22,20 +22,6 @@ _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x
 
 def _settings() -> tuple[Any, bool]:
     return jax.config.jax_default_device, jax.config.jax_enable_x64
-
-
-def _narrowed(name: str, array: Any) -> Array:
-    """`array` in the dtype that JAX gives it. JAX itself would let large integers wrap around."""
-    values = as_array(array)
-    dtype = jax.dtypes.canonicalize_dtype(values.dtype)
-    if dtype != values.dtype and dtype.kind in "iu":
-        for extreme in (values.min(initial=0), values.max(initial=0)):
-            if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
-                raise ValueError(
-                    f"{name!r} holds {extreme}, which JAX would wrap around to fit {dtype}. Leave the field "
-                    'out, or call jax.config.update("jax_enable_x64", True).'
-                )
-    return values.astype(dtype, copy=False)
 
 
 def _refuse(value: Any) -> None:
@@ -70,7 +56,7 @@ class JaxLocal(Device):
             if self._settings and self._settings != _settings():
                 contexts.enter_context(jax.default_device(self._settings[0]))
                 contexts.enter_context(_enable_x64(self._settings[1]))
-            map_arrays(item, lambda array, name: arrays.append(_narrowed(name, array)), _refuse)
+            map_arrays(item, lambda array, name: arrays.append(narrowed_for_jax(name, array)), _refuse)
             placed = iter(self._put(arrays, item))
         return map_arrays(item, lambda *_: next(placed), _refuse)
 

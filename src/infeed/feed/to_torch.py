@@ -2,25 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
+from infeed.arrays.frameworks import as_tensor
 from infeed.feed.device import Device, Spec, is_numeric
 from infeed.feed.nested import map_arrays
-
-
-def _tensor(array: Any) -> Any:
-    """A tensor that shares the memory of `array`, if that may be written to."""
-    if type(array) is not np.ndarray:
-        if isinstance(array, torch.Tensor):
-            return array
-        array = np.array(array)
-    if array.dtype.kind == "V":  # bfloat16 and the float8 types, which NumPy knows only through ml_dtypes
-        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
-    try:
-        return torch.from_numpy(array)
-    except ValueError:  # It runs backwards, as a flipped image does.
-        return torch.from_numpy(array.copy())
 
 
 def _as_it_is(value: Any) -> Any:
@@ -32,10 +18,10 @@ class TorchHost(Device):
         return map_arrays(item, self._move, self._move_itself)
 
     def spec(self, name: str, array: Any) -> Any:
-        return Spec(array.shape, _tensor(array).dtype) if is_numeric(array) else super().spec(name, array)
+        return Spec(array.shape, as_tensor(array).dtype) if is_numeric(array) else super().spec(name, array)
 
     def _move(self, array: Any, name: Any) -> Any:
-        return _tensor(array)
+        return as_tensor(array)
 
     def _move_itself(self, value: Any) -> Any:
         return value
@@ -62,7 +48,7 @@ class TorchDevice(TorchHost):
 
     def _held(self, array: Any) -> Any:
         """As a tensor of a dtype that the device has."""
-        tensor = _tensor(array)
+        tensor = as_tensor(array)
         return tensor.float() if self._device.type == "mps" and tensor.dtype == torch.float64 else tensor
 
     def _move(self, array: Any, name: Any) -> Any:
@@ -101,7 +87,7 @@ class Cuda(TorchDevice):
         return map_arrays(sent[0], recorded, self._move_itself)
 
     def _move(self, array: Any, name: Any) -> Any:
-        tensor = _tensor(array)
+        tensor = as_tensor(array)
         return (tensor.pin_memory() if tensor.is_cpu else tensor).to(self._device, non_blocking=True)
 
 

@@ -1,13 +1,13 @@
 """Batching for plain iterators, under the names that gfsa, Trax and TensorFlow gave it."""
 
 from infeed.arrays.parallel.buffer import Closed
+from infeed.arrays.sparse import Sparse
 from infeed.ops.example_padding import pad_example
 from infeed.ops.inputs import Inputs, batch_fn, batcher
 from infeed.ops.keyed import BatchRemainderBehavior, batch, batch_bucketed
 from infeed.ops.queue import InfeedQueue
 from infeed.ops.records import Record, pad_and_batch_with_rng
 from infeed.ops.sharding import ShardingPolicy
-from infeed.ops.sparse import Sparse
 from infeed.ops.streams import add_loss_weights, batch_data, bucket_by_length, pad_to_max_dims, shuffle_data
 from infeed.ops.tasks import (
     addition_inputs,

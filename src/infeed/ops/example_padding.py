@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from infeed.arrays.sparse import Sparse, checked
 from infeed.ops.arguments import listed, open_sizes
-from infeed.ops.sparse import Sparse, checked
 from infeed.ops.stacking import as_array, grown, is_plain_list
 from infeed.ops.structure import flatten, place_name
 

@@ -6,9 +6,10 @@ import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from infeed.arrays.sparse import Sparse
 from infeed.ops.arguments import wholes
 from infeed.ops.grouping import Group, groups
-from infeed.ops.sparse import Sparse, SparseStack
+from infeed.ops.sparse import SparseStack
 from infeed.ops.stacking import Namer, Stack, grown, require_equal
 from infeed.ops.structure import flatten, leaf_name
 

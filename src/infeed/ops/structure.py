@@ -12,7 +12,7 @@ from typing import Any
 
 import optree
 
-from infeed.ops.sparse import Sparse
+from infeed.arrays.sparse import Sparse
 
 _NAMESPACE = "infeed"
 _TEACHING = threading.Lock()

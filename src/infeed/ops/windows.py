@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.runs import ranges
+from infeed.arrays.sparse import Sparse, checked, rows_of
 from infeed.arrays.types import Ints, whole
 from infeed.ops.arguments import open_sizes
 from infeed.ops.grouping import Group, chunks
-from infeed.ops.sparse import Sparse, SparseStack, checked, rows_of
+from infeed.ops.sparse import SparseStack
 from infeed.ops.stacking import Namer, Stack, as_array, is_plain_list, require_equal
 from infeed.ops.structure import flatten, leaf_name
 

@@ -18,9 +18,9 @@ from infeed.readers.input import Input, ReadOptions
 from infeed.sources.schema import End
 from infeed.sources.source import Source
 from infeed.store.dimensions import TARGETS, TOKENS
-from infeed.store.from_python import table_from_records
 from infeed.store.table import Table, example_number
 from infeed.store.targets import SPANS, span_array
+from infeed.store.unfolding import table_from_records
 
 
 class SourceInput(Input):

@@ -15,6 +15,7 @@ from infeed.readers.find import is_path
 from infeed.sources.load import load
 from infeed.sources.schema import End, Schema, Summary
 from infeed.sources.source import Source
+from infeed.store.dimensions import Dimensions
 from infeed.store.fingerprint import derived
 from infeed.store.joining import join, joined_fields
 from infeed.store.table import Table
@@ -54,7 +55,10 @@ class Concat(Source):
 
     @cached_property
     def _table(self) -> Table:
-        return self._named(join([part.columns_of(None) for part in self._parts], dict(self.schema.fields)))
+        fields, dimensions = dict(self.schema.fields), self.schema.dimensions
+        dims = dict.fromkeys(axis for field in fields.values() for axis in field.axes if isinstance(axis, str))
+        unplanned = tuple(filter(dimensions.is_unplanned, dims))
+        return self._named(join([part.columns_of(None) for part in self._parts], fields, unplanned))
 
     def _named(self, table: Table) -> Table:
         place, names = table.place, self._names
@@ -144,6 +148,8 @@ def _joined_schema(schemas: list[Schema], names: Sequence[str]) -> Schema:
         declared={key: dim for one in reversed(each) for key, dim in one.declared.items()},
         fixed=frozenset().union(*(one.fixed for one in each)),
         separate=frozenset().union(*(one.separate for one in each)),
+        optional=frozenset().union(*(one.optional for one in each)),
+        unplanned={dim: _longest(dim, each) for one in each for dim in one.unplanned},
     )
     return Schema(
         dimensions,
@@ -152,12 +158,19 @@ def _joined_schema(schemas: list[Schema], names: Sequence[str]) -> Schema:
         exact=all(schema.exact for schema in schemas),
         group_by=_shared([schema.group_by for schema in schemas], "group_by"),
         unique_by=_shared([schema.unique_by for schema in schemas], "unique_by"),
+        margin=schemas[0].margin,
         remote=any(schema.remote for schema in schemas),
         text=_shared_text([schema.text for schema in schemas], names),
         revision=max(schema.revision for schema in schemas),
         objection=next((schema.objection for schema in schemas if schema.objection), ""),
         skipped=tuple(one for schema in schemas for one in schema.skipped),
     )
+
+
+def _longest(dim: str, each: list[Dimensions]) -> int | None:
+    """The length that holds an unplanned dimension of every part, if all state one."""
+    lengths = [one.unplanned[dim] or 0 for one in each if dim in one.unplanned]
+    return max(lengths) if all(lengths) else None
 
 
 def _shared(fields: list[str | None], call: str) -> str | None:

@@ -91,7 +91,8 @@ def _build(found: Input, options: Options, partial: Path, key: str, content: str
             for stored in results:
                 lines.write(json.dumps([len(stored.table), stored.is_one_to_one, asdict(stored.findings)]) + "\n")
                 if len(stored.table):
-                    if not writer.blocks:  # Data without a dimension is refused now, not after all the work.
+                    # Data without a dimension is refused now, not after all the work.
+                    if not writer.blocks and stored.varies is not None:
                         dimensions.bind(stored.varies)
                     writer.add(stored.table, stored.where)
         findings, counts, is_one_to_one = found.findings, [], True

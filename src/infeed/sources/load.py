@@ -37,6 +37,8 @@ def load(
     tokenize: str | Sequence[str] = (),
     columns: str | Sequence[str] | Mapping[str, str] | None = None,
     fixed: Iterable[str] = (),
+    unplanned: str | Iterable[str] | Mapping[str, int | None] = (),
+    optional: str | Iterable[str] = (),
     format: str | None = None,
     split: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -60,6 +62,9 @@ def load(
         tokenize: Fields of text to tokenise each on its own, under its own name.
         columns: The fields to keep; as a dict, from their new names to their names in the data.
         fixed: Fields whose lists all have the same length, and so are not dimensions.
+        unplanned: Fields or dimensions that are padded, but cost nothing and steer no plan. As a dict, with the
+            length that each is always padded to.
+        optional: Fields that an example may lack. Batches have a mask for each.
         format: The format of files whose names do not show it.
         split: In a folder that holds several, such as `train` and `test`, the one to read.
         storage_options: For the fsspec file system of a URL, such as its credentials.

@@ -15,8 +15,9 @@ from infeed.sources.schema import Schema
 from infeed.sources.source import Source
 from infeed.store.dimensions import Dimensions
 from infeed.store.fingerprint import digest
-from infeed.store.from_python import as_record, table_from_records
+from infeed.store.from_python import as_record, measure_records
 from infeed.store.table import Record, Table, example_number
+from infeed.store.unfolding import unfold_and_bind
 
 _AT_ONCE = 64
 
@@ -45,14 +46,13 @@ def measure(read: Callable[[int], Record], count: int, dimensions: Dimensions) -
     blocks, dimensions = [], dimensions.picking(None, lenient=True)
     for first in range(0, count, _AT_ONCE):
         records = [read(i) for i in range(first, min(count, first + _AT_ONCE))]
-        table = table_from_records(records, dimensions, place=shifted(example_number, first))
-        blocks.append(table.sizes)
-        kept = [d for d, dim in enumerate(table.dims) if dim in table.measured_dims]
-        if lost := set(table.dims) - set(table.measured_dims):  # Lists that turn out irregular are no dimension.
-            if dimensions.used.isdisjoint(table.measured_dims) or lost & dimensions.used.union(
-                dimensions.declared_names
-            ):
-                raise ValueError(f"Example {first} lacks a field of the dimensions {table.dims}. Mend the example.")
-            blocks = [sizes[:, kept] for sizes in blocks]
-        dimensions = replace(dimensions, names=table.measured_dims)
+        place = shifted(example_number, first)
+        table, dimensions = unfold_and_bind(measure_records(records, place), len(records), dimensions, place)
+        dims, measured = dimensions.planned(table.dims), dimensions.planned(table.measured_dims)
+        blocks.append(table.sizes[:, : len(dims)])
+        if lost := set(dims) - set(measured):  # Lists that turn out irregular are no dimension.
+            if dimensions.used.isdisjoint(measured) or lost & dimensions.used.union(dimensions.declared_names):
+                raise ValueError(f"Example {first} lacks a field of the dimensions {dims}. Mend the example.")
+            blocks = [sizes[:, [dims.index(dim) for dim in measured]] for sizes in blocks]
+        dimensions = replace(dimensions, names=measured)
     return np.concatenate(blocks), dimensions

@@ -16,13 +16,14 @@ from infeed.sources.prepared import Indexed, Unindexed
 from infeed.sources.schema import Schema
 from infeed.sources.source import Source
 from infeed.sources.stored import Stored
-from infeed.store.binding import Disagreement, bind
+from infeed.store.binding import Disagreement
 from infeed.store.column import Measured
 from infeed.store.dimensions import Dimensions
 from infeed.store.from_arrow import measure_table, stored_targets
 from infeed.store.prepared import Folder
 from infeed.store.ranges import Location
 from infeed.store.table import Place, example_number
+from infeed.store.unfolding import unfold_and_bind
 from infeed.text.tokenising import TextInfo, text_info
 
 T = TypeVar("T")
@@ -64,9 +65,11 @@ def open_columns(
     dimensions = dimensions.picking(options.read.columns, lenient)
     schema = replace(schema, dimensions=dimensions)
     if options.like:
-        return kind(bind(measured, count, dimensions, place, options.like), schema, declared, **known)
-    table, schema = with_labels_apart(lambda tried: bind(measured, count, tried, place), schema)
-    return kind(table, schema, declared, **known)
+        table, dimensions = unfold_and_bind(measured, count, dimensions, place, options.like)
+    else:
+        (table, dimensions), schema = with_labels_apart(partial(unfold_and_bind, measured, count, place=place), schema)
+    kind = Stored if table.wholes else kind  # Only columns that are in a folder can be read from it by blocks.
+    return kind(table, replace(schema, dimensions=dimensions), declared, **known)
 
 
 def open_folder(folder: Folder, options: Options, place: Place = example_number) -> Source:

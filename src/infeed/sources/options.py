@@ -27,7 +27,9 @@ class Options:
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         """From the arguments of one of those functions, by name. Each takes only some."""
-        dimensions = Dimensions.parse(given.get("dims"), given.get("fixed", ()))
+        dimensions = Dimensions.parse(
+            given.get("dims"), *(given.get(name, ()) for name in ("fixed", "unplanned", "optional"))
+        )
         read = ReadOptions.parse(given)
         if (engine := given.get("engine")) not in (None, "local", "ray"):
             raise ValueError(f'engine must be "local" or "ray"; got {engine!r}.')
@@ -54,6 +56,8 @@ class Options:
         if (sizes := self.sizes) is None:
             return self.dimensions, None
         by_name = isinstance(sizes, Mapping)
+        if by_name and (both := list(filter(self.dimensions.is_unplanned, sizes))):
+            raise ValueError(f"{both} are unplanned, so they need no sizes. Leave them out of one or the other.")
         if are_computed(sizes):  # The data is yet to be read.
             return replace(self.dimensions, sized=tuple(sizes)) if by_name else replace(self.dimensions, count=1), None
         parts = [as_sizes(part) for part in (sizes.values() if by_name else [sizes])]

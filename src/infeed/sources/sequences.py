@@ -172,7 +172,17 @@ def _with_token_sizes(options: Options, made: dict[str, Measured]) -> Options:
     if not made or not isinstance(sizes := options.sizes, Mapping):
         return options
     known = {options.dimensions.declared.get((name, 0), name): made[name][1][0] for name in _own_dimensions(made)}
-    return replace(options, sizes={**sizes, **{dim: found for dim, found in known.items() if dim not in sizes}})
+    return replace(
+        options,
+        sizes={
+            **sizes,
+            **{
+                dim: found
+                for dim, found in known.items()
+                if dim in options.dimensions.planned(known.keys() - sizes.keys())
+            },
+        },
+    )
 
 
 def _copied(data: Any, columns: Any, made: dict[str, Measured], options: Options, schema: Schema) -> Source:
@@ -211,5 +221,5 @@ def _on_demand(data: Any, columns: Any, made: dict[str, Measured], options: Opti
 def _held_table(made: dict[str, Measured], count: int, options: Options) -> Table:
     dimensions = options.dimensions
     varying = [name for name in _own_dimensions(made) if name not in dimensions.fixed]
-    names = tuple(dict.fromkeys(dimensions.declared.get((name, 0), name) for name in varying))
+    names = dimensions.planned(dict.fromkeys(dimensions.declared.get((name, 0), name) for name in varying))
     return bind(made, count, replace(dimensions, names=names))

@@ -85,3 +85,11 @@ def computed(sizes: Any, names: Collection[str], read: Callable[[str], Array], p
         return rounded_up(given(columns)) if callable(given) else given
 
     return {dim: array(given) for dim, given in sizes.items()} if isinstance(sizes, Mapping) else array(sizes)
+
+
+def exceeded(example: str, dim: str, size: int, planned: int, margin: Any) -> ValueError:
+    """For an example that turns out larger than its declared size."""
+    return ValueError(
+        f"{example} has the size {size} along {dim!r}, more than the {planned} that was planned for. Sizes are upper "
+        "bounds, also on what a transform returns: declare larger ones with load(..., sizes=)."
+    )

@@ -13,8 +13,9 @@ from infeed.arrays.types import Array, Ints
 from infeed.readers.findings import Skipped
 from infeed.sources.choosing import as_ids, held_out_ids
 from infeed.sources.schema import End, Schema, Summary
-from infeed.store.from_python import table_from_records
-from infeed.store.table import Record, Table
+from infeed.store.from_python import measure_records
+from infeed.store.table import Record, Table, example_number
+from infeed.store.unfolding import unfold_and_bind
 
 _AT_ONCE = 256  # examples that iteration asks for
 # The most in a block, where storage does not set them. Saved positions of a shuffle by blocks rest on these.
@@ -97,9 +98,13 @@ class Source(ABC):
     @property
     def dims(self) -> tuple[str, ...]:
         """The names of the dimensions, in the order of the columns of `sizes`."""
+        dimensions = self.schema.dimensions
         if self.schema.complete:
-            return self.columns_of(np.zeros(0, np.int64)).dims
-        return self.schema.dimensions.names or table_from_records([self[0]], self.schema.dimensions).dims
+            return dimensions.planned(self.columns_of(np.zeros(0, np.int64)).dims)
+        if dimensions.names:
+            return dimensions.names
+        table, dimensions = unfold_and_bind(measure_records([self[0]], example_number), 1, dimensions)
+        return dimensions.planned(table.dims)
 
     @property
     def skipped(self) -> tuple[Skipped, ...]:

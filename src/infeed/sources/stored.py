@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from infeed.arrays.types import Ints
 from infeed.readers.sequences import read_many
 from infeed.sources.schema import Schema
@@ -21,8 +23,10 @@ class Originals(NamedTuple):
 
 def settled(schema: Schema, table: Table, exact: bool) -> Schema:
     """With what the table's fields tell."""
-    if table.measured_dims:  # Otherwise the fields that a transform makes are free to name them.
-        schema = replace(schema, dimensions=replace(schema.dimensions, names=table.dims))
+    if schema.dimensions.planned(
+        table.measured_dims
+    ):  # Otherwise the fields that a transform makes are free to name them.
+        schema = replace(schema, dimensions=replace(schema.dimensions, names=schema.dimensions.planned(table.dims)))
     # Revision 1 took targets that are the data's own for no field, or for an ordinary one.
     revision = max(schema.revision, 2 if TARGETS in table.fields and schema.text.tokenizer is None else 1)
     return replace(schema, fields=table.fields, revision=revision, complete=True, exact=exact)
@@ -51,12 +55,16 @@ class Stored(Source):
         dimensions = schema.dimensions
         if unknown := dimensions.fixed - table.fields.keys():
             raise ValueError(f"fixed names {sorted(unknown)}, but the fields are {list(table.fields)}.")
-        self._table, self._sizes = table, table.sizes
+        dims = dimensions.planned(table.dims)
+        self._table, self._sizes = (
+            table,
+            np.ascontiguousarray(table.sizes[:, : len(dims)]) if dims != table.dims else table.sizes,
+        )
         self._originals = None if originals is None else Originals(originals)
         self._digests, self._reopen = digests, reopen
         if declared is not None:
-            self._sizes = table.sizes.copy()
-            self._sizes[:, [table.dims.index(dim) for dim in dimensions.sized or table.dims]] = declared
+            self._sizes = self._sizes.copy()
+            self._sizes[:, [dims.index(dim) for dim in dimensions.sized or dims]] = declared
         schema = settled(schema, table, exact=declared is None)
         if schema.revision < 2 and not digests and has_unsorted_keys(table.columns.values(), len(table)):
             schema = replace(schema, revision=2)

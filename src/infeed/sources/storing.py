@@ -22,7 +22,7 @@ from infeed.text.tokenising import Tokenising
 class Storable(NamedTuple):
     table: pa.Table
     where: str  # names the first example
-    varies: dict[str, list[bool]]  # for each axis of each field
+    varies: dict[str, list[bool]] | None  # for each axis of each field, unless some may yet be unfolded
     findings: Findings
     is_one_to_one: bool  # whether each record gave one example
 
@@ -70,8 +70,9 @@ class Storing:
         if found is None:
             return Storable(pa.table({}), "", {}, made.findings, False)
         varies = {name: [not isinstance(size, int) for size in shape] for name, (_, shape) in found[1].items()}
+        is_nested = any(pa.types.is_struct(kind) or is_json(kind) for kind in found[0].schema.types)
         is_one_to_one = made.rows is None and block.rows == made.block.rows
-        return Storable(found[0], block.place(0), varies, made.findings, is_one_to_one)
+        return Storable(found[0], block.place(0), None if is_nested else varies, made.findings, is_one_to_one)
 
 
 def _decoded(block: RecordBlock) -> RecordBlock:

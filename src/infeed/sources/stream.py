@@ -142,6 +142,8 @@ def stream(
     tokenize: str | Sequence[str] = (),
     columns: str | Sequence[str] | Mapping[str, str] | None = None,
     fixed: Iterable[str] = (),
+    unplanned: str | Iterable[str] | Mapping[str, int | None] = (),
+    optional: str | Iterable[str] = (),
 ) -> Stream:
     """A source for a `Loader` over an iterable, finite or endless. An example's id is its position in it.
 
@@ -150,7 +152,8 @@ def stream(
             the same examples in the same order on every rank. Its `set_epoch` and `state_dict` are used if present.
         window: How many examples are held, shuffled and planned together.
         sizes: As for `load`, by the names of columns or by functions of them.
-        dims, tokenizer, eos, chat_template, chat_template_kwargs, tokenize, columns, fixed: As for `load`.
+        dims, tokenizer, eos, chat_template, chat_template_kwargs, tokenize, columns, fixed, unplanned, optional: As
+            for `load`.
     """
     if isinstance(factory, str | bytes | Mapping) or not (callable(factory) or hasattr(factory, "__iter__")):
         raise TypeError(f"stream takes an iterable of examples or a function that makes one, not {factory!r:.80}.")

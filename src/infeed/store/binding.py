@@ -32,13 +32,18 @@ def bind(
     plain = {name: found for name, found in measured.items() if name != TARGETS}
     used = dimensions.used
     lenient = dimensions.lenient and any(shape and name in used for name, (_, shape) in plain.items())
+    has_sound_list = any(shape and not column.faulty for column, shape in plain.values())
     for name, (column, shape) in plain.items():
         varying = not all(isinstance(size, int) for size in shape)
         if varying and lenient and name not in used:
             is_dimension = dimensions.names is None or name in dimensions.names
             plain[name] = _tolerated(name, plain[name], is_dimension, like[name] if like else None)
         elif column.faulty and (varying or name in used):
-            column.faulty.refuse(column.rows, place)
+            is_unnamed = name not in used or dimensions.is_unplanned(name)
+            if not (dimensions.is_optional(name) or (like[name].optional if like else has_sound_list and is_unnamed)):
+                column.faulty.refuse(column.rows, place)
+            elif (absent := column.faulty.absent(column.stored(np.arange(count)), place)).any():
+                plain[name] = column, [n if isinstance(n, int) else np.where(absent, UNKNOWN, n) for n in shape]
     varies = {name: [not isinstance(size, int) for size in shape] for name, (_, shape) in plain.items()}
     dims, bound = dimensions.bind(varies)
     binder, fields = _Binder(dims, count, place), {}
@@ -50,7 +55,9 @@ def bind(
             for axis, (dim, sizes) in enumerate(zip(bound[name], shape, strict=True))
         )
         assert not isinstance(column.values, Spans)
-        fields[name] = Field(np.dtype(object) if isinstance(column.values, Objects) else column.values.dtype, axes)
+        dtype = np.dtype(object) if isinstance(column.values, Objects) else column.values.dtype
+        is_optional = name in like and like[name].optional if like else column.faulty is not None
+        fields[name] = Field(dtype, axes, is_optional or dimensions.is_optional(name))
     if TARGETS in measured and TOKENS in fields and (dim := (bound[TOKENS] or (None,))[0]):  # Else they mark nothing.
         (values, *_), shape = measured[TARGETS]
         if isinstance(values, Objects) or len(shape) != (not isinstance(values, Spans)):
@@ -61,7 +68,14 @@ def bind(
             binder.join(dim, TARGETS, sizes)
         fields[TARGETS] = Field(np.dtype(np.int32) if isinstance(values, Spans) else values.dtype, (dim,))
     columns = {name: plain.get(name, measured[name])[0] for name in fields}
-    return Table(dims, fields, columns, binder.finish(), place)
+    table = Table(dims, fields, columns, binder.finish(), place)
+    for d, dim in enumerate(dims if dimensions.unplanned else ()):
+        if (length := dimensions.length_of(dim)) and (over := table.sizes[:, d] > length).any():
+            raise ValueError(
+                f"{place(int(over.argmax()))} has {table.sizes[over.argmax(), d]} entries along {dim!r}, more than the "
+                f"{length} that unplanned= states. State at least {table.sizes[:, d].max()}, or cut the example."
+            )
+    return table
 
 
 def _usual(sizes: Ints, expected: str | int | None) -> tuple[int, Array]:
@@ -76,7 +90,7 @@ def _other_size(name: str, axis: int, found: int, size: int, dim: str) -> str:
     return (
         f" has {found} entries along axis {axis} of {name!r}, where others have {size}. If that axis varies, make it "
         f"a dimension or add it to one in load, as in dims={{{dim!r}: [{member!r}, ...]}}, and give it sizes if they "
-        "are declared"
+        f"are declared. To have it padded and no more, pass unplanned=[{member!r}]"
     )
 
 

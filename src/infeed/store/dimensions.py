@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
+from infeed.arrays.types import whole
+
 TOKENS = "input_ids"
 # For each token, the number of the response or assistant's turn that it is a target of, from 1; 0 if it is none.
 TARGETS = "target_turns"
@@ -27,6 +29,9 @@ KIN = frozenset(
 
 ALWAYS_USED = KIN | {TOKENS}
 
+INNER_MASK = "_inner_mask"  # after the name of a list of lists: the field that marks their entries
+SPARSE_PARTS = ("indices", "values", "dense_shape")  # after its name and a dot: the fields that hold a sparse one
+
 Axes: TypeAlias = tuple[str | None, ...]  # for each axis of a field, its dimension or None
 
 
@@ -38,21 +43,43 @@ def as_list(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
+def _member(text: str) -> tuple[str, int]:
+    """The field and the axis of "image" or "image:1"."""
+    name, colon, axis = text.rpartition(":")
+    return (name, int(axis)) if colon and axis.isdecimal() else (text, 0)
+
+
+def _with_parents(name: str) -> list[str]:
+    """ "a.b.c" gives itself, "a.b" and "a"."""
+    parts = str(name).split(".")
+    return [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
+
+
 @dataclass(frozen=True)
 class Dimensions:
     """What is known of the dimensions before the fields are seen."""
 
     declared: dict[tuple[str, int], str] = field(default_factory=dict)  # (field, axis) -> dimension
     fixed: frozenset[str] = frozenset()  # fields whose first axis is not a dimension
-    names: tuple[str, ...] | None = None  # all the dimensions, once that is settled
+    names: tuple[str, ...] | None = None  # all the planned dimensions, once that is settled
     count: int | None = None  # how many there are, if an array of sizes says so
     sized: tuple[str, ...] = ()  # dimensions with declared sizes, which need no field
     separate: frozenset[str] = frozenset()  # fields that have their own dimension, whatever their name
     picked: frozenset[str] = frozenset()  # fields that were asked for by name
     lenient: bool = False  # whether an irregular list that nothing names is metadata, and not a faulty dimension
+    unplanned: dict[str, int | None] = field(
+        default_factory=dict
+    )  # dimensions that are only padded, and to what length
+    optional: frozenset[str] = frozenset()  # fields that an example may lack
 
     @classmethod
-    def parse(cls, dims: Mapping[str, str | Iterable[str]] | None, fixed: str | Iterable[str]) -> Self:
+    def parse(
+        cls,
+        dims: Mapping[str, str | Iterable[str]] | None,
+        fixed: str | Iterable[str],
+        unplanned: str | Iterable[str] | Mapping[str, int | None] = (),
+        optional: str | Iterable[str] = (),
+    ) -> Self:
         if not isinstance(dims, Mapping | None):
             raise TypeError(f'dims maps names to fields, as in {{"frames": ["audio"]}}; got {dims!r}.')
         declared: dict[tuple[str, int], str] = {}
@@ -60,11 +87,28 @@ class Dimensions:
             if not as_list(members):
                 raise ValueError(f"dims[{dim!r}] is empty. List the fields that have this dimension.")
             for member in as_list(members):
-                name, colon, axis = member.rpartition(":")
-                key = (name, int(axis)) if colon and axis.isdecimal() else (member, 0)
-                if declared.setdefault(key, dim) != dim:
+                if declared.setdefault(key := _member(member), dim) != dim:
                     raise ValueError(f"dims puts {member!r} in both {declared[key]!r} and {dim!r}. Choose one.")
-        return cls(declared, frozenset(as_list(fixed)))
+        lengths: dict[str, int | None] = {}
+        for name in as_list(unplanned):
+            length = unplanned[name] if isinstance(unplanned, Mapping) else None
+            dim = name if name in declared.values() else declared.get(_member(name), name.removesuffix(":0"))
+            lengths[dim] = None if length is None else whole(f"unplanned[{name!r}]", length)
+            if _member(dim)[1]:
+                declared[_member(dim)] = dim
+        if needed := sorted(ALWAYS_USED.intersection(as_list(optional))):
+            raise ValueError(
+                f"{needed[0]!r} is never optional. Give it as an empty list, mark what is unknown with -100, or load "
+                "it under another name with columns=."
+            )
+        apart = frozenset(lengths) - {TOKENS}
+        return cls(
+            declared,
+            frozenset(as_list(fixed)),
+            separate=apart,
+            unplanned=lengths,
+            optional=frozenset(as_list(optional)),
+        )
 
     def or_stored(self, declared: Iterable[Sequence[Any]]) -> Self:
         """With the `[field, axis, dimension]`s that were stored with the data, unless `dims` was given."""
@@ -77,22 +121,52 @@ class Dimensions:
     def picking(self, names: Iterable[str] | None, lenient: bool) -> Self:
         return replace(self, picked=self.picked.union(names or ()), lenient=self.lenient or lenient)
 
+    def without_planning(self, dim: str) -> Self:
+        return self if self.is_unplanned(dim) else replace(self, unplanned=self.unplanned | {dim: None})
+
+    def is_unplanned(self, dim: str) -> bool:
+        """The lists in a dict are if the dict is."""
+        return bool(self.unplanned) and any(name in self.unplanned for name in _with_parents(dim))
+
+    def planned(self, dims: Iterable[str]) -> tuple[str, ...]:
+        return tuple(dim for dim in dims if not self.is_unplanned(dim))
+
+    def length_of(self, dim: str) -> int | None:
+        """What an unplanned dimension is always padded to, if that was stated."""
+        return next((self.unplanned[name] for name in _with_parents(dim) if name in self.unplanned), None)
+
+    def is_optional(self, name: str) -> bool:
+        return bool(self.optional) and not self.optional.isdisjoint(_with_parents(name))
+
+    def mentions(self, name: str) -> bool:
+        """Whether an option names this field as one with a dimension, a dict that it is in, or a part of it."""
+        parts = (
+            *self.fixed,
+            *self.optional,
+            *self.sized,
+            *self.unplanned,
+            *(self.names or ()),
+            *dict(self.declared.keys()),
+        )
+        is_named = self.is_unplanned(name) or name in (self.names or ()) or (name, 0) in self.declared
+        return is_named or any(str(part).startswith(f"{name}.") for part in parts)
+
     @property
     def used(self) -> frozenset[str]:
         """The fields that are sure to be used, in which a faulty value is an error at once."""
         declared = (name for name, _ in self.declared)
-        return ALWAYS_USED.union(declared, self.fixed, self.sized, self.separate, self.picked)
+        return ALWAYS_USED.union(declared, self.fixed, self.sized, self.separate, self.picked, self.optional)
 
     @property
     def declared_names(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self.declared.values()))
+        return self.planned(dict.fromkeys(self.declared.values()))
 
     @property
     def of_tokens(self) -> str:
         return self.declared.get((TOKENS, 0), TOKENS)
 
     def bind(self, varies: Mapping[str, Sequence[bool]]) -> tuple[tuple[str, ...], dict[str, Axes]]:
-        """Name the dimensions, and each field's axes, given which axes the schema allows to vary."""
+        """Name the dimensions, the unplanned last, and each field's axes, given which the schema allows to vary."""
         for (name, axis), dim in self.declared.items():
             if name in varies and axis >= len(varies[name]):
                 raise ValueError(
@@ -103,7 +177,8 @@ class Dimensions:
         if not any(dim for dims in axes.values() for dim in dims) and not (self.count or self.sized):
             axes = self._axes(varies, lists=[name for name, flags in varies.items() if flags])
         found = [dim for dims in axes.values() for dim in dims if dim]
-        names = self._settle(found, list(varies)) if self.names is None else self.names
+        names = self._settle(list(self.planned(found)), list(varies)) if self.names is None else self.names
+        names += tuple(dict.fromkeys(dim for dim in found if self.is_unplanned(dim) and dim not in names))
         return names, {name: tuple(d if d in names else None for d in dims) for name, dims in axes.items()}
 
     def _axes(self, varies: Mapping[str, Sequence[bool]], lists: list[str]) -> dict[str, Axes]:
@@ -127,6 +202,8 @@ class Dimensions:
         names = tuple(next(in_order) if dim in declared else dim for dim in found)
         if self.count and not names:
             return ("size",) if self.count == 1 else tuple(f"size_{d}" for d in range(self.count))
+        if not names and self.unplanned and any(map(self.is_unplanned, fields)):
+            raise NothingToSize(f"All the lists among {fields} are unplanned. Leave one planned, or declare sizes=.")
         if not names:
             raise NothingToSize(
                 f"None of the fields {fields} is a list of numbers, so there is nothing to size. For text, "

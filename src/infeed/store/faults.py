@@ -8,9 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from infeed.arrays.types import Array, Ints
+from infeed.store.dimensions import ALWAYS_USED
 
-NULL = "has a null or missing value. Fill it in, remove the example, or leave the field out with columns="
-JAGGED = "has inner lists of different lengths, so it is not an array. Flatten it, or leave it out with columns="
 MIXED = "Give it one type in every record, or leave it out with columns= (--column)"
 
 
@@ -37,6 +36,30 @@ class Faults:
             first = int(found.argmax())
             raise ValueError(f"{place(first)}{self.cause(first if rows is None else int(rows[first]))}.")
 
+    def absent(self, rows: Ints, place: Callable[[int], str]) -> Array:
+        """Which of these rows hold nothing. Raises for any other fault."""
+        absent = self.mask[rows]
+        for index, value in zip(np.flatnonzero(absent).tolist(), self.held(rows[absent]), strict=True):
+            if value is not None:
+                raise ValueError(f"{place(index)}{self.cause(int(rows[index]))}.")
+        return absent
+
+
+def null(name: str, whole: bool = True) -> str:
+    """The cause for a value that is null as a `whole`, or has a null in it."""
+    masked = f" name it in optional=[{name!r}] for a mask," if whole and name not in ALWAYS_USED else ""
+    return (
+        f": field {name!r} has a null or missing value. Fill it in, remove the example,{masked} or leave the field "
+        "out with columns="
+    )
+
+
+def jagged(name: str) -> str:
+    return (
+        f": field {name!r} has inner lists of different lengths, so it is not an array. If that is meant, pass "
+        f"unplanned=[{name + ':1'!r}]. Else mend it, or leave it out with columns="
+    )
+
 
 def nothing(rows: Ints) -> Array:
     return np.full(len(rows), None, object)
@@ -45,7 +68,7 @@ def nothing(rows: Ints) -> Array:
 def _missing(name: str, _: int) -> str:
     return (
         f": field {name!r} is null, missing or of another type than in other examples. Fill it in, remove the "
-        "example, or leave the field out with columns="
+        f"example, name it in optional=[{name!r}] for a mask, or leave the field out with columns="
     )
 
 
@@ -55,9 +78,9 @@ def _has_null(value: Any) -> bool:
 
 def _cause(name: str, held: Callable[[Ints], Array], row: int) -> str:
     if _has_null(value := held(np.array([row]))[0]):
-        return f": field {name!r} {NULL}"
+        return null(name, whole=value is None)
     try:
         np.shape(value)
     except ValueError:
-        return f": field {name!r} {JAGGED}"
+        return jagged(name)
     return f": field {name!r} changes type, to {value!r:.40}. {MIXED}"

@@ -1,6 +1,5 @@
 """Python records as our columns."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -9,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from infeed.arrays.frameworks import as_array
 from infeed.arrays.runs import starts_of
+from infeed.arrays.sparse import is_sparse
 from infeed.arrays.types import Array, Ints
-from infeed.store.binding import bind
 from infeed.store.column import Column, Measured, Objects
-from infeed.store.dimensions import ALWAYS_USED, TARGETS, TOKENS, Dimensions
-from infeed.store.faults import NULL, Faults
+from infeed.store.dimensions import ALWAYS_USED, TARGETS, TOKENS
+from infeed.store.faults import Faults, jagged, null
 from infeed.store.numbers import UNKNOWN, Chunk, Numbers
-from infeed.store.table import Field, Place, Record, Table, example_number
+from infeed.store.table import Field, Place, Record
 from infeed.store.targets import SPANS, listed_cuts, turn_numbers, with_targets
 
 _LARGE = 1 << 15  # bytes from which an array that is only borrowed is left where it lies
@@ -41,21 +41,6 @@ def as_record(example: Any, columns: Mapping[str, str] | None = None) -> Record:
 def is_untyped(value: Any) -> bool:
     """Whether `value` is an empty list, which shows neither a dtype nor its inner axes."""
     return isinstance(value, list | tuple) and not value
-
-
-def table_from_records(
-    records: Sequence[Record],
-    dimensions: Dimensions,
-    *,
-    place: Place = example_number,
-    like: Mapping[str, Field] | None = None,
-    borrow: bool = False,
-) -> Table:
-    """Copy `records` into columns. With `like` those are the fields, and there may be no records.
-
-    A table that is used up before the records could change may `borrow` their large arrays.
-    """
-    return bind(measure_records(records, place, like, borrow), len(records), dimensions, place, like)
 
 
 def measure_records(
@@ -97,9 +82,9 @@ def _targets(record: Record) -> Any:
     return np.full(length, ~len(turns), np.int32) if np.ndim(turns) == 1 and len(turns) != length else turns
 
 
-def measure_values(name: str, values: list[Any], place: Place) -> Measured:
+def measure_values(name: str, values: list[Any], place: Place, like: Field | None = None) -> Measured:
     """One field's value for each example, as a column that must be sound."""
-    column, shape = _Values(name, values).measure(None, False)
+    column, shape = _Values(name, values).measure(like, False)
     if column.faulty:
         column.faulty.refuse(None, place)
     return column, shape
@@ -107,18 +92,6 @@ def measure_values(name: str, values: list[Any], place: Place) -> Measured:
 
 def _is_numeric(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biufc" or (dtype.kind == "V" and dtype.names is None)  # the last is bfloat16 and kin
-
-
-def as_array(value: Any) -> Array:
-    """`np.asarray`, also of tensors that have a gradient, lie on a device or are bfloat16."""
-    torch = sys.modules.get("torch")
-    if not (torch and isinstance(value, torch.Tensor)):
-        return np.asarray(value)
-    if value.dtype == torch.bfloat16:
-        import ml_dtypes
-
-        return np.asarray(value.detach().cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16))
-    return np.asarray(value.numpy(force=True))
 
 
 class _Values:
@@ -136,16 +109,18 @@ class _Values:
     def _array(self, index: int) -> Array | None:
         """A value as an array, or None if it is not made of numbers."""
         value = self._values[index]
-        if not isinstance(value, list) and isinstance(value, str | bytes | Mapping):
+        if not isinstance(value, list) and (isinstance(value, str | bytes | Mapping) or is_sparse(value)):
             return None
         try:
             array = as_array(value)
         except (TypeError, ValueError, RuntimeError) as error:
             self._fault(index, f"is not an array ({error})")
+            if isinstance(error, ValueError) and "inhomogeneous" in str(error):
+                self._causes[index] = jagged(self._name)
             return None
         if array.dtype.hasobject:
             if any(entry is None for entry in array.flat):
-                self._causes[index] = f": field {self._name!r} {NULL}"
+                self._causes[index] = null(self._name, whole=value is None)
             elif array.size and all(isinstance(entry, int) for entry in array.flat):
                 self._fault(index, "has an integer of more than 64 bits")
         return array if _is_numeric(array.dtype) else None

@@ -1,6 +1,7 @@
 """Several tables as one, over the same memory."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,8 @@ def joined_fields(parts: Sequence[dict[str, Field]]) -> dict[str, Field]:
             first = fields.setdefault(name, field)
             if first.dtype != field.dtype and _fits(field, first):
                 fields[name] = Field(np.promote_types(first.dtype, field.dtype), first.axes)
+    for name, field in fields.items():
+        fields[name] = replace(field, optional=any(name not in part or part[name].optional for part in parts))
     if TARGETS in fields:
         fields[TARGETS] = Field(np.dtype(np.int32), fields[TARGETS].axes)
     return fields
@@ -33,10 +36,11 @@ def _fits(field: Field | None, joined: Field) -> bool:
     return field is not None and field.axes == joined.axes and field.dtype.hasobject == joined.dtype.hasobject
 
 
-def join(tables: Sequence[Table], fields: dict[str, Field]) -> Table:
+def join(tables: Sequence[Table], fields: dict[str, Field], unplanned: tuple[str, ...]) -> Table:
     """The examples of `tables` in turn. A field is faulty in a table that lacks it, or has it with other axes."""
-    dims = tuple(dim for dim in tables[0].dims if all(dim in table.dims for table in tables))
-    sizes = np.concatenate([table.sizes[:, [table.dims.index(dim) for dim in dims]] for table in tables])
+    dims = tuple(dim for dim in tables[0].dims if dim not in unplanned and all(dim in one.dims for one in tables))
+    dims += unplanned
+    sizes = np.concatenate([_sizes(table, dims) for table in tables])
     made: dict[Any, Any] = {}  # Most columns share their rows.
     columns = {}
     for name, field in fields.items():
@@ -56,6 +60,15 @@ def join(tables: Sequence[Table], fields: dict[str, Field]) -> Table:
     return Table(dims, fields, columns, sizes, place)
 
 
+def _sizes(table: Table, dims: tuple[str, ...]) -> Ints:
+    """0 along an unplanned dimension that the table lacks."""
+    sizes = np.zeros((len(table), len(dims)), np.int32)
+    for d, dim in enumerate(dims):
+        if dim in table.dims:
+            sizes[:, d] = table.sizes[:, table.dims.index(dim)]
+    return sizes
+
+
 def _nothing(rows: int, dtype: np.dtype[Any]) -> Chunk:
     return Chunk(rows, None, np.empty(0, dtype))
 
@@ -67,7 +80,13 @@ def _part(table: Table, name: str, field: Field) -> Column:
     values = (
         Objects(count, nothing, "") if field.dtype.hasobject else Numbers([_nothing(count, field.dtype)], field.dtype)
     )
-    return Column(values, faulty=Faults.missing(name, count))
+    faults = Faults.missing(name, count)
+    return Column(values, faulty=replace(faults, held=_unlike) if name in table.fields else faults)
+
+
+def _unlike(rows: Ints) -> Array:
+    """Stands for values of another type, which are not absent."""
+    return np.full(len(rows), Ellipsis, object)
 
 
 def _faults(parts: list[Column], firsts: Ints) -> Faults:

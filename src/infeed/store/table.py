@@ -1,10 +1,11 @@
 """Examples held by column, with their sizes along each dimension."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -25,6 +26,7 @@ class Field:
 
     dtype: np.dtype[Any]
     axes: tuple[str | int, ...]  # a dimension, or a size that all examples share
+    optional: bool = False  # whether some examples may lack it
 
     @cached_property
     def ragged(self) -> tuple[str | int, ...]:
@@ -35,6 +37,13 @@ class Field:
     def cell(self) -> tuple[int, ...]:
         """The axes after the last dimension."""
         return tuple(int(axis) for axis in self.axes[len(self.ragged) :])
+
+
+class Whole(NamedTuple):
+    """A field as the examples have it, which the table holds as several others."""
+
+    column: Column  # of objects
+    parts: tuple[str, ...]
 
 
 def example_number(index: int) -> str:
@@ -65,6 +74,7 @@ class Table:
         """If some rows of `sizes` are `chosen`, they are gathered only when asked for."""
         self.dims, self.fields, self.columns, self.place = dims, fields, columns, place
         self._all_sizes, self._chosen = sizes, chosen
+        self.wholes: Mapping[str, Whole] = {}
 
     @cached_property
     def sizes(self) -> Ints:
@@ -93,7 +103,13 @@ class Table:
                 rows[id(column.rows)] = column.stored(examples)
             columns[name] = Column(column.values, rows[id(column.rows)], column.faulty)
         chosen = examples if self._chosen is None else self._chosen[examples]
-        return Table(self.dims, self.fields, columns, self._all_sizes, place_among(self.place, examples), chosen)
+        table = Table(self.dims, self.fields, columns, self._all_sizes, place_among(self.place, examples), chosen)
+        if self.wholes:
+            table.wholes = {
+                name: Whole(column._replace(rows=column.stored(examples)), parts)
+                for name, (column, parts) in self.wholes.items()
+            }
+        return table
 
     def beside(self, other: "Table") -> "Table":
         """With the fields of `other`, which has the same examples, in place of any of the same name."""
@@ -122,6 +138,13 @@ class Table:
         if faulty is not None:
             faulty.refuse(rows, self.place)
         return rows
+
+    def present(self, name: str) -> Array:
+        """bool: the examples that have an optional field."""
+        column = self.columns[name]
+        if column.faulty is None:
+            return np.ones(len(self), bool)
+        return ~column.faulty.absent(column.stored(np.arange(len(self))), self.place)
 
     def ragged(self, name: str, sizes: Ints | None = None) -> Ragged:
         """The values of a numeric field. `sizes` are those of the examples, if the caller has them at hand."""
@@ -174,6 +197,10 @@ class Table:
                 example[name] = turn_numbers(values.cuts.row(row).tolist(), shape[0])
             else:
                 example[name] = values.row(row).reshape(shape).copy() if shape else values.row(row)[0]
+        for name, (column, parts) in self.wholes.items():
+            assert isinstance(column.values, Objects)
+            whole = copy.deepcopy(column.values.take(column.stored(np.array([index])))[0])
+            example = {name if key in parts else key: whole if key in parts else one for key, one in example.items()}
         return example
 
 

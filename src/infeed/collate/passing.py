@@ -1,0 +1,134 @@
+"""Fields that a collate passes on as they are, with the masks that say what is in them."""
+
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from infeed.arrays.padding import concatenate
+from infeed.arrays.runs import starts_of
+from infeed.arrays.sparse import Sparse
+from infeed.arrays.types import Array
+from infeed.collate.block import Axes, Block, Side
+from infeed.collate.unplanned import rounded
+from infeed.store.dimensions import INNER_MASK, SPARSE_PARTS, TOKENS
+
+
+class Passed:
+    """Collects each item's arrays, by key."""
+
+    def __init__(self, block: Block, side: Side = "right") -> None:
+        self._block, self._side = block, side
+        self.arrays: dict[str, Sequence[Any]] = {}
+        self._sparse = [dim for dim in block.dims if f"{dim}.{SPARSE_PARTS[2]}" in block.fields]
+
+    def add(self, key: str, flat: Array, axes: Axes = ()) -> None:
+        if key in self.arrays:
+            raise ValueError(f"The field {key!r} has the name of an array that the collate adds. Rename it: columns=.")
+        self.arrays[key] = self._block.split(flat, axes, self._side)
+
+    def add_fields(self, names: Collection[str], fill: Callable[[str], Any] = lambda _: None) -> None:
+        block = self._block
+        for name in names:
+            owner, _, part = str(name).rpartition(".") if self._sparse else ("", "", "")
+            if owner in self._sparse and part in SPARSE_PARTS:
+                if part == SPARSE_PARTS[0]:
+                    self._add_sparse(owner)
+                continue
+            field, present, value = block.fields[name], self._present(name), fill(name)
+            flat = block.field(name, value, self._side, present)
+            if value is not None and f"{name}{INNER_MASK}" in block.fields:
+                flat[~block.field(f"{name}{INNER_MASK}", None, self._side, present)] = value
+            self.add(name, flat, field.ragged)
+            if present is not None and not str(name).endswith(INNER_MASK):
+                self.add(f"{name}_present" if field.ragged else f"{name}_mask", block.each(present, False))
+
+    def add_dimension(self, dim: str) -> None:
+        """Its mask, or if packed its segments."""
+        block, side = self._block, self._side
+        if dim in self._sparse or (
+            dim in block.unplanned and dim not in (f.axes[0] for f in block.fields.values() if f.axes)
+        ):
+            return
+        if block.packed:
+            self.add(f"{dim}_segment_ids", block.segment_ids(dim, side), (dim,))
+            self.add(f"{dim}_positions", block.positions(dim, side), (dim,))
+            return
+        key, mask = "attention_mask" if dim == TOKENS else f"{dim}_mask", block.mask(dim, side)
+        if key in self.arrays and dim == TOKENS and block.fields[key].axes == (dim,):
+            mask &= block.field(key, None, side) != 0  # What the data itself masks stays masked.
+            self.arrays[key] = block.split(mask, (dim,), side)
+        else:
+            self.add(key, mask, (dim,))
+
+    def _present(self, name: str) -> Array | None:
+        if not self._block.fields[name].optional:
+            return None
+        present = self._block.table.present(name)
+        if not (
+            present.all() or str(name).endswith(INNER_MASK) or self._block.source.schema.dimensions.is_optional(name)
+        ):
+            warnings.warn(
+                f"Some examples lack {name!r}. Batches hold padding there, and have a mask for it. If that is meant, "
+                f"say so with load(..., optional=[{name!r}]).",
+                stacklevel=2,
+            )
+        return present
+
+    def _add_sparse(self, name: str) -> None:
+        """A `Sparse` whose leading axes are those of `example_mask`, and each example's own shape."""
+        block, (indices_name, values_name, shape_name) = self._block, (f"{name}.{part}" for part in SPARSE_PARTS)
+        if (block.lengths != block.whole)[:, block.dims.index(name)].any():
+            raise ValueError(f'{name!r} is sparse, so it cannot be cut. Allow more entries, or pass oversize="drop".')
+        present = self._present(values_name)
+        some = np.arange(len(block.table)) if present is None else np.flatnonzero(present)
+        table = block.table.select(some)
+        (indices, starts), (values, _) = concatenate(table.ragged(indices_name)), concatenate(table.ragged(values_name))
+        shapes = block.split(block.field(shape_name, None, present=present))
+        places = (block.starts(()) - starts_of(np.array([one[..., 0].size for one in shapes]))[block.items])[some]
+        places, ends = (
+            places.repeat(np.diff(starts)),
+            starts[np.searchsorted(block.items[some], np.arange(len(block) + 1))],
+        )
+        stated, joined = block.source.schema.dimensions.length_of(name), []
+        for item, own in enumerate(shapes):
+            cells, leading = slice(ends[item], ends[item + 1]), own.shape[:-1]
+            at = np.column_stack([*np.unravel_index(places[cells], leading), indices[cells]])
+            extents = own.reshape(-1, own.shape[-1]).max(axis=0, initial=1)
+            sparse = Sparse(at, values[cells].copy(), np.array([*leading, *extents], np.int64))
+            count = stated * leading[0] if stated else int(rounded(np.array(len(at)))) if block.rounds else len(at)
+            joined.append(_padded(sparse, count))
+        self.arrays |= {name: joined, f"{name}_shape": shapes}
+        if present is not None:
+            self.add(f"{name}_mask", block.each(present, False))
+
+
+def _padded(sparse: Sparse, count: int) -> Sparse:
+    """With zeros at its last index, which change nothing once they are added to it."""
+    indices, values, shape = sparse
+    more, last = count - len(values), indices[-1:] if len(values) else np.zeros((1, len(shape)), np.int64)
+    return Sparse(
+        np.vstack([indices, last.repeat(more, axis=0)]), np.append(values, np.zeros(more, values.dtype)), shape
+    )
+
+
+def kept_fields(block: Block, names: Sequence[str], made: Collection[str]) -> dict[str, Sequence[Any]]:
+    """Each item's arrays for the fields in a collate's `keep`, padded with zeros. A dict stands for its fields."""
+    if not names:
+        return {}
+    fields = block.fields
+    parts = {
+        name: [key for key in fields if key in (name, name + INNER_MASK) or str(key).startswith(f"{name}.")]
+        for name in names
+    }
+    if unknown := [name for name in names if not parts[name]]:
+        raise ValueError(f"keep names {unknown}, but the fields are {list(fields)}.")
+    if taken := [name for name in names if name in made]:
+        raise ValueError(f"keep names {taken}, which this collate makes itself. Leave that out of keep.")
+    passed, kept = Passed(block), dict.fromkeys(key for some in parts.values() for key in some)
+    passed.add_fields(kept)
+    for dim in block.unplanned:
+        if any(dim in fields[key].axes for key in kept):
+            passed.add_dimension(dim)
+    return {key: value for key, value in passed.arrays.items() if key not in made}
