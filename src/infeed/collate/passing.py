@@ -1,6 +1,5 @@
 """Fields that a collate passes on as they are, with the masks that say what is in them."""
 
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -63,18 +62,8 @@ class Passed:
             self.add(key, mask, (dim,))
 
     def _present(self, name: str) -> Array | None:
-        if not self._block.fields[name].optional:
-            return None
-        present = self._block.table.present(name)
-        if not (
-            present.all() or str(name).endswith(INNER_MASK) or self._block.source.schema.dimensions.is_optional(name)
-        ):
-            warnings.warn(
-                f"Some examples lack {name!r}. Batches hold padding there, and have a mask for it. If that is meant, "
-                f"say so with load(..., optional=[{name!r}]).",
-                stacklevel=2,
-            )
-        return present
+        is_optional = self._block.source.schema.dimensions.is_optional(str(name).removesuffix(INNER_MASK))
+        return self._block.table.present(name) if is_optional else None
 
     def _add_sparse(self, name: str) -> None:
         """A `Sparse` whose leading axes are those of `example_mask`, and each example's own shape."""

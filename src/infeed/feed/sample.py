@@ -90,9 +90,5 @@ def take_sample(
     place = place_among(example_number, np.array(ids))
     dimensions = _dimensions(source, records[0], apart)
     table, dimensions = unfold_and_bind(measure_records(records, place), len(records), dimensions, place)
-    stored = source.schema.fields
-    fields = {
-        name: replace(field, optional=True) if name in stored and stored[name].optional else field
-        for name, field in typed_fields(table.fields).items()
-    }
-    return Sample(replace(dimensions, names=_as_planned(table, dimensions, source)), tuple(fields.items()))
+    fields = tuple(typed_fields(table.fields).items())
+    return Sample(replace(dimensions, names=_as_planned(table, dimensions, source)), fields)

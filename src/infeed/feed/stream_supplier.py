@@ -153,8 +153,6 @@ class StreamSupplier(Supplier):
             "losses": list(window.losses if window else self._losses),
             "window": None,
         }
-        if optional := [name for name, field in fields.items() if field.optional]:
-            saved["optional"] = optional
         if window is None:
             return saved
         notes, ids = window.content.notes, window.content.ids
@@ -170,10 +168,7 @@ class StreamSupplier(Supplier):
 
     @contextmanager
     def finding(self, saved: Mapping[str, Any]) -> Iterator[Found]:
-        fields = {
-            name: Field(np.dtype(dtype), tuple(axes), name in saved.get("optional", ()))
-            for name, dtype, axes in saved["fields"]
-        }
+        fields = {name: Field(np.dtype(dtype), tuple(axes)) for name, dtype, axes in saved["fields"]}
         stream, losses = self._stream, Losses(*saved.get("losses", ()))
         found = StreamSupplier(
             stream, saved["epoch"], _Settled(Tally(stream, losses), self._settled.reader, fields or None)

@@ -32,15 +32,13 @@ def bind(
     plain = {name: found for name, found in measured.items() if name != TARGETS}
     used = dimensions.used
     lenient = dimensions.lenient and any(shape and name in used for name, (_, shape) in plain.items())
-    has_sound_list = any(shape and not column.faulty for column, shape in plain.values())
     for name, (column, shape) in plain.items():
         varying = not all(isinstance(size, int) for size in shape)
         if varying and lenient and name not in used:
             is_dimension = dimensions.names is None or name in dimensions.names
             plain[name] = _tolerated(name, plain[name], is_dimension, like[name] if like else None)
         elif column.faulty and (varying or name in used):
-            is_unnamed = name not in used or dimensions.is_unplanned(name)
-            if not (dimensions.is_optional(name) or (like[name].optional if like else has_sound_list and is_unnamed)):
+            if not dimensions.is_optional(name):
                 column.faulty.refuse(column.rows, place)
             elif (absent := column.faulty.absent(column.stored(np.arange(count)), place)).any():
                 plain[name] = column, [n if isinstance(n, int) else np.where(absent, UNKNOWN, n) for n in shape]
@@ -55,9 +53,7 @@ def bind(
             for axis, (dim, sizes) in enumerate(zip(bound[name], shape, strict=True))
         )
         assert not isinstance(column.values, Spans)
-        dtype = np.dtype(object) if isinstance(column.values, Objects) else column.values.dtype
-        is_optional = name in like and like[name].optional if like else column.faulty is not None
-        fields[name] = Field(dtype, axes, is_optional or dimensions.is_optional(name))
+        fields[name] = Field(np.dtype(object) if isinstance(column.values, Objects) else column.values.dtype, axes)
     if TARGETS in measured and TOKENS in fields and (dim := (bound[TOKENS] or (None,))[0]):  # Else they mark nothing.
         (values, *_), shape = measured[TARGETS]
         if isinstance(values, Objects) or len(shape) != (not isinstance(values, Spans)):

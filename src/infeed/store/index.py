@@ -55,9 +55,7 @@ class Contents(NamedTuple):
 
     @classmethod
     def from_json(cls, given: dict[str, Any]) -> "Contents":
-        fields = {
-            name: Field(np.dtype(dtype), tuple(axes), name in given["faulty"]) for name, dtype, axes in given["fields"]
-        }
+        fields = {name: Field(np.dtype(dtype), tuple(axes)) for name, dtype, axes in given["fields"]}
         return cls(tuple(given["dims"]), fields, given["faulty"], given["has_spans"])
 
     @property

@@ -25,8 +25,6 @@ def joined_fields(parts: Sequence[dict[str, Field]]) -> dict[str, Field]:
             first = fields.setdefault(name, field)
             if first.dtype != field.dtype and _fits(field, first):
                 fields[name] = Field(np.promote_types(first.dtype, field.dtype), first.axes)
-    for name, field in fields.items():
-        fields[name] = replace(field, optional=any(name not in part or part[name].optional for part in parts))
     if TARGETS in fields:
         fields[TARGETS] = Field(np.dtype(np.int32), fields[TARGETS].axes)
     return fields

@@ -26,7 +26,6 @@ class Field:
 
     dtype: np.dtype[Any]
     axes: tuple[str | int, ...]  # a dimension, or a size that all examples share
-    optional: bool = False  # whether some examples may lack it
 
     @cached_property
     def ragged(self) -> tuple[str | int, ...]:

@@ -18,7 +18,7 @@ from infeed.store.from_python import measure_records, measure_values
 from infeed.store.numbers import UNKNOWN, Chunk, Numbers
 from infeed.store.table import Field, Place, Record, Table, Whole, example_number, place_among
 
-_JAGGED_SHARE = 0.1  # In fewer examples than this, inner lists of different lengths are taken for damage.
+_JAGGED_SHARE = 0.5  # In a smaller share of the examples, inner lists of different lengths are taken for damage.
 
 
 def table_from_records(
@@ -182,7 +182,7 @@ class _Unfolding:
                 lists += list(value)
         owners = np.arange(len(values)).repeat(counts)
         place, like = place_among(self._place, owners), self._like and self._like[name]
-        like = replace(like, axes=like.axes[1:], optional=False) if like else None
+        like = replace(like, axes=like.axes[1:]) if like else None
         inner = measure_values(name, lists, place, like)
         if not inner[1]:
             raise ValueError(f"{place(0)}: field {name!r} is no list of lists of numbers. Mend the example.")
