@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from infeed.readers.files import Tars
 from infeed.readers.find import are_paths, format_of, is_path, is_prepared
 from infeed.readers.opening import open_input
 from infeed.readers.remote import url_of
@@ -16,6 +17,7 @@ from infeed.sources.opening import open_folder, open_in_place
 from infeed.sources.options import Options
 from infeed.sources.sequences import open_sequence
 from infeed.sources.source import Source
+from infeed.sources.tars import open_tars
 from infeed.store.cache import MANIFEST, MARKER, Damaged
 from infeed.store.prepared import Folder
 from infeed.store.ranges import damaged
@@ -113,8 +115,10 @@ def open_source(data: Any, options: Options, measured: bool = True) -> Source:
         return open_folder(warn_if_outdated(folder), options)
     if not measured and _is_dataset(data):
         return open_sequence(data, replace(options, sizes=np.ones(len(data), np.int32)))
-    if (found := open_input(data, options.read)) is None:
+    if (found := open_input(data, options.read, indexed=True)) is None:
         return open_sequence(data, options)
+    if isinstance(found, Tars):
+        return open_tars(found, options)
     if (source := open_in_place(found, options)) is not None:
         return source
     folder = convert(found, options)

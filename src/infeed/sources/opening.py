@@ -27,6 +27,7 @@ from infeed.store.unfolding import unfold_and_bind
 from infeed.text.tokenising import TextInfo, text_info
 
 T = TypeVar("T")
+Through = Callable[[dict[str, Measured]], dict[str, Measured]]  # from the stored columns to those of the examples
 
 
 def with_labels_apart(attempt: Callable[[Dimensions], T], schema: Schema, least: int = 2) -> tuple[T, Schema]:
@@ -72,20 +73,20 @@ def open_columns(
     return kind(table, replace(schema, dimensions=dimensions), declared, **known)
 
 
-def open_folder(folder: Folder, options: Options, place: Place = example_number) -> Source:
+def open_folder(folder: Folder, options: Options, place: Place = example_number, through: Through = dict) -> Source:
     manifest, columns = folder.manifest, options.read.columns
     if options.read.split is not None:
         raise ValueError(f"{folder.path} is prepared data, which has no splits. Pass split= (--split) to prepare.")
-    reopen = partial(_open_folder_again, folder.path, manifest["key"], options)
+    reopen = partial(_open_folder_again, folder.path, manifest["key"], options, through)
     text, revision = TextInfo(**manifest["text"] or {}), manifest.get("revision", 1)
     skipped = tuple(Skipped(*one) for one in manifest.get("skipped", ()))
     schema = Schema(options.dimensions, remote=folder.shelf.is_remote, text=text, revision=revision, skipped=skipped)
     is_plain = options.dimensions == Dimensions() and options.sizes is None and not (columns or options.like)
-    if is_plain and "index" in manifest:
+    if is_plain and through is dict and "index" in manifest:
         names = choose_names([name for name, *_ in manifest["index"]["fields"]], None, place)
         if list(names) == list(names.values()):
             return Indexed(folder, replace(schema, dimensions=folder.dimensions(options.dimensions, names)), reopen)
-    found = folder.measured()
+    found = through(folder.measured())
     names = choose_names(list(found), columns, lambda _: str(folder.path))
     options = replace(options, dimensions=folder.dimensions(options.dimensions, names))
     measured, count = {new: found[old] for new, old in names.items()}, manifest["examples"]
@@ -93,10 +94,10 @@ def open_folder(folder: Folder, options: Options, place: Place = example_number)
     return open_columns(measured, count, options, schema, place, kind, digests=folder.digests(names), reopen=reopen)
 
 
-def _open_folder_again(path: Location, key: str, options: Options) -> Source:
+def _open_folder_again(path: Location, key: str, options: Options, through: Through) -> Source:
     if (folder := Folder(path, again=True, lazily=True)).manifest["key"] != key:
         raise ValueError(f"{path} was prepared anew from other data after it was loaded. Load it again.")
-    return open_folder(folder, options)
+    return open_folder(folder, options, through=through)
 
 
 def open_in_place(found: Input, options: Options) -> Stored | None:
