@@ -1,5 +1,6 @@
 import itertools
 
+import numpy as np
 import pytest
 from corpora import examples, heavy_tailed, name_of, policies
 from grid import OnDemand
@@ -42,7 +43,7 @@ def test_a_function_still_gets_the_datasets_own_examples():
     ("call", "message"),
     [
         (lambda s: s.group_by("nope"), "no field 'nope'"),
-        (lambda s: s.unique_by("input_ids"), "holds lists"),
+        (lambda s: s.assign(point=np.zeros((len(s), 2))).unique_by("point"), "holds lists"),
         (lambda s: s.group_by("task").group_by("query"), "holds already"),
         (lambda s: infeed.concat([s, s.group_by("task")]), "differ in group_by"),
     ],

@@ -25,8 +25,8 @@ class Collate(ABC):
         """For each key, a list with its value in each item of `block`, as `block.split` gives.
 
         An array's first axis runs through the item's shards, which have equal shares of it. This may run on two threads
-        at once or in a worker process, and how many items a block has varies. So keep no state, and draw no random
-        numbers: those belong in a transform.
+        at once or in a worker process, and how many items a block has varies. So keep no state, and draw random
+        numbers only from `block.seeds()`.
         """
 
     def policy_for(self, policy: Policy, source: Source) -> Policy:

@@ -17,8 +17,10 @@ from infeed.arrays.padding import CopyMap, concatenate, mask, pad
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.collate.pairs import kept_of_pairs
 from infeed.collate.unplanned import inner_dims, widened
 from infeed.planning.layout import Layout, PlannedPieces, check_cells
+from infeed.readers.names import SIDE_IDS
 from infeed.sources.schema import End
 from infeed.sources.sized import exceeded
 from infeed.sources.source import Source
@@ -87,6 +89,7 @@ class Block:
         source: Source,
         read: Table | None,
         rounds: bool,
+        seeds: Callable[[], Ints],
     ) -> None:
         """`pieces` are those of `shards`, of which `joined` make an item. `read` has a row for each, if the examples
         were read one by one. Otherwise they are taken from the source's columns. `rounds` is for few shapes."""
@@ -98,6 +101,7 @@ class Block:
         if self.unplanned:
             pieces = widened(pieces, self.table, source.schema.dimensions, joined, rounds)
         self.pieces = pieces
+        self._seeds = seeds
         self.packed = pieces.slots is not None
         self.shapes = pieces.shapes[::joined].copy()  # [items, 1 + k]
         self.shapes[:, 0] *= joined
@@ -110,7 +114,10 @@ class Block:
             self.lengths = np.minimum(taken, pieces.sizes)
         self.keeps_end = oversized.keeps_end  # whether it is their start that truncated examples lose
         self._cut_end: End = "opening" if self.keeps_end else "closing"
-        self._has_specials = bool(oversized.truncated and getattr(self.text, self._cut_end) and TOKENS in self.fields)
+        self._has_specials = bool(oversized.truncated and getattr(self.text, self._cut_end))
+        self._has_pairs = bool(
+            oversized.truncated and self.text.between and self.text.closing and TOKENS in self.fields
+        )
         self._grids: dict[tuple[Axes, Side], _Grid] = {}
 
     def _checked_sizes(self) -> Ints:
@@ -125,6 +132,10 @@ class Block:
     def place(self, piece: int) -> str:
         """The example that a piece is from, for a message."""
         return self.table.place(piece)
+
+    def seeds(self) -> Ints:
+        """[m]: a random number for each piece's example, which depends on `(seed, epoch, id)` alone."""
+        return self._seeds()
 
     def __len__(self) -> int:
         return len(self.shapes)
@@ -211,9 +222,18 @@ class Block:
         elif field.ragged and self.keeps_end:
             places = replace(places, skips=table.along(field.ragged, self.whole - self.lengths, 0))
         flat = pad(ragged, places if present is None else places.only(present), fill)
-        if self._has_specials and len(field.ragged) == 1 and field.ragged == self.fields[TOKENS].ragged:
+        if self._has_specials and len(field.ragged) == 1 and field.ragged in self._framed:
             self._restore_specials(flat, ragged, field.ragged, side, some)
+        if self._has_pairs and field.ragged and field.ragged == self.fields[TOKENS].ragged:
+            self._cut_pairs(flat, ragged, field.ragged, side, some)
         return flat
+
+    @cached_property
+    def _framed(self) -> set[Axes]:
+        """The axes of the texts that were tokenised. Labels that are apart only by their lengths are the user's."""
+        schema = self.source.schema
+        names = {TOKENS, *schema.dimensions.separate} - {*SIDE_IDS, schema.objection and "labels"}
+        return {field.ragged for name, field in self.fields.items() if name in names and field.dtype.kind in "iu"}
 
     def _restore_specials(self, flat: Array, ragged: Ragged, axes: Axes, side: Side, some: Ints | slice) -> None:
         """Give each truncated example the special tokens that the whole one had where it was cut."""
@@ -224,6 +244,17 @@ class Block:
         skips, into = (0, 0) if self.keeps_end else (ragged.sizes[cut, 0] - counts, kept[cut] - counts)
         specials = replace(ragged, addresses=ragged.addresses[cut] + skips * ragged.cell_bytes, sizes=counts[:, None])
         flat[ranges(self.starts(axes, side)[some][cut] + into, counts)] = concatenate(specials)[0]
+
+    def _cut_pairs(self, flat: Array, ragged: Ragged, axes: Axes, side: Side, some: Ints | slice) -> None:
+        """Share each truncated example's room between its two texts."""
+        kept = self.table.along(axes, self.lengths)[some, 0]
+        if len(cut := np.flatnonzero(kept < ragged.sizes[:, 0])):
+            tokens, values = (
+                replace(one, addresses=one.addresses[at], sizes=one.sizes[at])
+                for one, at in ((self.ragged(TOKENS), np.arange(len(self.lengths))[some][cut]), (ragged, cut))
+            )
+            pairs, places = kept_of_pairs(tokens, kept[cut], self.text, self.keeps_end)
+            flat[ranges(self.starts(axes, side)[some][cut[pairs]], kept[cut[pairs]])] = concatenate(values)[0][places]
 
     def each(self, values: Array, fill: Any) -> Array:
         """One of `values`, `[m, ...]`, for each piece, and `fill` for filler."""

@@ -37,6 +37,11 @@ class Schedule(NamedTuple):
     def named(self, examples: Ints) -> Ints:
         return examples if self.ids is None else self.ids[examples]
 
+    def seeds(self, seed: int, examples: Ints) -> Ints:
+        passes = [self.epoch] * len(examples) if self.passes is None else self.passes[examples].tolist()
+        each = zip(passes, self.named(examples).tolist(), strict=True)
+        return np.array([derive("block", seed, *one) for one in each], np.int64)
+
 
 def _in_turn(reads: list[Callable[[], list[Any]]]) -> list[list[Any]]:
     return [read() for read in reads]
@@ -229,8 +234,8 @@ class BatchBuilder:
             ids = schedule.named(pieces.ids)
             bundle.sample = bundle.sample or take_sample(source, records, ids.tolist(), probe, self.collate.apart)
             table = bundle.sample.table(records, ids)
-        own = len(self.rank_slice.own)
-        block = Block(schedule.layout, shards, own, pieces, source, table, self.rounds)
+        own, seeds = len(self.rank_slice.own), partial(schedule.seeds, self.reader.seed, pieces.ids)
+        block = Block(schedule.layout, shards, own, pieces, source, table, self.rounds, seeds)
         if block.unplanned and self.rank_slice.same_shape and own < self.rank_slice.width:
             _need_lengths(block, "Processes that share an array")
         return block

@@ -1,9 +1,15 @@
 """A source's `group_by` and `unique_by`, as the codes that planning takes."""
 
-import numpy as np
+from itertools import pairwise
 
+import numpy as np
+import xxhash
+
+from infeed.arrays.padding import concatenate
 from infeed.planning.constraints import Codes, Constraints
 from infeed.sources.source import Source
+
+_AT_ONCE = 1 << 14  # examples whose sequences are copied together
 
 
 def constraints_of(source: Source) -> Constraints:
@@ -12,7 +18,20 @@ def constraints_of(source: Source) -> Constraints:
     )
 
 
+def _sequence_codes(source: Source, name: str) -> Codes:
+    """Equal sequences, such as the tokens of one text, share a code."""
+    digests = np.empty(len(source), np.uint64)
+    for first in range(0, len(source), _AT_ONCE):
+        ids = np.arange(first, min(len(source), first + _AT_ONCE))
+        flat, starts = concatenate(source.columns_of(ids).ragged(name))
+        digests[ids] = [xxhash.xxh3_64_intdigest(flat[a:b].tobytes()) for a, b in pairwise(starts.tolist())]
+    _, firsts, codes = np.unique(digests, return_index=True, return_inverse=True)
+    return Codes(name, codes, [f"as in example {first}" for first in firsts.tolist()])
+
+
 def _codes(source: Source, name: str) -> Codes:
+    if name in source.schema.fields and source.schema.fields[name].ragged:
+        return _sequence_codes(source, name)
     values = source.column(name)
     if not values.dtype.hasobject:
         labels, codes = np.unique(values, return_inverse=True)

@@ -13,6 +13,8 @@ _ANY_CASE = frozenset(
 SIDES = ("chosen", "rejected")  # of a preference pair
 SIDE_IDS = ("chosen_ids", "rejected_ids")  # the tokens of each, with the prompt's
 PROMPT_LENGTH = "prompt_length"  # how many of them come before the answer
+WORDS = ("words", "tokens")  # a text that is split already
+TAGS = ("labels", "tags", "ner_tags")  # a class for each word
 
 TEXT_NAMES = _ANY_CASE | {"chat_template_kwargs", "history", "text_pair"}  # not SIDES, which may be columns of numbers
 KNOWN_NAMES = _ANY_CASE | KIN | {TOKENS}

@@ -7,7 +7,7 @@ from typing import Any
 
 from infeed.readers.blocks import RecordBlock, shifted
 from infeed.readers.input import ReadOptions
-from infeed.readers.names import SIDES, TEXT_NAMES, plain_name
+from infeed.readers.names import SIDES, TAGS, TEXT_NAMES, WORDS, plain_name
 from infeed.readers.tables import text_only
 from infeed.store.from_python import as_record
 from infeed.store.table import Record, example_number
@@ -25,7 +25,8 @@ def check_sequence(data: Any) -> None:
 
 def text_blocks(data: Any, options: ReadOptions) -> Iterator[RecordBlock]:
     """The fields that a tokenizer may want. The others keep their names and places, and hold None."""
-    wanted, data = TEXT_NAMES.union(SIDES, map(plain_name, options.tokenize)), text_only(data, options.columns)
+    wanted = TEXT_NAMES.union(SIDES, WORDS, TAGS, map(plain_name, options.tokenize))
+    data = text_only(data, options.columns)
 
     def read(index: int) -> Record:
         is_void = (example := data[index]) is None or isinstance(example, float | int)

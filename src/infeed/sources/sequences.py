@@ -25,12 +25,11 @@ from infeed.sources.usual import Usual
 from infeed.sources.views import Assigned
 from infeed.store.binding import bind
 from infeed.store.column import Measured
-from infeed.store.dimensions import TARGETS, TOKENS, Dimensions
+from infeed.store.dimensions import KIN, TARGETS, TOKENS, Dimensions
 from infeed.store.from_arrow import measure_table, stored_targets
 from infeed.store.from_python import as_record, measure_records
 from infeed.store.table import Place, Record, Table, example_number, place_among
 from infeed.store.targets import SPANS
-from infeed.text.texts import TYPES
 from infeed.text.tokenising import TextInfo, Tokenising
 
 _AT_ONCE = 256  # examples that are checked together
@@ -162,27 +161,19 @@ def _of_examples(options: Options, count: int, rows: Ints) -> Options:
     return replace(options, sizes=dict(zip(options.sizes, sizes[rows].T, strict=True)) if by_name else sizes[rows])
 
 
-def _own_dimensions(made: dict[str, Measured]) -> list[str]:
+def _own_dimensions(made: dict[str, Measured], options: Options) -> list[str]:
     """The fields that are not just more about each token."""
-    lists = (name for name, (_, shape) in made.items() if shape)
-    return [name for name in lists if name != TARGETS and not (name == TYPES and TOKENS in made)]
+    kin = KIN - options.dimensions.separate if TOKENS in made else {TARGETS}
+    return [name for name, (_, shape) in made.items() if shape and name not in kin]
 
 
 def _with_token_sizes(options: Options, made: dict[str, Measured]) -> Options:
     if not made or not isinstance(sizes := options.sizes, Mapping):
         return options
-    known = {options.dimensions.declared.get((name, 0), name): made[name][1][0] for name in _own_dimensions(made)}
-    return replace(
-        options,
-        sizes={
-            **sizes,
-            **{
-                dim: found
-                for dim, found in known.items()
-                if dim in options.dimensions.planned(known.keys() - sizes.keys())
-            },
-        },
-    )
+    declared = options.dimensions.declared
+    known = {declared.get((name, 0), name): made[name][1][0] for name in _own_dimensions(made, options)}
+    unsized = [dim for dim in options.dimensions.planned(known) if dim not in sizes]
+    return replace(options, sizes={**sizes, **{dim: known[dim] for dim in unsized}})
 
 
 def _copied(data: Any, columns: Any, made: dict[str, Measured], options: Options, schema: Schema) -> Source:
@@ -220,6 +211,6 @@ def _on_demand(data: Any, columns: Any, made: dict[str, Measured], options: Opti
 
 def _held_table(made: dict[str, Measured], count: int, options: Options) -> Table:
     dimensions = options.dimensions
-    varying = [name for name in _own_dimensions(made) if name not in dimensions.fixed]
+    varying = [name for name in _own_dimensions(made, options) if name not in dimensions.fixed]
     names = dimensions.planned(dict.fromkeys(dimensions.declared.get((name, 0), name) for name in varying))
     return bind(made, count, replace(dimensions, names=names))

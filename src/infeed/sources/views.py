@@ -120,8 +120,8 @@ class Constrained(Assigned):
             raise ValueError(f"{how}({former!r}) holds already. To go by both fields, assign one that combines them.")
         unread = {} if name in source.schema.fields else {name: source.column(name)}
         super().__init__(source, _table_of(source, unread), foreign=False)
-        if self.schema.fields[name].axes:
-            raise ValueError(f"{how} needs one number or text for each example, but {name!r} holds lists.")
+        if (field := self.schema.fields[name]).axes and not field.ragged:
+            raise ValueError(f"{how} needs a number, a text or its tokens for each example, but {name!r} holds lists.")
         self.schema = replace(self.schema, group_by=name) if how == "group_by" else replace(self.schema, unique_by=name)
 
     def read(self, ids: list[int], raw: bool = False) -> Iterator[Any]:

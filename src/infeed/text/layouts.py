@@ -52,7 +52,7 @@ def find_layout(block: RecordBlock, options: TextOptions, aligned: bool = False)
     elif first("instruction") and (response := first("output", "response")):
         layout = Alpaca(options, response)
     elif first("text") and first("text_pair"):
-        layout = TextPairs(options, ["text", "text_pair"])
+        layout = TextPairs(options)
     elif first("text"):
         layout = Texts(options, {"text": TOKENS})
     elif aligned:

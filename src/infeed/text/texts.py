@@ -87,6 +87,11 @@ class Texts(_Framing):
 class TextPairs(_Framing):
     """`text` and `text_pair` as one input, as for entailment or reranking."""
 
+    def __init__(self, options: TextOptions) -> None:
+        super().__init__(options, ["text", "text_pair"])
+        (pair, single), _ = self._tokenizer.encode_pairs(["a", "a"], ["a", ""])
+        self.between = len(pair) - len(single) - len(self._tokenizer.encode(["a"])[0])
+
     def _encode(self, block: RecordBlock, draft: None) -> Encoded:
         first, second = self.consumed
         ids, types = self._tokenizer.encode_pairs(texts_of(block, first), texts_of(block, second, optional=True))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any, Generic, TypeVar
@@ -33,6 +33,7 @@ class TextInfo:
     eos_id: int | None = None
     closing: int = 0  # special tokens at the end of every example, which truncation keeps
     opening: int = 0  # likewise at the start
+    between: int = 0  # and between its two texts, if it is a pair
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,9 @@ class Tokenising:
 
     @property
     def info(self) -> TextInfo | None:
-        layout = self.layout
-        return text_info(self._options, layout.closing, layout.opening) if self._options and layout else None
+        if not (self._options and (layout := self.layout)):
+            return None
+        return replace(text_info(self._options), closing=layout.closing, opening=layout.opening, between=layout.between)
 
     def run(
         self, finish: Callable[[Tokenised], T], task: str, skip: int = 0, on_ray: bool = False
@@ -109,6 +111,6 @@ class Tokenising:
                 progress.update(examples := examples + rows, done)
 
 
-def text_info(options: TextOptions, closing: int = 0, opening: int = 0) -> TextInfo:
+def text_info(options: TextOptions) -> TextInfo:
     tokenizer = options.tokenizer
-    return TextInfo(tokenizer.name, tokenizer.vocabulary, tokenizer.pad_id, tokenizer.eos_id, closing, opening)
+    return TextInfo(tokenizer.name, tokenizer.vocabulary, tokenizer.pad_id, tokenizer.eos_id)
