@@ -154,3 +154,26 @@ def test_codes_that_do_not_match_are_refused():
         planner_of([1, 2], Fixed(2), Constraints(codes("task", [0, 1, 1])))
     with pytest.raises(ValueError, match="index into its labels"):
         Codes("task", [0, -1], ["a"])
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("keys", ["few", "one common", "zipf"])
+def test_pack_takes_about_as_many_shards_as_the_commonest_key_needs(keys, rows):
+    rng, sizes = np.random.default_rng(0), heavy_tailed(8000)
+    values = {
+        "few": rng.integers(0, 12, 8000),
+        "one common": np.where(rng.random(8000) < 0.1, 0, np.arange(8000)),
+        "zipf": rng.zipf(1.5, 8000) % 1000,
+    }[keys]
+    policy, constraints = Pack(int(sizes.mean() * 16) // rows, rows, oversize="truncate"), codes("k", values)
+    plan = Plan(planner_of(sizes, policy, Constraints(keys=constraints)), 0)
+    assert_obeyed(plan, policy, Constraints(keys=constraints))
+    assert len(plan) <= 1.03 * np.bincount(values).max()
+
+
+@pytest.mark.parametrize("policy", [Dynamic(16 * 64), Buckets(16 * 64, [(16, 64)]), Fixed(16)], ids=name_of)
+def test_keys_that_fit_the_shards_of_a_step_cost_no_further_round(policy):
+    sizes, keys = np.random.default_rng(0).integers(61, 65, 640), codes("k", np.arange(640) // 4)
+    plan = Plan(planner_of(sizes, policy, Constraints(keys=keys), shards=4, per_step=64, shuffle=False), 0)
+    assert_obeyed(plan, policy, Constraints(keys=keys))
+    assert [len(step) for step in plan] == [4] * 10

@@ -50,15 +50,22 @@ class _Cache(FunctionCache):  # type: ignore[misc]
             os.unlink(self._cache_file._index_path)
 
 
-def kernel(function: F) -> F:
+def kernel(function: F, inline: bool = False) -> F:
     """Compile `function` on first use, to run without the GIL. It cannot allocate: pass in the arrays it needs.
 
     Leaving out Numba's reference counting, which allocation needs, shortens the first run's compiling.
     """
-    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)(function)
+    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False, forceinline=inline)(
+        function
+    )
     with suppress(RuntimeError):  # Numba found no folder that it may write to, so each process compiles anew.
         vars(compiled).update(_cache=_Cache(function))  # where `cache=True` would put Numba's own
     return cast(F, compiled)
+
+
+def inlined(function: F) -> F:
+    """A small kernel for an inner loop. A call passes every array as seven words, which can outweigh the work."""
+    return kernel(function, inline=True)
 
 
 def address_of(array: Array) -> int:

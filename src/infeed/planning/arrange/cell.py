@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from infeed.arrays.kernels import int64, kernel
+from infeed.arrays.kernels import inlined, int64, kernel
 from infeed.arrays.types import Array, Ints
 from infeed.planning.arrange.keyset import add, expect, holds, remove, slots_for_keys
 from infeed.planning.arrange.line import Line
@@ -35,7 +35,7 @@ def with_rows(cell: Cell, rows: int) -> Cell:
     return cell._replace(room=np.empty((rows, len(cell.limits)), np.int64))
 
 
-@kernel
+@inlined
 def move(cell: Cell, piece: int, row: int) -> None:
     """From its row, if it has one, to `row`, unless that is -1."""
     old, cell.row_of[piece] = cell.row_of[piece], row
@@ -66,12 +66,12 @@ def reset(cell: Cell, rows: int, row_of: Ints) -> None:
             move(cell, piece, row_of[piece])
 
 
-@kernel
+@inlined
 def clashes(cell: Cell, piece: int, row: int) -> bool:
     return len(cell.keys) > 0 and holds(cell.table, row // cell.rows, cell.keys[piece])
 
 
-@kernel
+@inlined
 def overflow_from(cell: Cell, piece: int, other: int, row: int) -> float:
     """By how many rows the overflow would grow if `piece` went to `row` and `other`, unless -1, came back."""
     own, change = cell.row_of[piece], 0.0
@@ -82,7 +82,7 @@ def overflow_from(cell: Cell, piece: int, other: int, row: int) -> float:
     return change
 
 
-@kernel
+@inlined
 def swap(cell: Cell, piece: int, other: int, row: int) -> bool:
     """Make that exchange, unless a shard would then hold a key twice."""
     own = cell.row_of[piece]

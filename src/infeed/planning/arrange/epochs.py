@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from infeed.arrays.kernels import kernel
+from infeed.arrays.kernels import int64, kernel, prefetch
 from infeed.arrays.random import below, derive, permutation, shuffle_runs
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Ints
@@ -27,19 +27,25 @@ _NEAR_WORK = 1 << 19  # pieces * rounds of that
 
 
 @kernel
-def _mix(cell: Cell, runs: Ints, key: int) -> None:
-    """Shuffle the places of the pieces in each run, but for the swaps that break a limit or repeat a key."""
+def _mix(cell: Cell, runs: Ints, key: int, alike: bool) -> None:
+    """Shuffle the places of the pieces in each run, but for the swaps that break a limit or repeat a key.
+
+    Pieces that are `alike` break no limit by changing places.
+    """
     for run in range(len(runs) - 1):
         for piece in range(runs[run], runs[run + 1] - 1):
-            soon = piece + _AHEAD
-            if len(cell.keys) and soon < runs[run + 1]:
+            soon, later = piece + _AHEAD, piece + 2 * _AHEAD
+            if len(cell.keys) and later < runs[run + 1]:
+                later += below(key, later, runs[run + 1] - later)
+                prefetch(int64(cell.row_of.ctypes.data) + 8 * later)
+                prefetch(int64(cell.keys.ctypes.data) + 8 * later)
                 pair = soon, soon + below(key, soon, runs[run + 1] - soon)
                 for one in pair:
                     for other in pair:
                         expect(cell.table, cell.row_of[one] // cell.rows, cell.keys[other])
             other = piece + below(key, piece, runs[run + 1] - piece)
             row = cell.row_of[other]
-            if row != cell.row_of[piece] and overflow_from(cell, piece, other, row) <= 0:
+            if row != cell.row_of[piece] and (alike or overflow_from(cell, piece, other, row) <= 0):
                 swap(cell, piece, other, row)
 
 
@@ -53,7 +59,7 @@ def _keys_apart(line: Line) -> Line:
     counts = np.diff(runs)
     phases = permutation(len(counts), derive("phases")) / len(counts)
     shares = (ranges(0, counts) + phases.repeat(counts)) / counts.repeat(counts)
-    return line.take(order[order_by((shares * (1 << 30)).astype(np.int64))])
+    return line.take(order[order_by((shares * (1 << 16)).astype(np.int64))])
 
 
 def _rows_of(layout: Layout) -> tuple[Ints, int]:
@@ -105,7 +111,7 @@ class ConstrainedFit:
         cell = with_rows(cell._replace(limits=cell.limits.astype(np.int64)), len(counts))
         reset(cell, len(counts), row_of.astype(np.int64))
         for turn, runs in enumerate(passes):
-            _mix(cell, runs, derive(key, "pass", turn))
+            _mix(cell, runs, derive(key, "pass", turn), turn < len(keys))
         return cell.row_of
 
     def _sequence(self, random: EpochRandom) -> Ints:

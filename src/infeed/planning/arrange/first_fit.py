@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from infeed.arrays.kernels import int64, kernel
+from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.planning.arrange.line import Line, runs_of
+from infeed.planning.arrange.line import Line, order_by, runs_of
 from infeed.planning.arrange.room import Room
 
 _REFUSALS = 64  # pieces that a shard may turn away for their size before it is closed
@@ -135,6 +136,36 @@ def _fill_steps(line: Line, starts: Ints, room: Room, width: int, halvings: int,
             _fill(line, first, end, room, width, high, work)
 
 
+def _deal_by_key(line: Line, starts: Ints, room: Room, width: int, work: _Work) -> None:
+    """Deal the keys of a step around shards that each hold any of its pieces, where that takes fewer rounds.
+
+    First fit can be left with equal keys for its last shard.
+    """
+    firsts, tops = starts[:-1], np.maximum.reduceat(room.sizes[line.kinds], starts[:-1])
+    rows, shapes = np.zeros((2, len(firsts)), np.int64)
+    for index, shape in enumerate(room.shapes):
+        better = (tops <= shape[1:]).all(axis=1) & (shape[0] > rows)
+        rows[better], shapes[better] = shape[0], index
+    if len(room.shapes):
+        rounds = np.add.reduceat(np.bincount(work.round_of, minlength=starts[-1]) > 0, firsts, dtype=np.int64)
+    else:
+        rows, rounds = room.rows[tops.sum(axis=1)], (np.maximum.reduceat(work.shard_of, firsts) - firsts) // width + 1
+    hopeful = np.flatnonzero((np.diff(starts) <= rows * width * (rounds - 1))[line.steps])
+    if not len(hopeful):
+        return
+    order = hopeful[order_by(line.steps[hopeful], line.groups[hopeful], line.keys[hopeful])]
+    line = Line(*(part[order] for part in line))
+    cells = runs_of(line.steps, line.groups)
+    counts, steps = np.diff(cells), line.steps[cells[:-1]]
+    parts = np.maximum(-(-counts // rows[steps]), line.commonest(cells))
+    before = starts_of(parts)[:-1]
+    shard_of = (before - before[steps.searchsorted(steps)]).repeat(counts) + ranges(0, counts) % parts.repeat(counts)
+    fewer = (np.bincount(steps, parts, len(rounds)) <= width * (rounds - 1))[line.steps]
+    order, shard_of, steps = order[fewer], shard_of[fewer], line.steps[fewer]
+    work.shard_of[order], work.round_of[order] = firsts[steps] + shard_of, firsts[steps] + shard_of // width * width
+    work.shape_of[work.round_of[order]] = shapes[steps]
+
+
 def first_fit(line: Line, room: Room, width: int, even: bool) -> tuple[Ints, Ints, Ints]:
     """A number for each piece's shard and one for its round, both rising with the steps, and the shape of each number.
 
@@ -154,4 +185,6 @@ def first_fit(line: Line, room: Room, width: int, even: bool) -> tuple[Ints, Int
         np.empty(len(line.kinds)),
     )
     _fill_steps(line, starts, room, width, _HALVINGS * even, work)
+    if len(line.keys) and (room.fewest if len(room.shapes) else even):
+        _deal_by_key(line, starts, room, width, work)
     return shard_of, round_of, shape_of

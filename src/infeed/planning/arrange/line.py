@@ -4,7 +4,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from infeed.arrays.kernels import kernel
 from infeed.arrays.types import Array, Ints
+from infeed.planning.histogram import classify
 from infeed.planning.pieces import Pieces
 
 
@@ -31,6 +33,17 @@ def order_by(*labels: Ints) -> Ints:
     return np.arange(len(labels[0])) if order is None else order
 
 
+@kernel
+def _count_keys(keys: Ints, cells: Ints, counts: Ints, repeats: Ints) -> None:
+    for c in range(len(cells) - 1):
+        for at in range(cells[c], cells[c + 1]):
+            counts[keys[at]] += 1
+        for at in range(cells[c], cells[c + 1]):
+            repeats[at] = counts[keys[at]]
+        for at in range(cells[c], cells[c + 1]):
+            counts[keys[at]] = 0
+
+
 class Line(NamedTuple):
     """All are int64 `[m]`."""
 
@@ -46,7 +59,7 @@ class Line(NamedTuple):
         groups = np.zeros_like(examples) if pieces.groups is None else pieces.groups.codes[examples]
         keys = examples[:0] if pieces.keys is None else pieces.keys.codes[examples]
         if pieces.groups is not None and pieces.keys is not None:
-            keys = np.unique(groups << 32 | keys, return_inverse=True)[1]
+            keys = classify(np.column_stack([groups, keys]))[1]
         return cls(*(part.astype(np.int64, copy=False) for part in (chosen, pieces.kinds[chosen], steps, groups, keys)))
 
     def take(self, places: Ints) -> Self:
@@ -58,12 +71,13 @@ class Line(NamedTuple):
         ranks = np.sort(-weights).searchsorted(-weights)
         return self.take(order_by(self.steps, *[self.groups] * by_group, ranks[self.kinds]))
 
+    def repeats(self, cells: Ints) -> Ints:
+        """For each piece, how often its key occurs in its own of these runs."""
+        repeats = np.ones_like(self.kinds)
+        if len(self.keys):
+            _count_keys(self.keys, cells, np.zeros(self.keys.max() + 1, np.int64), repeats)
+        return repeats
+
     def commonest(self, cells: Ints) -> Ints:
         """How often the commonest key occurs in each of these runs."""
-        most = np.ones(len(cells) - 1, np.int64)
-        if len(self.keys) and len(most) == 1:
-            most[0] = np.bincount(self.keys).max()
-        elif len(self.keys):
-            pairs, counts = np.unique(np.arange(len(most)).repeat(np.diff(cells)) << 32 | self.keys, return_counts=True)
-            np.maximum.at(most, pairs >> 32, counts)
-        return most
+        return np.asarray(np.maximum.reduceat(self.repeats(cells), cells[:-1]))

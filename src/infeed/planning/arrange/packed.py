@@ -1,6 +1,7 @@
 """Arranging several examples a row."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,14 +11,15 @@ from infeed.arrays.types import Array, Ints
 from infeed.planning.arrange.cell import Cell, cell_of, reset, with_rows
 from infeed.planning.arrange.keyset import slots_for_keys
 from infeed.planning.arrange.line import Line, order_by, runs_of
-from infeed.planning.arrange.rows import first_fit, level, spread, squeeze
+from infeed.planning.arrange.rows import deal_by_key, first_fit, level, spread, squeeze
 from infeed.planning.arrange.shares import check_rows, in_even_places, rounded_up
 from infeed.planning.layout import Layout, packed_layout
 from infeed.planning.pieces import Pieces
 from infeed.planning.policy import Held
 
 _PATIENCE = 16  # failed tries in a row, for each piece of a cell, that end a search
-_MOST_PATIENCE = 1 << 20
+_MOST_PATIENCE = 1 << 20  # for all the cells of a step
+_WORK = 1 << 18  # pieces of a step * tries at saving shards. The more pieces, the less first fit leaves to save.
 
 
 @kernel
@@ -29,18 +31,38 @@ def _cell(whole: Cell, first: int, end: int) -> Cell:
 
 
 @kernel
-def _patience(cell: Cell) -> int:
-    return min(_PATIENCE * len(cell.row_of), _MOST_PATIENCE)
+def _patience(cell: Cell, step: int) -> int:
+    """For a cell of a step that has so many pieces."""
+    return min(_PATIENCE * len(cell.row_of), _MOST_PATIENCE * len(cell.row_of) // step)
+
+
+class _Cells(NamedTuple):
+    starts: Ints
+    common: Ints  # by cell and key, the pieces whose key needs most of the shards, counted within their cell
+    common_starts: Ints
+    step: int  # the most pieces that a step has
+
+
+def _cells_of(line: Line, starts: Ints, shards: Ints) -> _Cells:
+    """Common keys go first, since the early shards would otherwise fill up without them."""
+    repeats = line.repeats(starts)
+    common = np.flatnonzero(repeats > np.maximum(shards // 2, 1).repeat(np.diff(starts)))
+    owners = starts.searchsorted(common, side="right") - 1
+    order = order_by(owners, repeats.max() - repeats[common], line.keys[common])
+    step = int(np.diff(runs_of(line.steps)).max())
+    return _Cells(starts, (common - starts[owners])[order], common.searchsorted(starts), step)
 
 
 @kernel
-def _fewest(whole: Cell, cells: Ints, shards: Ints, width: int, tree: Array, beyond: Ints, best: Ints) -> bool:
+def _fewest(whole: Cell, cells: _Cells, shards: Ints, width: int, tree: Array, spare: Ints, best: Ints) -> bool:
     """Raise `shards`, from a lower bound for each cell, to a multiple of `width` in which `best` packs it.
 
-    False if `whole.room` has too few rows.
+    False if `whole.room` has too few rows. `spare` has room for a number a key, and for one a shard.
     """
     for c in range(len(shards)):
-        cell, kept = _cell(whole, cells[c], cells[c + 1]), best[cells[c] : cells[c + 1]]
+        first, end = cells.starts[c], cells.starts[c + 1]
+        common = cells.common[cells.common_starts[c] : cells.common_starts[c + 1]]
+        cell, kept = _cell(whole, first, end), best[first:end]
         leaves, used = 1, 0
         while not used:
             leaves *= 2
@@ -48,9 +70,10 @@ def _fewest(whole: Cell, cells: Ints, shards: Ints, width: int, tree: Array, bey
                 return False
             if leaves >= shards[c] * cell.rows:
                 reset(cell, leaves, kept[:0])
-                used = first_fit(cell, shards[c], tree[: 2 * leaves], beyond)
+                deal_by_key(cell, common, spare[: shards[c]], tree)
+                used = first_fit(cell, shards[c], tree[: 2 * leaves], spare)
         target, stride = (used + width - 1) // width * width, used
-        least, packed = shards[c], True
+        least, packed, left = shards[c], True, _WORK // cells.step
         while stride:
             if packed:
                 shards[c] = target
@@ -59,21 +82,25 @@ def _fewest(whole: Cell, cells: Ints, shards: Ints, width: int, tree: Array, bey
             else:
                 reset(cell, leaves, kept)
             stride = min(stride if packed else stride // 4, ((shards[c] - least) // width + 1) // 2)
+            stride, left = stride if left else 0, left - 1
             target = shards[c] - stride * width
-            packed = stride > 0 and squeeze(cell, target * cell.rows, 2 * _patience(cell))
+            packed = stride > 0 and squeeze(cell, target * cell.rows, 2 * _patience(cell, cells.step))
     return True
 
 
 @kernel
-def _even(whole: Cell, cells: Ints, shards: Ints, widths: Ints, packed: Ints, indices: Ints, loads: Array) -> None:
+def _even(whole: Cell, cells: _Cells, shards: Ints, widths: Ints, packed: Ints, indices: Ints, loads: Array) -> None:
     """Even out each cell among its places, afresh if that succeeds and else from the rows in `packed`."""
     for c in range(len(shards)):
-        cell, kept, rows = _cell(whole, cells[c], cells[c + 1]), packed[cells[c] : cells[c + 1]], shards[c] * whole.rows
+        first, end = cells.starts[c], cells.starts[c + 1]
+        common = cells.common[cells.common_starts[c] : cells.common_starts[c + 1]]
+        cell, kept, rows = _cell(whole, first, end), packed[first:end], shards[c] * whole.rows
         reset(cell, rows, kept[:0])
+        deal_by_key(cell, common, indices[0][: shards[c]], loads[0])
         afresh = spread(cell, shards[c], indices[0][: widths[c]], loads[0], indices[1], loads[1])
-        if not (afresh and squeeze(cell, rows, _patience(cell))):
+        if not (afresh and squeeze(cell, rows, _patience(cell, cells.step))):
             reset(cell, rows, kept)
-        level(cell, shards[c], loads[0][: widths[c]], indices[1], _patience(cell))
+        level(cell, shards[c], loads[0][: widths[c]], indices[1], _patience(cell, cells.step))
 
 
 @dataclass(frozen=True)
@@ -111,9 +138,10 @@ class PackedRows:
         width = 1 if grouped else shards  # The groups of a step make up its rounds together.
         least = -(-np.maximum(-(-least_rows // self.rows), line.commonest(cells)) // width) * width
         check_rows(least.sum(dtype=float) * self.rows)
-        packed, beyond = np.empty_like(line.kinds), np.empty(line.keys.max(initial=0) + 1, np.int64)
+        listed = _cells_of(line, cells, least)
+        packed, spare = np.empty_like(line.kinds), np.empty(max(line.keys.max(initial=0) + 1, least.max()), np.int64)
         room, parts = 2 * int(least.max()) * self.rows, least.copy()
-        while not _fewest(with_rows(whole, room), cells, parts, width, np.empty(2 * room), beyond, packed):
+        while not _fewest(with_rows(whole, room), listed, parts, width, np.empty(2 * room), spare, packed):
             room, parts = 2 * room, least.copy()
         steps = np.arange(len(cells))
         if grouped:
@@ -121,7 +149,7 @@ class PackedRows:
             parts = rounded_up(parts, np.add.reduceat(whole.costs, cells[:-1]), np.diff(cells), steps, shards)
         check_rows(parts.sum(dtype=float) * self.rows)
         firsts = starts_of(parts)
-        row_of = _evened(whole, cells, parts, parts if grouped else np.full_like(parts, shards), packed)
+        row_of = _evened(whole, listed, parts, parts if grouped else np.full_like(parts, shards), packed)
         if grouped:
             costs = np.bincount(row_of // self.rows, whole.costs, firsts[-1])
             moved = np.argsort(in_even_places(costs, firsts[steps], shards))
@@ -140,7 +168,7 @@ class PackedRows:
         row_of[layout.order] = (steps * per_step + turns % shards * self.rows + turns // shards)[owners]
         line = Line.of(pieces, layout.order, row_of[layout.order] // per_step).falling(self.weights)
         parts, packed = np.full(count // shards, shards), row_of[line.pieces] % per_step
-        row_of = _evened(self._cell(pieces, line), runs_of(line.steps), parts, parts, packed)
+        row_of = _evened(self._cell(pieces, line), _cells_of(line, runs_of(line.steps), parts), parts, parts, packed)
         return self._layout(pieces, line, row_of, count, least_rows)
 
     def _layout(self, pieces: Pieces, line: Line, row_of: Ints, shards: int, least_rows: int) -> Layout:
@@ -151,8 +179,8 @@ class PackedRows:
         return packed_layout(pieces, order, starts_of(lengths), self.rows, self.limits, segments, spare)
 
 
-def _evened(whole: Cell, cells: Ints, shards: Ints, widths: Ints, packed: Ints) -> Ints:
+def _evened(whole: Cell, cells: _Cells, shards: Ints, widths: Ints, packed: Ints) -> Ints:
     """The row of each piece, counted through all cells."""
     room = int(shards.max()) * whole.rows
     _even(with_rows(whole, room), cells, shards, widths, packed, np.empty((2, room), np.int64), np.empty((2, room)))
-    return np.asarray(whole.row_of + (starts_of(shards)[:-1] * whole.rows).repeat(np.diff(cells)))
+    return np.asarray(whole.row_of + (starts_of(shards)[:-1] * whole.rows).repeat(np.diff(cells.starts)))

@@ -133,15 +133,4 @@ class FixedRows(ListedShapes):
         return _with_lengths(layout, np.maximum(_longest(layout, shards), 1))
 
     def arrange(self, pieces: Pieces, line: Line, shards: int) -> Layout:
-        layout, rows = super().arrange(pieces, line, shards), self.shapes[0, 0]
-        if self.fewest and len(line.keys):  # Dealing by key takes the fewest shards, but does not sort by size.
-            line = line.falling(self.weights, by_group=True)
-            cells = runs_of(line.steps, line.groups)
-            counts, steps = np.diff(cells), runs_of(line.steps[cells[:-1]])
-            parts = rounded_up(np.maximum(-(-counts // rows), line.commonest(cells)), counts, counts, steps, shards)
-            if parts.sum() < len(layout.firsts):
-                line, starts = _dealt(line, cells, parts)
-                lengths = self.shapes[:, 1:].repeat(parts.sum(), axis=0)
-                layout = padded_layout(pieces, line.pieces.astype(np.int32), starts, rows, lengths)
-                layout = replace(layout, steps=starts_of(parts)[steps])
-        return replace(self.tightened(layout, shards), all_shapes=None)
+        return replace(self.tightened(super().arrange(pieces, line, shards), shards), all_shapes=None)

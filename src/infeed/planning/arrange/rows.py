@@ -1,10 +1,10 @@
 """Kernels that pack the pieces of one cell: into few rows, and then into even ones."""
 
-from infeed.arrays.kernels import int64, kernel
+from infeed.arrays.kernels import inlined, int64, kernel
 from infeed.arrays.random import below
 from infeed.arrays.types import Array, Ints
 from infeed.planning.arrange.cell import Cell, clashes, move, overflow_from, swap
-from infeed.planning.arrange.shares import sink
+from infeed.planning.arrange.shares import heapify, sink
 
 _LOOKS = 32  # at rows, or at places, that might take a piece
 _MOST_LEFT_OUT = 4096  # pieces of an even spread, to be squeezed in afterwards
@@ -12,7 +12,7 @@ _PARTNERS = 8  # tried for a piece in each sweep
 _EVEN = 1.00002  # places within this of their mean cost are left alone
 
 
-@kernel
+@inlined
 def _free(cell: Cell, row: int) -> float:
     """The greatest weight that is sure to fit in `row`."""
     free = 1.0 if cell.room[row, -1] > 0 else -1.0
@@ -22,20 +22,49 @@ def _free(cell: Cell, row: int) -> float:
 
 
 @kernel
-def first_fit(cell: Cell, shards: int, tree: Array, beyond: Ints) -> int:
-    """Put each piece in the first row that takes it. Returns the shards used, or 0 if `tree` has too few leaves.
+def deal_by_key(cell: Cell, pieces: Ints, heap: Ints, loads: Array) -> None:
+    """Give the `pieces` of one key after another, largest first, to the emptiest of `len(heap)` shards, if they fit."""
+    left = 0
+    for shard in range(len(heap)):
+        heap[shard], loads[shard] = shard, 0.0
+    for at, piece in enumerate(pieces):
+        if not at or cell.keys[piece] != cell.keys[pieces[at - 1]]:
+            left = len(heap)
+            heapify(heap, loads)
+        shard, best = heap[0], heap[0] * cell.rows
+        for row in range(best + 1, best + cell.rows):
+            best = row if _free(cell, row) > _free(cell, best) else best
+        if cell.weights[piece] <= _free(cell, best):
+            move(cell, piece, best)
+            left, loads[shard] = left - 1, loads[shard] + cell.weights[piece]
+            heap[0], heap[left] = heap[left], shard
+            sink(heap[: max(1, left)], int64(0), loads)
 
-    Rows are tried across the first `shards` shards, so that each gets some of the long pieces. `tree` holds the most
-    room under each node, and `beyond[key]` is a row after all whose shard has the key.
+
+@inlined
+def _row_at(cell: Cell, turn: int, shards: int) -> int:
+    """Rows are tried across the first `shards` shards, so that each gets some of the long pieces."""
+    return turn % shards * cell.rows + turn // shards if cell.rows > 1 and turn < shards * cell.rows else turn
+
+
+@kernel
+def first_fit(cell: Cell, shards: int, tree: Array, beyond: Ints) -> int:
+    """Put each piece without a row in the first that takes it. Returns the shards used, or 0 if `tree` is too small.
+
+    `tree` holds the most room under each node. A piece that meets its key too often goes on from `beyond[key]`, where
+    the last such search ended.
     """
     leaves, used = len(tree) // 2, 0
-    for node in range(len(tree)):
-        tree[node] = 1.0
+    for node in range(len(tree) - 1, 0, -1):
+        inner = node < leaves
+        tree[node] = (
+            max(tree[2 * node], tree[2 * node + 1]) if inner else _free(cell, _row_at(cell, node - leaves, shards))
+        )
     for piece in range(len(cell.keys)):
         beyond[cell.keys[piece]] = 0
     for piece in range(len(cell.row_of)):
-        weight, start, row, node = cell.weights[piece], 0, 0, 1
-        for look in range(8 * _LOOKS + 2):
+        weight, start, look, node = cell.weights[piece], 0, 0, 0
+        while cell.row_of[piece] < 0:
             node = leaves + start if start else 1
             while 0 < node < len(tree) and tree[node] < weight:  # Go right, and up from a right child.
                 while node & 1:
@@ -45,24 +74,22 @@ def first_fit(cell: Cell, shards: int, tree: Array, beyond: Ints) -> int:
                 return 0
             while node < leaves:
                 node = 2 * node + (tree[2 * node] < weight)
-            turn = node - leaves
-            row = turn % shards * cell.rows + turn // shards if turn < shards * cell.rows else turn
+            turn, look = node - leaves, look + 1
+            row = _row_at(cell, turn, shards)
             if not clashes(cell, piece, row):
-                break
+                move(cell, piece, row)
+                tree[node] = _free(cell, row)
             start = turn + 1 if turn < shards * cell.rows else (turn // cell.rows + 1) * cell.rows
-            if look == 8 * _LOOKS:
-                start = max(shards * cell.rows, beyond[cell.keys[piece]])
-        move(cell, piece, row)
-        used, tree[node] = max(used, row // cell.rows + 1), _free(cell, row)
-        if len(cell.keys):
-            beyond[cell.keys[piece]] = max(beyond[cell.keys[piece]], (row // cell.rows + 1) * cell.rows)
+            if look >= _LOOKS:
+                start = beyond[cell.keys[piece]] = max(start, beyond[cell.keys[piece]])
+        used = max(used, cell.row_of[piece] // cell.rows + 1)
         while node > 1:
             node >>= 1
             tree[node] = max(tree[2 * node], tree[2 * node + 1])
     return used
 
 
-@kernel
+@inlined
 def _partner(cell: Cell, piece: int, rows: int, draw: int) -> tuple[int, int]:
     """A piece to swap with and its row, or -1 and any row. It is mostly a smaller one, at any order of distance."""
     bits, count = below(int64(0), draw, int64(1 << 32)), len(cell.row_of)
@@ -107,7 +134,7 @@ def squeeze(cell: Cell, rows: int, patience: int) -> bool:
 
 @kernel
 def spread(cell: Cell, shards: int, places: Ints, loads: Array, heaps: Ints, taken: Array) -> bool:
-    """Give each piece to the cheapest place, and there to the emptiest row. False if many find no room.
+    """Give each piece without a row to the cheapest place, and there to the emptiest row. False if many find no room.
 
     Shard `s` is at the place `s % len(places)`. `places` and each place's run of `heaps` are heaps.
     """
@@ -116,9 +143,18 @@ def spread(cell: Cell, shards: int, places: Ints, loads: Array, heaps: Ints, tak
         places[place], loads[place] = place, 0.0
         for at in range(each):
             row = (at % (shards // width) * width + place) * cell.rows + at // (shards // width)
-            heaps[place * each + at], taken[row] = row, 0.0
+            heaps[place * each + at], taken[row] = row, 1 - _free(cell, row)
+    placed = False
     for piece in range(len(cell.row_of)):
-        for look in range(min(width, 2 * _LOOKS)):
+        if cell.row_of[piece] >= 0:
+            loads[cell.row_of[piece] // cell.rows % width] += cell.costs[piece]
+            placed = True
+    if placed:
+        heapify(places, loads)
+        for place in range(width):
+            heapify(heaps[place * each : (place + 1) * each], taken)
+    for piece in range(len(cell.row_of)):
+        for look in range(min(width, 2 * _LOOKS) if cell.row_of[piece] < 0 else 0):
             place = places[look]
             heap = heaps[place * each : (place + 1) * each]
             for at in range(min(each, _LOOKS)):

@@ -32,11 +32,17 @@ def sink(heap: Ints, at: int, loads: Array) -> None:
 
 
 @kernel
+def heapify(heap: Ints, loads: Array) -> None:
+    for at in range(len(heap) // 2 - 1, -1, -1):
+        sink(heap, at, loads)
+
+
+@kernel
 def _share_out(costs: Array, counts: Ints, parts: Ints, starts: Ints, spare: Ints, heap: Ints, loads: Array) -> None:
     for run in range(len(spare)):
         own = heap[starts[run] : starts[run + 1]]
-        for at in range(len(own) - 1 if spare[run] else -1, -1, -1):
-            sink(own, at, loads)
+        if spare[run]:
+            heapify(own, loads)
         for _ in range(spare[run]):
             block = own[0]
             parts[block] += 1
