@@ -1,6 +1,5 @@
 """The collate for graph networks: each shard is one disjoint union of its graphs."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -8,17 +7,18 @@ from typing import Any, Literal
 import numpy as np
 
 from infeed.arrays.memory import empty
-from infeed.arrays.padding import CopyMap, mask, pad
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.collate.base import Batches, Collate
 from infeed.collate.block import Block
 from infeed.collate.edges import ENDS, edge_fields, renumber
+from infeed.collate.joins import Joined, Joiner
 from infeed.collate.spare import PackWithSpare
 from infeed.collate.unions import Axis, jraph_arrays
-from infeed.planning.layout import check_cells
+from infeed.collate.unplanned import inner_dims
 from infeed.planning.pack.policy import Pack
 from infeed.planning.policy import Policy
+from infeed.readers.geometric import NODES
 from infeed.sources.source import Source
 from infeed.store.dimensions import as_list
 
@@ -30,7 +30,8 @@ class Graphs(Collate):
     """Each shard as one graph: the fields of nodes, of edges and of graphs joined, and the edges renumbered.
 
     Edges are `edges` (`[e, 2]`), `edge_index` (`[2, e]`) or `senders` and `receivers`. A list whose name starts with
-    `edge` has an entry for each edge, any other list for each node. Node numbers count inside a shard.
+    `edge` has an entry for each edge, any other list for each node, unless it is unplanned. Node numbers count
+    inside a shard. The graphs of PyTorch Geometric are joined by its rules.
 
     Args:
         convention: `"jraph"` pads to fixed shapes, with a spare graph that owns the padding, and gives `senders`,
@@ -57,7 +58,8 @@ class Graphs(Collate):
         return name.startswith("edge") or name in (*ENDS, self.edges)
 
     def _edge_dims(self, dims: Sequence[str], source: Source) -> set[str]:
-        declared = {dim for (name, _), dim in source.schema.dimensions.declared.items() if self._of_edges(name)}
+        members = source.schema.dimensions.declared
+        declared = {dim for (name, _), dim in members.items() if self._of_edges(name)} - {members.get((NODES, 0))}
         return {dim for dim in dims if dim in declared or self._of_edges(dim)} or {dims[-1]}
 
     def policy_for(self, policy: Policy, source: Source) -> Policy:
@@ -82,7 +84,7 @@ class Graphs(Collate):
             by_shard = np.pad(by_shard, [(0, 0), (0, 1)], constant_values=-1)
         return by_shard if stacked else by_shard.ravel()
 
-    def _axis(self, block: Block, dims: list[str], spare: int) -> Axis:
+    def _axis(self, block: Block, dims: list[str], spare: int, times: int = 1) -> Axis:
         pieces, columns = block.pieces, [block.dims.index(dim) for dim in dims]
         sizes = block.lengths[:, columns[0]]
         for dim, d in zip(dims[1:], columns[1:], strict=True):
@@ -95,15 +97,16 @@ class Graphs(Collate):
                 )
         if self.convention == "pyg":
             return Axis.lined_up(sizes, pieces.counts, np.zeros_like(pieces.counts))
-        room = pieces.shapes[:, 0] * pieces.shapes[:, 1:][:, columns].min(axis=1) + (0 if block.packed else spare)
+        room = pieces.shapes[:, 0] * pieces.shapes[:, 1:][:, columns].min(axis=1) * times
+        room += 0 if block.packed else spare
         axis = Axis.lined_up(sizes, pieces.counts, room)
         if (room < axis.used + spare).any():
             raise ValueError("No node was left spare, as the dimensions have no names. Give sizes= as a dict.")
         return axis
 
-    def _axes(self, block: Block) -> tuple[Axis, Axis, Axis, set[str]]:
-        """The nodes, edges and graphs of `block`, and the dimensions that count edges."""
-        pieces, dims = block.pieces, block.dims
+    def _axes(self, block: Block) -> tuple[dict[str, Axis], Axis, Axis, Axis]:
+        """The axis of each dimension; those of the nodes, the edges and the graphs."""
+        pieces, dims = block.pieces, [dim for dim in block.dims if dim not in block.unplanned]
         of_edges = self._edge_dims(dims, block.source)
         nodes = self._axis(block, [dim for dim in dims if dim not in of_edges], 1)
         edges = self._axis(block, [dim for dim in dims if dim in of_edges], 0)
@@ -114,7 +117,11 @@ class Graphs(Collate):
             places, room = pieces.rows - starts_of(rows)[:-1].repeat(pieces.counts), rows + 1
         else:
             places, room = pieces.slots, np.full(len(pieces.counts), pieces.segments)
-        return nodes, edges, Axis.at_places(places, pieces.counts, room), of_edges
+        along = {dim: edges if dim in of_edges else nodes for dim in dims}
+        for d, dim in enumerate(block.unplanned, len(dims)):
+            is_of_one = block.packed and inner_dims(block.table, len(dims))[d]  # Its length is a graph's, not a row's.
+            along[dim] = self._axis(block, [dim], 0, pieces.segments if is_of_one else 1)
+        return along, nodes, edges, Axis.at_places(places, pieces.counts, room)
 
     def collate(self, block: Block) -> Batches:
         if self.convention == "pyg" and block.joined > 1:
@@ -123,94 +130,51 @@ class Graphs(Collate):
                 'a process for each device, or use Graphs("jraph").'
             )
         fields, pairs = block.fields, edge_fields(block, self.edges)
-        nodes, edges, graphs, of_edges = self._axes(block)
+        along, nodes, edges, graphs = self._axes(block)
         labels = [name for name in _LABELS if name in fields] if self.labels is None else self.labels
         if unknown := [name for name in labels if name not in fields]:
             raise ValueError(f"labels names {unknown}, but the fields are {list(fields)}.")
-        real = mask(int(graphs.bounds[-1]), graphs.starts, graphs.sizes)
-        flat: dict[str, tuple[Array, Axis]] = {}
-        made: dict[str, tuple[Array, Axis]] = {}
-        for name, field in fields.items():
-            if name in pairs:
-                continue
-            if len(field.ragged) > 1:
-                raise ValueError(f"{name!r} has the axes {list(field.axes)}. Put its nodes or its edges first.")
-            axis = graphs if not field.ragged else edges if field.ragged[0] in of_edges else nodes
-            values = _gather(block, name, axis)
-            flat[name] = _as_pyg_joins(block, name, values, axis, nodes) if self.convention == "pyg" else values, axis
-            if name in labels:
-                made[f"{name}_mask"] = _known(flat[name][0], real if axis is graphs else axis.mask()), axis
+        joiner = Joiner(block, self.convention == "jraph", along, nodes, graphs)
+        flat = {name: joiner.field(name) for name in fields if name not in (*pairs, NODES)}
         _check_node_count(block, flat, nodes, graphs)
         ends = empty((2, edges.bounds[-1]), np.int32 if self.convention == "jraph" else np.int64)
         renumber(block, pairs, ends, edges.starts, nodes.within, nodes.sizes)
         if self.convention == "jraph":
-            made |= jraph_arrays(nodes, edges, graphs, ends, real)
-            others = {}
+            arrays = jraph_arrays(nodes, edges, graphs, ends)
+            arrays |= {f"{dim}_mask": (along[dim].mask(), along[dim]) for dim in block.unplanned}
+            made, others = {name: Joined(*array) for name, array in arrays.items()}, {}
         else:
             flat.pop("num_nodes", None)
-            made["batch"] = np.repeat(graphs.within, nodes.sizes), nodes
+            made = {"batch": Joined(np.repeat(graphs.within, nodes.sizes), nodes)}
             others = _pyg_values(nodes, edges, graphs, ends)
+        masked = (name for name in flat if name in labels or flat[name].present is not None)
+        made |= {f"{name}_mask": flat[name].known(name in labels) for name in masked}
         if taken := flat.keys() & {*made, *others} - {"n_node", "n_edge"}:
             raise ValueError(
                 f"The field {min(taken)!r} has the name of an array that Graphs adds. Rename it: columns=."
             )
-        arrays = {name: axis.split(array, block.joined) for name, (array, axis) in (flat | made).items()}
+        items = {name: one.split(block.joined) for name, one in (flat | made).items()}
         if block.is_whole_steps:
             totals = block.counts.astype(np.int64)
         else:
             totals = block.step_sums(lambda pieces: np.ones_like(pieces.ids))
-        return {**arrays, **others, "num_items_in_batch": list(np.maximum(totals, 1))}
+        return {**items, **others, "num_items_in_batch": list(np.maximum(totals, 1))}
 
 
-def _gather(block: Block, name: str, axis: Axis) -> Array:
-    """A field's values along `axis`, which comes first, and zeros on padding."""
-    if block.fields[name].dtype.hasobject:
-        return axis.each(*block.table.objects(name))
-    ragged = block.ragged(name)
-    check_cells(int(axis.room.max()) * ragged.cell_bytes // ragged.dtype.itemsize, f"The array of {name!r}")
-    return pad(ragged, CopyMap(int(axis.bounds[-1]), axis.starts, None, ragged.sizes))
-
-
-def _as_pyg_joins(block: Block, name: str, values: Array, axis: Axis, nodes: Axis) -> Array:
-    """A graph's `[1, ...]` becomes one row, and the node numbers of a `*_index` count inside the shard."""
-    if not block.fields[name].ragged and values.shape[1:2] == (1,):
-        values = values[:, 0]
-    if not name.endswith("_index") or values.dtype.kind not in "iu":
-        return values
-    firsts, counts = (
-        each.repeat(axis.sizes).reshape(-1, *[1] * (values.ndim - 1)) for each in (nodes.within, nodes.sizes)
-    )
-    if ((values < 0) | (values >= counts)).any():
-        warnings.warn(
-            f"{name!r} is renumbered like edge_index, as in PyTorch Geometric, but holds numbers that are not nodes of "
-            "their graph. If it means something else, rename it: columns=.",
-            stacklevel=2,
-        )
-    return np.asarray(values.astype(np.int64) + firsts)
-
-
-def _known(values: Array, real: Array) -> Array:
-    """Where `values` has a label. NaN is replaced, since even a masked NaN spoils a gradient."""
-    known = np.broadcast_to(real.reshape(-1, *[1] * (values.ndim - 1)), values.shape).copy()
-    if values.dtype.kind == "f":
-        known &= ~np.isnan(values)
-        values[~known] = 0
-    return known
-
-
-def _check_node_count(block: Block, flat: dict[str, tuple[Array, Axis]], nodes: Axis, graphs: Axis) -> None:
-    stated, axis = flat.get("num_nodes", (None, None))
-    if stated is not None and axis is graphs and (odd := stated[graphs.starts].ravel() != nodes.sizes).any():
+def _check_node_count(block: Block, flat: dict[str, Joined], nodes: Axis, graphs: Axis) -> None:
+    if (found := flat.get("num_nodes")) is None or found.axis is not graphs or found.present is not None:
+        return
+    if (odd := found.values[graphs.starts].ravel() != nodes.sizes).any():
         i = int(odd.argmax())
         raise ValueError(
-            f"{block.place(i)} has num_nodes={stated[graphs.starts[i]]}, but {nodes.sizes[i]} entries along its "
+            f"{block.place(i)} has num_nodes={found.values[graphs.starts[i]]}, but {nodes.sizes[i]} entries along its "
             "dimension of nodes. Mend the example, or its declared size."
         )
 
 
 def _pyg_values(nodes: Axis, edges: Axis, graphs: Axis, ends: Array) -> dict[str, list[Any]]:
     return {
-        "edge_index": [np.ascontiguousarray(pairs.T) for pairs in edges.split(ends.T, 1)],
+        "edge_index": Joined(ends.T, edges, turned=True).split(1),
         "ptr": [starts_of(sizes) for sizes in graphs.split(nodes.sizes, 1)],
         "num_nodes": nodes.used.tolist(),
         "num_graphs": graphs.used.tolist(),

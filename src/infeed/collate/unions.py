@@ -1,7 +1,7 @@
 """Where the nodes, edges and graphs of disjoint unions lie, and jraph's description of that."""
 
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,11 +46,9 @@ class Axis(NamedTuple):
         """True up to the padding of each shard."""
         return mask(int(self.bounds[-1]), self.bounds[:-1], self.used)
 
-    def each(self, values: Array, fill: Any) -> Array:
-        """For the axis of graphs: a value for each piece, and `fill` elsewhere."""
-        flat = np.full((self.bounds[-1], *values.shape[1:]), fill, values.dtype)
-        flat[self.starts] = values
-        return flat
+    def real(self, pieces: Array | slice = slice(None)) -> Array:
+        """True where these pieces are. Among graphs, that may leave gaps."""
+        return mask(int(self.bounds[-1]), self.starts[pieces], self.sizes[pieces])
 
     def split(self, flat: Array, joined: int) -> list[Array]:
         """Each item's part of `flat`."""
@@ -90,7 +88,7 @@ def _describe(nodes: Axis, edges: Axis, graphs: Axis, n_node: Ints, n_edge: Ints
             node += n_node[graph]
 
 
-def jraph_arrays(nodes: Axis, edges: Axis, graphs: Axis, ends: Array, real: Array) -> dict[str, tuple[Array, Axis]]:
+def jraph_arrays(nodes: Axis, edges: Axis, graphs: Axis, ends: Array) -> dict[str, tuple[Array, Axis]]:
     """jraph's arrays, each with its axis. Completes `ends`, the senders and receivers, with the padding edges."""
     assert (graphs.used < graphs.room).all(), "Planning leaves a place for the spare graph."
     n_node, n_edge = np.zeros((2, graphs.bounds[-1]), np.int32)
@@ -104,5 +102,5 @@ def jraph_arrays(nodes: Axis, edges: Axis, graphs: Axis, ends: Array, real: Arra
         "graph_ids": (graph_ids, nodes),
         "node_mask": (nodes.mask(), nodes),
         "edge_mask": (edges.mask(), edges),
-        "graph_mask": (real, graphs),
+        "graph_mask": (graphs.real(), graphs),
     }
