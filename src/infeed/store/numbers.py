@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -64,17 +65,15 @@ def _placed(chunk: Chunk) -> _Placed:
 
 
 class _InMemory(NamedTuple):
-    """It is replaced as a whole, so that a gather on another thread keeps what it has found."""
+    """A gather on another thread keeps what it has found: the table is replaced as a whole, and `chunks` only grows."""
 
     # For each chunk: first row, offsets, their width (or the values in a row), values, their count (or -1) and width.
     table: Ints
-    chunks: dict[int, Chunk]
+    chunks: dict[int, _Placed]
 
     def put(self, placed: dict[int, _Placed]) -> None:
         if placed:
-            chunks, lines = zip(*placed.values(), strict=True)
-            self.table[list(placed), 1:] = lines
-            self.chunks.update(zip(placed, chunks, strict=True))
+            self.table[list(placed), 1:] = [self.chunks.setdefault(c, one)[1] for c, one in placed.items()]
 
 
 @kernel
@@ -118,6 +117,7 @@ class Numbers:
 
     def __init__(self, chunks: Sequence[Chunk | Deferred], dtype: np.dtype[Any]) -> None:
         self.dtype = dtype
+        self.parts: Sequence[Numbers] = ()  # that it was joined from
         self.chunks = [chunk for chunk in chunks if chunk.rows]
         firsts = starts_of(np.array([chunk.rows for chunk in self.chunks], np.int64))
         self._firsts: list[int] = firsts.tolist()
@@ -142,9 +142,10 @@ class Numbers:
         if (outside := (rows < 0) | (rows >= len(self))).any():
             raise IndexError(f"Row {rows[outside.argmax()]} is not among the {len(self)} stored.")
         known = self._memory
-        memory = _InMemory(known.table.copy(), dict(known.chunks))
+        memory = known._replace(table=known.table.copy())
         if len(memory.chunks) > self._most_held:
-            for c in known.chunks:
+            memory = memory._replace(chunks=dict(known.chunks))
+            for c in list(memory.chunks):
                 if isinstance(chunk := self.chunks[c], Deferred) and chunk.block not in chunk.shelf.held:
                     memory.table[c, 4] = -1
                     del memory.chunks[c]
@@ -154,19 +155,16 @@ class Numbers:
         for c in np.unique(owners[memory.table[owners, 4] < 0]).tolist():
             if isinstance(chunk := self.chunks[c], Deferred):
                 wanted.setdefault(chunk.shelf, {})[c] = chunk
+        placed: dict[int, _Placed] = {}
         for shelf, some in wanted.items():
             batches = shelf.batches([chunk.block for chunk in some.values()])
-            memory.put({c: chunk.of(batch) for (c, chunk), batch in zip(some.items(), batches, strict=True)})
+            placed |= {c: chunk.of(batch) for (c, chunk), batch in zip(some.items(), batches, strict=True)}
         if not self._has_read or any(shelf.expected for shelf in wanted):  # What is at hand: now, and not bit by bit.
-            missing = ((c, self.chunks[c]) for c in np.flatnonzero(memory.table[:-1, 4] < 0).tolist())
-            memory.put(
-                {
-                    c: chunk.of(batch)
-                    for c, chunk in missing
-                    if isinstance(chunk, Deferred) and (batch := chunk.shelf.at_hand(chunk.block))
-                }
-            )
-        self._note_files(memory.chunks.keys() - known.chunks.keys())
+            for c in np.flatnonzero(memory.table[:-1, 4] < 0).tolist():
+                if isinstance(chunk := self.chunks[c], Deferred) and (batch := chunk.shelf.at_hand(chunk.block)):
+                    placed[c] = placed.get(c) or chunk.of(batch)
+        memory.put(placed)
+        self._note_files(placed)
         self._memory, self._has_read = memory, True
         return memory
 
@@ -200,10 +198,24 @@ class Numbers:
     def row(self, row: int) -> Array:
         """A flat view of one row."""
         c = bisect_right(self._firsts, row) - 1
-        chunk = self._memory.chunks.get(c) or self._with_rows(np.array([row])).chunks[c]
+        chunk, _ = self._memory.chunks.get(c) or self._with_rows(np.array([row])).chunks[c]
         row -= self._firsts[c]
         self._check_files(1)
         if chunk.offsets is None:
             width = len(chunk.values) // chunk.rows
             return chunk.values[row * width : (row + 1) * width]
         return chunk.values[chunk.offsets[row] : chunk.offsets[row + 1]]
+
+
+_JOINED: WeakValueDictionary[tuple[int, ...], Numbers] = WeakValueDictionary()  # by the ids of their parts
+
+
+def joined_numbers(parts: Sequence[Numbers], dtype: np.dtype[Any]) -> Numbers:
+    """The rows of each of `parts`, which are all in `dtype`.
+
+    Every window of a mixture joins the same parts. They get the same object, which knows where their blocks lie.
+    """
+    if (joined := _JOINED.get(key := tuple(map(id, parts)))) is None:
+        joined = Numbers([chunk for part in parts for chunk in part.chunks], dtype)
+        joined.parts, _JOINED[key] = parts, joined
+    return joined
