@@ -41,7 +41,9 @@ def loader_of(tmp_path):
             data = infeed.stream(records, window=16, **options)
         elif kind in ("concat", "mix"):
             parts = infeed.load(records[:15], **options), infeed.load(records[15:], **options)
-            data = infeed.concat(parts) if kind == "concat" else infeed.mix(dict(enumerate_names(parts)), by="examples")
+            data = (
+                infeed.concat(parts) if kind == "concat" else infeed.mix({"a": parts[0], "b": parts[1]}, by="examples")
+            )
         elif kind == "transform":
             sizes = {"input_ids": [len(record["input_ids"]) for record in records]}
             data = infeed.load([{"id": record["id"]} for record in records], sizes=sizes, **options)
@@ -52,10 +54,6 @@ def loader_of(tmp_path):
         return Loader(data, policy, **settings)
 
     return make
-
-
-def enumerate_names(parts):
-    return [(f"part{number}", part) for number, part in enumerate(parts)]
 
 
 def places(item):
@@ -83,7 +81,9 @@ def check(loader, records, read):
 
 # Unplanned
 
-BOXES = made(lambda i, rng: {"boxes": numbers(rng, n := int(rng.integers(0, 20)) * (i > 0), 4), "classes": numbers(rng, n)})
+BOXES = made(
+    lambda i, rng: {"boxes": numbers(rng, n := int(rng.integers(0, 20)) * (i > 0), 4), "classes": numbers(rng, n)}
+)
 OBJECTS = {"dims": {"objects": ["boxes", "classes"]}, "unplanned": ["objects"]}
 
 
@@ -165,7 +165,7 @@ def test_a_transcript_that_a_transform_makes_needs_no_size():
 
 @pytest.mark.parametrize("flat", [False, True])
 def test_a_kept_field_brings_its_mask(flat):
-    data = infeed.load(BOXES, **OBJECTS).assign(example=np.ones(len(BOXES), bool))
+    data = infeed.load(BOXES, **OBJECTS)
     for item in Loader(data, Fixed(4), collate=infeed.CausalLM(keep=["id", "boxes"], flat=flat)):
         for row, id in enumerate(item["id"]):
             assert item["boxes"][row][item["objects_mask"][row]].tolist() == BOXES[id]["boxes"]
@@ -254,6 +254,16 @@ def test_a_dict_gives_a_field_for_each_entry(kind, policy, loader_of):
     check(loader_of(kind, NESTED, policy, {"unplanned": "target"}), NESTED, read)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_list_of_dicts_gives_lists_that_share_a_dimension(kind, loader_of):
+    def read(item, at):
+        boxes, kinds = (item[f"found.{key}"][own(item, "found", at)].tolist() for key in ("box", "kind"))
+        return {"found": [{"box": box, "kind": kind} for box, kind in zip(boxes, kinds, strict=True)]}
+
+    records = made(lambda i, rng: {"found": [{"box": numbers(rng, 4), "kind": n} for n in range(i % 4)]})
+    check(loader_of(kind, records, Fixed(1), {"unplanned": "found"}), records, read)
+
+
 def test_a_dict_beside_other_lists_passes_whole_unless_it_is_named():
     (item,) = Loader(NESTED[:2], Fixed(2), shuffle=False)
     assert item["target"].tolist() == [record["target"] for record in NESTED[:2]]
@@ -324,7 +334,8 @@ def test_lists_of_lists_are_padded_at_both_levels(kind, policy, loader_of):
 def test_any_lists_of_lists_come_back(documents):
     records = [{"id": i, "doc": document} for i, document in enumerate(documents)]
     data = infeed.load(records, unplanned="doc:1")
-    assert (data.sizes.tolist(), list(data)) == (list(map(len, documents)), records)
+    assert data.sizes.tolist() == list(map(len, documents))
+    assert [list(map(list, example["doc"])) for example in data] == documents
     check(Loader(data, Pack(4)), records, lambda item, at: {"doc": lists_in(item, "doc", own(item, "doc", at))})
 
 
@@ -357,11 +368,15 @@ FORMS = {
     "torch": lambda dense: torch.from_numpy(dense).to_sparse(),
     "ours": lambda dense: Sparse.from_scipy(scipy.sparse.coo_array(dense)),
 }
-DENSE = [np.random.default_rng(i).integers(-2, 9, (1 + i % 4, 3 + i % 2)).clip(0).astype("f4") * (i > 0) for i in range(40)]
+DENSE = [
+    np.random.default_rng(i).integers(-2, 9, (1 + i % 4, 3 + i % 2)).clip(0).astype("f4") * (i > 0) for i in range(40)
+]
 
 
 @pytest.mark.parametrize("policy", POLICIES, ids=name_of)
-@pytest.mark.parametrize(("kind", "form"), [*(("list", form) for form in FORMS), *((kind, "scipy") for kind in KINDS[4:])])
+@pytest.mark.parametrize(
+    ("kind", "form"), [*(("list", form) for form in FORMS), *((kind, "scipy") for kind in KINDS[4:])]
+)
 def test_sparse_fields_share_a_batch_and_convert_back(kind, form, policy, loader_of):
     records = made(lambda i, rng: {"x": FORMS[form](DENSE[i])})
     options, seen = {"unplanned": "x"} if "scipy" in form else {}, []
@@ -408,6 +423,7 @@ def test_what_a_sparse_field_cannot_do_is_refused():
 
 
 # Resuming
+
 
 @pytest.mark.parametrize("kind", ["file", "stream", "mix"])
 def test_such_fields_resume(kind, loader_of):

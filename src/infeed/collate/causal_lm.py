@@ -222,14 +222,14 @@ def _flattened(block: Block, dim: str, arrays: dict[str, Sequence[Any]]) -> dict
             "process for each device, or leave out flat."
         )
     fields, lengths = block.fields, block.lengths[:, block.dims.index(dim)]
-    kept = {name for name in arrays if name in fields and fields[name].ragged != (dim,)}
+    along = {"labels", "position_ids", "segment_ids", *(name for name in fields if fields[name].ragged == (dim,))}
     each = np.split(lengths, np.cumsum(block.pieces.counts)[:-1])
     items = []
     for item, real, sizes in zip(as_items(arrays), block.split(block.mask(dim), (dim,)), each, strict=True):
         sizes = sizes[sizes > 0]
         if not len(sizes):
             real[0, 0], sizes = True, np.ones(1, np.int64)
-        item |= {name: array[real][None] for name, array in item.items() if name not in kept}
+        item |= {name: array[real][None] for name, array in item.items() if name in along}
         if "segment_ids" in item:
             item["segment_ids"] = np.cumsum(item["position_ids"] == 0, axis=1, dtype=np.int32)
         for side in "qk":

@@ -62,8 +62,7 @@ class Passed:
             self.add(key, mask, (dim,))
 
     def _present(self, name: str) -> Array | None:
-        is_optional = self._block.source.schema.dimensions.is_optional(str(name).removesuffix(INNER_MASK))
-        return self._block.table.present(name) if is_optional else None
+        return self._block.table.present(name) if self._block.source.schema.dimensions.is_optional(name) else None
 
     def _add_sparse(self, name: str) -> None:
         """A `Sparse` whose leading axes are those of `example_mask`, and each example's own shape."""

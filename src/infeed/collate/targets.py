@@ -162,7 +162,8 @@ class Rule:
         if self.dim in table.measured_dims:
             whole = table.along((self.dim,), table.sizes)[:, 0]
         else:
-            whole = 0 * room if schema.dimensions.is_unplanned(self.dim) else source.sizes_of(ids)[:, d]
+            sizes = source.sizes_of(ids)
+            whole = sizes[:, d] if d < sizes.shape[1] else 0 * room  # Of an unplanned one, only reading tells.
         parts = self._parts(source, ids, offsets, room, whole)
         must_read = not schema.complete and any(name not in schema.fields for name in self._reads(fields))
         if not must_read and set(self._reads(schema.fields)) <= {TARGETS}:

@@ -236,6 +236,8 @@ class BatchBuilder:
             table = bundle.sample.table(records, ids)
         own, seeds = len(self.rank_slice.own), partial(schedule.seeds, self.reader.seed, pieces.ids)
         block = Block(schedule.layout, shards, own, pieces, source, table, self.rounds, seeds)
+        if block.is_stored:  # Else a transform may have made or dropped any field.
+            source.schema.dimensions.check_named(block.fields | dict.fromkeys(block.dims))
         if block.unplanned and self.rank_slice.same_shape and own < self.rank_slice.width:
             _need_lengths(block, "Processes that share an array")
         return block

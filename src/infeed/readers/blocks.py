@@ -61,12 +61,11 @@ class RecordBlock:
             else list(column.to_pylist())
         )
 
-    def named(self, columns: Mapping[str, str] | None) -> "RecordBlock":
-        """Keep and rename `columns`."""
+    def named(self, columns: Mapping[str, str] | None, irregular: Collection[str] = ()) -> "RecordBlock":
+        """Keep and rename `columns`. All but the `irregular` must be sound."""
         names = choose_names(list(self.columns), columns, self.place)
-        return replace(
-            self, columns={new: self.columns[old] for new, old in names.items()}, picked=frozenset(columns or ())
-        )
+        picked = frozenset(columns or ()).difference(irregular)
+        return replace(self, columns={new: self.columns[old] for new, old in names.items()}, picked=picked)
 
     def take(self, rows: Ints, needed: Collection[str] = ()) -> "RecordBlock":
         """Those rows, in that order. A field that only other records fill goes with them, unless it is `needed`."""

@@ -91,7 +91,8 @@ class Files(Input):
                 blocks = read_binary(file, columns and {n: o for n, o in columns.items() if o not in file.partition})
             for block in self._of_one_file(blocks, file) if skipped else blocks:
                 yield replace(
-                    self._with_partition(block, file).named(columns), done=(end - size + block.done * size) / total
+                    self._with_partition(block, file).named(columns, self.options.irregular),
+                    done=(end - size + block.done * size) / total,
                 )
 
     def _of_one_file(self, blocks: Iterator[RecordBlock], file: File) -> Iterator[RecordBlock]:
@@ -188,7 +189,9 @@ class Aligned(Files):
             named = dict(zip(self._fields, files, strict=True))
             blocks = read_aligned(named, {name: self._holds_ids(file) for name, file in named.items()}, notes, skipped)
             for block in self._of_one_file(blocks, files[0]):
-                yield replace(block.named(self.options.columns), done=(number + block.done) / len(sets))
+                yield replace(
+                    block.named(self.options.columns, self.options.irregular), done=(number + block.done) / len(sets)
+                )
 
     def in_place(self) -> None:
         return None

@@ -25,6 +25,7 @@ class ReadOptions:
     split: str | None = None
     skips: bool = False  # whether bad records are left out
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    irregular: frozenset[str] = frozenset()  # fields that are meant to have nulls, or inner lists of different lengths
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "ReadOptions":
@@ -37,9 +38,10 @@ class ReadOptions:
         if not isinstance(storage := given.get("storage_options"), Mapping | None):
             raise TypeError(f"storage_options must be a dict, not a {type(storage).__name__}.")
         columns = _parse_columns(given["columns"])
-        return cls(
-            columns, given.get("format"), given["tokenizer"] is not None, tokenize, split, on_error == "skip", storage
-        )
+        named = (name for option in ("optional", "unplanned") for name in as_list(given.get(option) or ()))
+        irregular = frozenset(name.removesuffix(":1") for name in named)
+        has_tokenizer = given["tokenizer"] is not None
+        return cls(columns, given.get("format"), has_tokenizer, tokenize, split, on_error == "skip", storage, irregular)
 
 
 def _parse_columns(columns: Any) -> Mapping[str, str] | None:

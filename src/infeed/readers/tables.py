@@ -31,7 +31,7 @@ class Arrow(Input):
         self.table, self.rows, self.place = pick(table, options.columns, place), rows, place
 
     def blocks(self) -> Iterator[RecordBlock]:
-        picked = frozenset(self.options.columns or ())
+        picked = frozenset(self.options.columns or ()) - self.options.irregular
         return (replace(block, picked=picked) for block in arrow_blocks(self.table, self.rows, self.place))
 
     def digest(self) -> str:

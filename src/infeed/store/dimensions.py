@@ -1,6 +1,6 @@
 """Which axes of which fields vary together. Decided from the schema, never from values that happen to agree."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
@@ -136,7 +136,8 @@ class Dimensions:
         return next((self.unplanned[name] for name in _with_parents(dim) if name in self.unplanned), None)
 
     def is_optional(self, name: str) -> bool:
-        return bool(self.optional) and not self.optional.isdisjoint(_with_parents(name))
+        """The fields in a dict are if the dict is."""
+        return bool(self.optional) and not self.optional.isdisjoint(_with_parents(str(name).removesuffix(INNER_MASK)))
 
     def mentions(self, name: str) -> bool:
         """Whether an option names this field as one with a dimension, a dict that it is in, or a part of it."""
@@ -148,8 +149,14 @@ class Dimensions:
             *(self.names or ()),
             *dict(self.declared.keys()),
         )
-        is_named = self.is_unplanned(name) or name in (self.names or ()) or (name, 0) in self.declared
+        is_named = self.is_unplanned(name) or (name, 0) in self.declared
         return is_named or any(str(part).startswith(f"{name}.") for part in parts)
+
+    def check_named(self, found: Collection[str]) -> None:
+        """Raise for a name in `unplanned` or `optional` that is none of these fields and dimensions."""
+        for option, names in (("unplanned", self.unplanned), ("optional", self.optional)):
+            if names and (unknown := sorted(set(names).difference(*map(_with_parents, found)))):
+                raise ValueError(f"{option} names {unknown}, but the fields and dimensions are {list(found)}.")
 
     @property
     def used(self) -> frozenset[str]:
