@@ -10,6 +10,7 @@ from corpora import assert_same_items, heavy_tailed, name_of, policies
 
 import infeed
 from infeed import Loader, Pack, Shards
+from infeed.planning.windows.provenance import deal_lanes
 from infeed.sources.order import SourceOrder
 
 SIZES = 1 + heavy_tailed(12_000, most=63)
@@ -102,3 +103,15 @@ def test_a_corpus_above_the_limit_goes_by_blocks_of_itself(monkeypatch):
     loader = Loader(infeed.concat([part, part.split(0.1)[0]]), Pack(64, rows=8))
     assert loader.state_dict()["kind"] == "blocks"
     assert sorted(ids_of(loader)) == list(range(22_800))
+
+
+def test_the_borders_between_lanes_hardly_move_from_window_to_window():
+    """Cut from a fixed start, the middle border of 16 lanes would wander by 0.0078 of the segment."""
+    rng, count, borders = np.random.default_rng(0), 4096, []
+    for _ in range(100):
+        slots = np.sort(rng.choice(1_000_000, count, replace=False))
+        nothing = np.zeros(count, np.int64)
+        lanes = deal_lanes(np.arange(count), nothing, slots, nothing, np.ones(count), nothing - 1, 16)
+        assert np.ptp(np.bincount(lanes)) <= 1
+        borders.append(slots[lanes == 8].min() / 1e6)
+    assert np.std(borders) < 0.0055

@@ -84,7 +84,7 @@ def assemble(
         if carried.lanes is not None:
             dealt[line[is_carried[line]] if carried.by_line else examples] = carried.lanes % lanes
         dealt = deal_lanes(
-            line, segments, numbers * _GOLDEN, _loads(recipe, policy, source.sizes_of(None)), dealt, lanes
+            line, segments, slots, numbers * _GOLDEN, _loads(recipe, policy, source.sizes_of(None)), dealt, lanes
         )
     provenance = Provenance(numbers, is_carried, dealt, recipe.counted if recipe.by_tokens else None, recipe.largest)
     done = np.column_stack([examples[carried.done[:, 0]], carried.done[:, 1]])
