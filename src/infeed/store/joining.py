@@ -12,7 +12,7 @@ from infeed.arrays.types import Array, Ints
 from infeed.store.column import Column, Mixed, Objects, Spans, Values
 from infeed.store.dimensions import TARGETS
 from infeed.store.faults import Faults, nothing
-from infeed.store.numbers import Chunk, Numbers
+from infeed.store.numbers import Chunk, Numbers, joined_numbers
 from infeed.store.table import Field, Table
 from infeed.store.targets import spans_of
 
@@ -120,15 +120,13 @@ def _values(parts: list[Any], firsts: Ints, dtype: np.dtype[Any]) -> Values:
         takes = [part.take for part in parts]
         return Objects(int(firsts[-1]), partial(_take, takes, firsts), blanks.pop() if len(blanks) == 1 else None)
     if isinstance(parts[0], Spans):
-        return Spans(Numbers([chunk for part in parts for chunk in part.cuts.chunks], dtype))
+        return Spans(joined_numbers([part.cuts for part in parts], dtype))
     layers = [{one.dtype: one for one in (part.parts if isinstance(part, Mixed) else [part])} for part in parts]
     joined = []
     for kind in dict.fromkeys(kind for layer in layers for kind in layer):
-        chunks = [
-            layer[kind].chunks if kind in layer else [_nothing(len(part), kind)]
-            for layer, part in zip(layers, parts, strict=True)
-        ]
-        joined.append(Numbers([chunk for some in chunks for chunk in some], kind))
+        pairs = zip(layers, parts, strict=True)
+        each = [layer[kind] if kind in layer else Numbers([_nothing(len(part), kind)], kind) for layer, part in pairs]
+        joined.append(joined_numbers(each, kind))
     return joined[0] if len(joined) == 1 else Mixed(joined, dtype)
 
 
