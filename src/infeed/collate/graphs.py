@@ -139,16 +139,17 @@ class Graphs(Collate):
         _check_node_count(block, flat, nodes, graphs)
         ends = empty((2, edges.bounds[-1]), np.int32 if self.convention == "jraph" else np.int64)
         renumber(block, pairs, ends, edges.starts, nodes.within, nodes.sizes)
+        masked = (name for name in flat if name in labels or flat[name].present is not None)
+        made = {f"{name}_mask": flat[name].known(name in labels) for name in masked}
         if self.convention == "jraph":
-            arrays = jraph_arrays(nodes, edges, graphs, ends)
-            arrays |= {f"{dim}_mask": (along[dim].mask(), along[dim]) for dim in block.unplanned}
-            made, others = {name: Joined(*array) for name, array in arrays.items()}, {}
+            for dim in block.unplanned:
+                made.setdefault(f"{dim}_mask", Joined(along[dim].mask(), along[dim]))
+            made |= {name: Joined(*array) for name, array in jraph_arrays(nodes, edges, graphs, ends).items()}
+            others = {}
         else:
             flat.pop("num_nodes", None)
-            made = {"batch": Joined(np.repeat(graphs.within, nodes.sizes), nodes)}
+            made["batch"] = Joined(np.repeat(graphs.within, nodes.sizes), nodes)
             others = _pyg_values(nodes, edges, graphs, ends)
-        masked = (name for name in flat if name in labels or flat[name].present is not None)
-        made |= {f"{name}_mask": flat[name].known(name in labels) for name in masked}
         if taken := flat.keys() & {*made, *others} - {"n_node", "n_edge"}:
             raise ValueError(
                 f"The field {min(taken)!r} has the name of an array that Graphs adds. Rename it: columns=."
