@@ -5,6 +5,7 @@ from infeed.arrays.random import below
 from infeed.arrays.types import Array, Ints
 from infeed.planning.arrange.cell import Cell, clashes, move, overflow_from, swap
 from infeed.planning.arrange.shares import heapify, sink
+from infeed.planning.room_tree import first_with_room, set_room
 
 _LOOKS = 32  # at rows, or at places, that might take a piece
 _MOST_LEFT_OUT = 4096  # pieces of an even spread, to be squeezed in afterwards
@@ -51,41 +52,27 @@ def _row_at(cell: Cell, turn: int, shards: int) -> int:
 def first_fit(cell: Cell, shards: int, tree: Array, beyond: Ints) -> int:
     """Put each piece without a row in the first that takes it. Returns the shards used, or 0 if `tree` is too small.
 
-    `tree` holds the most room under each node. A piece that meets its key too often goes on from `beyond[key]`, where
-    the last such search ended.
+    A piece that meets its key too often goes on from `beyond[key]`, where the last such search ended.
     """
-    leaves, used = len(tree) // 2, 0
-    for node in range(len(tree) - 1, 0, -1):
-        inner = node < leaves
-        tree[node] = (
-            max(tree[2 * node], tree[2 * node + 1]) if inner else _free(cell, _row_at(cell, node - leaves, shards))
-        )
+    tree[:], used = 1.0, 0
+    for turn in range(shards * cell.rows):
+        set_room(tree, turn, _free(cell, _row_at(cell, turn, shards)))
     for piece in range(len(cell.keys)):
         beyond[cell.keys[piece]] = 0
     for piece in range(len(cell.row_of)):
-        weight, start, look, node = cell.weights[piece], 0, 0, 0
+        start = looks = int64(0)
         while cell.row_of[piece] < 0:
-            node = leaves + start if start else 1
-            while 0 < node < len(tree) and tree[node] < weight:  # Go right, and up from a right child.
-                while node & 1:
-                    node >>= 1
-                node += node > 0
-            if not 0 < node < len(tree):
+            turn, looks = first_with_room(tree, cell.weights[piece], start), looks + 1
+            if turn < 0:
                 return 0
-            while node < leaves:
-                node = 2 * node + (tree[2 * node] < weight)
-            turn, look = node - leaves, look + 1
             row = _row_at(cell, turn, shards)
             if not clashes(cell, piece, row):
                 move(cell, piece, row)
-                tree[node] = _free(cell, row)
+                set_room(tree, turn, _free(cell, row))
             start = turn + 1 if turn < shards * cell.rows else (turn // cell.rows + 1) * cell.rows
-            if look >= _LOOKS:
+            if looks >= _LOOKS:
                 start = beyond[cell.keys[piece]] = max(start, beyond[cell.keys[piece]])
         used = max(used, cell.row_of[piece] // cell.rows + 1)
-        while node > 1:
-            node >>= 1
-            tree[node] = max(tree[2 * node], tree[2 * node + 1])
     return used
 
 

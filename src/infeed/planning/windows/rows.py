@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infeed.arrays.kernels import index, kernel
+from infeed.arrays.kernels import index, int64, kernel
 from infeed.arrays.random import below
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
@@ -13,6 +13,7 @@ from infeed.planning.pack.policy import Pack
 from infeed.planning.pack.regroup import Regrouping
 from infeed.planning.pieces import Pieces
 from infeed.planning.policy import Held, Tail
+from infeed.planning.room_tree import first_with_room, set_room
 from infeed.planning.sizes import MAX_SIZE
 from infeed.planning.windows.provenance import Provenance
 
@@ -22,19 +23,12 @@ _CHOICES = 8  # rows looked at for each place
 
 @kernel
 def _first_fit(sizes: Ints, length: int, segments: int, tree: Ints, counts: Ints, rows: Ints) -> None:
-    """Put each piece in the first row that has room. A node of `tree` holds the most room of any row below it."""
-    leaves = len(tree) // 2
+    """Put each piece in the first row that has room. `tree` must have enough."""
     tree[:], counts[:] = length, 0
     for piece in range(len(sizes)):
-        node, size = 1, sizes[piece]
-        while node < leaves:
-            node = 2 * node + (tree[index(2 * node)] < size)
-        row = rows[piece] = node - leaves
+        row = rows[piece] = first_with_room(tree, sizes[piece], int64(0))
         counts[row] += 1
-        room = tree[node] - size if counts[row] < segments else -1
-        while node and tree[index(node)] != room:
-            tree[index(node)] = room
-            room, node = max(room, tree[index(node ^ 1)]), node >> 1
+        set_room(tree, row, tree[len(counts) + row] - sizes[piece] if counts[row] < segments else -1)
 
 
 @kernel
