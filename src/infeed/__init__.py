@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from infeed.planning.plan import Plan, plan
     from infeed.sources.concat import concat
     from infeed.sources.load import load
+    from infeed.sources.measuring import measure
     from infeed.sources.mixture import mix
     from infeed.sources.prepare import prepare
     from infeed.sources.source import Source
@@ -49,6 +50,7 @@ __all__ = [
     "concat",
     "largest_budget",
     "load",
+    "measure",
     "mix",
     "plan",
     "prepare",
@@ -74,6 +76,7 @@ _HOMES = {
     "concat": "sources.concat",
     "largest_budget": "feed.heaviest",
     "load": "sources.load",
+    "measure": "sources.measuring",
     "mix": "sources.mixture",
     "plan": "planning.plan",
     "prepare": "sources.prepare",

@@ -67,6 +67,8 @@ def test_images_are_compared_by_area_and_the_printed_python_gives_those_batches(
         ("nemo.json --size duration/0", "Example 0 has the size inf"),
         ("nemo.json --size duration*2 --size duration*3", "'size' twice"),
         ("cuts.jsonl.gz --size supervisions.1.duration*100", "'supervisions.1.duration', which is null or missing"),
+        ("nemo.json --size duration*100 --margin 0.01", "A margin is a whole number"),
+        ("nemo.json --size duration*100 --margin 1 --margin size=2", "Give --margin once"),
         ("images.csv --size height --cost height*width", "--cost names 'width'"),
     ],
     ids=lambda text: text[:40],
@@ -74,3 +76,12 @@ def test_images_are_compared_by_area_and_the_printed_python_gives_those_batches(
 def test_a_wrong_formula_is_explained(run, given, message):
     status, _, errors = run(f"plan {given}")
     assert (status, message in errors, Path("made").exists()) == (1, True, False)
+
+
+def test_prepare_keeps_the_sizes_and_the_margin_for_plan_and_show(run):
+    given = "--size audio=duration*16000 --margin 160 --tokenizer bytes --unplanned input_ids"
+    assert run(f"prepare nemo.json -o clips {given}")[0] == 0
+    assert infeed.load("clips").sizes.tolist() == (SAMPLES + 160).tolist()
+    assert run("plan clips --json")[1] == run(f"plan nemo.json {given} --json")[1]
+    assert json.loads(run("plan clips --margin audio=0 --dynamic --json")[1])["real_cells"] == SAMPLES.sum()
+    assert "| yes" in run("show clips")[1]

@@ -19,8 +19,10 @@ cache = typer.Typer(rich_markup_mode=None)
 app.add_typer(cache, name="cache")
 
 _SINGULAR = {"columns": "column", "dims": "dim", "sizes": "size"}
-_SAME = "oversize|remainder|max_length|max_segments|budget|fixed|per_step|on_error|storage_options"
-_ARGUMENTS = rf"\b({'|'.join(_SINGULAR)}|{_SAME})="
+_ARGUMENTS = (
+    r"\b(oversize|remainder|max_length|max_segments|budget|columns|dims|fixed|sizes|margin|unplanned|optional|per_step"
+    r"|on_error|storage_options)="
+)
 
 Data = Annotated[
     list[str],
@@ -51,6 +53,13 @@ Size = Annotated[
     list[str] | None,
     Option(metavar="[DIM=]FORMULA", help="Sizes from columns, as in 'audio=duration*16000'. Repeatable."),
 ]
+Margin = Annotated[
+    list[str] | None, Option(metavar="[DIM=]N[%]", help="Room beyond the sizes, as in 160 or audio=10%. Repeatable.")
+]
+Unplanned = Annotated[
+    list[str] | None, Option(metavar="FIELD[=LENGTH]", help="Pad this field, but plan without it. Repeatable.")
+]
+Optional = Annotated[list[str] | None, Option(metavar="FIELD", help="A field that examples may lack. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -108,6 +117,9 @@ def plan(
     dim: Dim = None,
     fixed: Fixed = None,
     size: Size = None,
+    margin: Margin = None,
+    unplanned: Unplanned = None,
+    optional: Optional = None,
     format: Format = None,
     split: Split = None,
     on_error: OnError = "raise",
@@ -149,7 +161,7 @@ def plan(
         from infeed.cli.plot import check_target, draw
 
         check_target(plot)
-    options = inputs.reading_options(locals()) | inputs.dimension_options(locals())
+    options = inputs.reading_options(locals())
     if is_mixture:
         options |= {"total": mixtures.number("--total", total, "--total 1e11")} if total else {}
         subject = mixtures.open_mixture(data, weight or [], options | ({"by": by} if by else {}))
@@ -180,6 +192,9 @@ def show(
     dim: Dim = None,
     fixed: Fixed = None,
     size: Size = None,
+    margin: Margin = None,
+    unplanned: Unplanned = None,
+    optional: Optional = None,
     format: Format = None,
     split: Split = None,
     on_error: OnError = "raise",
@@ -190,7 +205,7 @@ def show(
     from infeed.cli.showing.command import policy_of, print_examples
 
     policy = policy_of(inputs.lengths("--pack", pack), inputs.lengths("--max-length", max_length), keep)
-    options = inputs.reading_options(locals()) | inputs.dimension_options(locals())
+    options = inputs.reading_options(locals())
     print_examples(inputs.paths(data), options, policy, first, examples)
 
 
@@ -205,6 +220,12 @@ def prepare(
     each_turn: EachTurn = False,
     tokenize: Tokenize = None,
     column: Column = None,
+    dim: Dim = None,
+    fixed: Fixed = None,
+    size: Size = None,
+    margin: Margin = None,
+    unplanned: Unplanned = None,
+    optional: Optional = None,
     format: Format = None,
     split: Split = None,
     on_error: OnError = "raise",

@@ -4,7 +4,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,7 +92,7 @@ def as_data(given: Any) -> Any:
 
 def reading_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """From a command's parameters, by name: the arguments of `load` and `prepare` that are not at their defaults."""
-    pairs, template = [entry.partition("=") for entry in given["column"] or ()], given["chat_template"]
+    template = given["chat_template"]
     options = {
         "tokenizer": given["tokenizer"],
         "eos": given["eos"],
@@ -102,13 +102,19 @@ def reading_options(given: Mapping[str, Any]) -> dict[str, Any]:
         ),
         "each_turn": given["each_turn"],
         "tokenize": given["tokenize"],
-        "columns": {new: old or new for new, _, old in pairs},
+        "columns": {new: old or new for new, old in _by_name(given["column"])},
+        "dims": {name: (fields or name).split(",") for name, fields in _by_name(given["dim"])},
+        "fixed": given["fixed"],
+        "sizes": _sizes(given["size"] or []),
+        "unplanned": {name: _whole(length) if length else None for name, length in _by_name(given["unplanned"])},
+        "optional": given["optional"],
         "format": given["format"],
         "split": given["split"],
         "on_error": given["on_error"] != "raise" and given["on_error"],
         "storage_options": _object("--storage-options", given["storage_options"], '{"anon": true}'),
     }
-    return {name: value for name, value in options.items() if value}
+    margin = _margin(given["margin"] or [])  # 0 takes away that of prepared data.
+    return {name: value for name, value in options.items() if value} | ({} if margin is None else {"margin": margin})
 
 
 def _object(flag: str, text: str | None, example: str) -> dict[str, Any]:
@@ -119,15 +125,20 @@ def _object(flag: str, text: str | None, example: str) -> dict[str, Any]:
     raise ValueError(f"{flag} takes a JSON object, as in '{example}'.")
 
 
-def dimension_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """As `reading_options`, of those that bear on the sizes."""
-    pairs = [entry.partition("=") for entry in given["dim"] or ()]
-    options = {
-        "dims": {name: (fields or name).split(",") for name, _, fields in pairs},
-        "fixed": given["fixed"],
-        "sizes": _sizes(given["size"] or []),
-    }
-    return {name: value for name, value in options.items() if value}
+def _by_name(entries: list[str] | None) -> Iterator[tuple[str, str]]:
+    return ((name, value) for name, _, value in (entry.partition("=") for entry in entries or ()))
+
+
+def _whole(text: str) -> Any:
+    """Any other text is left for `load` to take or refuse."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else text
+
+
+def _margin(entries: list[str]) -> Any:
+    margins = {dim: _whole(amount) for dim, _, amount in (entry.rpartition("=") for entry in entries)}
+    if "" in margins and len(entries) > 1:
+        raise ValueError("Give --margin once for all dimensions, or name each, as in --margin audio=160.")
+    return margins.get("", margins or None)
 
 
 def _sizes(entries: list[str]) -> dict[str, str]:

@@ -29,8 +29,9 @@ _OPTIONS: dict[str, Any] = {
     **dict.fromkeys(["tokenizer", "chat_template", "format", "split", "on_error"], str),
     **dict.fromkeys(["eos", "each_turn"], bool),
     **dict.fromkeys(["chat_template_kwargs", "dims", "storage_options"], dict),
-    **dict.fromkeys(["tokenize", "fixed"], _TEXTS),
-    "columns": (*_TEXTS, dict),
+    **dict.fromkeys(["tokenize", "fixed", "optional"], _TEXTS),
+    **dict.fromkeys(["columns", "unplanned"], (*_TEXTS, dict)),
+    "margin": (int, str, dict),
     "sizes": (str, dict),
 }
 _OF_SOURCE = {"data": (*_TEXTS, dict), "weight": _NUMBER, **_OPTIONS}

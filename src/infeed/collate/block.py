@@ -21,8 +21,8 @@ from infeed.collate.pairs import kept_of_pairs
 from infeed.collate.unplanned import inner_dims, widened
 from infeed.planning.layout import Layout, PlannedPieces, check_cells
 from infeed.readers.names import SIDE_IDS
+from infeed.sources.margin import exceeded
 from infeed.sources.schema import End
-from infeed.sources.sized import exceeded
 from infeed.sources.source import Source
 from infeed.store.dimensions import TOKENS
 from infeed.store.numbers import UNKNOWN
@@ -126,7 +126,7 @@ class Block:
             declared = np.hstack([declared, self.pieces.sizes[:, self._planned :]])
         if (actual > declared).any():
             i, d = np.argwhere(actual > declared)[0]
-            raise exceeded(self.place(int(i)), self.dims[d], actual[i, d], declared[i, d], self.source.schema.margin)
+            raise exceeded(self.place(int(i)), self.source, d, self.dims[d], int(actual[i, d]), int(declared[i, d]))
         return np.where(actual == UNKNOWN, declared, actual)
 
     def place(self, piece: int) -> str:

@@ -158,7 +158,7 @@ def _joined_schema(schemas: list[Schema], names: Sequence[str]) -> Schema:
         exact=all(schema.exact for schema in schemas),
         group_by=_shared([schema.group_by for schema in schemas], "group_by"),
         unique_by=_shared([schema.unique_by for schema in schemas], "unique_by"),
-        margin=schemas[0].margin,
+        margin=schemas[0].margin if all(schema.margin == schemas[0].margin for schema in schemas) else {},
         remote=any(schema.remote for schema in schemas),
         text=_shared_text([schema.text for schema in schemas], names),
         revision=max(schema.revision for schema in schemas),

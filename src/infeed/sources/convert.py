@@ -31,6 +31,8 @@ def key_of(content: str, options: Options) -> str:
     if options.read.skips:  # What is bad depends on the dimensions.
         dimensions = options.declared(None)[0]
         described += [sorted(dimensions.declared.items()), sorted(dimensions.fixed), dimensions.sized, dimensions.count]
+        if dimensions.unplanned or dimensions.optional:
+            described += [sorted(dimensions.unplanned.items()), sorted(dimensions.optional)]
     return str(
         xxhash.xxh3_128_hexdigest((json.dumps(described) + (options.text.identity() if options.text else "")).encode())
     )

@@ -10,9 +10,11 @@ import numpy as np
 
 from infeed.readers.files import Tars
 from infeed.readers.find import are_paths, format_of, is_path, is_prepared
+from infeed.readers.input import Input
 from infeed.readers.opening import open_input
 from infeed.readers.remote import url_of
 from infeed.sources.convert import convert, origins
+from infeed.sources.margin import with_margin
 from infeed.sources.opening import open_folder, open_in_place
 from infeed.sources.options import Options
 from infeed.sources.sequences import open_sequence
@@ -30,6 +32,7 @@ def load(
     *,
     dims: Mapping[str, str | Iterable[str]] | None = None,
     sizes: Any = None,
+    margin: int | str | Mapping[str, int | str] | None = None,
     tokenizer: Any = None,
     eos: bool = False,
     chat_template: str | None = None,
@@ -52,8 +55,10 @@ def load(
             `prepare`; a `pyarrow.Table` or pandas `DataFrame`; a Hugging Face `Dataset`; or any sequence of
             dicts, tuples or arrays.
         dims: Dimensions other than the first axis of each list, as `{"width": ["image:1"]}`.
-        sizes: Upper bounds on the sizes, for data that is costly to read: an array, a column's name or a function of
-            the columns; or a dict of those by dimension.
+        sizes: Upper bounds on the sizes, for data that is costly to read: an array, a column's name, a formula such
+            as `"duration * 16000"`, a function of the columns, or `infeed.measure(...)`; or a dict of those by
+            dimension.
+        margin: Room beyond the sizes: so many cells, a share such as `"10%"`, or a dict of those by dimension.
         tokenizer: `"bytes"`, a Hugging Face name, a folder or a tokenizer. It turns text, prompts with responses
             and chats into `input_ids`.
         eos: End each example with the tokenizer's end token.
@@ -112,11 +117,21 @@ def open_source(data: Any, options: Options, measured: bool = True) -> Source:
     if isinstance(data, Source):
         return data
     if folder := _prepared(data, options.read.storage_options):
-        return open_folder(warn_if_outdated(folder), options)
+        source, planning = open_folder(warn_if_outdated(folder), options), folder.planning
+        if options.sizes is not None:
+            return options.widened(source)
+        stored = {dim: one for dim, one in planning.get("margin", {}).items() if dim in source.dims}
+        return with_margin(
+            source, stored or None if options.margin is None else options.margin, planning.get("sized", ())
+        )
     if not measured and _is_dataset(data):
         return open_sequence(data, replace(options, sizes=np.ones(len(data), np.int32)))
     if (found := open_input(data, options.read, indexed=True)) is None:
         return open_sequence(data, options)
+    return options.widened(_open_input(found, options))
+
+
+def _open_input(found: Input, options: Options) -> Source:
     if isinstance(found, Tars):
         return open_tars(found, options)
     if (source := open_in_place(found, options)) is not None:

@@ -2,24 +2,26 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from infeed.arrays.types import Ints
-from infeed.readers.blocks import shifted
 from infeed.readers.sequences import read_many
 from infeed.readers.tables import by_position
+from infeed.sources.measuring import Examples, Measuring
 from infeed.sources.schema import Schema
 from infeed.sources.source import Source
 from infeed.store.dimensions import Dimensions
 from infeed.store.fingerprint import digest
 from infeed.store.from_python import as_record, measure_records
-from infeed.store.table import Record, Table, example_number
+from infeed.store.kept_sizes import ByDimension
+from infeed.store.table import Record, Table, example_number, place_among
 from infeed.store.unfolding import unfold_and_bind
 
-_AT_ONCE = 64
+_HERE = Measuring(workers=0)
 
 
 class OnDemand(Source):
@@ -41,18 +43,34 @@ class OnDemand(Source):
         return digest(self._sizes)
 
 
-def measure(read: Callable[[int], Record], count: int, dimensions: Dimensions) -> tuple[Ints, Dimensions]:
-    """Read each example once for its sizes, and keep none: the data may be large, or differ at each reading."""
-    blocks, dimensions = [], dimensions.picking(None, lenient=True)
-    for first in range(0, count, _AT_ONCE):
-        records = [read(i) for i in range(first, min(count, first + _AT_ONCE))]
-        place = shifted(example_number, first)
-        table, dimensions = unfold_and_bind(measure_records(records, place), len(records), dimensions, place)
+class _Fields:
+    """Measures the examples' own fields. The first examples settle the dimensions."""
+
+    def __init__(self, dimensions: Dimensions) -> None:
+        self.dimensions = dimensions.picking(None, lenient=True)
+
+    def __call__(self, ids: Ints, records: list[Record]) -> ByDimension:
+        place = place_among(example_number, ids)
+        table, dimensions = unfold_and_bind(measure_records(records, place), len(records), self.dimensions, place)
         dims, measured = dimensions.planned(table.dims), dimensions.planned(table.measured_dims)
-        blocks.append(table.sizes[:, : len(dims)])
-        if lost := set(dims) - set(measured):  # Lists that turn out irregular are no dimension.
-            if dimensions.used.isdisjoint(measured) or lost & dimensions.used.union(dimensions.declared_names):
-                raise ValueError(f"Example {first} lacks a field of the dimensions {dims}. Mend the example.")
-            blocks = [sizes[:, [dims.index(dim) for dim in measured]] for sizes in blocks]
-        dimensions = replace(dimensions, names=measured)
-    return np.concatenate(blocks), dimensions
+        lost, used = set(dims) - set(measured), dimensions.used  # Lists that turn out irregular are no dimension.
+        if lost and (used.isdisjoint(measured) or lost & used.union(dimensions.declared_names)):
+            raise ValueError(f"Example {ids[0]} lacks a field of the dimensions {dims}. Mend the example.")
+        self.dimensions = replace(dimensions, names=measured)
+        return {dim: table.sizes[:, dims.index(dim)] for dim in measured}
+
+
+def _each(read: Callable[[int], Record], ids: Ints) -> list[Record]:
+    return list(map(read, ids.tolist()))
+
+
+def examples_of(read: Callable[[int], Record], count: int, digest: Callable[[], str] | None = None) -> Examples:
+    return Examples(count, partial(_each, read), digest)
+
+
+def measure(
+    read: Callable[[int], Record], count: int, dimensions: Dimensions, how: Measuring = _HERE
+) -> tuple[Ints, Dimensions]:
+    """Read each example once for its sizes, and keep none: the data may be large, or differ at each reading."""
+    found = how.run(fields := _Fields(dimensions), examples_of(read, count))
+    return np.column_stack(list(found.values())), replace(fields.dimensions, names=tuple(found))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,9 +11,11 @@ from infeed.arrays.types import Array
 from infeed.readers.findings import Skipped
 from infeed.readers.input import Input, no_examples
 from infeed.readers.names import choose_names
+from infeed.sources.measuring import Examples
 from infeed.sources.options import Options
 from infeed.sources.prepared import Indexed, Unindexed
 from infeed.sources.schema import Schema
+from infeed.sources.sized import are_computed, computed
 from infeed.sources.source import Source
 from infeed.sources.stored import Stored
 from infeed.store.binding import Disagreement
@@ -60,7 +62,17 @@ def open_columns(
         alone = Options(dimensions=Dimensions(picked=frozenset([name])), sizes=np.zeros(count, np.int32))
         return open_columns({name: measured[name]}, count, alone, Schema(alone.dimensions), place).column(name)
 
-    dimensions, declared = options.sized_from(measured, column).declared(count)
+    @cache
+    def unsized() -> Stored:
+        blank = replace(options, sizes={"size": np.zeros(count, np.int32)})
+        return open_columns(measured, count, blank, schema, place, **known)
+
+    if are_computed(options.sizes):
+        examples = Examples(count, lambda ids: list(unsized().read(ids.tolist())), lambda: unsized().fingerprint)
+        options = replace(options, sizes=computed(options.sizes, examples, measured, column, place))
+        if known.get("reopen"):  # Other processes get the sizes, and do not work them out again.
+            known["reopen"] = partial(known["reopen"], options=options)
+    dimensions, declared = options.declared(count)
     # Lists that someone built in memory are meant as arrays. Those in a file, or beside text, may be metadata.
     lenient = known.get("reopen") is not None or schema.text.tokenizer is not None
     dimensions = dimensions.picking(options.read.columns, lenient)
@@ -77,7 +89,7 @@ def open_folder(folder: Folder, options: Options, place: Place = example_number,
     manifest, columns = folder.manifest, options.read.columns
     if options.read.split is not None:
         raise ValueError(f"{folder.path} is prepared data, which has no splits. Pass split= (--split) to prepare.")
-    reopen = partial(_open_folder_again, folder.path, manifest["key"], options, through)
+    reopen = partial(_open_folder_again, folder.path, manifest["key"], through, options=options)
     text, revision = TextInfo(**manifest["text"] or {}), manifest.get("revision", 1)
     skipped = tuple(Skipped(*one) for one in manifest.get("skipped", ()))
     schema = Schema(options.dimensions, remote=folder.shelf.is_remote, text=text, revision=revision, skipped=skipped)
@@ -85,16 +97,21 @@ def open_folder(folder: Folder, options: Options, place: Place = example_number,
     if is_plain and through is dict and "index" in manifest:
         names = choose_names([name for name, *_ in manifest["index"]["fields"]], None, place)
         if list(names) == list(names.values()):
-            return Indexed(folder, replace(schema, dimensions=folder.dimensions(options.dimensions, names)), reopen)
+            return Indexed(folder, replace(schema, dimensions=folder.as_prepared(names)), reopen)
     found = through(folder.measured())
     names = choose_names(list(found), columns, lambda _: str(folder.path))
-    options = replace(options, dimensions=folder.dimensions(options.dimensions, names))
+    dimensions = folder.as_prepared(names) if is_plain else folder.dimensions(options.dimensions, names)
+    options = replace(options, dimensions=dimensions)
+    if options.sizes is None and (declared := folder.declared()) is not None:
+        renamed = {old: new for new, old in names.items()}
+        sized = [renamed.get(dim, dim) for dim in folder.planning["sized"]]
+        options = replace(options, sizes=dict(zip(sized, declared.T, strict=True)) if sized else declared)
     measured, count = {new: found[old] for new, old in names.items()}, manifest["examples"]
     kind = Stored if folder.in_cache else partial(Unindexed, shelf=folder.shelf, names=names)
     return open_columns(measured, count, options, schema, place, kind, digests=folder.digests(names), reopen=reopen)
 
 
-def _open_folder_again(path: Location, key: str, options: Options, through: Through) -> Source:
+def _open_folder_again(path: Location, key: str, through: Through, options: Options) -> Source:
     if (folder := Folder(path, again=True, lazily=True)).manifest["key"] != key:
         raise ValueError(f"{path} was prepared anew from other data after it was loaded. Load it again.")
     return open_folder(folder, options, through=through)
@@ -105,15 +122,15 @@ def open_in_place(found: Input, options: Options) -> Stored | None:
     text = options.text
     if (arrow := found.in_place()) is None or (text and (text.tokenize or text.eos or not arrow.has_only_ids())):
         return None
-    return _open_arrow(found, arrow, replace(options, text=None), text_info(text) if text else TextInfo())
+    return _open_arrow(found, arrow, text_info(text) if text else TextInfo(), replace(options, text=None))
 
 
-def _open_arrow(found: Input, arrow: Any, options: Options, text: TextInfo) -> Stored:
+def _open_arrow(found: Input, arrow: Any, text: TextInfo, options: Options) -> Stored:
     arrow = arrow or found.in_place()
     table, rows, place = arrow.table, arrow.rows, arrow.place
     if not (count := table.num_rows if rows is None else len(rows)):
         raise no_examples("The data")
     measured = measure_table(table, rows, place) | stored_targets(table, rows, place)
-    reopen = partial(_open_arrow, found, None, options, text) if found.lies_in_files else None
+    reopen = partial(_open_arrow, found, None, text, options=options) if found.lies_in_files else None
     schema = Schema(options.dimensions, text=text, revision=found.revision)
     return open_columns(measured, count, options, schema, place, originals=arrow.originals, reopen=reopen)

@@ -1,15 +1,18 @@
 """The options of `load`, `prepare` and `stream`, checked."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from infeed.arrays.types import Array, Ints
+from infeed.arrays.types import Ints
 from infeed.planning.sizes import as_sizes
 from infeed.readers.input import ReadOptions
-from infeed.sources.sized import are_computed, computed
+from infeed.sources.margin import Margins, checked, with_margin
+from infeed.sources.measuring import Measuring
+from infeed.sources.sized import are_computed
+from infeed.sources.source import Source
 from infeed.store.dimensions import Dimensions
 from infeed.store.table import Field
 from infeed.text.options import TextOptions
@@ -21,6 +24,8 @@ class Options:
     text: TextOptions | None = None
     dimensions: Dimensions = field(default_factory=Dimensions)
     sizes: Any = None  # as the user declared them
+    margin: Margins | None = None
+    measuring: Measuring = field(default_factory=Measuring)  # of a dataset's own fields, if no sizes are declared
     like: Mapping[str, Field] | None = None  # the fields that Python examples must have, if those are settled
     on_ray: bool = False  # whether Ray's workers convert the blocks, which changes nothing of the result
 
@@ -34,7 +39,11 @@ class Options:
         if (engine := given.get("engine")) not in (None, "local", "ray"):
             raise ValueError(f'engine must be "local" or "ray"; got {engine!r}.')
         dimensions = dimensions.picking(read.columns, False)
-        return cls(read, TextOptions.parse(given), dimensions, given.get("sizes"), on_ray=engine == "ray")
+        sizes: Any = given.get("sizes")
+        measuring, margin = Measuring(), checked(given.get("margin"))
+        if isinstance(sizes, Measuring) and sizes.function is None:
+            measuring, sizes = sizes, None
+        return cls(read, TextOptions.parse(given), dimensions, sizes, margin, measuring, on_ray=engine == "ray")
 
     @property
     def are_given(self) -> bool:
@@ -47,9 +56,8 @@ class Options:
     def apart(self, names: Any) -> "Options":
         return replace(self, dimensions=self.dimensions.apart(names))
 
-    def sized_from(self, names: Collection[str], read: Callable[[str], Array]) -> "Options":
-        """With the sizes that go by columns worked out. `read` gives the column of one of `names`."""
-        return replace(self, sizes=computed(self.sizes, names, read))
+    def widened(self, source: Source) -> Source:
+        return with_margin(source, self.margin, self.sizes if isinstance(self.sizes, Mapping) else ())
 
     def declared(self, count: int | None) -> tuple[Dimensions, Ints | None]:
         """Check declared sizes, against the number of examples if known, and note what they say of the dimensions."""
@@ -59,7 +67,7 @@ class Options:
         if by_name and (both := list(filter(self.dimensions.is_unplanned, sizes))):
             raise ValueError(f"{both} are unplanned, so they need no sizes. Leave them out of one or the other.")
         if are_computed(sizes):  # The data is yet to be read.
-            return replace(self.dimensions, sized=tuple(sizes)) if by_name else replace(self.dimensions, count=1), None
+            return replace(self.dimensions, sized=tuple(sizes) if by_name else ("size",)), None
         parts = [as_sizes(part) for part in (sizes.values() if by_name else [sizes])]
         count = len(parts[0]) if count is None and parts else count
         if not parts or any(len(part) != count or (by_name and part.shape[1] > 1) for part in parts):

@@ -1,7 +1,7 @@
 """`prepare`: convert and tokenise data once, into a folder that opens at once."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +11,7 @@ from infeed.readers.opening import open_input
 from infeed.readers.remote import url_of
 from infeed.sources.as_input import SourceInput
 from infeed.sources.convert import convert, key_of
+from infeed.sources.load import open_source
 from infeed.sources.options import Options
 from infeed.sources.source import Source
 from infeed.sources.upload import upload
@@ -21,6 +22,9 @@ def prepare(
     data: Any,
     folder: str | os.PathLike[str],
     *,
+    dims: Mapping[str, str | Iterable[str]] | None = None,
+    sizes: Any = None,
+    margin: int | str | Mapping[str, int | str] | None = None,
     tokenizer: Any = None,
     eos: bool = False,
     chat_template: str | None = None,
@@ -29,6 +33,9 @@ def prepare(
     on_error: Literal["raise", "skip"] = "raise",
     tokenize: str | Sequence[str] = (),
     columns: str | Sequence[str] | Mapping[str, str] | None = None,
+    fixed: Iterable[str] = (),
+    unplanned: str | Iterable[str] | Mapping[str, int | None] = (),
+    optional: str | Iterable[str] = (),
     format: str | None = None,
     split: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -42,10 +49,17 @@ def prepare(
     of `load`. The folder must be new, empty or prepared before. If it holds this data already it is checked and left
     as it is; a run that was killed continues; of several processes that start together, one does the work.
 
+    The folder keeps declared sizes, their margin, and what was said of the dimensions. Data that is given any of those
+    here is first loaded, and so files pass through the cache.
+
     Files and `folder` may be URLs, which get `storage_options`. `engine="ray"` spreads the tokenising over the running
     Ray cluster, or a local one that it starts.
     """
     options = Options.parse(locals())
+    if sizes is not None or margin is not None or dims or fixed or unplanned or optional:
+        if isinstance(data, Source):
+            raise ValueError("This is a Source already, and its sizes and dimensions are settled. Give them to load.")
+        data, options = open_source(data, options), Options()
     found = SourceInput(data, options.read) if isinstance(data, Source) else open_input(data, options.read)
     if found is None:
         raise TypeError(

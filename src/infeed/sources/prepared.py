@@ -12,7 +12,7 @@ from infeed.sources.source import Source
 from infeed.sources.stored import Stored, settled
 from infeed.store.fingerprint import digest, table_digests
 from infeed.store.index import Contents
-from infeed.store.prepared import Folder
+from infeed.store.prepared import DECLARED_FILE, Folder
 from infeed.store.shelf import Shelf, WindowShelf
 from infeed.store.table import Table, example_number
 
@@ -55,17 +55,21 @@ class Indexed(Source):
         self._facts, self._index, self._shelf = folder.manifest["index"], folder.index(), folder.shelf
         self._contents = contents = self._index.contents
         outline = Table(contents.dims, contents.fields, {}, _NO_IDS, example_number)
-        super().__init__(settled(schema, outline, exact=True), folder.manifest["examples"])
+        super().__init__(
+            settled(schema, outline, exact=DECLARED_FILE not in folder.manifest["arrays"]), folder.manifest["examples"]
+        )
 
     @property
     def dims(self) -> tuple[str, ...]:
-        return self._contents.dims
+        return self.schema.dimensions.planned(self._contents.dims)
 
     @cached_property
-    def _whole(self) -> Table:
+    def _whole(self) -> tuple[Table, Ints]:
+        """With the sizes to plan with."""
         if not self._shelf.is_remote:
             self._folder.check_sides()
-        return self._contents.table(self._shelf, None, self._index.listing(np.arange(len(self._shelf.spots)), None), {})
+        listing = self._index.listing(np.arange(len(self._shelf.spots)), None)
+        return self._contents.table(self._shelf, None, listing, {}), listing.planned
 
     @cached_property
     def _empty(self) -> Source:
@@ -73,17 +77,17 @@ class Indexed(Source):
 
     def sizes_of(self, ids: Ints | None) -> Ints:
         if ids is None or "_whole" in vars(self):
-            return self._whole.sizes if ids is None else self._whole.sizes.take(ids, axis=0)
-        return self._index.listing(*self._shelf.locate(ids), sizes_only=True).sizes
+            return self._whole[1] if ids is None else self._whole[1].take(ids, axis=0)
+        return self._index.listing(*self._shelf.locate(ids), sizes_only=True).planned
 
     def columns_of(self, ids: Ints | None) -> Table:
-        return self._whole.select(ids) if ids is None or len(ids) else self._empty.columns_of(ids)
+        return self._whole[0].select(ids) if ids is None or len(ids) else self._empty.columns_of(ids)
 
     def read(self, ids: list[int], raw: bool = False) -> Iterator[Any]:
         self._looked_at += len(ids)
         if self._looked_at <= _FEW and "_whole" not in vars(self):
             return self.excerpt(np.array(ids, np.int64)).read(list(range(len(ids))))
-        return map(self._whole.example, ids)
+        return map(self._whole[0].example, ids)
 
     @cached_property
     def summary(self) -> Summary:
@@ -100,7 +104,7 @@ class Indexed(Source):
         blocks, rows = self._shelf.locate(ids)
         listing, shelf = self._index.listing(blocks, rows), self._shelf.part(blocks)
         table = self._contents.table(shelf, rows, listing, {}, partial(_place, ids))
-        return Excerpt(self.schema, table, listing.sizes, shelf, rows)
+        return Excerpt(self.schema, table, listing.planned, shelf, rows)
 
     def _digest(self) -> str:
         return str(self._facts["fingerprint"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from infeed.arrays.types import Ints
 from infeed.readers.findings import Skipped
@@ -33,7 +33,7 @@ class Schema:
     remote: bool = False  # whether examples are fetched by blocks, so that a rank should keep to its own
     group_by: str | None = None  # a field of which a shard holds one value
     unique_by: str | None = None  # and one of which it holds no value twice
-    margin: Any = None  # by which declared sizes were widened, as the user stated it
+    margin: Mapping[str, int | str] = field(default_factory=dict)  # by which each dimension's sizes were widened
     text: TextInfo = field(default_factory=TextInfo)
     # The latest revision that may have changed this data's fingerprint. An older state cannot vouch for the data.
     revision: int = 1

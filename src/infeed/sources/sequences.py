@@ -15,17 +15,18 @@ from infeed.readers.names import choose_names
 from infeed.readers.sequences import check_sequence, text_blocks
 from infeed.readers.sifting import sift
 from infeed.readers.tables import by_position
-from infeed.sources.on_demand import OnDemand, measure
+from infeed.sources.on_demand import OnDemand, examples_of, measure
 from infeed.sources.opening import open_columns, with_labels_apart
 from infeed.sources.options import Options
 from infeed.sources.schema import Schema
-from infeed.sources.sized import are_computed
+from infeed.sources.sized import are_computed, as_column, computed
 from infeed.sources.source import Source
 from infeed.sources.usual import Usual
 from infeed.sources.views import Assigned
 from infeed.store.binding import bind
-from infeed.store.column import Measured
+from infeed.store.column import Column, Measured, Objects
 from infeed.store.dimensions import KIN, TARGETS, TOKENS, Dimensions
+from infeed.store.fingerprint import column_digest
 from infeed.store.from_arrow import measure_table, stored_targets
 from infeed.store.from_python import as_record, measure_records
 from infeed.store.table import Place, Record, Table, example_number, place_among
@@ -69,13 +70,17 @@ class _Untokenised(_Chosen):
 
 
 def open_sequence(data: Any, options: Options) -> Source:
+    return options.widened(_opened(data, options))
+
+
+def _opened(data: Any, options: Options) -> Source:
     check_sequence(data)
     if len(data) == 0:
         raise no_examples("The data")
     in_memory, count, skips = isinstance(data, list | tuple | np.ndarray), len(data), options.read.skips
     data, columns, schema = by_position(data) if skips else data, options.read.columns, Schema(options.dimensions)
     if are_computed(options.sizes):
-        options = _sized_from(data, options)
+        options = replace(options, sizes=_computed(data, options, in_memory))
     ids, rows, findings, made = pa.table({}), np.arange(count if skips else 0), Findings(), dict[str, Measured]()
     if options.text:
         tokenising = Tokenising(text_blocks(data, options.read), "The data", options.text, skips=skips)
@@ -106,13 +111,21 @@ def open_sequence(data: Any, options: Options) -> Source:
     return _on_demand(data, columns, made, options, schema)
 
 
-def _sized_from(data: Any, options: Options) -> Options:
-    data, columns = by_position(data), options.read.columns
+def _computed(data: Any, options: Options, in_memory: bool) -> Any:
+    data, columns, count = by_position(data), options.read.columns, len(data)
+
+    def read(index: int) -> Record:
+        return as_record(data[index], columns)
+
+    def digest() -> str:
+        records = Objects(count, lambda rows: np.array(examples.read(rows)), None)
+        return column_digest(Column(records), count)
 
     def column(name: str) -> Array:
-        return np.array([as_record(data[i], columns).get(name) for i in range(len(data))])
+        return as_column([read(index).get(name) for index in range(count)])
 
-    return options.sized_from(as_record(data[0], columns), column)
+    examples = examples_of(read, count, digest if in_memory else None)
+    return computed(options.sizes, examples, read(0), column, example_number)
 
 
 def _tokenised(tokenising: Tokenising) -> tuple[pa.Table, Ints, Findings]:
@@ -203,7 +216,9 @@ def _on_demand(data: Any, columns: Any, made: dict[str, Measured], options: Opti
 
         # Sizes are measured a few at a time, so one example that disagrees need not be alone.
         (sizes, dimensions), schema = with_labels_apart(
-            lambda tried: measure(read, len(data), tried), replace(schema, dimensions=dimensions), least=1
+            lambda tried: measure(read, len(data), tried, options.measuring),
+            replace(schema, dimensions=dimensions),
+            least=1,
         )
     source = OnDemand(data, sizes, replace(schema, dimensions=dimensions), columns)
     return Assigned(source, held, foreign=False) if made else source

@@ -1,6 +1,7 @@
-"""Declared sizes that are a column of the data, or a formula or a function of its columns."""
+"""Sizes that are yet to be worked out: from a column, by a formula or a function of columns, or by measuring."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
@@ -8,13 +9,16 @@ import numpy as np
 
 from infeed.arrays.types import Array
 from infeed.sources.formula import evaluate
-from infeed.store.table import Place, example_number
+from infeed.sources.measuring import Examples, Measuring, rounded_up
+from infeed.store.table import Place
+
+
+def each_of(sizes: Any) -> list[Any]:
+    return list(sizes.values()) if isinstance(sizes, Mapping) else [sizes]
 
 
 def are_computed(sizes: Any) -> bool:
-    return any(
-        isinstance(one, str) or callable(one) for one in (sizes.values() if isinstance(sizes, Mapping) else [sizes])
-    )
+    return any(isinstance(one, str | Measuring) or callable(one) for one in each_of(sizes))
 
 
 def _inside(value: Any, key: str) -> Any:
@@ -40,7 +44,7 @@ class _Columns(dict[str, Array]):
             self[name] = self._read(name)
         else:
             keys = name[len(field) + 1 :].split(".")
-            self[name] = _as_column([reduce(_inside, keys, value) for value in self[field]])
+            self[name] = as_column([reduce(_inside, keys, value) for value in self[field]])
         return self[name]
 
     def numbers(self, name: str) -> Array:
@@ -65,31 +69,29 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.number) and not isinstance(value, bool)
 
 
-def _as_column(values: list[Any]) -> Array:
-    return np.array(values) if all(map(_is_number, values)) else np.fromiter(values, object, len(values))
+def as_column(values: list[Any]) -> Array:
+    """One array of numbers if the values make one, and else of objects."""
+    with suppress(ValueError, TypeError):
+        if (array := np.array(values)).dtype.kind in "biuf":
+            return array
+    return np.fromiter(values, object, len(values))
 
 
-def rounded_up(sizes: Any) -> Array:
-    """Sizes are bounds. What is over a whole number by the error of a float alone, as 1.1 * 100 is, is that number."""
-    return np.asarray(np.ceil(np.round(sizes, 6)))
-
-
-def computed(sizes: Any, names: Collection[str], read: Callable[[str], Array], place: Place = example_number) -> Any:
-    """With arrays in place of names, formulas and functions. A field as it stands must hold whole numbers."""
+def computed(sizes: Any, examples: Examples, names: Collection[str], read: Callable[[str], Array], place: Place) -> Any:
+    """With arrays in place of all else. A field as it stands must hold whole numbers."""
     columns = _Columns(names, read, place)
 
     def array(given: Any) -> Any:
+        if isinstance(given, Measuring):
+            return given.of_function(examples)
         if isinstance(given, str):
             found = columns.of_text(given)
             return found if given in columns else rounded_up(found)
         return rounded_up(given(columns)) if callable(given) else given
 
-    return {dim: array(given) for dim, given in sizes.items()} if isinstance(sizes, Mapping) else array(sizes)
-
-
-def exceeded(example: str, dim: str, size: int, planned: int, margin: Any) -> ValueError:
-    """For an example that turns out larger than its declared size."""
-    return ValueError(
-        f"{example} has the size {size} along {dim!r}, more than the {planned} that was planned for. Sizes are upper "
-        "bounds, also on what a transform returns: declare larger ones with load(..., sizes=)."
-    )
+    if not isinstance(sizes, Mapping):
+        return array(sizes)
+    found = {dim: array(given) for dim, given in sizes.items()}
+    if several := [dim for dim, one in found.items() if isinstance(one, Mapping)]:
+        raise ValueError(f"The function for {several[0]!r} returns a dict. Pass it alone: sizes=infeed.measure(...).")
+    return found

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from infeed.arrays.types import whole
+from infeed.sources.measuring import Measuring
 from infeed.sources.options import Options
-from infeed.sources.sized import are_computed
+from infeed.sources.sized import are_computed, each_of
 
 _ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None)})
 
@@ -135,6 +136,7 @@ def stream(
     window: int = 65536,
     dims: Mapping[str, str | Iterable[str]] | None = None,
     sizes: Any = None,
+    margin: int | str | Mapping[str, int | str] | None = None,
     tokenizer: Any = None,
     eos: bool = False,
     chat_template: str | None = None,
@@ -151,12 +153,14 @@ def stream(
         factory: A function that returns the iterable, or one that can be iterated again and again. It must give
             the same examples in the same order on every rank. Its `set_epoch` and `state_dict` are used if present.
         window: How many examples are held, shuffled and planned together.
-        sizes: As for `load`, by the names of columns or by functions of them.
-        dims, tokenizer, eos, chat_template, chat_template_kwargs, tokenize, columns, fixed, unplanned, optional: As
-            for `load`.
+        sizes: As for `load`, but neither an array nor kept in a file.
+        margin, dims, tokenizer, eos, chat_template, chat_template_kwargs, tokenize, columns, fixed, unplanned,
+            optional: As for `load`.
     """
     if isinstance(factory, str | bytes | Mapping) or not (callable(factory) or hasattr(factory, "__iter__")):
         raise TypeError(f"stream takes an iterable of examples or a function that makes one, not {factory!r:.80}.")
-    if sizes is not None and not all(map(are_computed, sizes.values() if isinstance(sizes, Mapping) else [sizes])):
+    if sizes is not None and not all(map(are_computed, each_of(sizes))):
         raise TypeError('The sizes of a stream come from its fields, as in sizes={"audio": "samples"}.')
+    if any(isinstance(one, Measuring) and one.keep for one in each_of(sizes)):
+        raise ValueError("A stream is measured as it is read, so its sizes cannot be kept. Leave out keep=.")
     return Stream(factory, whole("window", window), Options.parse(locals()))

@@ -19,7 +19,7 @@ from infeed.store.checksums import checksum
 from infeed.store.prepared import read_manifest
 from infeed.store.urls import Url
 
-_OURS = re.compile(r"shard-\d+\.arrow|(sizes|spans|span_counts)\.npy")
+_OURS = re.compile(r"shard-\d+\.arrow|(sizes|declared|spans|span_counts)\.npy")
 
 
 def upload(url: Url, key: str, build: Callable[[Path], object]) -> None:

@@ -2,8 +2,8 @@
 
 A block's entry is 8 bytes of checksum and a raw deflate stream. That holds a byte with the width of the numbers, and
 then their lowest bytes, their next bytes, and so on. The numbers are, for all the block's examples: the sizes along
-each dimension; 0 or 1 for each field that has faults; and with spans, how many each has, their starts, and how far
-before the example's end they end. The entries follow the array in `sizes.npy`.
+each dimension; in version 1.2, those to plan with; 0 or 1 for each field that has faults; and with spans, how
+many each has, their starts, and how far before the example's end they end. The entries follow the array in `sizes.npy`.
 """
 
 import threading
@@ -33,6 +33,7 @@ class Listing(NamedTuple):
     """Of some examples."""
 
     sizes: Ints  # int32 [m, k]
+    planned: Ints  # those of the planned dimensions, as they were declared if they were
     faults: list[Array]  # a mask for each field that has faults
     spans: tuple[Ints, Ints] | None  # as `Turns.as_runs` gives them
 
@@ -44,6 +45,7 @@ class Contents(NamedTuple):
     fields: dict[str, Field]
     faulty: list[str]
     has_spans: bool
+    planned: int = 0  # the columns of sizes to plan with, if they are listed apart
 
     @classmethod
     def of(cls, table: Table) -> "Contents":
@@ -56,7 +58,7 @@ class Contents(NamedTuple):
     @classmethod
     def from_json(cls, given: dict[str, Any]) -> "Contents":
         fields = {name: Field(np.dtype(dtype), tuple(axes)) for name, dtype, axes in given["fields"]}
-        return cls(tuple(given["dims"]), fields, given["faulty"], given["has_spans"])
+        return cls(tuple(given["dims"]), fields, given["faulty"], given["has_spans"], given.get("planned", 0))
 
     @property
     def of_targets(self) -> int:
@@ -66,7 +68,7 @@ class Contents(NamedTuple):
         """Of a table with these contents. Reads no block."""
         faults = [found.mask[ids] for name in self.faulty if (found := table.columns[name].faulty)]
         spans = table.select(ids).turns().as_runs(len(ids)) if self.has_spans else None
-        return Listing(table.sizes.take(ids, axis=0), faults, spans)
+        return Listing(sizes := table.sizes.take(ids, axis=0), sizes, faults, spans)
 
     def table(
         self, shelf: Shelf, rows: Ints | None, listing: Listing, names: dict[str, str], place: Place = example_number
@@ -89,10 +91,10 @@ def _seal(packed: Any, block_checksum: int) -> bytes:
     return xxhash.xxh3_64_digest(packed, block_checksum)
 
 
-def packed_entries(table: Table, contents: Contents, shelf: Shelf) -> Iterator[bytes]:
+def packed_entries(table: Table, planned: Ints, contents: Contents, shelf: Shelf) -> Iterator[bytes]:
     for (first, end), seed in zip(pairwise(shelf.firsts.tolist()), shelf.spots["checksum"].tolist(), strict=True):
-        sizes, faults, spans = contents.listing(table, np.arange(first, end))
-        sections = [*sizes.T, *faults]
+        sizes, _, faults, spans = contents.listing(table, np.arange(first, end))
+        sections = [*sizes.T, *planned[first:end, : contents.planned].T, *faults]
         if spans:
             counts = np.diff(spans[1]) // 2
             sections += [counts, spans[0][::2], sizes[:, contents.of_targets].repeat(counts) - spans[0][1::2]]
@@ -158,7 +160,8 @@ class Index:
         """Of these `rows`, or all, as counted in `blocks`."""
         contents, counts = self.contents, self._shelf.spots["rows"][blocks].tolist()
         entries = list(zip(self._entries(blocks, rows is not None), counts, strict=True))
-        k, width = len(contents.dims), len(contents.dims) + len(contents.faulty) + contents.has_spans
+        k = len(contents.dims) + contents.planned
+        width = k + len(contents.faulty) + contents.has_spans
 
         def joined(parts: Iterator[Array]) -> Array:
             return np.concatenate([np.zeros(0, np.uint8), *parts])
@@ -168,11 +171,14 @@ class Index:
 
         chosen = slice(None) if rows is None else rows
         sizes = np.stack([column(at)[chosen] for at in range(k)], axis=1, dtype=np.int32, casting="unsafe")
+        planned = sizes
+        if contents.planned:
+            sizes, planned = map(np.ascontiguousarray, np.hsplit(sizes, [len(contents.dims)]))
         if sizes_only:
-            return Listing(sizes, [], None)
+            return Listing(sizes, planned, [], None)
         faults = [column(k + at)[chosen] != 0 for at in range(len(contents.faulty))]
         if not contents.has_spans:
-            return Listing(sizes, faults, None)
+            return Listing(sizes, planned, faults, None)
         each, rests = (
             column(width - 1).astype(np.int32),
             [numbers[width * n :].reshape(2, -1) for numbers, n in entries],
@@ -180,7 +186,7 @@ class Index:
         turns, each = slice(None) if rows is None else ranges(starts_of(each)[rows], each[rows]), each[chosen]
         starts, gaps = (joined(rest[side] for rest in rests)[turns].astype(np.int32) for side in range(2))
         cuts = np.column_stack([starts, sizes[:, contents.of_targets].repeat(each) - gaps]).ravel()
-        return Listing(sizes, faults, (cuts, 2 * starts_of(each)))
+        return Listing(sizes, planned, faults, (cuts, 2 * starts_of(each)))
 
 
 def _unpack(packed: Any) -> Array:

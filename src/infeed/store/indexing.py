@@ -6,13 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from infeed.arrays.paging import mapped
-from infeed.store.binding import bind
 from infeed.store.cache import Damaged
 from infeed.store.checksums import checksum
-from infeed.store.dimensions import Dimensions
 from infeed.store.fingerprint import digest
 from infeed.store.index import Contents, packed_entries
 from infeed.store.prepared import SIZES, Folder, Json
+from infeed.store.unfolding import unfold_and_bind
 
 
 def with_index(path: Path) -> Json:
@@ -21,20 +20,30 @@ def with_index(path: Path) -> Json:
     manifest, measured = folder.manifest, folder.measured()
     names = {name: name for name in measured}
     try:
-        table = bind(measured, manifest["examples"], folder.dimensions(Dimensions(), names))
+        table, dimensions = unfold_and_bind(measured, manifest["examples"], folder.as_prepared(names))
     except Damaged:
         raise
     except ValueError:
         return manifest
-    contents = Contents.of(table)
+    if table.wholes:  # Its columns are not those on file.
+        return manifest
+    contents, sizes = Contents.of(table), table.sizes
+    if folder.planning:
+        sizes = sizes[:, : len(dims := dimensions.planned(table.dims))].copy()
+        contents = contents._replace(planned=len(dims))
+        if (declared := folder.declared()) is not None:
+            sizes[:, [dims.index(dim) for dim in dimensions.sized or dims]] = declared
     with (path / SIZES).open("ab") as file:
-        entries, end = [file.write(entry) for entry in packed_entries(table, contents, folder.shelf)], file.tell()
+        entries, end = (
+            [file.write(entry) for entry in packed_entries(table, sizes, contents, folder.shelf)],
+            file.tell(),
+        )
     manifest["arrays"][SIZES] = checksum(mapped(path / SIZES))
     manifest["index"] = contents.as_json() | {
         "schema": base64.b64encode(folder.shelf.shards.schema.serialize()).decode(),
-        "fingerprint": digest(table.sizes, *folder.digests(names)),
-        "totals": table.sizes.sum(axis=0, dtype=np.int64).tolist(),
-        "largest": table.sizes.max(axis=0, initial=0).tolist(),
+        "fingerprint": digest(sizes, *folder.digests(names)),
+        "totals": sizes.sum(axis=0, dtype=np.int64).tolist(),
+        "largest": sizes.max(axis=0, initial=0).tolist(),
         "entries": entries,
         "end": end,
     }

@@ -7,14 +7,18 @@ of each record batch, and each is checked before it is used.
 Version 1.1 adds `irregular` to the manifest: columns with nulls, with lists that are no arrays, or of JSON text. They
 have no sizes on file, and are measured on opening. A folder without any is written as version 1.
 
-Either may have an `index` in the manifest, which a reader is free to ignore. It says what opening the folder whole
+Version 1.2 adds `planning`: what `load` was told of the dimensions, and the margin. If sizes were declared, they are
+the column `infeed_declared_sizes` and the file `declared.npy`. Only a folder that has `planning` is written so.
+
+Any may have an `index` in the manifest, which a reader is free to ignore. It says what opening the folder whole
 with no options would find, and where each block's entry lies: see `index.py`.
 """
 
 import base64
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -38,8 +42,9 @@ from infeed.store.targets import SPANS, spans_of
 from infeed.store.urls import Url
 
 VERSION = 1
-LATEST = 1.1
+IRREGULAR, LATEST = 1.1, 1.2
 SIZES = "sizes.npy"
+DECLARED, DECLARED_FILE = "infeed_declared_sizes", "declared.npy"
 _ENTRIES = "data"
 
 Json = dict[str, Any]
@@ -186,15 +191,52 @@ class Folder:
 
     def dimensions(self, given: Dimensions, names: Mapping[str, str]) -> Dimensions:
         """With what was stored with these columns. `names` go from their new names to those here."""
-        stored = [entry for entry in self.manifest.get("dims", ()) if names.get(entry[0]) == entry[0]]
+        dropped = {*self.manifest["shapes"], *self.manifest.get("irregular", ())} - set(names.values())
+        renamed, dims = {old: new for new, old in names.items()}, self.manifest.get("dims", ())
+        if self.planning:  # They may be of fields that a transform makes.
+            stored = [[renamed.get(name, name), *rest] for name, *rest in dims if name not in dropped]
+        else:
+            stored = [entry for entry in dims if names.get(entry[0]) == entry[0]]
         given = given.or_stored(stored).picking(None, lenient=True)
+        fixed, optional, unplanned = (
+            {
+                renamed.get(name, name): value
+                for name, value in _keyed(self.planning.get(key, {}))
+                if name not in dropped
+            }
+            for key in ("fixed", "optional", "unplanned")
+        )
+        given = replace(
+            given,
+            fixed=given.fixed.union(fixed),
+            optional=given.optional.union(optional),
+            unplanned=unplanned | given.unplanned,
+        )
         return given.apart(new for new, old in names.items() if old in self.manifest["separate"])
+
+    @property
+    def planning(self) -> Json:
+        return dict(self.manifest.get("planning", {}))
+
+    def as_prepared(self, names: Mapping[str, str]) -> Dimensions:
+        """The dimensions, for a `load` that says nothing of them or of their sizes."""
+        order, sized, count = (self.planning.get(key) for key in ("names", "sized", "count"))
+        dimensions = self.dimensions(Dimensions(), names)
+        return replace(dimensions, names=order and tuple(order), sized=tuple(sized or ()), count=count)
+
+    def declared(self) -> Ints | None:
+        """`[n, k]`, for the dimensions in `planning["sized"]`, or if that is empty for all."""
+        return self._array(DECLARED_FILE) if DECLARED_FILE in self._sides else None
 
     def digests(self, names: Mapping[str, str]) -> list[dict[str, str]]:
         """What `table_digests` would give for these columns."""
         stored = self.manifest["digests"]
         fields = {new: stored[old] for new, old in names.items() if old in stored}
         return [fields, {"spans": stored[SPANS]}] if "spans.npy" in self.manifest["arrays"] else [fields]
+
+
+def _keyed(entries: Any) -> Iterable[tuple[str, Any]]:
+    return (entries if isinstance(entries, dict) else dict.fromkeys(entries)).items()
 
 
 def is_cached(folder: Path) -> bool:

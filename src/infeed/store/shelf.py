@@ -147,7 +147,7 @@ class Shelf:
     def batches(self, numbers: list[int]) -> list[pa.RecordBatch]:
         """Raises Damaged unless they are all as they were written."""
         blocks = self._blocks(numbers)
-        if self.is_remote:
+        if self.is_remote and numbers:
             for task in self._fetch(numbers, blocks):
                 task.result()
         elif unread := [number for number, block in zip(numbers, blocks, strict=True) if block.batch is None]:

@@ -21,13 +21,25 @@ from infeed.store.fingerprint import column_digest, has_unsorted_keys
 from infeed.store.from_arrow import measure, premeasured
 from infeed.store.indexing import with_index
 from infeed.store.json_text import is_json
-from infeed.store.prepared import LATEST, SIZES, VERSION, Json, ShardFile, is_cached, read_manifest, sealed
+from infeed.store.prepared import (
+    DECLARED,
+    DECLARED_FILE,
+    IRREGULAR,
+    LATEST,
+    SIZES,
+    VERSION,
+    Json,
+    ShardFile,
+    is_cached,
+    read_manifest,
+    sealed,
+)
 from infeed.store.schemas import Unfit, conform, merge_schemas
 from infeed.store.table import example_number
 from infeed.store.targets import SPANS, span_runs, spans_of
 
 _JOURNAL = "journal.json"  # the shards finished so far
-_SIDE_FILES = (SIZES, "spans.npy", "span_counts.npy")
+_SIDE_FILES = (SIZES, DECLARED_FILE, "spans.npy", "span_counts.npy")
 # A kill loses the open shard. Shards start small and double, so that it never loses most of the work.
 _MOST_BLOCKS = 256
 # Record batches grow with the data, so that many ranks can share out even a small corpus by batches.
@@ -176,6 +188,10 @@ class Writer:
         table = pa.Table.from_batches(batches)
         names = [name for name in table.column_names if not (name == SPANS and description["text"])]
         has_spans = len(names) < table.num_columns
+        if "planning" in description and DECLARED in names:
+            names.remove(DECLARED)
+            shape = self.examples, len(table[DECLARED][0])
+            self._save(DECLARED_FILE, shape, (array.flatten().to_numpy() for array in table[DECLARED].chunks))
 
         def measured(batch: pa.RecordBatch, name: str) -> Measured:
             return measure(name, pa.chunked_array([batch[name]]), None, example_number)
@@ -217,7 +233,7 @@ class Writer:
         if irregular:
             description = description | {"irregular": list(irregular)}
         manifest = {
-            "version": LATEST if irregular else VERSION,
+            "version": LATEST if "planning" in description else IRREGULAR if irregular else VERSION,
             "key": self._key,
             "examples": self.examples,
             **description,

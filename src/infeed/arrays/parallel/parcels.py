@@ -50,6 +50,33 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
+class _Weighing(Pickler):
+    """Its own file, which keeps nothing. An array counts before it is read, since it may be the map of a huge file."""
+
+    def __init__(self, most: int) -> None:
+        super().__init__(self, 5, self.write)
+        self._left = self._most = most
+
+    def _count(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise ValueError(f"It takes more than {self._most:,} bytes.")
+
+    def write(self, content: Any) -> None:
+        self._count(memoryview(content).nbytes)
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            self._count(value.nbytes)
+            return type(None), ()
+        return super().reducer_override(value)
+
+
+def check_size(value: Any, most: int) -> None:
+    """Raise unless `value` can be sent in `most` bytes."""
+    _Weighing(most).dump(value)
+
+
 @dataclass(frozen=True)
 class Parcel:
     """A pickle, and after it the contents of its large arrays."""

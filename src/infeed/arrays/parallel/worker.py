@@ -15,6 +15,11 @@ from infeed.arrays.parallel.channel import Channel
 from infeed.arrays.parallel.parcels import Parcel
 
 _WATCH = 0.5  # seconds between looks at whether the parent lives
+_SERVING = threading.Event()
+
+
+def is_worker() -> bool:
+    return _SERVING.is_set()
 
 
 def _listen(channel: Channel, inbox: SimpleQueue[Any], parent: int) -> None:
@@ -52,6 +57,7 @@ def portable(error: Exception) -> Exception:
 
 
 def serve(handle: int, parent: int) -> None:
+    _SERVING.set()
     channel = Channel(Connection(handle))
     kept: dict[int, Callable[[], Any]] = {}
     inbox: SimpleQueue[Any] = SimpleQueue()

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from infeed.cli.inputs import opened, tokenizer_of
 from infeed.cli.showing.display import Shown
 from infeed.cli.showing.reading import Row, rows_of
@@ -54,10 +56,11 @@ def _collate_for(source: Source) -> Collate:
 
 def _name(row: Row, ids: list[int], source: Source, first: int, policy: Policy) -> None:
     """Say which example each passage is, and what it has lost."""
-    d, sizes = source.dims.index(source.schema.fields[row.field].ragged[0]), source.sizes_of(None)
+    is_its = np.array(source.dims) == source.schema.fields[row.field].ragged[0]  # none, if the field is unplanned
+    sizes = source.sizes_of(None)
     for passage in row.passages:
         if passage.segment:
             example = ids[passage.segment - 1]
-            cut = int(sizes[example, d] - policy.clip(sizes[[example]])[0, d])
+            cut = int((sizes[example] - policy.clip(sizes[[example]])[0]) @ is_its)
             passage.name = f"Example {first + example}"
             passage.cut_before, passage.cut_after = (cut, 0) if policy.keep == "end" else (0, cut)
