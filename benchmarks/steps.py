@@ -111,6 +111,9 @@ def constraints():
             f"  {name}: fill {report.fill:.3f} in {report.steps:,} steps; {len(infeed.plan(sizes, policy)):,} without"
         )
     sizes, keys = tiled(np.minimum(sizes_of("medquad:sum"), 4096), 1_000_000), rng.integers(0, 200_000, 1_000_000)
+    for name, values in {"20 keys": keys % 20, "one key in a tenth": np.where(keys % 10, keys, 0)}.items():
+        steps = len(constrained(sizes, infeed.Pack(8192), None, values))
+        print(f"Pack(8192), a million, {name}: {steps:,} shards; the commonest key needs {np.bincount(values).max():,}")
     few = datasets.Dataset.from_dict({"query": (keys[:50_000] % 10_000).astype(str)})
     peer = NoDuplicatesBatchSampler(few, 64, drop_last=False, generator=torch.Generator())
     jobs = {

@@ -301,3 +301,12 @@ def test_a_state_is_plain_enough_for_torch_to_load(kind, tmp_path):
         pass
     torch.save(loader.state_dict(), tmp_path / "state.pt")
     assert torch.load(tmp_path / "state.pt", weights_only=True) == loader.state_dict()
+
+
+def test_windows_that_join_the_same_sources_share_what_is_known_of_their_blocks():
+    def joined(names, ids):
+        return infeed.concat([SOURCES[name].select(ids) for name in names]).columns_of(None)
+
+    first, second, other = joined("ab", [0, 1]), joined("ab", [5]), joined("ba", [5])
+    assert first.columns["input_ids"].values is second.columns["input_ids"].values
+    assert [table.example(0)["input_ids"][0] for table in (first, second, other)] == [1, 5001, 10**8 + 5001]

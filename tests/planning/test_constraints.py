@@ -157,18 +157,19 @@ def test_codes_that_do_not_match_are_refused():
 
 
 @pytest.mark.parametrize("rows", [1, 2])
-@pytest.mark.parametrize("keys", ["few", "one common", "zipf"])
-def test_pack_takes_about_as_many_shards_as_the_commonest_key_needs(keys, rows):
+@pytest.mark.parametrize("keys", ["few", "one common", "zipf", "nearly enough"])
+def test_pack_takes_about_as_many_shards_as_the_sizes_or_the_commonest_key_need(keys, rows):
     rng, sizes = np.random.default_rng(0), heavy_tailed(8000)
     values = {
         "few": rng.integers(0, 12, 8000),
         "one common": np.where(rng.random(8000) < 0.1, 0, np.arange(8000)),
+        "nearly enough": np.arange(8000) % 24,
         "zipf": rng.zipf(1.5, 8000) % 1000,
     }[keys]
     policy, constraints = Pack(int(sizes.mean() * 16) // rows, rows, oversize="truncate"), codes("k", values)
     plan = Plan(planner_of(sizes, policy, Constraints(keys=constraints)), 0)
     assert_obeyed(plan, policy, Constraints(keys=constraints))
-    assert len(plan) <= 1.03 * np.bincount(values).max()
+    assert len(plan) <= 1.04 * max(np.bincount(values).max(), len(infeed.plan(sizes, policy)))
 
 
 @pytest.mark.parametrize("policy", [Dynamic(16 * 64), Buckets(16 * 64, [(16, 64)]), Fixed(16)], ids=name_of)

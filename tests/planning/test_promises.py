@@ -237,3 +237,11 @@ def test_truncating_to_listed_shapes_goes_by_cost_and_spares_what_fits():
     assert pieces_of(infeed.plan([(99, 20)], Buckets(None, shapes, oversize="truncate", **AREA)))[0][3:] == (30, 20)
     policy = Buckets(None, shapes, oversize="truncate", cost=lambda height, width: height)
     assert pieces_of(infeed.plan([(20, 35)], policy))[0][3:] == (20, 35)
+
+
+def test_a_dimension_with_room_to_spare_costs_pack_no_steps():
+    paid, free = heavy_tailed(2000), heavy_tailed(2000, seed=1)
+    alone = infeed.plan(paid, Pack(1000))
+    both = infeed.plan(np.column_stack([paid, free]), Pack((1000, 100_000), cost=lambda paid, free: paid))
+    assert len(both) <= len(alone) + 1
+    assert both.shapes == ((1, 1000, 100_000),)

@@ -38,17 +38,21 @@ def _patience(cell: Cell, step: int) -> int:
 
 class _Cells(NamedTuple):
     starts: Ints
-    common: Ints  # by cell and key, the pieces whose key needs most of the shards, counted within their cell
+    common: Ints  # by cell, the pieces whose key needs over a third of the shards, counted within their cell
     common_starts: Ints
     step: int  # the most pieces that a step has
 
 
-def _cells_of(line: Line, starts: Ints, shards: Ints) -> _Cells:
-    """Common keys go first, since the early shards would otherwise fill up without them."""
+def _cells_of(line: Line, weights: Array, starts: Ints, shards: Ints) -> _Cells:
+    """Common keys go first, since the early shards would otherwise fill up without them.
+
+    They take turns within each octave of weight, so that the last key's long pieces do not find the rows full.
+    """
     repeats = line.repeats(starts)
-    common = np.flatnonzero(repeats > np.maximum(shards // 2, 1).repeat(np.diff(starts)))
+    common = np.flatnonzero(repeats > np.maximum(shards // 3, 1).repeat(np.diff(starts)))
     owners = starts.searchsorted(common, side="right") - 1
-    order = order_by(owners, repeats.max() - repeats[common], line.keys[common])
+    octaves = 1 - np.frexp(weights[common] + 1e-9)[1]
+    order = order_by(owners, octaves, repeats.max() - repeats[common], line.keys[common])
     step = int(np.diff(runs_of(line.steps)).max())
     return _Cells(starts, (common - starts[owners])[order], common.searchsorted(starts), step)
 
@@ -138,7 +142,7 @@ class PackedRows:
         width = 1 if grouped else shards  # The groups of a step make up its rounds together.
         least = -(-np.maximum(-(-least_rows // self.rows), line.commonest(cells)) // width) * width
         check_rows(least.sum(dtype=float) * self.rows)
-        listed = _cells_of(line, cells, least)
+        listed = _cells_of(line, whole.weights, cells, least)
         packed, spare = np.empty_like(line.kinds), np.empty(max(line.keys.max(initial=0) + 1, least.max()), np.int64)
         room, parts = 2 * int(least.max()) * self.rows, least.copy()
         while not _fewest(with_rows(whole, room), listed, parts, width, np.empty(2 * room), spare, packed):
@@ -168,7 +172,8 @@ class PackedRows:
         row_of[layout.order] = (steps * per_step + turns % shards * self.rows + turns // shards)[owners]
         line = Line.of(pieces, layout.order, row_of[layout.order] // per_step).falling(self.weights)
         parts, packed = np.full(count // shards, shards), row_of[line.pieces] % per_step
-        row_of = _evened(self._cell(pieces, line), _cells_of(line, runs_of(line.steps), parts), parts, parts, packed)
+        whole = self._cell(pieces, line)
+        row_of = _evened(whole, _cells_of(line, whole.weights, runs_of(line.steps), parts), parts, parts, packed)
         return self._layout(pieces, line, row_of, count, least_rows)
 
     def _layout(self, pieces: Pieces, line: Line, row_of: Ints, shards: int, least_rows: int) -> Layout:

@@ -24,7 +24,10 @@ def _free(cell: Cell, row: int) -> float:
 
 @kernel
 def deal_by_key(cell: Cell, pieces: Ints, heap: Ints, loads: Array) -> None:
-    """Give the `pieces` of one key after another, largest first, to the emptiest of `len(heap)` shards, if they fit."""
+    """Give each of `pieces` to the emptiest of `len(heap)` shards that lacks its key, if it fits there.
+
+    Through a run of one key, the shards that have it stay out of the heap. No key may outnumber the shards.
+    """
     left = 0
     for shard in range(len(heap)):
         heap[shard], loads[shard] = shard, 0.0
@@ -32,14 +35,18 @@ def deal_by_key(cell: Cell, pieces: Ints, heap: Ints, loads: Array) -> None:
         if not at or cell.keys[piece] != cell.keys[pieces[at - 1]]:
             left = len(heap)
             heapify(heap, loads)
-        shard, best = heap[0], heap[0] * cell.rows
-        for row in range(best + 1, best + cell.rows):
-            best = row if _free(cell, row) > _free(cell, best) else best
-        if cell.weights[piece] <= _free(cell, best):
+        while clashes(cell, piece, heap[0] * cell.rows):
+            left -= 1
+            heap[0], heap[left] = heap[left], heap[0]
+            sink(heap[:left], int64(0), loads)
+        best = -1
+        for look in range(min(cell.rows, _LOOKS)):  # The fullest row leaves the others to long pieces.
+            row = heap[0] * cell.rows + (look if cell.rows <= _LOOKS else below(piece, look, cell.rows))
+            if cell.weights[piece] <= _free(cell, row) and (best < 0 or _free(cell, row) < _free(cell, best)):
+                best = row
+        if best >= 0:
             move(cell, piece, best)
-            left, loads[shard] = left - 1, loads[shard] + cell.weights[piece]
-            heap[0], heap[left] = heap[left], shard
-            sink(heap[: max(1, left)], int64(0), loads)
+            loads[heap[0]] += cell.weights[piece]
 
 
 @inlined
@@ -54,7 +61,9 @@ def first_fit(cell: Cell, shards: int, tree: Array, beyond: Ints) -> int:
 
     A piece that meets its key too often goes on from `beyond[key]`, where the last such search ended.
     """
-    tree[:], used = 1.0, 0
+    used = 0
+    for node in range(len(tree)):
+        tree[node] = 1.0
     for turn in range(shards * cell.rows):
         set_room(tree, turn, _free(cell, _row_at(cell, turn, shards)))
     for piece in range(len(cell.keys)):
