@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from infeed.collate.arrays import Arrays
     from infeed.collate.base import Collate
     from infeed.collate.causal_lm import CausalLM
+    from infeed.collate.encoder import Encoder
     from infeed.collate.graphs import Graphs
     from infeed.collate.preference import Preference
     from infeed.collate.seq2seq import Seq2Seq
@@ -38,6 +39,7 @@ __all__ = [
     "CausalLM",
     "Collate",
     "Dynamic",
+    "Encoder",
     "Fixed",
     "Graphs",
     "Loader",
@@ -64,6 +66,7 @@ _HOMES = {
     "CausalLM": "collate.causal_lm",
     "Collate": "collate.base",
     "Dynamic": "planning.dynamic",
+    "Encoder": "collate.encoder",
     "Fixed": "planning.fixed",
     "Graphs": "collate.graphs",
     "Loader": "feed.loader",

@@ -1,19 +1,17 @@
 """A policy truncates texts as their tokenizer would."""
 
-from functools import cache
 from itertools import product
 
 import pytest
-import transformers
+from integrations.pretrained import BERT, ROBERTA, T5, tokenizer_of
 
 import infeed
 
 WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
 
 
-@cache
-def tokenizer_of(name, keep="start"):
-    return transformers.AutoTokenizer.from_pretrained(name, truncation_side="right" if keep == "start" else "left")
+def cutting(name, keep):
+    return tokenizer_of(name) if keep == "start" else tokenizer_of(name, truncation_side="left")
 
 
 def truncated(data, field, length, keep="start", side="right"):
@@ -25,9 +23,9 @@ def truncated(data, field, length, keep="start", side="right"):
 
 @pytest.mark.parametrize(("keep", "side"), [("start", "right"), ("end", "left")])
 @pytest.mark.parametrize("length", [11, 12])
-@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "google-t5/t5-small"])
+@pytest.mark.parametrize("name", [BERT, ROBERTA, T5])
 def test_the_longer_text_of_a_pair_loses_tokens_first(name, length, keep, side):
-    tokenizer = tokenizer_of(name, keep)
+    tokenizer = cutting(name, keep)
     pairs = [(" ".join(WORDS[:a]), " ".join(WORDS[::-1][:b])) for a, b in product(range(11), range(11))]
     data = infeed.load([{"text": a, "text_pair": b} for a, b in pairs], tokenizer=tokenizer)
     usual = [tokenizer(a, b or None, truncation=True, max_length=length) for a, b in pairs]
@@ -36,9 +34,9 @@ def test_the_longer_text_of_a_pair_loses_tokens_first(name, length, keep, side):
 
 
 @pytest.mark.parametrize("keep", ["start", "end"])
-@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "google-t5/t5-small"])
+@pytest.mark.parametrize("name", [BERT, T5])
 def test_each_field_in_tokenize_keeps_its_special_tokens(name, keep):
-    tokenizer = tokenizer_of(name, keep)
+    tokenizer = cutting(name, keep)
     rows = [{"source": " ".join(WORDS[:n]), "target": " ".join(WORDS[n:])} for n in range(12)]
     data = infeed.load(rows, tokenizer=tokenizer, tokenize=["source", "target"])
     for field in data.dims:
@@ -47,7 +45,7 @@ def test_each_field_in_tokenize_keeps_its_special_tokens(name, keep):
 
 
 def test_prepared_pairs_are_truncated_alike(write, tmp_path):
-    tokenizer, first, second = tokenizer_of("google-bert/bert-base-uncased"), " ".join(WORDS), "yes or no"
+    tokenizer, first, second = tokenizer_of(BERT), " ".join(WORDS), "yes or no"
     folder = infeed.prepare(
         write("a.jsonl", [{"text": first, "text_pair": second}]), tmp_path / "a", tokenizer=tokenizer
     )

@@ -8,9 +8,11 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from infeed.store.checksums import checksum
 from infeed.text.pieces import Piecewise
-from infeed.text.tokenizer import Bytes, Lists, Runs, Spans, Tokenizer, as_runs
+from infeed.text.tokenizer import Bytes, Lists, Runs, Spans, Tokenizer, Vocabulary, as_runs
 
 
 class _HuggingFace(Tokenizer):
@@ -34,6 +36,15 @@ class _HuggingFace(Tokenizer):
     def vocabulary(self) -> str:
         ids = self._original.get_vocab()
         return checksum(json.dumps(sorted(ids, key=ids.get)).encode())
+
+    def for_masking(self) -> Vocabulary:
+        original = self._original
+        if getattr(original, "mask_token_id", None) is None:
+            return super().for_masking()
+        added = (id for id, token in original.added_tokens_decoder.items() if token.special)
+        specials = tuple(sorted({*original.all_special_ids, *added}))
+        ordinary = np.setdiff1d(list(original.get_vocab().values()), specials).astype(np.int64)
+        return Vocabulary(self.vocabulary, original.mask_token_id, specials, ordinary)
 
     def _probes(self) -> Any:
         yield "a"

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from infeed.readers.blocks import RecordBlock
-from infeed.readers.names import SIDES, choose_names
+from infeed.readers.names import SIDES, TAGS, WORDS, choose_names
 from infeed.store.dimensions import TOKENS
 from infeed.store.targets import SPANS
 from infeed.text.chat_layout import Chats
@@ -13,6 +13,7 @@ from infeed.text.layout import RecordLayout
 from infeed.text.options import TextOptions
 from infeed.text.preferences import preference_layout
 from infeed.text.texts import Alpaca, Pairs, TextPairs, Texts
+from infeed.text.words import Words, holds_words
 
 _DECIDING = ("messages", "conversations", "prompt", "instruction", "text", "chosen", TOKENS)
 
@@ -63,11 +64,13 @@ def find_layout(block: RecordBlock, options: TextOptions, aligned: bool = False)
         return Texts(options, {})
     elif all(map(first, SIDES)):
         layout = preference_layout(block, options)
+    elif (words := first(*WORDS)) and holds_words(block, words):
+        layout = Words(options, [words, first(*TAGS)] if first(*TAGS) else [words])
     else:
         raise ValueError(
             f"{block.place(0)} has the fields {fields}, which are no layout that can be tokenised: text; prompt with "
-            "response or completion; instruction with output; messages; conversations; chosen with rejected. Name "
-            "your columns, as in columns={'text': 'body'} (--column text=body), or list them in tokenize= "
+            "response or completion; instruction with output; messages; conversations; chosen with rejected; words. "
+            "Name your columns, as in columns={'text': 'body'} (--column text=body), or list them in tokenize= "
             "(--tokenize)."
         )
     if taken := first(TOKENS, SPANS):

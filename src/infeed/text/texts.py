@@ -34,7 +34,7 @@ def texts_of(block: RecordBlock, name: str, optional: bool = False) -> list[str]
     return texts
 
 
-class _Framing(RecordLayout):
+class Framing(RecordLayout):
     def __init__(self, options: TextOptions, consumed: list[str]) -> None:
         super().__init__(options, consumed)
         self._frame = self._with_eos(*self._tokenizer.frame)
@@ -52,7 +52,7 @@ class _Framing(RecordLayout):
         return frame.around(runs, ended)
 
 
-class Texts(_Framing):
+class Texts(Framing):
     """Fields of plain text, each tokenised on its own. `names` maps them, in the data's order, to what they become."""
 
     def __init__(self, options: TextOptions, names: dict[str, str]) -> None:
@@ -84,7 +84,7 @@ class Texts(_Framing):
         return made
 
 
-class TextPairs(_Framing):
+class TextPairs(Framing):
     """`text` and `text_pair` as one input, as for entailment or reranking."""
 
     def __init__(self, options: TextOptions) -> None:
@@ -106,7 +106,7 @@ class TextPairs(_Framing):
         return made
 
 
-class Pairs(_Framing):
+class Pairs(Framing):
     """A prompt and a response."""
 
     def _prompts(self, block: RecordBlock, made: Encoded) -> list[str]:

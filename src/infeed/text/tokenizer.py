@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, chain
 from typing import Any, TypeAlias
@@ -23,6 +24,16 @@ def as_runs(lists: Sequence[Sequence[int]]) -> Runs:
 
 def _lists(runs: Runs) -> Lists:
     return [ids.tolist() for ids in np.split(runs[0], runs[1][1:-1])]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What it takes to hide tokens."""
+
+    digest: str
+    mask_id: int
+    specials: tuple[int, ...]
+    ordinary: Ints = field(compare=False)  # all the other ids
 
 
 class Tokenizer(ABC):
@@ -48,6 +59,9 @@ class Tokenizer(ABC):
     def vocabulary(self) -> str:
         """A digest of what each id means. Tokenizers that share it can share a batch."""
         return self.name
+
+    def for_masking(self) -> Vocabulary:
+        raise ValueError(f"The tokenizer {self.name} has no mask token. Use that of a masked language model.")
 
     @abstractmethod
     def encode(self, texts: list[str]) -> Runs:

@@ -10,6 +10,7 @@ import transformers
 
 from infeed.collate.base import Item
 from infeed.collate.causal_lm import CausalLM
+from infeed.collate.encoder import Encoder
 from infeed.feed.loader import Loader
 from infeed.feed.to_torch import TorchHost
 from infeed.integrations import trainers
@@ -18,6 +19,7 @@ from infeed.integrations.transformers.isolation import check_length, isolate
 from infeed.integrations.transformers.loss import predicting_next
 from infeed.integrations.transformers.models import unwrapped
 from infeed.integrations.transformers.passes import Method, Pass, Passes
+from infeed.integrations.transformers.vouching import embeds_sentences
 from infeed.planning.pack.policy import Pack
 from infeed.sources.mixture import Mixture
 
@@ -66,6 +68,8 @@ class FromLoader(Passes):
             _save_checkpoint=self._save,
             evaluation_loop=evaluation_loop,
         )
+        if embeds_sentences(trainer):  # It does not ask `_get_dataloader`.
+            trainers.wrap(trainer, get_train_dataloader=lambda _: self._steps(trainer.train_dataset))
 
     def _steps(self, loader: Loader) -> _Steps:
         args, name = self.trainer.args, "gradient_accumulation_steps"
@@ -162,7 +166,7 @@ class FromLoader(Passes):
     def scoring(self, model: Any, inputs: Item, loader: Loader) -> Iterator[None]:
         """A context in which the trainer's loss is the mean over the targets of this item of `loader`."""
         trainer, is_causal = self.trainer, isinstance(loader.collate, CausalLM)
-        if is_causal and "position_ids" in inputs:
+        if isinstance(loader.collate, CausalLM | Encoder) and "position_ids" in inputs:
             self._check_packing(model, inputs, loader)
         with (
             predicting_next(model, trainer._prepare_inputs(inputs)) if is_causal else nullcontext(),

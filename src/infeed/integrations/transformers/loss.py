@@ -14,6 +14,7 @@ from infeed.collate.base import Item
 from infeed.collate.fields import ATTENTION
 from infeed.collate.targets import IGNORED
 from infeed.integrations.transformers.models import evaluating, has_shared_loss, unwrapped
+from infeed.store.dimensions import TOKENS
 
 _OURS = ("example_mask", "labels_mask", "loss_weight", "num_items_in_batch")
 _SCORES_IN_PLACE: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # by model
@@ -70,6 +71,8 @@ def weigh(item: Any, ctc: str | None, shifts: bool = False) -> Weighed:
         item["labels"] = torch.where(inside, labels, IGNORED)  # Arrays pads labels like any field.
     if real is not None and (ctc or not tokens):  # A filler row would count: CTC learns silence from it.
         item = real_rows(item)
+        if classes and not tokens and not real.any():  # A mean over no labels would be NaN.
+            item["labels"] = torch.zeros_like(item["labels"])
     inputs = {key: value for key, value in item.items() if key not in _OURS}
     if ctc == "mean" or not (tokens or (classes and real is None)):
         rows = torch.tensor(find_batch_size(inputs) or 1) if real is None else real.sum()
@@ -111,16 +114,25 @@ def predicting_next(model: Any, inputs: Item) -> Iterator[None]:
         yield
 
 
+def _texts(inputs: Item) -> list[Item]:
+    """The arguments for each text of an `Encoder` item that has several."""
+    names = [key.removesuffix(TOKENS) for key in inputs if key.endswith(f"_{TOKENS}") and key != "decoder_input_ids"]
+    return [{key: inputs[name + key] for key in (TOKENS, ATTENTION)} for name in names]
+
+
 def step_loss(model: Any, item: Item) -> Any:
-    """Run `model` on a `CausalLM` or `Seq2Seq` item of tensors, and return its share of the step's loss per label.
+    """Run `model` on a `CausalLM`, `Seq2Seq` or `Encoder` item of tensors, and return its share of the step's loss.
 
     The shares of all of a step's items add up to that loss, also for models that ignore `num_items_in_batch`, such as
     T5, BART and Whisper, that do not shift their labels or that add an auxiliary loss, and for CTC. Filler adds 0.
+    For an item of several texts, `model` is a loss of sentence-transformers, which gets no filler.
     """
     if "num_items_in_batch" not in item:
-        raise ValueError("step_loss needs num_items_in_batch. Use CausalLM or Seq2Seq, without count=False.")
+        raise ValueError("step_loss needs num_items_in_batch. Use CausalLM, Seq2Seq or Encoder, without count=False.")
     if (ctc := ctc_reduction(model)) not in (None, "sum"):
         raise ValueError(f'ctc_loss_reduction is "{ctc}". Set it to "sum": step_loss divides by the step\'s labels.')
     inputs, _, factor = weigh(item, ctc)
-    with nullcontext() if "loss_weight" in item else predicting_next(model, inputs):  # Only Seq2Seq has that key.
+    if TOKENS not in inputs and (texts := _texts(inputs)):
+        return model(texts, inputs.get("label")) * factor / item["num_items_in_batch"]
+    with nullcontext() if "loss_weight" in item else predicting_next(model, inputs):  # CausalLM lacks that key.
         return model(**inputs).loss * factor / item["num_items_in_batch"]

@@ -8,7 +8,7 @@ from transformers import Seq2SeqTrainer
 from infeed.feed.loader import Loader
 from infeed.integrations.transformers.from_loader import FromLoader
 from infeed.integrations.transformers.from_policy import FromPolicy
-from infeed.integrations.transformers.vouching import check_loss_can_be_split
+from infeed.integrations.transformers.vouching import check_loss_can_be_split, embeds_sentences
 from infeed.planning.policy import Policy
 
 T = TypeVar("T", bound=transformers.Trainer)
@@ -21,7 +21,8 @@ def attach(trainer: T, batches: Policy | Loader) -> T:
     process arranges its examples of a step into the fewest passes that fit the policy. Given a Loader, that is the
     training data, as for `Trainer`.
 
-    A loss that depends on which examples share a batch is refused, and one that might gets a warning.
+    A loss that depends on which examples share a batch is refused, and one that might gets a warning. Only a
+    trainer of sentence-transformers may have one, with a Loader: each item is then a batch.
     """
     if not isinstance(trainer, transformers.Trainer) or not isinstance(batches, Policy | Loader):
         raise TypeError(
@@ -30,7 +31,8 @@ def attach(trainer: T, batches: Policy | Loader) -> T:
         )
     if hasattr(trainer, "infeed"):
         raise ValueError("infeed already makes this trainer's batches. Make a new trainer for other ones.")
-    check_loss_can_be_split(trainer)
+    if not (isinstance(batches, Loader) and embeds_sentences(trainer)):
+        check_loss_can_be_split(trainer)
     if isinstance(batches, Policy):
         trainer.infeed = FromPolicy(trainer, batches)
     else:

@@ -31,6 +31,10 @@ def own_methods(trainer: Any) -> list[str]:
     return [name for name, module in modules.items() if not str(module).startswith(("transformers.", "trl."))]
 
 
+def embeds_sentences(trainer: Any) -> bool:
+    return any(kind.__module__.startswith("sentence_transformers.") for kind in type(trainer).__mro__)
+
+
 def check_loss_can_be_split(trainer: Any) -> None:
     """Raise if it is known that it cannot, and warn if it is not known that it can."""
     name, model = type(trainer).__name__, unwrapped(trainer.model)
@@ -39,6 +43,11 @@ def check_loss_can_be_split(trainer: Any) -> None:
         raise ValueError(
             f"{name} makes its own batches, or has a loss that may depend on which examples share one. Of TRL's "
             f"trainers, attach takes {', '.join(KNOWN)}."
+        )
+    if embeds_sentences(trainer):
+        raise ValueError(
+            f"The loss of {name} may take its negatives from the batch, so a step cannot be arranged anew. Attach a "
+            "Loader with collate=Encoder() instead."
         )
     if losses := sorted(_WHOLE_BATCH_LOSSES.intersection(getattr(trainer, "loss_types", ()))):
         raise ValueError(f'The loss "{losses[0]}" {mates}')

@@ -1,0 +1,101 @@
+"""The layout of texts that are split into words, with a class for each word."""
+
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from infeed.arrays.runs import ranges, starts_of
+from infeed.arrays.types import Ints
+from infeed.readers.blocks import RecordBlock, Values
+from infeed.store.dimensions import TOKENS
+from infeed.text.chats.messages import parsed
+from infeed.text.layout import Encoded, check_text, list_array
+from infeed.text.texts import Framing
+
+_UNTAGGED = -100  # the label that losses ignore
+_LARGEST = np.iinfo(np.int32).max
+_NO_TOKENS = "have a word that gives no tokens, such as an invisible character, so its tag is not learnt"
+
+
+def holds_words(block: RecordBlock, name: str) -> bool:
+    """Whether the field is no list of ids."""
+    return any(isinstance(word, str) for value in block.values(name) for word in _listed(value) or ())
+
+
+def _listed(value: Any) -> list[Any] | None:
+    """The entries of a list, an array or a tensor, or of a table's cell that holds one as JSON."""
+    value = value.tolist() if hasattr(value, "tolist") else parsed(value)
+    return list(value) if isinstance(value, list | tuple) else None
+
+
+class Words(Framing):
+    """`consumed` are the field of the words and, if there is one, that of their tags."""
+
+    def _encode(self, block: RecordBlock, draft: None) -> Encoded:
+        words, *tags = self.consumed
+        sentences = _lists(block, words)
+        bounds = starts_of(np.fromiter(map(len, sentences), np.int64, block.rows))
+        ids, firsts = self._word_by_word(block, sentences)
+        framed = self._frame.around((ids, firsts[bounds]), [])
+        columns: dict[str, Values] = {TOKENS: list_array(framed.runs)}
+        made = Encoded({words: columns})
+        if tags:
+            starts, has_tokens = framed.runs[1], np.diff(firsts) > 0
+            rows = np.arange(block.rows).repeat(np.diff(bounds))
+            places = firsts[:-1] + (starts[:-1] + framed.opened - firsts[bounds[:-1]])[rows]
+            labels = np.full(starts[-1], _UNTAGGED, np.int32)
+            labels[places[has_tokens]] = _tags(block, tags[0], sentences)[has_tokens]
+            columns["labels"] = list_array((labels, starts))
+            if len(lossy := np.unique(rows[~has_tokens])):
+                made.findings.note(_NO_TOKENS, block.place(int(lossy[0])), len(lossy))
+        return made
+
+    def _word_by_word(self, block: RecordBlock, sentences: list[list[Any]]) -> tuple[Ints, Ints]:
+        """The ids of all the words, and where each word's begin. Each distinct word is tokenised once."""
+        words, what = list(chain.from_iterable(sentences)), f"a word in field {self.consumed[0]!r}"
+        try:
+            for word in (distinct := dict.fromkeys(words)):
+                check_text(word, what)
+        except (TypeError, ValueError):
+            for row, sentence in enumerate(sentences):
+                try:
+                    for word in sentence:
+                        check_text(word, what)
+                except ValueError as error:
+                    raise ValueError(f"{block.place(row)}: {error}.") from None
+            raise
+        numbers = {word: number for number, word in enumerate(distinct)}
+        which = np.fromiter(map(numbers.__getitem__, words), np.int64, len(words))
+        space = "" if self._tokenizer.adds_space else " "  # RoBERTa's would else run the words together.
+        ids, starts = self._tokenizer.encode([word and space + word for word in distinct])
+        lengths = np.diff(starts)[which]
+        return ids[ranges(starts[which], lengths)], starts_of(lengths)
+
+
+def _lists(block: RecordBlock, name: str) -> list[list[Any]]:
+    lists = []
+    for row, value in enumerate(block.values(name)):
+        if (entries := _listed(value)) is None:
+            raise ValueError(
+                f"{block.place(row)}: field {name!r} is {value!r:.60}, not a list with an entry for each word. Mend "
+                "or remove the example."
+            )
+        lists.append(entries)
+    return lists
+
+
+def _tags(block: RecordBlock, name: str, sentences: list[list[Any]]) -> Ints:
+    lists = _lists(block, name)
+    for row, (tags, words) in enumerate(zip(lists, sentences, strict=True)):
+        if len(tags) != len(words):
+            raise ValueError(
+                f"{block.place(row)} has {len(words)} words, but {len(tags)} entries in {name!r}. Give each word one."
+            )
+        for tag in tags:
+            if not isinstance(tag, int | np.integer) or not (0 <= tag <= _LARGEST or tag == _UNTAGGED):
+                raise ValueError(
+                    f"{block.place(row)}: field {name!r} has the tag {tag!r:.40}. Number the classes from 0, as the "
+                    f"model's label2id does, and give {_UNTAGGED} to a word without one."
+                )
+    return np.fromiter(chain.from_iterable(lists), np.int32)

@@ -1,0 +1,152 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+from grid import OnDemand
+from integrations.pretrained import BERT, ROBERTA, tokenizer_of
+
+import infeed
+from infeed import Encoder, Loader
+
+WORDS = ["the", "quick", "fox", "jumps", "Ouagadougou", "[MASK]", "🙂"]  # The face is an unknown token.
+TEXTS = ["", "🙂 🙂", "one", *(" ".join(np.random.default_rng(n).choice(WORDS, n)) for n in range(2, 60))]
+
+
+@pytest.fixture(scope="module")
+def data():
+    return infeed.load(TEXTS, tokenizer=tokenizer_of(BERT))
+
+
+@pytest.fixture(scope="module")
+def masking():
+    return Encoder(mask=0.15, tokenizer=tokenizer_of(BERT))
+
+
+def hidden(data, policy, collate, **options):
+    found = Loader(data, policy, collate=collate, **options).map(
+        lambda x: (x["input_ids"], x["labels"]), per_token=True
+    )
+    return [(ids.tolist(), labels.tolist()) for ids, labels in found]
+
+
+def listed(items):
+    return [{key: value.tolist() for key, value in item.items()} for item in items]
+
+
+def test_a_share_of_each_examples_ordinary_tokens_is_hidden(data, masking):
+    specials = tokenizer_of(BERT).all_special_ids
+    for example, (ids, labels) in zip(data, hidden(data, infeed.Pack(128), masking), strict=True):
+        tokens, chosen = example["input_ids"], np.array(labels) != -100
+        ordinary = ~np.isin(tokens, specials)
+        assert np.where(chosen, labels, ids).tolist() == tokens.tolist()
+        assert not chosen[~ordinary].any()
+        assert chosen.sum() == min(max(1, round(0.15 * ordinary.sum())), ordinary.sum())
+
+
+def test_every_place_is_as_likely_and_a_tenth_each_stays_or_is_replaced(masking):
+    tokenizer = tokenizer_of(BERT)
+    (item,) = Loader([[101, *range(2000, 2020), 102]] * 4000, infeed.Fixed(4000), collate=masking)
+    chosen = item["labels"] != -100
+    np.testing.assert_allclose(chosen.mean(axis=0)[1:-1], 0.15, atol=0.02)
+    shown, meant = item["input_ids"][chosen], item["labels"][chosen]
+    others = shown[(shown != meant) & (shown != tokenizer.mask_token_id)]
+    assert [(shown == meant).mean(), len(others) / len(shown)] == pytest.approx([0.1, 0.1], abs=0.01)
+    assert len(set(others)) > 0.9 * len(others)
+    assert set(others) <= set(range(len(tokenizer))) - set(tokenizer.all_special_ids)
+
+
+def test_the_draw_depends_on_seed_epoch_and_example_alone(data, masking):
+    first = hidden(data, infeed.Pack(128, rows=2), masking)
+    assert first == hidden(data, infeed.Buckets(256, shapes=2), masking, shards=3, shuffle=False)
+    assert first == hidden(data, infeed.Fixed(5), pickle.loads(pickle.dumps(masking)), transform=lambda x, _: x)
+    assert first != hidden(data, infeed.Pack(128, rows=2), masking, seed=1)
+    loader = Loader(data, infeed.Fixed(len(data)), collate=masking, shuffle=False)
+    (one,), (two,) = loader, loader
+    assert ((one["labels"] != -100) & (two["labels"] != -100)).sum() < 0.3 * (one["labels"] != -100).sum()
+
+
+@pytest.mark.parametrize("form", ["source", "stream", "mixture"])
+def test_a_resumed_run_hides_the_same_tokens(data, masking, form):
+    def make():
+        sources = {
+            "source": data,
+            "stream": infeed.stream(TEXTS, window=20, tokenizer=tokenizer_of(BERT)),
+            "mixture": infeed.mix({"a": data[:20], "b": data[20:]}),
+        }
+        return Loader(sources[form], infeed.Pack(256), collate=masking)
+
+    loader, resumed = make(), make()
+    list(loader)
+    next(items := iter(loader))
+    resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    assert listed(resumed) == listed(items) != []
+
+
+def examples_of(job):
+    if job == "tags":
+        return [{"words": text.split(), "tags": [1] * len(text.split())} for text in TEXTS]
+    if job == "pairs":
+        return [{"text": a, "text_pair": b} for a, b in zip(TEXTS, TEXTS[::-1], strict=True)]
+    return [{"text": text, "label": 1} for text in TEXTS]
+
+
+@pytest.mark.parametrize("kind", [list, OnDemand])
+@pytest.mark.parametrize(
+    "cut", [{"oversize": "truncate"}, {"oversize": "truncate", "keep": "end"}, {"oversize": "split"}], ids=str
+)
+@pytest.mark.parametrize("job", ["masked", "pairs", "tags", "classes"])
+def test_every_rank_knows_the_labels_of_the_whole_step(masking, job, cut, kind):
+    data = infeed.load(kind(examples_of(job)), tokenizer=tokenizer_of(BERT))
+    policy = infeed.Fixed(4, max_length=32, **cut) if job == "classes" else infeed.Pack(32, rows=3, **cut)
+    collate = masking if job in ("masked", "pairs") else Encoder()
+    ranks = [Loader(data, policy, collate=collate, shards=infeed.Shards(rank=r, world_size=3)) for r in range(3)]
+    for step in zip(*ranks, strict=True):
+        counts = np.array([(item["labels"] != -100).sum() for item in step])
+        assert [item["num_items_in_batch"] for item in step] == [max(counts.sum(), 1)] * 3
+        np.testing.assert_allclose([item["loss_weight"][0] for item in step], counts / max(counts.sum(), 1), 1e-6)
+
+
+def test_specs_hold_for_packed_items(data, masking):
+    loader = Loader(data, infeed.Pack(64, rows=2), collate=masking)
+    (specs,) = loader.specs()
+    assert list(specs) == ["input_ids", "position_ids", "labels", "num_items_in_batch", "loss_weight"]
+    for item in loader:
+        assert all((item[key].shape, item[key].dtype) == (spec.shape, spec.dtype) for key, spec in specs.items())
+
+
+@pytest.mark.parametrize(
+    ("label", "dtype", "rows"),
+    [(True, np.int64, [1, -100]), (0.5, np.float32, [0.5, 0]), ([1], np.float32, [[1], [0]])],
+)
+def test_an_examples_label_has_the_type_that_its_loss_takes(label, dtype, rows):
+    data = infeed.load([{"input_ids": [5, 6], "y": label}], fixed=["y"])
+    (item,) = Loader(data, infeed.Buckets(16, shapes=[(2, 8)]), collate=Encoder(labels="y"))
+    assert (item["labels"].dtype, item["labels"].tolist()) == (dtype, rows)
+
+
+@pytest.mark.parametrize(
+    ("example", "options", "message"),
+    [
+        ({"input_ids": [1], "label": 1}, {}, "reads only the first example of a packed row"),
+        ({"query": [1], "passage": [2]}, {}, "cannot be packed"),
+        ({"input_ids": [1, 0], "attention_mask": [1, 0]}, {}, "Example 0 has an attention_mask that hides"),
+        ({"input_ids": [1], "tags": [1, 2]}, {"labels": "tags"}, "one entry for each token"),
+        ({"input_ids": [1]}, {"labels": "y"}, "labels names 'y'"),
+        ({"audio": [0.5]}, {}, "needs the field 'input_ids'"),
+        ({"input_ids": [1]}, {"mask": 0.15}, "mask and tokenizer go together"),
+        ({"input_ids": [1]}, {"mask": 15, "tokenizer": BERT}, "a share of the tokens"),
+        ({"input_ids": [1]}, {"mask": 0.15, "tokenizer": "bytes"}, "has no mask token"),
+    ],
+)
+def test_what_cannot_work_is_explained(example, options, message):
+    data = infeed.load([example])
+    with pytest.raises(ValueError, match=message):
+        list(Loader(data, infeed.Pack((8,) * len(data.dims)), collate=Encoder(**options)))
+
+
+def test_classes_by_name_and_another_tokenizer_are_refused(data):
+    with pytest.raises(ValueError, match="Number the classes"):
+        list(Loader([{"input_ids": [1], "label": "yes"}], infeed.Fixed(1), collate=Encoder()))
+    with pytest.raises(ValueError, match="tokenised by google-bert"):
+        Loader(data, infeed.Fixed(1), collate=Encoder(mask=0.15, tokenizer=tokenizer_of(ROBERTA)))
