@@ -23,7 +23,7 @@ SENTENCES = [
 def main(name="google-bert/bert-base-uncased"):
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForTokenClassification.from_pretrained(name, num_labels=3).to(device)
+    model = AutoModelForTokenClassification.from_pretrained(name, num_labels=3, attn_implementation="infeed").to(device)
     data = infeed.load(SENTENCES, tokenizer=name)  # A word's tag goes on its first token, and -100 on the rest.
     loader = infeed.Loader(data, infeed.Pack(48), collate=infeed.Encoder(), to=device)
 

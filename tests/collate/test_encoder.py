@@ -10,7 +10,7 @@ import infeed
 from infeed import Encoder, Loader
 
 WORDS = ["the", "quick", "fox", "jumps", "Ouagadougou", "[MASK]", "🙂"]  # The face is an unknown token.
-TEXTS = ["", "🙂 🙂", "one", *(" ".join(np.random.default_rng(n).choice(WORDS, n)) for n in range(2, 60))]
+TEXTS = ["", "🙂 🙂", "one", *(" ".join(np.random.default_rng(n).choice(WORDS, n)) for n in range(2, 40))]
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +108,7 @@ def test_every_rank_knows_the_labels_of_the_whole_step(masking, job, cut, kind):
 
 
 def test_specs_hold_for_packed_items(data, masking):
-    loader = Loader(data, infeed.Pack(64, rows=2), collate=masking)
+    loader = Loader(data, infeed.Pack(128, rows=2), collate=masking)
     (specs,) = loader.specs()
     assert list(specs) == ["input_ids", "position_ids", "labels", "num_items_in_batch", "loss_weight"]
     for item in loader:

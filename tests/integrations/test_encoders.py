@@ -8,7 +8,7 @@ from text.test_words import ROWS, usual
 
 import infeed
 from infeed import Encoder, Loader
-from infeed.integrations.transformers import Trainer, check_isolation, step_loss
+from infeed.integrations.transformers import Trainer, step_loss
 
 TEXTS = ["It rains.", "The road is wet, and so is the grass.", "Take an umbrella with you.", "No.", "We stay at home."]
 
@@ -35,7 +35,6 @@ def test_masked_lm_on_packed_rows_equals_padded(attention):
     model, (loader, padded) = bert("MaskedLM"), masked()
     expected = gradient_of(model, [model(**padded).loss])
     model.set_attn_implementation(attention)
-    check_isolation(model)
     (step,) = loader.steps()
     assert len(step) == 2
     assert_same(gradient_of(model, [step_loss(model, item) for item in step]), expected)
@@ -48,6 +47,19 @@ def test_the_trainer_takes_the_same_step_by_segment(tmp_path):
     assert trainer.evaluate(loader)["eval_loss"] == pytest.approx(expected, 1e-4)
     assert trainer.train().training_loss == pytest.approx(expected, 1e-4)
     assert model.config._attn_implementation == "infeed"
+
+
+def test_a_model_that_leaks_is_refused_until_it_attends_by_segment():
+    sizes = {"dim": 8, "hidden_dim": 8, "n_heads": 1, "n_layers": 1, "initializer_range": 0.5}
+    torch.manual_seed(0)
+    model = transformers.DistilBertForTokenClassification(transformers.DistilBertConfig(num_labels=7, **sizes)).eval()
+    data = infeed.load(ROWS, tokenizer=tokenizer_of(BERT))
+    (packed,), (padded,) = (whole_step(data, policy, Encoder(), 1) for policy in (infeed.Pack(64), infeed.Fixed(4)))
+    with pytest.raises(ValueError, match=r'attends across.*attn_implementation="infeed"'):
+        step_loss(model, packed)
+    expected = step_loss(model, padded)
+    model.set_attn_implementation("infeed")
+    assert_same(step_loss(model, packed), expected)
 
 
 def test_roberta_is_refused_packed_rows_since_its_positions_start_at_two(tmp_path):

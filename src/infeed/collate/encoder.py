@@ -11,8 +11,9 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints, whole
 from infeed.collate.base import Batches, Collate
 from infeed.collate.block import Block
-from infeed.collate.fields import ATTENTION, attention_mask, kept_fields, pad_token, token_field
+from infeed.collate.fields import ATTENTION, attention_mask, pad_token, token_field
 from infeed.collate.masking import Masking
+from infeed.collate.passing import kept_fields
 from infeed.collate.targets import IGNORED, Rule
 from infeed.planning.policy import Policy
 from infeed.sources.source import Source

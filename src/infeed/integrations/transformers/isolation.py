@@ -16,7 +16,7 @@ _LENGTH = 8  # of each example
 
 
 def check_isolation(model: Any, *, rows: int = 2, flat: bool = False, length: int | None = None) -> None:
-    """Raise ValueError unless `model` gives each example of a packed `CausalLM` item the logits that it has alone.
+    """Raise ValueError unless `model` gives each example of a packed item the logits that it has alone.
 
     Some models, such as Bloom, attend across examples without any error. It also depends on the attention
     implementation, so check the model as you will train it. This takes four forward passes over a few tokens.
@@ -64,12 +64,12 @@ def check_isolation(model: Any, *, rows: int = 2, flat: bool = False, length: in
         if not (found := float(difference.abs().max())) <= tolerance:
             raise ValueError(
                 f"{type(inner).__name__} {cause}: logits of up to {scale:.3g} change by {found:.3g}. Pad instead, with "
-                "Dynamic or Buckets. With FlashAttention, use CausalLM(flat=True)."
+                f'Dynamic or Buckets, or try attn_implementation="{NAME}". FlashAttention needs CausalLM(flat=True).'
             )
 
 
 def check_length(model: Any, length: int | None) -> None:
-    """Raise if packed rows of so many tokens, or of any number, are too long for the unwrapped `model`."""
+    """Raise if the unwrapped `model` is known to misplace the tokens of packed rows this long, or of any length."""
     if isinstance(model, PreTrainedModel) and (reason := place_dependence(model, length)):
         raise ValueError(f"{type(model).__name__} {reason}. Pad instead, with Dynamic or Buckets.")
 

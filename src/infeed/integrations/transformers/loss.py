@@ -13,11 +13,13 @@ from transformers.trainer_pt_utils import find_batch_size
 from infeed.collate.base import Item
 from infeed.collate.fields import ATTENTION
 from infeed.collate.targets import IGNORED
-from infeed.integrations.transformers.models import evaluating, has_shared_loss, unwrapped
+from infeed.integrations.transformers.isolation import check_isolation
+from infeed.integrations.transformers.models import evaluating, has_shared_loss, is_built_in, unwrapped
 from infeed.store.dimensions import TOKENS
 
 _OURS = ("example_mask", "labels_mask", "loss_weight", "num_items_in_batch")
 _SCORES_IN_PLACE: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # by model
+_ISOLATED: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # the attention with which an encoder has been checked
 
 
 class Weighed(NamedTuple):
@@ -120,12 +122,20 @@ def _texts(inputs: Item) -> list[Item]:
     return [{key: inputs[name + key] for key in (TOKENS, ATTENTION)} for name in names]
 
 
+def _check_encoder(model: Any, rows: int) -> None:
+    """Once for each attention. Common ones, such as DistilBERT, attend across packed examples without an error."""
+    if is_built_in(inner := unwrapped(model)) and _ISOLATED.get(inner) != inner.config._attn_implementation:
+        check_isolation(model, rows=min(rows, 2))
+        _ISOLATED[inner] = inner.config._attn_implementation
+
+
 def step_loss(model: Any, item: Item) -> Any:
     """Run `model` on a `CausalLM`, `Seq2Seq` or `Encoder` item of tensors, and return its share of the step's loss.
 
     The shares of all of a step's items add up to that loss, also for models that ignore `num_items_in_batch`, such as
     T5, BART and Whisper, that do not shift their labels or that add an auxiliary loss, and for CTC. Filler adds 0.
-    For an item of several texts, `model` is a loss of sentence-transformers, which gets no filler.
+    For an item of several texts, `model` is a loss of sentence-transformers, which gets no filler. At its first packed
+    item, an encoder is checked for leaks between examples.
     """
     if "num_items_in_batch" not in item:
         raise ValueError("step_loss needs num_items_in_batch. Use CausalLM, Seq2Seq or Encoder, without count=False.")
@@ -134,5 +144,8 @@ def step_loss(model: Any, item: Item) -> Any:
     inputs, _, factor = weigh(item, ctc)
     if TOKENS not in inputs and (texts := _texts(inputs)):
         return model(texts, inputs.get("label")) * factor / item["num_items_in_batch"]
-    with nullcontext() if "loss_weight" in item else predicting_next(model, inputs):  # CausalLM lacks that key.
+    is_causal = "loss_weight" not in item
+    if not is_causal and "position_ids" in item and ATTENTION not in item:
+        _check_encoder(model, len(item[TOKENS]))
+    with predicting_next(model, inputs) if is_causal else nullcontext():
         return model(**inputs).loss * factor / item["num_items_in_batch"]

@@ -73,15 +73,15 @@ def obstacle_to_packing(model: Any, length: int | None) -> str | None:
         return "has recurrent or convolutional layers, which carry one example of a packed row into the next"
     if "position_ids" not in inspect.signature(type(model).forward).parameters:
         return "takes no position_ids, so it cannot start each example of a packed row at position 0"
-    if any(
-        isinstance(value, type) and hasattr(value, "create_position_ids_from_input_ids") for value in _code_of(model)
-    ):
-        return "counts positions from its padding id, as RoBERTa does, and those of a packed row count from 0"
     return place_dependence(model, length)
 
 
 def place_dependence(model: Any, length: int | None) -> str | None:
-    """What shows only in rows far longer than any that are worth trying."""
+    """What a trial on a few tokens might not show."""
+    if any(
+        isinstance(value, type) and hasattr(value, "create_position_ids_from_input_ids") for value in _code_of(model)
+    ):
+        return "counts positions from its padding id, as RoBERTa does, and those of a packed row count from 0"
     config = model.config.get_text_config()
     if getattr(config, "attn_temperature_tuning", False) and (length is None or length >= config.floor_scale):
         return (
