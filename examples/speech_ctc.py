@@ -1,70 +1,74 @@
-"""Train a small speech recogniser from wav files, which are read and augmented only when a batch needs them."""
+"""Fine-tune wav2vec2 with a CTC loss, from a NeMo manifest. A wav file is read only when a batch needs it.
 
+python examples/speech_ctc.py [MANIFEST.json [MODEL]]
+
+Each line of the manifest has `audio_filepath` (16 kHz, mono), `duration` in seconds and `text`, in capitals.
+"""
+
+import json
+import sys
 import tempfile
-import wave
 from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
+from scipy.io import wavfile
+from transformers import AutoModelForCTC, AutoProcessor
 
 import infeed
 from infeed.integrations.transformers import step_loss
 
-SLOWEST = 1.1
+RATE, HERTZ = 16_000, {"DO": 262, "RE": 294, "MI": 330, "SOL": 392}
 
 
-def record(folder, count):
-    """Write clips in which each letter is a tone, and yield their manifest."""
-    rng = np.random.default_rng(0)
-    for i in range(count):
-        letters = rng.integers(1, 5, rng.integers(1, 9))
-        samples = 10_000 * np.sin(np.cumsum(np.repeat(0.15 * 2.0**letters, 400)))
-        with wave.open(path := str(Path(folder, f"{i}.wav")), "wb") as file:
-            file.setparams((1, 2, 8000, 0, "NONE", ""))
-            file.writeframes(samples.astype("<i2").tobytes())
-        yield {"path": path, "samples": len(samples), "labels": letters}
+def loader_for(manifest, processor, device, seconds=60):
+    def read(clip, rng):
+        rate, audio = wavfile.read(clip["audio_filepath"])
+        normalised = processor(audio.astype("float32") / 32768, sampling_rate=rate).input_values[0]
+        return {"input_values": normalised, "labels": processor(text=clip["text"]).input_ids}
+
+    # The margin is 10 ms, for durations that were rounded.
+    clips = infeed.load(manifest, sizes={"input_values": f"duration * {RATE}"}, margin=160, unplanned=["labels"])
+    policy = infeed.Dynamic(seconds * RATE)
+    return infeed.Loader(clips, policy, collate=infeed.Seq2Seq(), transform=read, workers=2, to=device)
 
 
-def read_and_augment(example, rng):
-    with wave.open(example["path"]) as file:
-        audio = np.frombuffer(file.readframes(file.getnframes()), "<i2") / 32768
-    times = np.linspace(0, len(audio) - 1, int(len(audio) * rng.uniform(0.9, SLOWEST)))
-    audio = np.interp(times, np.arange(len(audio)), audio) + rng.normal(0, 0.01, len(times))
-    return {"audio": audio.astype(np.float32), "labels": example["labels"]}
+def loss_of(model, batch):
+    if model.config.feat_extract_norm == "group":  # Such models were trained on zeros for padding, without a mask.
+        batch["input_values"] = batch["input_values"][:, : batch.pop("attention_mask").sum(1).max()]
+    return step_loss(model, batch)
 
 
-def main(folder):
-    manifest = list(record(folder, 64))
-    sizes = {
-        "audio": [int(clip["samples"] * SLOWEST) for clip in manifest],  # an upper bound; masks follow the real length
-        "labels": [len(clip["labels"]) for clip in manifest],
-    }
+def main(manifest, name="facebook/wav2vec2-base-960h"):
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    loader = infeed.Loader(
-        infeed.load(manifest, sizes=sizes),
-        infeed.Dynamic(16_000, cost=lambda audio, labels: audio),
-        collate=infeed.Seq2Seq(),
-        transform=read_and_augment,
-        workers=2,
-        to=device,
-    )
-    torch.manual_seed(0)
-    front = {"conv_dim": (16, 16), "conv_kernel": (20, 8), "conv_stride": (10, 8), "feat_extract_norm": "layer"}
-    body = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = Wav2Vec2ForCTC(Wav2Vec2Config(vocab_size=5, mask_time_prob=0, **front, **body)).to(device)
-    optimizer, means = torch.optim.AdamW(model.parameters(), 3e-3), []
+    loader = loader_for(manifest, AutoProcessor.from_pretrained(name), device)
+    model = AutoModelForCTC.from_pretrained(name, ctc_loss_reduction="sum", mask_time_prob=0).to(device).train()
+    model.freeze_feature_encoder()
+    optimizer, means = torch.optim.AdamW(model.parameters(), 5e-5), []
     for _ in range(3):
         losses = []
         for batch in loader:
-            (loss := step_loss(model, batch)).backward()
+            (loss := loss_of(model, batch)).backward()
             optimizer.step()
             optimizer.zero_grad()
             losses.append(loss.item())
-        means.append(np.mean(losses))
+        means.append(sum(losses) / len(losses))
     print(f"Loss per letter: {means[0]:.3f} -> {means[-1]:.3f}")
 
 
+def write_manifest(folder, count=4):
+    """Stands in for a corpus: short tunes, with the names of their notes for transcripts."""
+    rng, manifest = np.random.default_rng(0), Path(folder, "manifest.json")
+    with manifest.open("w") as lines:
+        for number in range(count):
+            notes, path = rng.choice(list(HERTZ), 2 + number % 3), str(Path(folder, f"{number}.wav"))
+            pitch = np.repeat([HERTZ[note] for note in notes], rng.integers(3000, 4000, len(notes)))
+            wavfile.write(path, RATE, (10_000 * np.sin(2 * np.pi * np.cumsum(pitch) / RATE)).astype(np.int16))
+            clip = {"audio_filepath": path, "duration": round(len(pitch) / RATE, 2), "text": " ".join(notes)}
+            print(json.dumps(clip), file=lines)
+    return manifest
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as clips:
-        main(clips)
+    with tempfile.TemporaryDirectory() as folder:
+        main(*sys.argv[1:] or [write_manifest(folder)])

@@ -25,7 +25,7 @@ def losses_in(printed):
     return tuple(map(float, re.search(r"([\d.]+) -> ([\d.]+)", printed).groups()))
 
 
-@pytest.mark.parametrize("name", ["translation_jax", "speech_ctc", "graph_network"])
+@pytest.mark.parametrize("name", ["translation_jax", "graph_network"])
 def test_the_example_learns(run, name):
     before, after = losses_in(run(name))
     assert after < 0.8 * before

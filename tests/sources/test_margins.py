@@ -111,3 +111,19 @@ def test_an_ambiguous_margin_is_refused(margin):
 def test_a_margin_for_no_dimension_is_refused():
     with pytest.raises(ValueError, match=r"margin names \['frames'\], but the dimensions are \['audio'\]"):
         infeed.load(CLIPS, sizes=ROUNDED, margin={"frames": 1})
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_windows_of_a_large_corpus_resume_with_another_margin(mixed, monkeypatch):
+    def make(margin):
+        data = infeed.load(pa.table({"id": np.arange(count), "n": np.resize(SAMPLES, count)}), sizes="n", margin=margin)
+        source = infeed.mix({"clips": data}, by="examples") if mixed else data
+        return infeed.Loader(source, infeed.Dynamic(200_000), shuffle="blocks")
+
+    monkeypatch.setattr("infeed.feed.mixing.draws._MOST", 1500)
+    count = 5000
+    first, second = make(10), make("30%")
+    items = list(itertools.islice(first, 50))
+    assert first.plan.report().examples < count
+    second.load_state_dict(first.state_dict())
+    assert sorted(ids_in([*items, *second])) == list(range(count))
