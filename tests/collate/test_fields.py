@@ -346,6 +346,32 @@ def test_lists_of_lists_need_no_option_where_most_examples_have_them(kind, loade
     check(loader, records, lambda item, at: {"doc": lists_in(item, "doc", own(item, "doc", at))})
 
 
+@pytest.mark.parametrize("kind", ["list", "table", "file", "prepared", "demand", "stream"])
+@pytest.mark.parametrize("options", [{}, {"unplanned": "input_ids:1"}, {"dims": {"tokens": "input_ids:1"}}])
+def test_tokens_may_be_lists_of_lists(kind, options, loader_of):
+    choices = [[[i + 1] * (1 + (i + n) % 5) for n in range(3)] for i in range(20)]
+    records = [
+        {"id": i, "attention_mask": [[1] * len(one) for one in ids], "input_ids": ids, "labels": i % 3}
+        for i, ids in enumerate(choices)
+    ]
+
+    def read(item, at):
+        assert np.array_equal(item["attention_mask"], item["input_ids_inner_mask"])
+        return {"input_ids": lists_in(item, "input_ids", own(item, "input_ids", at)), "labels": item["labels"][at]}
+
+    check(loader_of(kind, records, Fixed(3), options), records, read)
+
+
+@pytest.mark.parametrize("kind", ["list", "file"])
+def test_skipping_keeps_examples_that_are_irregular_as_stated(kind, loader_of):
+    records = [a | b | c for a, b, c in zip(SOME, NESTED, WORDS, strict=True)]
+    options = OPTIONAL | {"unplanned": ["tags", "target", "words", "words:1"], "on_error": "skip"}
+    with pytest.warns(UserWarning, match="input_ids"):
+        data = loader_of(kind, [*records, records[0] | {"input_ids": None}], Fixed(2), options).source
+    assert (len(data), len(data.skipped)) == (40, 1)
+    assert data.column("score").tolist() == [record["score"] for record in records]
+
+
 def test_both_levels_can_be_planned():
     records = [{"doc": [[1, 2, 3], [4]]}, {"doc": [[5], [6], [7, 8]]}]
     data = infeed.load(records, dims={"sentences": ["doc"], "tokens": ["doc:1"]})

@@ -54,8 +54,9 @@ class Passed:
             self.add(f"{dim}_segment_ids", block.segment_ids(dim, side), (dim,))
             self.add(f"{dim}_positions", block.positions(dim, side), (dim,))
             return
-        key, mask = "attention_mask" if dim == TOKENS else f"{dim}_mask", block.mask(dim, side)
-        if key in self.arrays and dim == TOKENS and block.fields[key].axes == (dim,):
+        of_tokens = dim == TOKENS and TOKENS + INNER_MASK not in block.fields
+        key, mask = "attention_mask" if of_tokens else f"{dim}_mask", block.mask(dim, side)
+        if key in self.arrays and of_tokens and block.fields[key].axes == (dim,):
             mask &= block.field(key, None, side) != 0  # What the data itself masks stays masked.
             self.arrays[key] = block.split(mask, (dim,), side)
         else:

@@ -59,11 +59,14 @@ class Source(ABC):
             values = [_field_of(example, name) for example in examples]
             return np.array(values, object if any(isinstance(value, str | bytes) for value in values) else None)
         table = self.columns_of(ids)
-        if (field := _field_of(table.fields, name)).ragged:
+        if _field_of(table.fields, name).ragged:
             raise ValueError(f"{name!r} varies in size, so it is no one array. Take it from the examples, or a Loader.")
-        if field.dtype.hasobject:
-            return table.objects(name)[0]
-        return pad_and_stack(table.ragged(name), ())
+        if not self.schema.dimensions.is_optional(name):
+            return _as_array(table, name)
+        found = _as_array(table.select(present := np.flatnonzero(table.present(name))), name)
+        masked: Array = np.ma.MaskedArray(np.zeros((len(table), *found.shape[1:]), found.dtype), mask=True)
+        masked[present] = found
+        return masked
 
     # For data that is fed a window at a time. A source that is too large to open whole answers these without doing so.
 
@@ -197,6 +200,10 @@ class Source(ABC):
         from infeed.sources.views import assigned
 
         return assigned(self, fields)
+
+
+def _as_array(table: Table, name: str) -> Array:
+    return table.objects(name)[0] if table.fields[name].dtype.hasobject else pad_and_stack(table.ragged(name), ())
 
 
 def _field_of(fields: Any, name: str) -> Any:

@@ -16,6 +16,7 @@ from infeed.store.binding import bind
 from infeed.store.column import Measured, Objects, Spans
 from infeed.store.dimensions import ALWAYS_USED, TARGETS, Dimensions
 from infeed.store.table import Field, Place
+from infeed.store.unfolding import unfold_and_bind
 
 _SAMPLE = 64
 
@@ -41,6 +42,7 @@ def _is_empty(measured: Measured) -> bool:
 class Usual:
     dimensions: Dimensions
     fields: dict[str, Field]  # those in which a faulty value would refuse the data
+    unfolded: frozenset[str] = frozenset()  # those that are held as several, which only loading them checks
 
     @classmethod
     def among(cls, count: int, measure: Callable[[Ints], dict[str, Measured]], dimensions: Dimensions) -> "Usual":
@@ -57,23 +59,26 @@ class Usual:
 
     @classmethod
     def _of_one(cls, measured: dict[str, Measured], dimensions: Dimensions) -> "Usual":
-        table, schema = with_labels_apart(partial(bind, measured, 1), Schema(dimensions), least=1)
+        (table, unfolded), schema = with_labels_apart(
+            partial(unfold_and_bind, measured, 1), Schema(dimensions), least=1
+        )
+        parts = {part for whole in table.wholes.values() for part in whole.parts}
         used = dimensions.used
         is_lenient = dimensions.lenient and any(field.axes for name, field in table.fields.items() if name in used)
         fields = {
             name: field
             for name, field in table.fields.items()
             if (name in used or (field.axes and not is_lenient))
-            and name != TARGETS
+            and not (name == TARGETS or name in parts or dimensions.is_optional(name))
             and (name in ALWAYS_USED or not _is_empty(measured[name]))
         }
-        return cls(replace(schema.dimensions, names=table.dims), fields)
+        return cls(replace(schema.dimensions, names=unfolded.planned(table.dims)), fields, frozenset(table.wholes))
 
     def check(self, measured: dict[str, Measured], count: int, place: Place) -> None:
         """Raise unless these examples have this form. Of several, the one named may not be the one at fault."""
         if not self.fields:
             return
-        if odd := sorted((ALWAYS_USED - {TARGETS}) & measured.keys() - self.fields.keys()):
+        if odd := sorted((ALWAYS_USED - {TARGETS}) & measured.keys() - self.fields.keys() - self.unfolded):
             raise ValueError(f"{place(0)}: field {odd[0]!r} is one that most examples lack. Remove it.")
         bound = {TARGETS: measured[TARGETS]} if TARGETS in measured else {}
         for name, field in self.fields.items():

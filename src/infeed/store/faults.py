@@ -1,6 +1,6 @@
 """Values that no batch can use. They are an error at once in a field that is sure to be used, and else when it is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -36,6 +36,12 @@ class Faults:
             first = int(found.argmax())
             raise ValueError(f"{place(first)}{self.cause(first if rows is None else int(rows[first]))}.")
 
+    def refuse_unless_jagged(self, rows: Ints | None, place: Callable[[int], str]) -> None:
+        """For a field that is sure to be used. Binding tells whether lists of lists are meant."""
+        faulty = np.flatnonzero(self.mask) if rows is None else rows[self.mask[rows]]
+        if not all(map(is_jagged, self.held(faulty[:1]))):
+            self.refuse(rows, place)
+
     def absent(self, rows: Ints, place: Callable[[int], str]) -> Array:
         """Which of these rows hold nothing. Raises for any other fault."""
         absent = self.mask[rows]
@@ -43,6 +49,14 @@ class Faults:
             if value is not None:
                 raise ValueError(f"{place(index)}{self.cause(int(rows[index]))}.")
         return absent
+
+
+def is_list(value: Any) -> bool:
+    return hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0 and not isinstance(value, str | bytes | Mapping)
+
+
+def is_jagged(value: Any) -> bool:
+    return is_list(value) and all(map(is_list, value)) and len(set(map(len, value))) > 1
 
 
 def null(name: str, whole: bool = True) -> str:

@@ -197,7 +197,7 @@ def measure(name: str, column: pa.ChunkedArray, rows: Ints | None, place: Place)
         return Column(values, rows), shape
     faults = Faults.of(name, mask, held.take if is_json(column.type) else partial(_take_any, column))
     if name in ALWAYS_USED:
-        faults.refuse(rows, place)
+        faults.refuse_unless_jagged(rows, place)
     return Column(values, rows, faults), shape
 
 

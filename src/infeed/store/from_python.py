@@ -68,7 +68,7 @@ def measure_records(
             else:
                 measured[name] = _Values(name, values).measure(like[name] if like else None, borrow)
                 if name in used and (faulty := measured[name][0].faulty):
-                    faulty.refuse(None, place)
+                    faulty.refuse_unless_jagged(None, place)
     if TARGETS in further and TOKENS in names and measured[TOKENS][1]:
         measured[TARGETS] = measure_values(TARGETS, list(map(_targets, records)), place)
     return measured

@@ -1,9 +1,7 @@
 """Lists of lists of different lengths, as an array for each example and a mask of its entries."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +11,7 @@ from infeed.arrays.types import Array
 from infeed.store.binding import bind
 from infeed.store.column import Column, Measured
 from infeed.store.dimensions import INNER_MASK, Dimensions
-from infeed.store.faults import Faults
+from infeed.store.faults import Faults, is_jagged, is_list
 from infeed.store.from_python import measure_values
 from infeed.store.numbers import UNKNOWN, Chunk, Numbers
 from infeed.store.table import Field, Place, place_among
@@ -22,28 +20,20 @@ _SHARE = 0.5  # In a smaller share of the examples, inner lists of different len
 _PROBES = 64
 
 
-def _is_list(value: Any) -> bool:
-    return hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0 and not isinstance(value, str | bytes | Mapping)
-
-
-def _is_jagged(value: Any) -> bool:
-    return _is_list(value) and all(map(_is_list, value)) and len(set(map(len, value))) > 1
-
-
 def is_mostly_jagged(column: Column, count: int) -> bool:
     if not column.faulty:
         return False
     rows = column.stored(np.arange(count))
     rows = rows[column.faulty.mask[rows]]
     seen = column.faulty.held(rows[:: 1 + len(rows) // _PROBES])
-    return sum(map(_is_jagged, seen)) * len(rows) >= _SHARE * count * max(1, len(seen))
+    return sum(map(is_jagged, seen)) * len(rows) >= _SHARE * count * max(1, len(seen))
 
 
 def padded_lists(name: str, values: Array, place: Place, like: Field | None) -> dict[str, Measured]:
     """Each example's lists are padded to its longest. None is a fault."""
     absent = np.array([value is None for value in values], bool)
     for index in np.flatnonzero(~absent).tolist():
-        if not (_is_list(values[index]) and all(map(_is_list, values[index]))):
+        if not (is_list(values[index]) and all(map(is_list, values[index]))):
             raise ValueError(f"{place(index)}: field {name!r} is no list of lists. Mend the example.")
     counts = np.zeros(len(values), np.int64)
     counts[~absent] = list(map(len, values[~absent]))

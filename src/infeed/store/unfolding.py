@@ -11,7 +11,7 @@ from infeed.arrays.sparse import as_sparse, is_scipy, is_sparse
 from infeed.arrays.types import Array
 from infeed.store.binding import bind
 from infeed.store.column import Column, Measured, Objects
-from infeed.store.dimensions import INNER_MASK, KIN, SPARSE_PARTS, TARGETS, TOKENS, Dimensions
+from infeed.store.dimensions import ALWAYS_USED, INNER_MASK, KIN, SPARSE_PARTS, TARGETS, TOKENS, Dimensions
 from infeed.store.from_python import is_untyped, measure_records
 from infeed.store.jagged import is_mostly_jagged, padded_lists
 from infeed.store.numbers import Numbers
@@ -65,6 +65,7 @@ class _Unfolding:
     ) -> None:
         self.dimensions, self._count, self._place, self._like = dimensions, count, place, like
         self._lists = [name for name, (_, shape) in measured.items() if shape and name != TARGETS]
+        self._has_tokens = TOKENS in measured
         self._is_bare = not (self._lists or dimensions.sized or dimensions.count)  # with nothing else to size
 
     def columns(self, measured: Mapping[str, Measured]) -> tuple[dict[str, Measured], dict[str, Whole]]:
@@ -92,11 +93,12 @@ class _Unfolding:
             if not any(str(part).startswith(f"{name}.") for part in like):
                 return None
             return self._sparse if f"{name}.{SPARSE_PARTS[2]}" in like else self._entries
-        if f"{name}:1" in dimensions.unplanned:
+        is_nested = len(shape) > 1 or column.faulty
+        if f"{self._lead(name) if is_nested else name}:1" in dimensions.unplanned:
             return self._jagged
         is_wanted = self._is_bare or dimensions.mentions(name)
         is_strict = not dimensions.lenient or dimensions.used.isdisjoint(self._lists)
-        if (is_wanted or is_strict) and is_mostly_jagged(column, self._count):
+        if (is_wanted or is_strict or name in ALWAYS_USED) and is_mostly_jagged(column, self._count):
             return self._jagged
         if shape or not isinstance(column.values, Objects) or column.values.blank is not None:
             return None
@@ -108,6 +110,10 @@ class _Unfolding:
             return self._entries
         return self._entries if self._is_bare and any(map(_has_list, seen)) else None
 
+    def _lead(self, name: str) -> str:
+        """The field whose dimensions this one has."""
+        return TOKENS if name in KIN - self.dimensions.separate and self._has_tokens else name
+
     def _declare(self, axes: Mapping[tuple[str, int], str]) -> None:
         """Unless `dims` has."""
         declared = self.dimensions.declared
@@ -115,9 +121,11 @@ class _Unfolding:
 
     def _declare_inner(self, name: str) -> None:
         declared, mask = self.dimensions.declared, name + INNER_MASK
-        outer, inner = declared.get((name, 0), name), declared.get((name, 1), f"{name}:1")
+        lead = self._lead(name)
+        outer = declared.get((name, 0)) or declared.get((lead, 0), lead)
+        inner = declared.get((name, 1)) or declared.get((lead, 1), f"{lead}:1")
         self._declare({(name, 0): outer, (name, 1): inner, (mask, 0): outer, (mask, 1): inner})
-        if inner == f"{name}:1":
+        if inner == f"{lead}:1":
             self.dimensions = self.dimensions.without_planning(inner)
 
     def _jagged(self, name: str, values: Array) -> dict[str, Measured]:

@@ -16,7 +16,6 @@ from infeed.arrays.types import Ints
 from infeed.store.cache import MANIFEST
 from infeed.store.checksums import checksum
 from infeed.store.column import Column, Measured
-from infeed.store.dimensions import ALWAYS_USED
 from infeed.store.fingerprint import column_digest, has_unsorted_keys
 from infeed.store.from_arrow import measure, premeasured
 from infeed.store.indexing import with_index
@@ -199,8 +198,7 @@ class Writer:
         irregular = {
             name: measure(name, table[name], None, example_number)[0]
             for name in names
-            if is_json(table[name].type)
-            or (name not in ALWAYS_USED and any(measured(batch, name)[0].faulty for batch in batches))
+            if is_json(table[name].type) or any(measured(batch, name)[0].faulty for batch in batches)
         }
         names = [name for name in names if name not in irregular]
 
