@@ -14,6 +14,7 @@ from infeed.readers.input import Input
 from infeed.readers.opening import open_input
 from infeed.readers.remote import url_of
 from infeed.sources.convert import convert, origins
+from infeed.sources.graphs import open_dataset
 from infeed.sources.margin import with_margin
 from infeed.sources.opening import open_folder, open_in_place
 from infeed.sources.options import Options
@@ -127,7 +128,7 @@ def open_source(data: Any, options: Options, measured: bool = True) -> Source:
     if not measured and _is_dataset(data):
         return open_sequence(data, replace(options, sizes=np.ones(len(data), np.int32)))
     if (found := open_input(data, options.read, indexed=True)) is None:
-        return open_sequence(data, options)
+        return open_dataset(data, options)
     return options.widened(_open_input(found, options))
 
 

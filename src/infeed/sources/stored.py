@@ -53,7 +53,7 @@ class Stored(Source):
         reopen: Callable[[], Source] | None = None,
     ) -> None:
         dimensions = schema.dimensions
-        if unknown := dimensions.fixed - table.fields.keys():
+        if unknown := dimensions.fixed - table.fields.keys() - {name for name, _ in dimensions.declared}:
             raise ValueError(f"fixed names {sorted(unknown)}, but the fields are {list(table.fields)}.")
         dims = dimensions.planned(table.dims)
         self._table, self._sizes = (
