@@ -39,9 +39,17 @@ def test_sizes_go_by_name_in_any_order(form):
 
 
 @pytest.mark.parametrize("form", [list, pa.Table.from_pylist], ids=["list", "table"])
-def test_a_new_field_without_sizes_is_refused_by_name(form):
-    with pytest.raises(ValueError, match=r"(?s)'labels'.*sizes"):
-        one_item(infeed.load(form(CLIPS), sizes={"audio": FRAMES}), reader(["audio", "labels"]))
+def test_new_labels_need_no_sizes(form):
+    assert_speech(one_item(infeed.load(form(CLIPS), sizes={"audio": FRAMES}), reader(["audio", "labels"])))
+
+
+@pytest.mark.parametrize("form", [list, pa.Table.from_pylist], ids=["list", "table"])
+def test_another_new_field_without_sizes_is_refused_by_name(form):
+    def read(example, rng):
+        return {"audio": np.ones(example["frames"], np.float32), "letters": list(example["text"].encode())}
+
+    with pytest.raises(ValueError, match=r"(?s)'letters'.*sizes.*unplanned="):
+        one_item(infeed.load(form(CLIPS), sizes={"audio": FRAMES}), read)
 
 
 @pytest.mark.parametrize("form", [list, pa.Table.from_pylist], ids=["list", "table"])
