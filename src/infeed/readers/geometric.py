@@ -167,7 +167,8 @@ def stored_columns(data: Any) -> tuple[dict[str, Measured], Ints] | None:
     dataset, rows = _behind(data)
     if not _is(dataset, "InMemoryDataset") or dataset.slices is None:
         return None
-    if type(joined := dataset._data) is not sys.modules["torch_geometric.data"].Data:
+    joined = vars(dataset)["_data"]  # Its `data` would warn, and empty its cache of graphs.
+    if type(joined) is not sys.modules["torch_geometric.data"].Data:
         return None
     count, columns = dataset.len(), {}
     for name in (name for name in dataset.slices if name in joined and name != "num_nodes"):

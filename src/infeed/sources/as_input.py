@@ -15,6 +15,7 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.planning.sizes import MAX_SIZE
 from infeed.readers.blocks import BLOCK_BYTES, BLOCK_ROWS, RecordBlock, Values, shifted
+from infeed.readers.geometric import NODES
 from infeed.readers.input import Input, ReadOptions
 from infeed.sources.margin import without_margin
 from infeed.sources.schema import End
@@ -97,7 +98,8 @@ class SourceInput(Input):
             "separate": sorted(renamed.get(name, name) for name in dimensions.separate),
             "dims": [[renamed.get(name, name), axis, dim] for (name, axis), dim in dimensions.declared.items()],
         }
-        if self._bounded.any() or self._source.schema.margin or dimensions.unplanned or dimensions.optional:
+        is_told = dimensions.unplanned or dimensions.optional or (NODES, 0) in dimensions.declared
+        if self._bounded.any() or self._source.schema.margin or is_told:
             described["planning"] = self._planning(lambda name: renamed.get(name, name))
         return described | ({"text": asdict(self._text)} if knows_text else {})
 
