@@ -41,8 +41,8 @@ def main():
     torch.set_num_threads(1)
     clock = time.perf_counter if gpu else time.process_time
     peer = SentenceTransformer(EXAMPLE["MODEL"], device="cuda" if gpu else "cpu").eval()
-    # The budget is no more than the peer's default batch of 32 takes at the longest length.
-    ours = partial(EXAMPLE["embed"], peer[0].auto_model, budget=8192 if gpu else 1024, tokenizer=peer.tokenizer)
+    # The example's budget is no more than the peer's default batch of 32 takes at the longest length.
+    ours = partial(EXAMPLE["embed"], peer[0].auto_model, tokenizer=peer.tokenizer)
     ways = {"infeed": ours} | {
         f"encode, batch_size={n}": partial(peer.encode, batch_size=n) for n in (32, 128 if gpu else 8)
     }

@@ -10,12 +10,13 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @torch.inference_mode()
-def embed(model, texts, budget=2048, tokenizer=MODEL):
+def embed(model, texts, tokenizer=MODEL):
     def vectors(batch):
         mask = batch["attention_mask"]
         states = model(batch["input_ids"], mask).last_hidden_state
         return torch.nn.functional.normalize((states * mask[..., None]).sum(dim=1))
 
+    budget = 512 if model.device.type == "cpu" else 8192  # On a CPU, larger batches only add padding.
     policy = infeed.Dynamic(budget, max_length=256, oversize="truncate")  # A cut text keeps its closing [SEP].
     return np.stack(infeed.Loader(infeed.load(texts, tokenizer=tokenizer), policy, to=model.device).map(vectors))
 
