@@ -7,8 +7,7 @@ padding:  on real durations, with the same budget of padded seconds and the same
 time:     from the durations in memory to the last batch of an epoch's ids.
 training: seconds of real audio a second, for a small wav2vec2 with a CTC loss. The steps are drawn from each way's
           whole epoch, evenly by length, and run in a random order. The time covers both passes and the optimiser,
-          and not the
-          reading of audio. Uses a GPU if there is one, else one CPU thread.
+          and not the reading of audio. Uses a GPU if there is one, else one CPU thread.
 """
 
 import argparse

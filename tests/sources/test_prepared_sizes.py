@@ -111,3 +111,8 @@ def test_version_1_2_opens(options):
     found = infeed.load(Path(__file__).parents[1] / "fixtures" / "prepared_v1_2", **options)
     assert (found.dims, found.sizes.tolist()) == (("audio",), [12, 22, 32])
     assert batches(found, audio, shuffle=False)[0]["input_ids"][:2] == [[97, 0, 0, 0], [97, 98, 0, 0]]
+
+
+def test_an_empty_view_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="no examples"):
+        infeed.prepare(infeed.load(CLIPS, sizes={"audio": "id"})[:0], tmp_path)

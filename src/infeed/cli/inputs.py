@@ -1,11 +1,8 @@
 """From arguments to sizes: those of any data that `load` takes, bare ones, or a histogram."""
 
 import glob
-import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
@@ -88,68 +85,6 @@ def as_data(given: Any) -> Any:
     if isinstance(given, dict):
         return {name: as_data(entry) for name, entry in given.items()}
     return [one if is_url(one) else _Verbatim(str(one)) for one in given] if isinstance(given, list) else given
-
-
-def reading_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """From a command's parameters, by name: the arguments of `load` and `prepare` that are not at their defaults."""
-    template = given["chat_template"]
-    options = {
-        "tokenizer": given["tokenizer"],
-        "eos": given["eos"],
-        "chat_template": template and template.read_text("utf-8-sig"),
-        "chat_template_kwargs": _object(
-            "--chat-template-kwargs", given["chat_template_kwargs"], '{"enable_thinking": false}'
-        ),
-        "each_turn": given["each_turn"],
-        "tokenize": given["tokenize"],
-        "columns": {new: old or new for new, old in _by_name(given["column"])},
-        "dims": {name: (fields or name).split(",") for name, fields in _by_name(given["dim"])},
-        "fixed": given["fixed"],
-        "sizes": _sizes(given["size"] or []),
-        "unplanned": {name: _whole(length) if length else None for name, length in _by_name(given["unplanned"])},
-        "optional": given["optional"],
-        "format": given["format"],
-        "split": given["split"],
-        "on_error": given["on_error"] != "raise" and given["on_error"],
-        "storage_options": _object("--storage-options", given["storage_options"], '{"anon": true}'),
-    }
-    margin = _margin(given["margin"] or [])  # 0 takes away that of prepared data.
-    return {name: value for name, value in options.items() if value} | ({} if margin is None else {"margin": margin})
-
-
-def _object(flag: str, text: str | None, example: str) -> dict[str, Any]:
-    """The message leaves out the text, which may hold credentials."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(found := json.loads(text or "{}"), dict):
-            return found
-    raise ValueError(f"{flag} takes a JSON object, as in '{example}'.")
-
-
-def _by_name(entries: list[str] | None) -> Iterator[tuple[str, str]]:
-    return ((name, value) for name, _, value in (entry.partition("=") for entry in entries or ()))
-
-
-def _whole(text: str) -> Any:
-    """Any other text is left for `load` to take or refuse."""
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else text
-
-
-def _margin(entries: list[str]) -> Any:
-    margins = {dim: _whole(amount) for dim, _, amount in (entry.rpartition("=") for entry in entries)}
-    if "" in margins and len(entries) > 1:
-        raise ValueError("Give --margin once for all dimensions, or name each, as in --margin audio=160.")
-    return margins.get("", margins or None)
-
-
-def _sizes(entries: list[str]) -> dict[str, str]:
-    """A dimension without a name gets that of its column, or else "size"."""
-    sizes: dict[str, str] = {}
-    for entry in entries:
-        dim, _, formula = (part.strip() for part in entry.rpartition("="))
-        if (dim := dim or (formula if formula.isidentifier() else "size")) in sizes:
-            raise ValueError(f"--size gives the dimension {dim!r} twice. Name each, as in --size audio=samples.")
-        sizes[dim] = formula
-    return sizes
 
 
 def title_of(arguments: list[str]) -> str:

@@ -16,7 +16,7 @@ from infeed.arrays.types import Ints
 from infeed.planning.sizes import MAX_SIZE
 from infeed.readers.blocks import BLOCK_BYTES, BLOCK_ROWS, RecordBlock, Values, shifted
 from infeed.readers.geometric import NODES
-from infeed.readers.input import Input, ReadOptions
+from infeed.readers.input import Input, ReadOptions, no_examples
 from infeed.sources.margin import without_margin
 from infeed.sources.schema import End
 from infeed.sources.source import Source
@@ -32,8 +32,10 @@ _UNSEEN = 1024  # the most cells that a size counts for in a block, if no field 
 class SourceInput(Input):
     def __init__(self, source: Source, options: ReadOptions) -> None:
         super().__init__(f"A view of {len(source):,} examples", options)
+        if not len(source):
+            raise no_examples(self.name)
         self._source, self._dims = source, source.dims
-        self._held = set(self._table(source, 0, min(1, len(source))).measured_dims)
+        self._held = set(self._table(source, 0, 1).measured_dims)
         keeps_tokens = options.columns is None or options.columns.get(TOKENS) == TOKENS
         has_targets, bounded = False, np.zeros(len(self._dims), bool)
         for table, first in self._tables():
