@@ -127,3 +127,14 @@ def test_windows_of_a_large_corpus_resume_with_another_margin(mixed, monkeypatch
     assert first.plan.report().examples < count
     second.load_state_dict(first.state_dict())
     assert sorted(ids_in([*items, *second])) == list(range(count))
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+def test_a_margin_that_splits_examples_otherwise_is_refused_within_an_epoch(shuffle):
+    def make(margin):
+        data = infeed.load([{"x": [1] * n} for n in range(5, 25)], margin=margin)
+        return infeed.Loader(data, infeed.Fixed(2, max_length=8, oversize="split"), shuffle=shuffle)
+
+    next(iter(first := make(0)))
+    with pytest.raises(ValueError, match="Keep the margin"):
+        make(3).load_state_dict(first.state_dict())

@@ -63,7 +63,7 @@ def window_fields(window: Window, step: int) -> dict[str, Any]:
         "split_length": window.pieces.oversized.split_length,
         "seen": _encoded(window.seen_after(step)),
         "base": _encoded(window.base),
-    }
+    } | ({"pieces": len(window.pieces)} if window.pieces.oversized.split_length else {})
 
 
 def recognises(saved: Mapping[str, Any], source: Source) -> bool:
@@ -88,6 +88,11 @@ def saved_masks(saved: Mapping[str, Any], source: Source, pieces: Pieces) -> tup
     is_corrected = "source" in saved and saved["source"] != source.fingerprint
     if not (is_corrected and None in (before, now)):
         check_split_length(before, now)
+    if not is_corrected and saved.get("pieces", len(pieces)) != len(pieces):
+        raise ValueError(
+            "In the saved epoch, examples were split into other parts, so those handed out cannot be told from the "
+            "rest. Keep the margin until the epoch ends."
+        )
     return _decoded(saved["base"], pieces, before, False), _decoded(saved["seen"], pieces, before, is_corrected)
 
 
