@@ -44,12 +44,14 @@ def test_new_labels_need_no_sizes(form):
 
 
 @pytest.mark.parametrize("form", [list, pa.Table.from_pylist], ids=["list", "table"])
-def test_another_new_field_without_sizes_is_refused_by_name(form):
+def test_a_new_list_is_padded_if_it_is_seen_to_vary_and_else_refused_by_name(form):
     def read(example, rng):
         return {"audio": np.ones(example["frames"], np.float32), "letters": list(example["text"].encode())}
 
+    source = infeed.load(form(CLIPS), sizes={"audio": FRAMES})
+    assert_speech(one_item(source, read))
     with pytest.raises(ValueError, match=r"(?s)'letters'.*sizes.*unplanned="):
-        one_item(infeed.load(form(CLIPS), sizes={"audio": FRAMES}), read)
+        list(infeed.Loader(source, infeed.Fixed(1), transform=read, prefetch=0))
 
 
 @pytest.mark.parametrize("form", [list, pa.Table.from_pylist], ids=["list", "table"])

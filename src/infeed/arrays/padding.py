@@ -34,8 +34,8 @@ class CopyMap:
     corners: Ints | None = None  # [m, r]: where the part lies in the frame, if not at its start
     skips: Ints | None = None  # [m, r]: where the part lies in the array, if not at its start
 
-    def only(self, kept: Array) -> "CopyMap":
-        """For the arrays that a mask marks, in the same output."""
+    def only(self, kept: Ints) -> "CopyMap":
+        """For some of the arrays, in the same output."""
         frames, corners, skips = (
             None if part is None else part[kept] for part in (self.frames, self.corners, self.skips)
         )

@@ -13,18 +13,15 @@ import numpy as np
 
 from infeed.arrays.kernels import address_of, index, kernel
 from infeed.arrays.memory import cut, empty
-from infeed.arrays.padding import CopyMap, concatenate, mask, pad
+from infeed.arrays.padding import CopyMap, mask, pad
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.collate.pairs import kept_of_pairs
+from infeed.collate.framing import Framing
 from infeed.collate.unplanned import inner_dims, widened
 from infeed.planning.layout import Layout, PlannedPieces, check_cells
-from infeed.readers.names import SIDE_IDS
 from infeed.sources.margin import exceeded
-from infeed.sources.schema import End
 from infeed.sources.source import Source
-from infeed.store.dimensions import TOKENS
 from infeed.store.numbers import UNKNOWN
 from infeed.store.table import Table
 
@@ -113,11 +110,9 @@ class Block:
             taken = self.whole if pieces.offsets is None else np.maximum(self.whole - pieces.offsets, 0)
             self.lengths = np.minimum(taken, pieces.sizes)
         self.keeps_end = oversized.keeps_end  # whether it is their start that truncated examples lose
-        self._cut_end: End = "opening" if self.keeps_end else "closing"
-        self._has_specials = bool(oversized.truncated and getattr(self.text, self._cut_end))
-        self._has_pairs = bool(
-            oversized.truncated and self.text.between and self.text.closing and TOKENS in self.fields
-        )
+        self._framing = None
+        if oversized.truncated and (self.text.opening or self.text.closing):
+            self._framing = Framing(source, self.table, pieces.ids, self.lengths, self.keeps_end)
         self._grids: dict[tuple[Axes, Side], _Grid] = {}
 
     def _checked_sizes(self) -> Ints:
@@ -203,63 +198,28 @@ class Block:
 
     def field(self, name: str, fill: Any = None, side: Side = "right", present: Array | None = None) -> Array:
         """A field's values in their places, and `fill` around them. A mask of the pieces may say which have one."""
-        field = self.fields[name]
-        some = slice(None) if present is None else np.flatnonzero(present)
-        table = self.table if isinstance(some, slice) else self.table.select(some)
+        field, pieces = self.fields[name], None if present is None else np.flatnonzero(present)
+        table = self.table.select(pieces)
         if field.dtype.hasobject:
-            values, blank = table.objects(name)
-            flat = self.each(np.full(len(self.lengths), blank, object), blank)
-            flat[self.starts(())[some]] = values
-            return flat
-        ragged, grid = (
-            table.ragged(name, self.whole if present is None else self.whole[some]),
-            self._grid(field.ragged, side),
-        )
+            return self.each(*table.objects(name), pieces)
+        grid = self._grid(field.ragged, side)
         check_cells(grid.largest * math.prod(field.cell), f"The array of {name!r}")
         places = grid.places
         if field.ragged and self.pieces.offsets is not None:
             places = replace(places, skips=table.along(field.ragged, np.minimum(self.pieces.offsets, self.whole), 0))
         elif field.ragged and self.keeps_end:
             places = replace(places, skips=table.along(field.ragged, self.whole - self.lengths, 0))
-        flat = pad(ragged, places if present is None else places.only(present), fill)
-        if self._has_specials and len(field.ragged) == 1 and field.ragged in self._framed:
-            self._restore_specials(flat, ragged, field.ragged, side, some)
-        if self._has_pairs and field.ragged and field.ragged == self.fields[TOKENS].ragged:
-            self._cut_pairs(flat, ragged, field.ragged, side, some)
+        whole, places = (self.whole, places) if pieces is None else (self.whole[pieces], places.only(pieces))
+        flat = pad(table.ragged(name, whole), places, fill)
+        if self._framing and len(field.ragged) == 1:
+            pieces = np.arange(len(self.lengths)) if pieces is None else pieces
+            self._framing.mend(flat, name, self.starts(field.ragged, side), pieces)
         return flat
 
-    @cached_property
-    def _framed(self) -> set[Axes]:
-        """The axes of the texts that were tokenised. Labels that are apart only by their lengths are the user's."""
-        schema = self.source.schema
-        names = {TOKENS, *schema.dimensions.separate} - {*SIDE_IDS, schema.objection and "labels"}
-        return {field.ragged for name, field in self.fields.items() if name in names and field.dtype.kind in "iu"}
-
-    def _restore_specials(self, flat: Array, ragged: Ragged, axes: Axes, side: Side, some: Ints | slice) -> None:
-        """Give each truncated example the special tokens that the whole one had where it was cut."""
-        kept = self.table.along(axes, self.lengths)[some, 0]
-        cut = np.flatnonzero(kept < ragged.sizes[:, 0])
-        counts = self.source.specials_of(self.pieces.ids[some][cut], self._cut_end)
-        counts *= kept[cut] > counts
-        skips, into = (0, 0) if self.keeps_end else (ragged.sizes[cut, 0] - counts, kept[cut] - counts)
-        specials = replace(ragged, addresses=ragged.addresses[cut] + skips * ragged.cell_bytes, sizes=counts[:, None])
-        flat[ranges(self.starts(axes, side)[some][cut] + into, counts)] = concatenate(specials)[0]
-
-    def _cut_pairs(self, flat: Array, ragged: Ragged, axes: Axes, side: Side, some: Ints | slice) -> None:
-        """Share each truncated example's room between its two texts."""
-        kept = self.table.along(axes, self.lengths)[some, 0]
-        if len(cut := np.flatnonzero(kept < ragged.sizes[:, 0])):
-            tokens, values = (
-                replace(one, addresses=one.addresses[at], sizes=one.sizes[at])
-                for one, at in ((self.ragged(TOKENS), np.arange(len(self.lengths))[some][cut]), (ragged, cut))
-            )
-            pairs, places = kept_of_pairs(tokens, kept[cut], self.text, self.keeps_end)
-            flat[ranges(self.starts(axes, side)[some][cut[pairs]], kept[cut[pairs]])] = concatenate(values)[0][places]
-
-    def each(self, values: Array, fill: Any) -> Array:
-        """One of `values`, `[m, ...]`, for each piece, and `fill` for filler."""
+    def each(self, values: Array, fill: Any, pieces: Ints | None = None) -> Array:
+        """One of `values`, `[m, ...]`, for each piece, or each of `pieces`, and `fill` for filler."""
         flat = np.full((self._grid((), "right").places.cells, *values.shape[1:]), fill, values.dtype)
-        flat[self.starts(())] = values
+        flat[self.starts(()) if pieces is None else self.starts(())[pieces]] = values
         return flat
 
     def _mask(self, axes: Axes, side: Side) -> Array:

@@ -3,14 +3,9 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import numpy as np
-
-from infeed.arrays.padding import concatenate
-from infeed.arrays.runs import starts_of
-from infeed.arrays.sparse import Sparse
 from infeed.arrays.types import Array
 from infeed.collate.block import Axes, Block, Side
-from infeed.collate.unplanned import rounded
+from infeed.collate.sparse import joined_sparse, sparse_names
 from infeed.store.dimensions import INNER_MASK, SPARSE_PARTS, TOKENS
 
 
@@ -20,7 +15,7 @@ class Passed:
     def __init__(self, block: Block, side: Side = "right") -> None:
         self._block, self._side = block, side
         self.arrays: dict[str, Sequence[Any]] = {}
-        self._sparse = [dim for dim in block.dims if f"{dim}.{SPARSE_PARTS[2]}" in block.fields]
+        self._sparse = sparse_names(block)
 
     def add(self, key: str, flat: Array, axes: Axes = ()) -> None:
         if key in self.arrays:
@@ -46,9 +41,8 @@ class Passed:
     def add_dimension(self, dim: str) -> None:
         """Its mask, or if packed its segments."""
         block, side = self._block, self._side
-        if dim in self._sparse or (
-            dim in block.unplanned and dim not in (f.axes[0] for f in block.fields.values() if f.axes)
-        ):
+        is_inner = dim in block.unplanned and not any(field.axes[:1] == (dim,) for field in block.fields.values())
+        if is_inner or dim in self._sparse:
             return
         if block.packed:
             self.add(f"{dim}_segment_ids", block.segment_ids(dim, side), (dim,))
@@ -66,40 +60,10 @@ class Passed:
         return self._block.table.present(name) if self._block.source.schema.dimensions.is_optional(name) else None
 
     def _add_sparse(self, name: str) -> None:
-        """A `Sparse` whose leading axes are those of `example_mask`, and each example's own shape."""
-        block, (indices_name, values_name, shape_name) = self._block, (f"{name}.{part}" for part in SPARSE_PARTS)
-        if (block.lengths != block.whole)[:, block.dims.index(name)].any():
-            raise ValueError(f'{name!r} is sparse, so it cannot be cut. Allow more entries, or pass oversize="drop".')
-        present = self._present(values_name)
-        some = np.arange(len(block.table)) if present is None else np.flatnonzero(present)
-        table = block.table.select(some)
-        (indices, starts), (values, _) = concatenate(table.ragged(indices_name)), concatenate(table.ragged(values_name))
-        shapes = block.split(block.field(shape_name, None, present=present))
-        places = (block.starts(()) - starts_of(np.array([one[..., 0].size for one in shapes]))[block.items])[some]
-        places, ends = (
-            places.repeat(np.diff(starts)),
-            starts[np.searchsorted(block.items[some], np.arange(len(block) + 1))],
-        )
-        stated, joined = block.source.schema.dimensions.length_of(name), []
-        for item, own in enumerate(shapes):
-            cells, leading = slice(ends[item], ends[item + 1]), own.shape[:-1]
-            at = np.column_stack([*np.unravel_index(places[cells], leading), indices[cells]])
-            extents = own.reshape(-1, own.shape[-1]).max(axis=0, initial=1)
-            sparse = Sparse(at, values[cells].copy(), np.array([*leading, *extents], np.int64))
-            count = stated * leading[0] if stated else int(rounded(np.array(len(at)))) if block.rounds else len(at)
-            joined.append(_padded(sparse, count))
-        self.arrays |= {name: joined, f"{name}_shape": shapes}
+        present = self._present(f"{name}.{SPARSE_PARTS[0]}")
+        self.arrays[name], self.arrays[f"{name}_shape"] = joined_sparse(self._block, name, present)
         if present is not None:
-            self.add(f"{name}_mask", block.each(present, False))
-
-
-def _padded(sparse: Sparse, count: int) -> Sparse:
-    """With zeros at its last index, which change nothing once they are added to it."""
-    indices, values, shape = sparse
-    more, last = count - len(values), indices[-1:] if len(values) else np.zeros((1, len(shape)), np.int64)
-    return Sparse(
-        np.vstack([indices, last.repeat(more, axis=0)]), np.append(values, np.zeros(more, values.dtype)), shape
-    )
+            self.add(f"{name}_mask", self._block.each(present, False))
 
 
 def kept_fields(block: Block, names: Sequence[str], made: Collection[str]) -> dict[str, Sequence[Any]]:
@@ -108,7 +72,8 @@ def kept_fields(block: Block, names: Sequence[str], made: Collection[str]) -> di
         return {}
     fields = block.fields
     parts = {
-        name: [key for key in fields if key in (name, name + INNER_MASK) or str(key).startswith(f"{name}.")]
+        name: [key for key in (name, name + INNER_MASK) if key in fields]
+        or [key for key in fields if str(key).startswith(f"{name}.")]
         for name in names
     }
     if unknown := [name for name in names if not parts[name]]:

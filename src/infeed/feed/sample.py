@@ -1,6 +1,6 @@
 """The fields of examples that are read one by one. The first settle them, so that every item has the same."""
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 from infeed.arrays.types import Ints
 from infeed.feed.reading import Unreadable
 from infeed.sources.source import Source
+from infeed.store.column import Measured
 from infeed.store.dimensions import TOKENS, Dimensions
 from infeed.store.from_python import is_untyped, measure_records
 from infeed.store.table import Field, Record, Table, example_number, place_among, typed_fields
@@ -27,15 +28,21 @@ class Sample(NamedTuple):
         return table_from_records(records, self.dimensions, place=place, like=dict(self.fields), borrow=True)
 
 
-def _dimensions(source: Source, fields: Container[str], apart: Iterable[str]) -> Dimensions:
-    """Tokens that a transform hands on as `labels` keep their sizes. What a collate takes `apart` needs none."""
-    dimensions = source.schema.dimensions
+def _dimensions(source: Source, measured: Mapping[str, Measured], apart: Collection[str]) -> Dimensions:
+    """Tokens that a transform hands on as `labels` keep their sizes. Other lists that have none are only padded."""
+    schema, dimensions = source.schema, source.schema.dimensions
     tokens, names = dimensions.of_tokens, dimensions.names or dimensions.sized
     has_tokens = tokens in names or dimensions.is_unplanned(tokens)
-    if has_tokens and "labels" not in names and "labels" in fields and TOKENS not in fields:
-        return replace(dimensions, declared={("labels", 0): tokens} | dimensions.declared)
-    for name in apart if names and all(dim in fields for dim in names) else ():
-        if name in fields and name not in (*names, *dimensions.fixed) and (name, 0) not in dimensions.declared:
+    if has_tokens and "labels" not in names and "labels" in measured and TOKENS not in measured:
+        dimensions = replace(dimensions, declared={("labels", 0): tokens} | dimensions.declared)
+    held = {*measured, *(dim for (name, _), dim in dimensions.declared.items() if name in measured)}
+    if not (names and held.issuperset(names) and (schema.complete or dimensions.sized)):
+        return dimensions  # A list may be a dimension under another name, or metadata that measuring has set aside.
+    for name, (column, shape) in measured.items():
+        if not shape or column.faulty or name in (*names, *dimensions.fixed) or (name, 0) in dimensions.declared:
+            continue
+        is_new = name not in dimensions.used and name not in schema.fields and np.ptp(shape[0]) > 0
+        if is_new or (name in apart and name not in schema.fields):
             dimensions = dimensions.without_planning(name).apart([name])
     return dimensions
 
@@ -74,7 +81,11 @@ def _is_typed(record: Mapping[str, Any], name: str) -> bool:
 
 
 def take_sample(
-    source: Source, records: list[Record], ids: list[int], probe: Callable[[int], tuple[int, Any]], apart: Iterable[str]
+    source: Source,
+    records: list[Record],
+    ids: list[int],
+    probe: Callable[[int], tuple[int, Any]],
+    apart: Collection[str],
 ) -> Sample:
     """From `records`; if a field is empty or null in all, from the first examples too, which `probe` reads."""
     records, ids = list(records), list(ids)
@@ -88,7 +99,7 @@ def take_sample(
     if not records:
         raise ValueError('No example could be read, so the fields are unknown. on_error="raise" shows why.')
     place = place_among(example_number, np.array(ids))
-    dimensions = _dimensions(source, records[0], apart)
-    table, dimensions = unfold_and_bind(measure_records(records, place), len(records), dimensions, place)
+    measured = measure_records(records, place)
+    table, dimensions = unfold_and_bind(measured, len(records), _dimensions(source, measured, apart), place)
     fields = tuple(typed_fields(table.fields).items())
     return Sample(replace(dimensions, names=_as_planned(table, dimensions, source)), fields)
