@@ -40,6 +40,13 @@ def test_a_wrong_column_is_named(data):
         infeed.load(data, sizes={"audio": "seconds"})
 
 
+@pytest.mark.parametrize(("written", "shown"), [("null", "null or missing"), ("NaN", "nan"), ("Infinity", "inf")])
+def test_a_duration_that_is_no_number_is_refused_by_its_line(tmp_path, written, shown):
+    (path := tmp_path / "clips.jsonl").write_text(f'{{"duration": 1.5}}\n\n{{"duration": {written}}}\n')
+    with pytest.raises(ValueError, match=f"line 3: sizes needs a number in 'duration', which is {shown}. Mend"):
+        infeed.load(path, sizes={"audio": "duration * 16000"})
+
+
 def read(example, rng):
     return {"audio": np.ones(example["samples"], np.float32)}
 

@@ -15,7 +15,7 @@ from infeed.sources.measuring import Examples
 from infeed.sources.options import Options
 from infeed.sources.prepared import Indexed, Unindexed
 from infeed.sources.schema import Schema
-from infeed.sources.sized import are_computed, computed
+from infeed.sources.sized import are_computed, computed, no_size
 from infeed.sources.source import Source
 from infeed.sources.stored import Stored
 from infeed.store.binding import Disagreement
@@ -59,6 +59,9 @@ def open_columns(
     """`schema` has what is known of the text, and `known` the further arguments of Stored."""
 
     def column(name: str) -> Array:
+        stored = measured[name][0]
+        if stored.faulty and (absent := stored.faulty.absent(stored.stored(np.arange(count)), place)).any():
+            raise no_size(place(int(absent.argmax())), name, None)
         alone = Options(dimensions=Dimensions(picked=frozenset([name])), sizes=np.zeros(count, np.int32))
         return open_columns({name: measured[name]}, count, alone, Schema(alone.dimensions), place).column(name)
 

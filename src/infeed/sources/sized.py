@@ -48,13 +48,11 @@ class _Columns(dict[str, Array]):
         return self[name]
 
     def numbers(self, name: str) -> Array:
-        if (column := self[name]).dtype.kind not in "iuf":
-            index = next((i for i, value in enumerate(column) if not _is_number(value)), 0)
-            held = (
-                "is null or missing" if column[index] is None else f"is {column[index : index + 1].tolist()[0]!r:.60}"
-            )
-            raise ValueError(f"{self._place(index)}: sizes needs a number in {name!r}, which {held}. Mend the example.")
-        return column
+        if (column := self[name]).dtype.kind in "iuf" and np.isfinite(column).all():
+            return column
+        values = column.tolist()
+        index = next((i for i, value in enumerate(values) if not _is_number(value)), 0)
+        raise no_size(self._place(index), name, values[index])
 
     def of_text(self, text: str) -> Array:
         """A field whose name looks like a formula is the field."""
@@ -65,8 +63,13 @@ class _Columns(dict[str, Array]):
         return np.asarray(found)
 
 
+def no_size(place: str, name: str, value: Any) -> ValueError:
+    held = "null or missing" if value is None else f"{value!r:.60}"
+    return ValueError(f"{place}: sizes needs a number in {name!r}, which is {held}. Mend or remove the example.")
+
+
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float | np.number) and not isinstance(value, bool)
+    return isinstance(value, int | float | np.number) and not isinstance(value, bool) and bool(-np.inf < value < np.inf)
 
 
 def as_column(values: list[Any]) -> Array:

@@ -1,6 +1,5 @@
 """The layout of chats, and rendering them on all cores."""
 
-import os
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -12,6 +11,7 @@ import numpy as np
 
 from infeed.arrays.parallel.ordered import in_order
 from infeed.arrays.parallel.processes import Processes, Shared
+from infeed.arrays.parallel.spreading import cores
 from infeed.readers.blocks import RecordBlock
 from infeed.store.dimensions import TOKENS
 from infeed.store.targets import SPANS, span_array
@@ -22,10 +22,6 @@ from infeed.text.tokenizer import Bytes, as_runs
 
 # Seconds of rendering that are worth starting a process for. So much is first done here, to tell how much is left.
 _WORTH = 0.5
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Chats(RecordLayout):
@@ -55,7 +51,7 @@ class Chats(RecordLayout):
             spent += time.thread_time() - began
             yield block, written
             left = spent * (1 / block.done - 1) if block.done else spent
-            if spent > _WORTH and (count := min(_cores(), int(left / _WORTH))) > 1:
+            if spent > _WORTH and (count := min(cores(), int(left / _WORTH))) > 1:
                 break
         else:
             return
