@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from launch import finish, started
 
 import infeed
@@ -21,6 +22,7 @@ def blocks_of(page):
 def test_the_examples_run(page, tmp_path, monkeypatch):
     """Their own `assert`s are the checks."""
     monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
     namespace = {"__name__": "__main__"}
     for number, block in enumerate(blocks_of(page), 1):
         exec(compile(block, f"{page.name}, example {number}", "exec"), namespace)
