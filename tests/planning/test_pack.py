@@ -140,3 +140,11 @@ def test_hundreds_of_shards_are_balanced_within_their_steps():
     assert_within_limits(even, even.settings.policy, 256)
     assert even.report().imbalance < 1.15
     assert even.report().rows_lower_bound == plain.report().rows_lower_bound
+
+
+def test_sizes_that_are_all_alike_need_no_search(monkeypatch):
+    """102 of 40 fill a row of 4,096 but for 16 cells, which a bound from the total would hope to use."""
+    for method in ("squeeze", "generate"):
+        monkeypatch.setattr(f"infeed.planning.pack.solve.{method}", None)
+    report = plan([40] * 30_600, Pack(4096)).report()
+    assert report.rows == report.rows_lower_bound == 300

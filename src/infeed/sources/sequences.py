@@ -57,16 +57,23 @@ class _Untokenised(_Chosen):
     ) -> None:
         super().__init__(data, rows)
         self._columns, self._consumed, self._made = columns, set(consumed), made
+        self._last: tuple[list[str], dict[str, str | None]] = [], {}  # Most examples have the same fields.
+
+    def _origins(self, found: list[str]) -> dict[str, str | None]:
+        origins: dict[str, str | None] = {}
+        for name, old in choose_names(found, None, example_number).items():
+            if name in self._consumed:
+                origins |= dict.fromkeys([name] if name in self._made else self._made)
+            else:
+                origins[name] = old
+        return origins
 
     def __getitem__(self, index: int) -> Record:
         given = as_record(super().__getitem__(index), self._columns)
-        record: Record = {}
-        for name, old in choose_names(list(given), None, example_number).items():
-            if name in self._consumed:
-                record |= dict.fromkeys([name] if name in self._made else self._made)
-            else:
-                record[name] = given[old]
-        return record
+        known, origins = self._last
+        if (found := list(given)) != known:
+            self._last = found, (origins := self._origins(found))
+        return {name: None if old is None else given[old] for name, old in origins.items()}
 
 
 def open_sequence(data: Any, options: Options) -> Source:
