@@ -27,7 +27,7 @@ def compare(name, folder, policy, collate):
     }
     loaders = {name: infeed.Loader(view, policy, collate=collate) for name, view in views.items()}
     jobs = {name: (view.sizes.sum() / 1e6, lambda name=name: drain(loaders[name])) for name, view in views.items()}
-    compare_rates(f"{name}, {policy}: million tokens a second", jobs, rounds=7)
+    compare_rates(f"{name}, {policy}: million tokens a second", jobs, rounds=21)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Datasets read on demand, beside torch's DataLoader with persistent workers and the same batches."""
 
 import time
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,6 +9,8 @@ from common import compare_rates, drain, sizes_of, spread, tiled
 from torch.nn.utils.rnn import pad_sequence
 
 import infeed
+
+STEP = 0.002  # seconds
 
 
 class Cheap:
@@ -53,6 +56,12 @@ def first_batch_milliseconds(loader):
     return spread(times)
 
 
+def stepping(loader):
+    """A consumer that waits for a device, as a training step does."""
+    for _ in loader:
+        time.sleep(STEP)
+
+
 def compare(dataset, workers):
     source, policy = infeed.load(dataset, sizes={"x": dataset.sizes}), infeed.Dynamic(16_384)
     options = {"workers": workers, "processes": workers > 0, "to": "torch"}
@@ -62,10 +71,13 @@ def compare(dataset, workers):
         dataset, batch_sampler=batches, collate_fn=pad, num_workers=workers, persistent_workers=workers > 0
     )
     loaders = {"DataLoader": peer, "infeed, the same collate function": function, "infeed, Arrays()": kernels}
-    jobs = {name: (len(dataset) / 1e3, lambda loader=loader: drain(loader)) for name, loader in loaders.items()}
-    compare_rates(f"{type(dataset).__name__}, {workers} workers: thousand examples a second", jobs, rounds=7)
+    jobs = {name: (len(dataset) / 1e3, partial(drain, loader)) for name, loader in loaders.items()}
+    compare_rates(f"{type(dataset).__name__}, {workers} workers: thousand examples a second", jobs, rounds=11)
     if workers:
         print(f"  Milliseconds to a later epoch's first batch: {first_batch_milliseconds(function)}")
+    else:
+        jobs = {name: (len(dataset) / 1e3, partial(stepping, loader)) for name, loader in loaders.items()}
+        compare_rates(f"The same, with a step of {STEP * 1e3:.0f} ms for each batch", jobs, rounds=3)
     function.close()
     kernels.close()
 
