@@ -50,8 +50,10 @@ def test_a_new_list_is_padded_if_it_is_seen_to_vary_and_else_refused_by_name(for
 
     source = infeed.load(form(CLIPS), sizes={"audio": FRAMES})
     assert_speech(one_item(source, read))
-    with pytest.raises(ValueError, match=r"(?s)'letters'.*sizes.*unplanned="):
-        list(infeed.Loader(source, infeed.Fixed(1), transform=read, prefetch=0))
+    alone = infeed.Loader(source, infeed.Fixed(1), transform=read, shuffle=False)  # No batch shows that it varies.
+    assert [bytes(item["letters"][0].tolist()).decode() for item in alone] == [clip["text"] for clip in CLIPS]
+    with pytest.raises(ValueError, match=r"(?s)'letters'.*sizes.*unplanned=.*fixed="):
+        one_item(source, lambda example, rng: read(example, rng) | {"letters": [1, 2]})
 
 
 @pytest.mark.parametrize("form", [list, pa.Table.from_pylist], ids=["list", "table"])

@@ -1,8 +1,9 @@
 """The fields of examples that are read one by one. The first settle them, so that every item has the same."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,11 @@ from infeed.store.table import Field, Record, Table, example_number, place_among
 from infeed.store.unfolding import table_from_records, unfold_and_bind
 
 _PROBES = 256  # examples looked at for the types of the fields, if those at hand do not show them
+_LENGTH_PROBES = 32  # to see whether a new list varies
+
+
+class _Unsized(ValueError):
+    """The examples have other dimensions than the plan."""
 
 
 class Sample(NamedTuple):
@@ -57,7 +63,7 @@ def _as_planned(table: Table, dimensions: Dimensions, source: Source) -> tuple[s
     held = {axis for field in table.fields.values() for axis in field.axes}
     found = [dim for dim in dims if dim in held or len(dims) == len(planned)]
     if len(found) != len(planned):
-        raise ValueError(
+        raise _Unsized(
             f"Transformed examples have the dimensions {found}, but sizes are known for {list(planned)}. Declare an "
             "upper bound for each with load(..., sizes={...}), name those that need only be padded in unplanned=, or "
             "name lists of constant length in fixed=."
@@ -87,19 +93,22 @@ def take_sample(
     probe: Callable[[int], tuple[int, Any]],
     apart: Collection[str],
 ) -> Sample:
-    """From `records`; if a field is empty or null in all, from the first examples too, which `probe` reads."""
-    records, ids = list(records), list(ids)
-    for example in range(min(len(source), _PROBES)):
-        if _shows_types(records, source.schema.dimensions.optional):
-            break
-        id, record = probe(example)
-        if not isinstance(record, Unreadable):
-            records.append(record)
-            ids.append(id)
-    if not records:
+    """From `records`; if they leave a field in doubt, from the first examples too, which `probe` reads."""
+    seen = list(zip(ids, records, strict=True))
+    probed = (one for one in map(probe, range(min(len(source), _PROBES))) if not isinstance(one[1], Unreadable))
+    optional = source.schema.dimensions.optional
+    while not _shows_types([record for _, record in seen], optional) and (one := next(probed, None)):
+        seen.append(one)
+    if not seen:
         raise ValueError('No example could be read, so the fields are unknown. on_error="raise" shows why.')
-    place = place_among(example_number, np.array(ids))
-    measured = measure_records(records, place)
-    table, dimensions = unfold_and_bind(measured, len(records), _dimensions(source, measured, apart), place)
+    with suppress(_Unsized):
+        return _sample_of(source, seen, apart)
+    return _sample_of(source, [*seen, *islice(probed, _LENGTH_PROBES)], apart)
+
+
+def _sample_of(source: Source, seen: list[tuple[int, Record]], apart: Collection[str]) -> Sample:
+    place = place_among(example_number, np.array([id for id, _ in seen]))
+    measured = measure_records([record for _, record in seen], place)
+    table, dimensions = unfold_and_bind(measured, len(seen), _dimensions(source, measured, apart), place)
     fields = tuple(typed_fields(table.fields).items())
     return Sample(replace(dimensions, names=_as_planned(table, dimensions, source)), fields)
