@@ -37,3 +37,13 @@ def test_a_damaged_cache_is_made_anew_and_a_full_disk_leaves_no_stale_code(tmp_p
     program.write_text(PROGRAM.format(22))
     (index,) = tmp_path.rglob("*.nbi")
     assert (run(str(index.stat().st_size + 100)), run()) == ("22 0", "22 0")
+
+
+def test_an_epoch_with_cached_kernels_does_not_load_the_compiler():
+    program = """
+import sys, infeed
+loader = infeed.Loader([[1] * n for n in range(1, 99)], infeed.Pack(128), collate=infeed.CausalLM())
+print(sum(batch["input_ids"].sum() for batch in loader), "numba.np.arraymath" in sys.modules)
+"""
+    printed = [subprocess.check_output([sys.executable, "-c", program], text=True).split() for _ in range(2)]
+    assert printed[1] == [str(sum(range(99))), "False"]

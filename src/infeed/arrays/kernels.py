@@ -15,6 +15,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from infeed.arrays.types import Array
@@ -33,9 +34,11 @@ _INT32 = ir.IntType(32)
 class _Cache(FunctionCache):  # type: ignore[misc]
     """Numba's own raises if a file is damaged or the disk is full. Here that only costs compiling again."""
 
-    def load_overload(self, *args: Any) -> Any:
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba's own first imports all that it could compile, which takes half a second, and loading needs none."""
         try:
-            return super().load_overload(*args)
+            rtsys.initialize(context)
+            return self._load_overload(signature, context)
         except Exception:  # Half a file can fail in any way.
             return self._forget()
 
