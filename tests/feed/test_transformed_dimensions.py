@@ -44,7 +44,7 @@ def test_new_labels_need_no_sizes(form):
 
 
 @pytest.mark.parametrize("form", [list, pa.Table.from_pylist], ids=["list", "table"])
-def test_a_new_list_is_padded_if_it_is_seen_to_vary_and_else_refused_by_name(form):
+def test_a_new_list_that_varies_is_padded(form):
     def read(example, rng):
         return {"audio": np.ones(example["frames"], np.float32), "letters": list(example["text"].encode())}
 
@@ -52,8 +52,12 @@ def test_a_new_list_is_padded_if_it_is_seen_to_vary_and_else_refused_by_name(for
     assert_speech(one_item(source, read))
     alone = infeed.Loader(source, infeed.Fixed(1), transform=read, shuffle=False)  # No batch shows that it varies.
     assert [bytes(item["letters"][0].tolist()).decode() for item in alone] == [clip["text"] for clip in CLIPS]
+
+
+def test_a_new_list_of_one_length_is_refused_by_name():
+    source = infeed.load(pa.Table.from_pylist(CLIPS), sizes={"audio": FRAMES})
     with pytest.raises(ValueError, match=r"(?s)'letters'.*sizes.*unplanned=.*fixed="):
-        one_item(source, lambda example, rng: read(example, rng) | {"letters": [1, 2]})
+        one_item(source, lambda example, rng: {"audio": np.ones(example["frames"]), "letters": [1, 2]})
 
 
 @pytest.mark.parametrize("form", [list, pa.Table.from_pylist], ids=["list", "table"])

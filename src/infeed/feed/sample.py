@@ -1,7 +1,6 @@
 """The fields of examples that are read one by one. The first settle them, so that every item has the same."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -18,11 +17,7 @@ from infeed.store.table import Field, Record, Table, example_number, place_among
 from infeed.store.unfolding import table_from_records, unfold_and_bind
 
 _PROBES = 256  # examples looked at for the types of the fields, if those at hand do not show them
-_LENGTH_PROBES = 32  # to see whether a new list varies
-
-
-class _Unsized(ValueError):
-    """The examples have other dimensions than the plan."""
+_ENOUGH = 16  # examples to tell that a new list does not vary
 
 
 class Sample(NamedTuple):
@@ -34,23 +29,29 @@ class Sample(NamedTuple):
         return table_from_records(records, self.dimensions, place=place, like=dict(self.fields), borrow=True)
 
 
-def _dimensions(source: Source, measured: Mapping[str, Measured], apart: Collection[str]) -> Dimensions:
-    """Tokens that a transform hands on as `labels` keep their sizes. Other lists that have none are only padded."""
-    schema, dimensions = source.schema, source.schema.dimensions
+def _dimensions(source: Source, measured: Mapping[str, Measured], apart: Collection[str]) -> tuple[Dimensions, bool]:
+    """Tokens that a transform hands on as `labels` keep their sizes. Other new lists are only padded, if they vary.
+
+    Also whether there is a new list that has one length in all these examples.
+    """
+    schema, dimensions, in_doubt = source.schema, source.schema.dimensions, False
     tokens, names = dimensions.of_tokens, dimensions.names or dimensions.sized
     has_tokens = tokens in names or dimensions.is_unplanned(tokens)
     if has_tokens and "labels" not in names and "labels" in measured and TOKENS not in measured:
         dimensions = replace(dimensions, declared={("labels", 0): tokens} | dimensions.declared)
     held = {*measured, *(dim for (name, _), dim in dimensions.declared.items() if name in measured)}
     if not (names and held.issuperset(names) and (schema.complete or dimensions.sized)):
-        return dimensions  # A list may be a dimension under another name, or metadata that measuring has set aside.
+        return dimensions, False  # A list may be a dimension under another name, or metadata that was set aside.
     for name, (column, shape) in measured.items():
-        if not shape or column.faulty or name in (*names, *dimensions.fixed) or (name, 0) in dimensions.declared:
+        is_known = name in (*names, *dimensions.fixed, *schema.fields) or (name, 0) in dimensions.declared
+        if not shape or column.faulty or is_known:
             continue
-        is_new = name not in dimensions.used and name not in schema.fields and np.ptp(shape[0]) > 0
-        if is_new or (name in apart and name not in schema.fields):
+        is_new = name not in dimensions.used
+        if name in apart or (is_new and np.ptp(shape[0]) > 0):
             dimensions = dimensions.without_planning(name).apart([name])
-    return dimensions
+        else:
+            in_doubt |= is_new
+    return dimensions, in_doubt
 
 
 def _as_planned(table: Table, dimensions: Dimensions, source: Source) -> tuple[str, ...]:
@@ -63,7 +64,7 @@ def _as_planned(table: Table, dimensions: Dimensions, source: Source) -> tuple[s
     held = {axis for field in table.fields.values() for axis in field.axes}
     found = [dim for dim in dims if dim in held or len(dims) == len(planned)]
     if len(found) != len(planned):
-        raise _Unsized(
+        raise ValueError(
             f"Transformed examples have the dimensions {found}, but sizes are known for {list(planned)}. Declare an "
             "upper bound for each with load(..., sizes={...}), name those that need only be padded in unplanned=, or "
             "name lists of constant length in fixed=."
@@ -101,14 +102,13 @@ def take_sample(
         seen.append(one)
     if not seen:
         raise ValueError('No example could be read, so the fields are unknown. on_error="raise" shows why.')
-    with suppress(_Unsized):
-        return _sample_of(source, seen, apart)
-    return _sample_of(source, [*seen, *islice(probed, _LENGTH_PROBES)], apart)
-
-
-def _sample_of(source: Source, seen: list[tuple[int, Record]], apart: Collection[str]) -> Sample:
-    place = place_among(example_number, np.array([id for id, _ in seen]))
-    measured = measure_records([record for _, record in seen], place)
-    table, dimensions = unfold_and_bind(measured, len(seen), _dimensions(source, measured, apart), place)
+    while True:
+        place = place_among(example_number, np.array([id for id, _ in seen]))
+        measured = measure_records([record for _, record in seen], place)
+        dimensions, in_doubt = _dimensions(source, measured, apart)
+        if not (in_doubt and (more := list(islice(probed, max(0, _ENOUGH - len(seen)))))):
+            break
+        seen += more
+    table, dimensions = unfold_and_bind(measured, len(seen), dimensions, place)
     fields = tuple(typed_fields(table.fields).items())
     return Sample(replace(dimensions, names=_as_planned(table, dimensions, source)), fields)
