@@ -50,7 +50,9 @@ build/services/bin/weed:
 	.venv-bench/bin/pip install --quiet --no-deps --requirement benchmarks/requirements-bare.txt
 	touch $@
 
+# The tests need a recent TRL, which asks for a datasets that does not go with the oldest pyarrow.
 .venv-oldest/ready: pyproject.toml tests/oldest.txt
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet --editable ".[dev]" --constraint tests/oldest.txt
+	.venv-oldest/bin/pip install --quiet --no-deps "trl>=1.20"
 	touch $@

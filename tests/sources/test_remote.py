@@ -249,7 +249,7 @@ def test_a_safe_name_lacks_the_credentials_and_nothing_else(url, name):
 def test_a_missing_package_is_named(monkeypatch):
     from fsspec.registry import known_implementations
 
-    monkeypatch.setitem(known_implementations, "absent", {"class": "absentfs.FileSystem"})
+    monkeypatch.setitem(known_implementations, "absent", {"class": "absentfs.FileSystem", "err": "Not found"})
     with pytest.raises(ImportError, match=r"absent://bucket/data.* needs the package absentfs"):
         infeed.load("absent://bucket/data")
 
