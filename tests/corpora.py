@@ -1,9 +1,12 @@
 """Sizes and examples for the tests, and ways to read batches back."""
 
 import numpy as np
+import pyarrow as pa
 from hypothesis import strategies as st
 
 import infeed
+
+ARROW_SORTS_KEYS = pa.array([{"b": 1, "a": 1}]).type.names == ["a", "b"]  # as pyarrow 21 does
 
 
 def heavy_tailed(count, seed=0, most=200):

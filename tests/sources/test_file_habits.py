@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from corpora import ARROW_SORTS_KEYS
 
 import infeed
 from infeed.readers.blocks import MAX_RECORD
@@ -179,7 +180,7 @@ RELEASED = json.loads((Path(__file__).parents[1] / "fixtures" / "file_states_v1.
 
 @pytest.mark.parametrize("name", RELEASED)
 def test_a_released_state_resumes_and_only_corrected_data_has_another_fingerprint(name, write, tmp_path, monkeypatch):
-    if name == "corrected order of keys" and pa.array([{"b": 1, "a": 1}]).type.names == ["a", "b"]:
+    if name == "corrected order of keys" and ARROW_SORTS_KEYS:
         pytest.skip("This pyarrow sorts keys, so under it the release saved no such state.")
     case = RELEASED[name]
     for path, content in case["files"].items():

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
+from corpora import ARROW_SORTS_KEYS
 from grid import OnDemand
 from hypothesis import given
 from hypothesis import strategies as st
@@ -163,5 +164,4 @@ def test_the_order_of_nested_keys_is_not_in_the_fingerprint(write):
     one, other = ([{"input_ids": [1], "x": [{"m": dict.fromkeys(keys, 1)}]}] for keys in ("ab", "ba"))
     sources = [infeed.load(data) for data in (one, other, write("1.jsonl", one), write("2.jsonl", other))]
     assert len({source.fingerprint for source in sources}) == 1
-    stored = 2 if pa.array([{"b": 1, "a": 1}]).type.names == ["b", "a"] else 1  # Older pyarrow sorts the keys.
-    assert [source.schema.revision for source in sources] == [1, 2, 1, stored]
+    assert [source.schema.revision for source in sources] == [1, 2, 1, 1 if ARROW_SORTS_KEYS else 2]

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import transformers
+from corpora import ARROW_SORTS_KEYS
 from grid import OnDemand
 from hypothesis import given
 from hypothesis import strategies as st
@@ -124,6 +125,7 @@ def test_every_spelling_of_calls_and_tools_gives_the_same_example(name):
 def test_arrows_nulls_are_dropped_wherever_its_rows_go_and_a_users_own_are_kept():
     other = {**SCHEMA, "parameters": {"type": "object", "properties": {"n": {"type": "integer", "default": 1}}}}
     rows = [{"messages": SHOPPING, "tools": [SCHEMA]}, {"messages": [user("?"), calls({"n": 2})], "tools": [other]}]
+    rows = json.loads(json.dumps(rows, sort_keys=ARROW_SORTS_KEYS))
     table, tokenizer = pa.Table.from_pylist(rows), tokenizer_of("qwen2_5")
     assert len({infeed.load(data, tokenizer=tokenizer).fingerprint for data in (rows, table, table.to_pylist())}) == 1
     chat = [user("?"), calls({"thing": None})]
