@@ -6,6 +6,7 @@ from typing import Any
 from infeed.arrays.types import Array
 from infeed.collate.block import Axes, Block, Side
 from infeed.collate.sparse import joined_sparse, sparse_names
+from infeed.collate.unplanned import inner_dims
 from infeed.store.dimensions import INNER_MASK, SPARSE_PARTS, TOKENS
 
 
@@ -41,7 +42,7 @@ class Passed:
     def add_dimension(self, dim: str) -> None:
         """Its mask, or if packed its segments."""
         block, side = self._block, self._side
-        is_inner = dim in block.unplanned and not any(field.axes[:1] == (dim,) for field in block.fields.values())
+        is_inner = dim in block.unplanned and inner_dims(block.table, 0)[block.dims.index(dim)]
         if is_inner or dim in self._sparse:
             return
         if block.packed:

@@ -13,7 +13,7 @@ from infeed.sources.source import Source
 from infeed.store.column import Measured
 from infeed.store.dimensions import TOKENS, Dimensions
 from infeed.store.from_python import is_untyped, measure_records
-from infeed.store.table import Field, Record, Table, example_number, place_among, typed_fields
+from infeed.store.table import Field, Place, Record, Table, example_number, place_among, typed_fields
 from infeed.store.unfolding import table_from_records, unfold_and_bind
 
 _PROBES = 256  # examples looked at for the types of the fields, if those at hand do not show them
@@ -87,6 +87,11 @@ def _is_typed(record: Mapping[str, Any], name: str) -> bool:
     return value is not None and not is_untyped(value)
 
 
+def _measured(seen: list[tuple[int, Record]]) -> tuple[dict[str, Measured], Place]:
+    place = place_among(example_number, np.array([id for id, _ in seen]))
+    return measure_records([record for _, record in seen], place), place
+
+
 def take_sample(
     source: Source,
     records: list[Record],
@@ -102,13 +107,12 @@ def take_sample(
         seen.append(one)
     if not seen:
         raise ValueError('No example could be read, so the fields are unknown. on_error="raise" shows why.')
-    while True:
-        place = place_among(example_number, np.array([id for id, _ in seen]))
-        measured = measure_records([record for _, record in seen], place)
-        dimensions, in_doubt = _dimensions(source, measured, apart)
-        if not (in_doubt and (more := list(islice(probed, max(0, _ENOUGH - len(seen)))))):
-            break
-        seen += more
+    measured, place = _measured(seen)
+    dimensions, in_doubt = _dimensions(source, measured, apart)
+    if in_doubt and len(seen) < _ENOUGH:
+        seen += islice(probed, _ENOUGH - len(seen))
+        measured, place = _measured(seen)
+        dimensions, _ = _dimensions(source, measured, apart)
     table, dimensions = unfold_and_bind(measured, len(seen), dimensions, place)
     fields = tuple(typed_fields(table.fields).items())
     return Sample(replace(dimensions, names=_as_planned(table, dimensions, source)), fields)
