@@ -61,3 +61,16 @@ def assert_same_items(found, expected):
         assert list(one) == list(other)
         for key in one:
             np.testing.assert_array_equal(one[key], other[key], strict=True)
+
+
+class OnDemand:
+    """A dataset that can only be indexed, so infeed reads its examples one by one."""
+
+    def __init__(self, examples):
+        self.examples = examples
+
+    def __len__(self):
+        return len(self.examples)
+
+    def __getitem__(self, index):
+        return self.examples[index]

@@ -11,7 +11,20 @@ import pytest
 
 import infeed
 
-ROOMS = ["arrays", "planning", "store", "readers", "text", "sources", "collate", "feed", "ops", "integrations", "cli"]
+ROOMS = [
+    "arrays",
+    "parallel",
+    "planning",
+    "store",
+    "readers",
+    "text",
+    "sources",
+    "collate",
+    "feed",
+    "ops",
+    "integrations",
+    "cli",
+]
 PACKAGE = Path(infeed.__file__).parent
 
 
@@ -30,7 +43,7 @@ def test_every_package_is_a_room():
 
 @pytest.mark.parametrize("room", ROOMS)
 def test_a_room_imports_only_from_rooms_above_it(room):
-    allowed = {*ROOMS[: ROOMS.index(room) + 1], "__version__"}
+    allowed = {*ROOMS[: ROOMS.index(room) + 1], "__version__", "errors"}
     for path in (PACKAGE / room).rglob("*.py"):
         for name in imported_by(path):
             package, _, inner = name.partition(".")

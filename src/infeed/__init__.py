@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from infeed.sources.source import Source
     from infeed.sources.stream import stream
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Arrays",

@@ -3,7 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
-from grid import OnDemand
+from corpora import OnDemand
 from integrations.pretrained import BERT, ROBERTA, tokenizer_of
 
 import infeed

@@ -9,8 +9,7 @@ import pyarrow as pa
 import pytest
 import scipy.sparse
 import torch
-from corpora import name_of
-from grid import OnDemand
+from corpora import OnDemand, name_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from corpora import assert_same_items, examples, heavy_tailed, name_of, policies
-from grid import OnDemand
+from corpora import OnDemand, assert_same_items, examples, heavy_tailed, name_of, policies
 from hypothesis import given
 from hypothesis import strategies as st
 from torch_geometric.data import Batch, Data

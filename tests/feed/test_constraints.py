@@ -2,8 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from corpora import examples, heavy_tailed, name_of, policies
-from grid import OnDemand
+from corpora import OnDemand, examples, heavy_tailed, name_of, policies
 
 import infeed
 from infeed import Fixed, Loader

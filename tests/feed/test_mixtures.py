@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from corpora import assert_same_items, heavy_tailed, name_of, policies
-from grid import OnDemand
+from corpora import OnDemand, assert_same_items, heavy_tailed, name_of, policies
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -11,7 +11,7 @@ import pytest
 import tokenizers
 
 import infeed
-from infeed.arrays.parallel.cluster import start_local
+from infeed.parallel.cluster import start_local
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ADDRESS": "local"}
 QUIET |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "dummy-token"}  # or Ray would save one in the home folder

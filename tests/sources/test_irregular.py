@@ -9,8 +9,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
-from corpora import ARROW_SORTS_KEYS
-from grid import OnDemand
+from corpora import ARROW_SORTS_KEYS, OnDemand
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pytest
 
 import infeed
-from infeed.arrays.parallel import spreading
+from infeed.parallel import spreading
 from infeed.readers import progress
 
 SIZES = [1 + n * 7 % 50 for n in range(400)]

@@ -8,14 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import transformers
-from corpora import ARROW_SORTS_KEYS
-from grid import OnDemand
+from corpora import ARROW_SORTS_KEYS, OnDemand
 from hypothesis import given
 from hypothesis import strategies as st
 from text.chatting import SCHEMA, TOOLS, calls, decoded, reply, result, tokenizer_of, user, written
 
 import infeed
-from infeed.arrays.parallel.processes import Processes
+from infeed.parallel.processes import Processes
 from infeed.text.hugging_face import open_tokenizer
 
 TWO = [user("Tea?"), reply("Yes."), user("Milk?"), reply("No.")]

@@ -7,7 +7,7 @@ import datasets
 import numpy as np
 import pandas as pd
 import pytest
-from grid import OnDemand
+from corpora import OnDemand
 from integrations.pretrained import BERT, ROBERTA, T5, tokenizer_of
 
 import infeed

@@ -15,7 +15,7 @@ import numpy as np
 from infeed.arrays.types import Ints
 from infeed.cli.inputs import Subject, as_data, load_code, opened, paths, title_of
 from infeed.feed.mixing.parts import SourcePart
-from infeed.feed.mixing.recipe import Recipe
+from infeed.feed.mixing.recipe import MixtureWeights
 from infeed.planning.policy import Policy
 from infeed.sources.concat import order_of_dims
 from infeed.sources.mixture import Mixture, mix
@@ -153,7 +153,7 @@ def _sample(mixture: Mixture, sources: list[Source]) -> tuple[Ints, tuple[str, .
 
 def portions(mixture: Mixture, policy: Policy) -> list[Portion]:
     sources = {name: source for name, source in mixture.sources.items() if isinstance(source, Source)}
-    recipe = Recipe(mixture, [SourcePart(name, source, None, None) for name, source in sources.items()], policy)
+    recipe = MixtureWeights(mixture, [SourcePart(name, source, None, None) for name, source in sources.items()], policy)
     found = []
     for i, ((name, source), share) in enumerate(zip(sources.items(), recipe.shares(0, recipe.total), strict=True)):
         tokens, amount = round(float(recipe.mean_sizes[i] @ recipe.counted) * len(source)), recipe.amounts[i]

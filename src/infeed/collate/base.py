@@ -10,7 +10,7 @@ from infeed.collate.block import Block
 from infeed.planning.policy import Policy
 from infeed.sources.source import Source
 
-Item: TypeAlias = dict[str, Any]
+Batch: TypeAlias = dict[str, Any]
 Batches: TypeAlias = Mapping[str, Sequence[Any]]  # for each key, its value in each item of a block
 
 
@@ -42,7 +42,7 @@ class Collate(ABC):
         return block.owners(block.main_dim)
 
 
-def as_items(arrays: Batches, count: int | None = None) -> list[Item]:
+def as_batches(arrays: Batches, count: int | None = None) -> list[Batch]:
     """Turn each key's values for all the items into each item's values for all the keys."""
     count = len(next(iter(arrays.values()))) if count is None else count
     items = list(map(dict.copy, repeat(dict.fromkeys(arrays), count)))  # each at full size

@@ -12,7 +12,7 @@ from infeed.arrays.padding import CopyMap, pad
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints, whole
-from infeed.collate.base import Batches, Collate, as_items
+from infeed.collate.base import Batches, Collate, as_batches
 from infeed.collate.block import Block
 from infeed.collate.fields import ATTENTION, attention_mask, pad_token, token_field
 from infeed.collate.passing import kept_fields
@@ -225,7 +225,7 @@ def _flattened(block: Block, dim: str, arrays: dict[str, Sequence[Any]]) -> dict
     along = {"labels", "position_ids", "segment_ids", *(name for name in fields if fields[name].ragged == (dim,))}
     each = np.split(lengths, np.cumsum(block.pieces.counts)[:-1])
     items = []
-    for item, real, sizes in zip(as_items(arrays), block.split(block.mask(dim), (dim,)), each, strict=True):
+    for item, real, sizes in zip(as_batches(arrays), block.split(block.mask(dim), (dim,)), each, strict=True):
         sizes = sizes[sizes > 0]
         if not len(sizes):
             real[0, 0], sizes = True, np.ones(1, np.int64)

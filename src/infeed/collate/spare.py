@@ -11,7 +11,7 @@ from infeed.planning.histogram import Histogram
 from infeed.planning.layout import EpochRandom, Layout
 from infeed.planning.pack.policy import Pack
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Fit, Held, Policy
+from infeed.planning.policy import Fit, FrozenShapes, Policy
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,11 +46,11 @@ class PackWithSpare(Pack):
     def fitted_by(self, fitting: Callable[[Policy], Fit]) -> Fit:
         return _SpareFit(self, fitting(self._usable()))
 
-    def held_for(self, sample: Histogram, shards: int = 1, per_step: int | None = None) -> Held:
+    def held_for(self, sample: Histogram, shards: int = 1, per_step: int | None = None) -> FrozenShapes:
         return _with_spare(self._usable().held_for(sample, shards, per_step))
 
 
-def _with_spare(held: Held) -> Held:
+def _with_spare(held: FrozenShapes) -> FrozenShapes:
     return {name: places + 1 for name, places in held.items()}
 
 
@@ -59,7 +59,7 @@ class _SpareFit:
     policy: PackWithSpare
     usable: Fit
 
-    def held(self) -> Held:
+    def held(self) -> FrozenShapes:
         return _with_spare(self.usable.held())
 
     def deal(self, pieces: Pieces, random: EpochRandom) -> Layout:

@@ -9,12 +9,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from infeed.arrays.parallel.buffer import Closed
-from infeed.arrays.parallel.worker import portable
 from infeed.arrays.random import derive
 from infeed.arrays.sparse import Sparse
 from infeed.arrays.types import Array, Ints
-from infeed.collate.base import Collate, Item, as_items
+from infeed.collate.base import Batch, Collate, as_batches
 from infeed.collate.block import Block
 from infeed.collate.function import CollateFunction
 from infeed.feed.generators import seeded
@@ -22,6 +20,8 @@ from infeed.feed.reading import ExampleReader, Unreadable, Wanted, renamed
 from infeed.feed.sample import Sample, take_sample
 from infeed.feed.shards import RankSlice
 from infeed.feed.window import naming_by
+from infeed.parallel.buffer import Closed
+from infeed.parallel.worker import portable
 from infeed.planning.layout import Layout, PlannedPieces
 from infeed.sources.source import Source
 
@@ -205,7 +205,7 @@ class BatchBuilder:
         tracks = [list(map(self._stacked, track)) for track in tracks] if self.stack else tracks
         return list(zip(*tracks, strict=True)) if tracking == "cells" else tracks[0]
 
-    def blank(self, source: Source, schedule: Schedule, shape: tuple[int, ...], bundle: Bundle) -> Item:
+    def blank(self, source: Source, schedule: Schedule, shape: tuple[int, ...], bundle: Bundle) -> Batch:
         """An item of this shard shape that is all filler."""
         shards = self.rank_slice.shards(0, 1)
         pieces = schedule.layout.take(shards)
@@ -242,9 +242,9 @@ class BatchBuilder:
             _need_lengths(block, "Processes that share an array")
         return block
 
-    def _items(self, block: Block) -> list[Item]:
+    def _items(self, block: Block) -> list[Batch]:
         assert isinstance(self.collate, Collate)
-        items = as_items(self.collate.collate(block), len(block))
+        items = as_batches(self.collate.collate(block), len(block))
         for key, value in items[0].items() if self.stack or self.rank_slice.same_shape else ():
             if isinstance(value, Sparse):
                 raise ValueError(

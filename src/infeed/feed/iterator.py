@@ -6,14 +6,14 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from infeed.arrays.parallel.background import Background
-from infeed.arrays.parallel.threads import Threads
 from infeed.feed.builder import Bundle, Tracking
 from infeed.feed.device import Device
 from infeed.feed.position import Position
 from infeed.feed.reading import Unreadable
 from infeed.feed.stretches import Stretch
 from infeed.feed.workers import Workers
+from infeed.parallel.background import Background
+from infeed.parallel.threads import Threads
 
 
 def _sent(

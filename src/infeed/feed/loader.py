@@ -6,7 +6,6 @@ from contextlib import closing
 from functools import partial
 from typing import Any, Literal, Self
 
-from infeed.arrays.parallel.threads import Threads
 from infeed.arrays.types import Ints, whole
 from infeed.collate.arrays import Arrays
 from infeed.collate.base import Collate
@@ -27,6 +26,7 @@ from infeed.feed.steps import Steps
 from infeed.feed.supplier import WholeSource
 from infeed.feed.window import WindowPlanner
 from infeed.feed.workers import Workers
+from infeed.parallel.threads import Threads
 from infeed.planning.buckets.policy import Buckets
 from infeed.planning.pack.policy import Pack
 from infeed.planning.plan import Plan, Settings

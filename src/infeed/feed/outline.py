@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from infeed.arrays.parallel.parcels import Pickler
+from infeed.parallel.parcels import Pickler
 
 _FEW = 64  # entries of a container that are followed
 _MOST_ENTRIES, _MOST_NUMBERS = 1 << 14, 1 << 18  # beyond these, evenly spaced ones stand for the rest

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from infeed.arrays.parallel.buffer import Closed
 from infeed.arrays.random import derive
 from infeed.feed.generators import seeded, unless_drawn_from
+from infeed.parallel.buffer import Closed
 from infeed.sources.source import Source
 from infeed.store.cache import Damaged
 from infeed.store.dimensions import TARGETS, TOKENS

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from infeed.arrays.types import Ints
+from infeed.errors import Place, example_number
 from infeed.feed.reading import Unreadable
 from infeed.sources.source import Source
 from infeed.store.column import Measured
 from infeed.store.dimensions import TOKENS, Dimensions
 from infeed.store.from_python import is_untyped, measure_records
-from infeed.store.table import Field, Place, Record, Table, example_number, place_among, typed_fields
+from infeed.store.table import Field, Record, Table, place_among, typed_fields
 from infeed.store.unfolding import table_from_records, unfold_and_bind
 
 _PROBES = 256  # examples looked at for the types of the fields, if those at hand do not show them

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from infeed.arrays.parallel.buffer import Closed
 from infeed.arrays.types import Ints
 from infeed.feed.reading import ExampleReader, Wanted
 from infeed.feed.state import recognises
 from infeed.feed.supplier import Found, Supplier, Tally
 from infeed.feed.window import Content, LeftOver, Losses, Window, naming_by
+from infeed.parallel.buffer import Closed
 from infeed.sources.on_demand import measure
 from infeed.sources.sequences import open_sequence
 from infeed.sources.source import Source

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from infeed.arrays.parallel.threads import Threads
 from infeed.feed.shards import RankSlice
 from infeed.feed.window import Window
+from infeed.parallel.threads import Threads
 from infeed.planning.plan import Plan
 
 

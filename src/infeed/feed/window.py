@@ -18,9 +18,9 @@ from infeed.arrays.types import Array, Ints
 from infeed.feed.constraints import constraints_of
 from infeed.planning.pieces import Pieces, cut
 from infeed.planning.plan import EmptyPlan, Plan, Planner, Settings
-from infeed.planning.policy import Held, Policy, Tail
+from infeed.planning.policy import FrozenShapes, Policy, Tail
 from infeed.planning.windows.planner import held_for, window_planner
-from infeed.planning.windows.provenance import Provenance
+from infeed.planning.windows.provenance import ExampleOrigins
 from infeed.sources.source import Source
 
 
@@ -58,7 +58,7 @@ class Content:
     overdue: bool = False  # whether what fills no step must go out with filler, instead of waiting
     losses: Losses = field(default_factory=Losses)  # before this window
     notes: Any = None  # the supplier's own
-    provenance: Provenance | None = None
+    provenance: ExampleOrigins | None = None
     passes: Ints | None = None  # over its source, of each example, if that is not the epoch
 
 
@@ -134,7 +134,7 @@ class WindowPlanner:
 
     settings: Settings
     policy_for: Callable[[Policy, Source], Policy]  # the collate's say
-    held: Held | None = None  # set by the first window that has others after it
+    held: FrozenShapes | None = None  # set by the first window that has others after it
     _latest: _Cut | None = None  # Data that is one window is cut and fitted once, for all epochs.
 
     def _cut(self, content: Content) -> _Cut:

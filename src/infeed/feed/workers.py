@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from infeed.arrays.parallel.ordered import Pending, in_order
-from infeed.arrays.parallel.processes import Processes, Shared
-from infeed.arrays.parallel.threads import Threads
 from infeed.feed.builder import BatchBuilder, Bundle, Order, Schedule, Tracking
 from infeed.feed.outline import outline
 from infeed.feed.sample import Sample
 from infeed.feed.stretches import Stretch
+from infeed.parallel.ordered import Pending, in_order
+from infeed.parallel.processes import Processes, Shared
+from infeed.parallel.threads import Threads
 from infeed.sources.source import Source
 from infeed.sources.stored import Originals
 

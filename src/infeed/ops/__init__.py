@@ -1,6 +1,5 @@
 """Batching for plain iterators, under the names that gfsa, Trax and TensorFlow gave it."""
 
-from infeed.arrays.parallel.buffer import Closed
 from infeed.arrays.sparse import Sparse
 from infeed.ops.example_padding import pad_example
 from infeed.ops.inputs import Inputs, batch_fn, batcher
@@ -19,6 +18,7 @@ from infeed.ops.tasks import (
 )
 from infeed.ops.threefry import fold_in
 from infeed.ops.windows import batch_window, dense_to_sparse_batch, padded_batch_window, unbatch
+from infeed.parallel.buffer import Closed
 
 __all__ = [
     "BatchRemainderBehavior",

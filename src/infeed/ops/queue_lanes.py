@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from infeed.arrays.parallel.buffer import Buffer
+from infeed.parallel.buffer import Buffer
 
 
 def _countdown(timeout: float | None) -> Callable[[], float | None]:

@@ -48,7 +48,7 @@ def _as_record(item: Any, position: int) -> Record:
     if isinstance(item, tuple) and 3 <= len(item) <= 5:
         return Record(*item)
     if not isinstance(item, Record):
-        raise TypeError(f"Item {position} is a {type(item).__name__}. Wrap it as Record(epoch, example_id, example).")
+        raise TypeError(f"Batch {position} is a {type(item).__name__}. Wrap it as Record(epoch, example_id, example).")
     return item
 
 
@@ -73,7 +73,7 @@ def pad_and_batch_with_rng(
 ) -> Iterator[Record]:
     """Batch records to `(num_devices, per_device_size)`, each in the first `(config, per_device_size)` it fits.
 
-    Item n gets `example = (padded, fold_in(base_rng, n))`, whatever the configs. One that fits none is dropped
+    Batch n gets `example = (padded, fold_in(base_rng, n))`, whatever the configs. One that fits none is dropped
     and logged. Filler has the mask False, and a batch's `static_metadata` is its config, as for `pad_example`.
     """
     devices = whole("num_devices", num_devices)

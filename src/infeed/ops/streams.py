@@ -174,7 +174,7 @@ def add_loss_weights(generator: Iterable[Any], id_to_mask: int | None = None) ->
         if len(fields_of(example, f"item {position}")) not in (2, 3):
             if id_to_mask is not None:
                 raise ValueError(
-                    f"Item {position} has {len(example)} fields, so id_to_mask has no targets to apply to. "
+                    f"Batch {position} has {len(example)} fields, so id_to_mask has no targets to apply to. "
                     "Give (inputs, targets) or (inputs, targets, weights)."
                 )
             yield example
@@ -185,7 +185,7 @@ def add_loss_weights(generator: Iterable[Any], id_to_mask: int | None = None) ->
             spread = all(size in (1, full) for size, full in zip(weights.shape, targets.shape, strict=False))
             if not spread or weights.ndim not in (0, targets.ndim):
                 raise ValueError(
-                    f"Item {position} has weights {list(weights.shape)} for targets {list(targets.shape)}, so "
+                    f"Batch {position} has weights {list(weights.shape)} for targets {list(targets.shape)}, so "
                     "id_to_mask cannot be applied. Give a weight for each target."
                 )
             weights = np.where(targets == id_to_mask, 0, weights)

@@ -15,7 +15,7 @@ from infeed.planning.arrange.padded import OwnShapes
 from infeed.planning.histogram import Histogram, class_tops
 from infeed.planning.layout import EpochRandom, Layout, longest, padded_layout
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Arranger, Budgeted, Fit, Held, Tail
+from infeed.planning.policy import Arranger, Budgeted, Fit, FrozenShapes, Tail
 from infeed.planning.sizes import MAX_NUMBER
 
 _FILL = 0.905  # that is worth more shards under constraints, with a `spread` up to the default
@@ -125,7 +125,7 @@ class _DynamicFit:
     counts: Ints  # of each shard, along the line of classes
     shards: int
 
-    def held(self) -> Held:
+    def held(self) -> FrozenShapes:
         return {}
 
     def deal(self, pieces: Pieces, random: EpochRandom) -> Layout:

@@ -10,7 +10,7 @@ from infeed.planning.arrange.padded import FixedRows
 from infeed.planning.histogram import Histogram
 from infeed.planning.layout import EpochRandom, Layout, check_cells, longest, padded_layout
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Arranger, Fit, Held, Padded, Tail
+from infeed.planning.policy import Arranger, Fit, FrozenShapes, Padded, Tail
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,7 +49,7 @@ class _FixedFit:
     shards: int
     drop: bool
 
-    def held(self) -> Held:
+    def held(self) -> FrozenShapes:
         return {}
 
     def deal(self, pieces: Pieces, random: EpochRandom) -> Layout:

@@ -24,7 +24,7 @@ Remainder: TypeAlias = Literal["pad", "drop"]
 Tail: TypeAlias = Literal["pad", "drop", "carry"]
 Cost: TypeAlias = Callable[..., Any]  # one array of lengths for each dimension -> an array of costs
 # Fields of a policy to change, as JSON values, so that its shapes are held. Empty if it promises no shapes.
-Held: TypeAlias = dict[str, Any]
+FrozenShapes: TypeAlias = dict[str, Any]
 PerDimension: TypeAlias = int | Sequence[int | None] | None
 
 UNFIT = -1  # from `Policy._clip`, for an example that no cut would make fit
@@ -36,7 +36,7 @@ class Fit(Protocol):
     def deal(self, pieces: "Pieces", random: "EpochRandom") -> "Layout":
         """Put the pieces in their places."""
 
-    def held(self) -> Held:
+    def held(self) -> FrozenShapes:
         """What gives some of these pieces the shapes of this fit."""
 
 
@@ -46,7 +46,7 @@ class Arranger(Protocol):
     def arrange(self, pieces: "Pieces", line: "Line", shards: int) -> "Layout":
         """Put each step of `line` in the fewest shards that are a multiple of `shards`."""
 
-    def held(self) -> Held:
+    def held(self) -> FrozenShapes:
         """As for a `Fit`."""
 
     def classes(self, pieces: "Pieces") -> Ints:
@@ -147,7 +147,7 @@ class Policy(ABC):
         """For a policy that lets another one do its planning."""
         return fitting(self)
 
-    def held_for(self, sample: Histogram, shards: int = 1, per_step: int | None = None) -> Held:
+    def held_for(self, sample: Histogram, shards: int = 1, per_step: int | None = None) -> FrozenShapes:
         """What gives any data like `sample` the same shapes, with room for what the sample does not show."""
         return {}
 

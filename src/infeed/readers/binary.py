@@ -16,12 +16,12 @@ import pyarrow.parquet as pq
 
 from infeed.arrays.paging import mapped
 from infeed.arrays.runs import starts_of
+from infeed.errors import Place
 from infeed.readers.blocks import BLOCK_BYTES, BLOCK_ROWS, RecordBlock, arrow_blocks, shifted
 from infeed.readers.find import DAMAGE, AnyPath, File, tokens_file
 from infeed.readers.names import choose_names
 from infeed.readers.remote import Unreadable
 from infeed.store.dimensions import TOKENS
-from infeed.store.table import Place
 
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, document bounds
 _MEGATRON_DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}

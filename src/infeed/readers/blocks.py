@@ -13,12 +13,13 @@ import pyarrow as pa
 
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
+from infeed.errors import Place
 from infeed.readers.names import choose_names
 from infeed.store.dimensions import ALWAYS_USED
 from infeed.store.from_arrow import measure, plain_types
 from infeed.store.json_text import as_json, is_json, is_sparse
 from infeed.store.schemas import MAX_FIELDS, TOO_WIDE, with_used
-from infeed.store.table import Place, Record
+from infeed.store.table import Record
 
 BLOCK_BYTES = 1 << 20
 BLOCK_ROWS = 1 << 14

@@ -11,10 +11,11 @@ import numpy as np
 from infeed.arrays.frameworks import as_array
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.errors import example_number
 from infeed.store.column import Column, Measured
 from infeed.store.from_python import measure_values
 from infeed.store.numbers import Chunk, Numbers
-from infeed.store.table import Record, example_number
+from infeed.store.table import Record
 
 EDGES = "edge_index"
 # A `[nodes, 0]` that holds their number where nothing in `NODE_FIELDS` does. Its dimension is declared for all graphs

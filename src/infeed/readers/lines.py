@@ -13,13 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from infeed.arrays.types import Ints
+from infeed.errors import Place
 from infeed.readers.blocks import BLOCK_BYTES, BLOCK_ROWS, MAX_RECORD, TOO_LONG, RecordBlock
 from infeed.readers.find import DAMAGE, File
 from infeed.readers.findings import SKIP_HINT, Findings
 from infeed.readers.remote import Unreadable
 from infeed.readers.sifting import sift
 from infeed.store.dimensions import TOKENS
-from infeed.store.table import Place, Record
+from infeed.store.table import Record
 
 _MAX_ID = 2**31 - 1
 _UNDECODED = re.compile("[\udc80-\udcff]")

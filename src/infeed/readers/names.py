@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from infeed.errors import Place
 from infeed.store.dimensions import KIN, TOKENS
-from infeed.store.table import Place
 from infeed.store.targets import with_targets
 
 _ANY_CASE = frozenset(

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from infeed.errors import example_number
 from infeed.readers.blocks import RecordBlock, shifted
 from infeed.readers.input import ReadOptions
 from infeed.readers.names import SIDES, TAGS, TEXT_NAMES, WORDS, plain_name
 from infeed.readers.tables import text_only
 from infeed.store.from_python import as_record
-from infeed.store.table import Record, example_number
+from infeed.store.table import Record
 
 _ROWS = 1024
 

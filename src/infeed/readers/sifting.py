@@ -6,8 +6,8 @@ from typing import TypeVar
 import numpy as np
 
 from infeed.arrays.types import Ints
+from infeed.errors import Place
 from infeed.readers.findings import Findings
-from infeed.store.table import Place
 
 T = TypeVar("T")
 

@@ -12,13 +12,14 @@ import xxhash
 
 from infeed.arrays.frameworks import as_array
 from infeed.arrays.types import Ints
+from infeed.errors import Place, example_number
 from infeed.readers.blocks import RecordBlock, arrow_blocks
 from infeed.readers.input import Input, ReadOptions
 from infeed.readers.names import SIDES, TEXT_NAMES, choose_names
 from infeed.store.dimensions import TOKENS
 from infeed.store.from_python import as_record
 from infeed.store.json_text import as_json
-from infeed.store.table import Place, Record, example_number
+from infeed.store.table import Record
 
 
 class Arrow(Input):

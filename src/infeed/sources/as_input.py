@@ -13,6 +13,7 @@ import xxhash
 from infeed.arrays.padding import concatenate
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
+from infeed.errors import example_number
 from infeed.planning.sizes import MAX_SIZE
 from infeed.readers.blocks import BLOCK_BYTES, BLOCK_ROWS, RecordBlock, Values, shifted
 from infeed.readers.geometric import NODES
@@ -22,7 +23,7 @@ from infeed.sources.schema import End
 from infeed.sources.source import Source
 from infeed.store.dimensions import INNER_MASK, TARGETS, TOKENS
 from infeed.store.prepared import DECLARED
-from infeed.store.table import Record, Table, example_number
+from infeed.store.table import Record, Table
 from infeed.store.targets import SPANS, span_array
 from infeed.store.unfolding import table_from_records
 

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import xxhash
 
+from infeed.errors import Place
 from infeed.readers.findings import Findings
 from infeed.readers.input import Input
 from infeed.sources.options import Options
 from infeed.sources.storing import Storing
 from infeed.store.cache import MANIFEST, Damaged, cached
 from infeed.store.prepared import VERSION, Folder, cache_entry, read_manifest
-from infeed.store.table import Place
 from infeed.store.writer import Writer
 from infeed.text.tokenising import Tokenising
 

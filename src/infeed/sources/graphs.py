@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.types import Ints
+from infeed.errors import example_number
 from infeed.readers.geometric import (
     EDGES,
     NODE_FIELDS,
@@ -31,7 +32,7 @@ from infeed.sources.views import Assigned
 from infeed.store.column import Measured
 from infeed.store.from_python import measure_records
 from infeed.store.numbers import UNKNOWN
-from infeed.store.table import Table, example_number, place_among
+from infeed.store.table import Table, place_among
 
 _LEVELS = ("nodes", "edges")
 _SAMPLE = 256  # graphs that are read on demand, to see what their fields belong to

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from filelock import FileLock
 
-from infeed.arrays.parallel.spreading import spread
 from infeed.arrays.types import Array, Ints, whole
+from infeed.parallel.spreading import spread
 from infeed.planning.sizes import as_sizes
 from infeed.readers.progress import Progress
 from infeed.store.kept_sizes import ByDimension, read_sizes, write_sizes

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.types import Ints
+from infeed.errors import example_number
 from infeed.readers.sequences import read_many
 from infeed.readers.tables import by_position
 from infeed.sources.measuring import Examples, Measuring
@@ -18,7 +19,7 @@ from infeed.store.dimensions import Dimensions
 from infeed.store.fingerprint import digest
 from infeed.store.from_python import as_record, measure_records
 from infeed.store.kept_sizes import ByDimension
-from infeed.store.table import Record, Table, example_number, place_among
+from infeed.store.table import Record, Table, place_among
 from infeed.store.unfolding import unfold_and_bind
 
 _HERE = Measuring(workers=0)

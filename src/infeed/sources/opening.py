@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from infeed.arrays.types import Array
+from infeed.errors import Place, example_number
 from infeed.readers.findings import Skipped
 from infeed.readers.input import Input, no_examples
 from infeed.readers.names import choose_names
@@ -24,7 +25,6 @@ from infeed.store.dimensions import Dimensions
 from infeed.store.from_arrow import measure_table, stored_targets
 from infeed.store.prepared import Folder
 from infeed.store.ranges import Location
-from infeed.store.table import Place, example_number
 from infeed.store.unfolding import unfold_and_bind
 from infeed.text.tokenising import TextInfo, text_info
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.types import Ints
+from infeed.errors import example_number
 from infeed.sources.schema import Schema, Summary
 from infeed.sources.source import Source
 from infeed.sources.stored import Stored, settled
@@ -14,7 +15,7 @@ from infeed.store.fingerprint import digest, table_digests
 from infeed.store.index import Contents
 from infeed.store.prepared import DECLARED_FILE, Folder
 from infeed.store.shelf import Shelf, WindowShelf
-from infeed.store.table import Table, example_number
+from infeed.store.table import Table
 
 _NO_IDS = np.zeros(0, np.int64)
 _FEW = 16  # examples that may be looked at before all the sizes are read

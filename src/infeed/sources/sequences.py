@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from infeed.arrays.types import Array, Ints
+from infeed.errors import Place, example_number
 from infeed.readers.blocks import shifted
 from infeed.readers.findings import Findings, no_examples
 from infeed.readers.names import choose_names
@@ -29,7 +30,7 @@ from infeed.store.dimensions import KIN, TARGETS, TOKENS, Dimensions
 from infeed.store.fingerprint import column_digest
 from infeed.store.from_arrow import measure_table, stored_targets
 from infeed.store.from_python import as_record, measure_records
-from infeed.store.table import Place, Record, Table, example_number, place_among
+from infeed.store.table import Record, Table, place_among
 from infeed.store.targets import SPANS
 from infeed.text.tokenising import TextInfo, Tokenising
 

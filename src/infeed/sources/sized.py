@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.types import Array
+from infeed.errors import Place
 from infeed.sources.formula import evaluate
 from infeed.sources.measuring import Examples, Measuring, rounded_up
-from infeed.store.table import Place
 
 
 def each_of(sizes: Any) -> list[Any]:

@@ -10,11 +10,12 @@ import numpy as np
 
 from infeed.arrays.padding import pad_and_stack
 from infeed.arrays.types import Array, Ints
+from infeed.errors import example_number
 from infeed.readers.findings import Skipped
 from infeed.sources.choosing import as_ids, held_out_ids
 from infeed.sources.schema import End, Schema, Summary
 from infeed.store.from_python import measure_records
-from infeed.store.table import Record, Table, example_number
+from infeed.store.table import Record, Table
 from infeed.store.unfolding import unfold_and_bind
 
 _AT_ONCE = 256  # examples that iteration asks for

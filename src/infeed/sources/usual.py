@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.types import Ints
+from infeed.errors import Place
 from infeed.sources.opening import with_labels_apart
 from infeed.sources.schema import Schema
 from infeed.store.binding import bind
 from infeed.store.column import Measured, Objects, Spans
 from infeed.store.dimensions import ALWAYS_USED, TARGETS, Dimensions
-from infeed.store.table import Field, Place
+from infeed.store.table import Field
 from infeed.store.unfolding import unfold_and_bind
 
 _SAMPLE = 64

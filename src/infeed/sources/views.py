@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from infeed.arrays.types import Array, Ints
+from infeed.errors import example_number
 from infeed.sources.schema import End, Summary
 from infeed.sources.source import Source
 from infeed.store.binding import bind
@@ -17,7 +18,7 @@ from infeed.store.dimensions import TARGETS, TOKENS, Dimensions
 from infeed.store.fingerprint import derived, table_digests
 from infeed.store.from_python import as_record, measure_values
 from infeed.store.numbers import Chunk, Numbers
-from infeed.store.table import Table, example_number
+from infeed.store.table import Table
 
 
 class Selection(Source):

@@ -6,11 +6,12 @@ from functools import partial
 import numpy as np
 
 from infeed.arrays.types import Array, Ints
+from infeed.errors import Place, example_number
 from infeed.store.column import Measured, Objects, Spans
 from infeed.store.dimensions import TARGETS, TOKENS, Dimensions
 from infeed.store.faults import Faults
 from infeed.store.numbers import UNKNOWN, Numbers
-from infeed.store.table import Field, Place, Table, example_number
+from infeed.store.table import Field, Table
 
 
 class Disagreement(ValueError):

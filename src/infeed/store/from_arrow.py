@@ -12,12 +12,12 @@ import pyarrow.compute as pc
 from infeed.arrays.padding import concatenate
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.errors import Place
 from infeed.store.column import Column, Measured, Objects
 from infeed.store.dimensions import ALWAYS_USED, TARGETS
 from infeed.store.faults import Faults
 from infeed.store.json_text import decoded, is_json, odd_rows, texts_of
 from infeed.store.numbers import UNKNOWN, Chunk, Numbers
-from infeed.store.table import Place
 from infeed.store.targets import SPANS, holds_spans, span_runs, spans_of
 
 WIDE_TEXT = {

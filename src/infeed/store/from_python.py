@@ -12,11 +12,12 @@ from infeed.arrays.frameworks import as_array
 from infeed.arrays.runs import starts_of
 from infeed.arrays.sparse import is_sparse
 from infeed.arrays.types import Array, Ints
+from infeed.errors import Place
 from infeed.store.column import Column, Measured, Objects
 from infeed.store.dimensions import ALWAYS_USED, TARGETS, TOKENS
 from infeed.store.faults import Faults, jagged, null
 from infeed.store.numbers import UNKNOWN, Chunk, Numbers
-from infeed.store.table import Field, Place, Record
+from infeed.store.table import Field, Record
 from infeed.store.targets import SPANS, listed_cuts, turn_numbers, with_targets
 
 _LARGE = 1 << 15  # bytes from which an array that is only borrowed is left where it lies

@@ -18,12 +18,13 @@ import xxhash
 
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.errors import Place, example_number
 from infeed.store.column import Column, Spans
 from infeed.store.deferred import deferred_column
 from infeed.store.dimensions import TARGETS
 from infeed.store.ranges import File, damaged
 from infeed.store.shelf import Shelf
-from infeed.store.table import Field, Place, Table, example_number
+from infeed.store.table import Field, Table
 from infeed.store.targets import spans_of
 
 _MOST_BYTES, _OVERHEAD = 1 << 28, 512  # of the unpacked entries that a process holds, and of each beside its numbers

@@ -8,13 +8,14 @@ import numpy as np
 from infeed.arrays.padding import concatenate
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array
+from infeed.errors import Place
 from infeed.store.binding import bind
 from infeed.store.column import Column, Measured
 from infeed.store.dimensions import INNER_MASK, Dimensions
 from infeed.store.faults import Faults, is_jagged, is_list
 from infeed.store.from_python import measure_values
 from infeed.store.numbers import UNKNOWN, Chunk, Numbers
-from infeed.store.table import Field, Place, place_among
+from infeed.store.table import Field, place_among
 
 _SHARE = 0.5  # In a smaller share of the examples, inner lists of different lengths are taken for damage.
 _PROBES = 64

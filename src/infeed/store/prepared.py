@@ -28,6 +28,7 @@ import pyarrow as pa
 
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
+from infeed.errors import example_number
 from infeed.store.cache import MANIFEST, cache_root
 from infeed.store.checksums import fields_checksum
 from infeed.store.column import Column, Measured, Objects, Spans
@@ -37,7 +38,6 @@ from infeed.store.from_arrow import measure, number_type, stored_targets
 from infeed.store.index import Contents, Index
 from infeed.store.ranges import File, LocalFile, Location, damaged, file_at, reading
 from infeed.store.shelf import MAGIC, Shards, Shelf, spots_of
-from infeed.store.table import example_number
 from infeed.store.targets import SPANS, spans_of
 from infeed.store.urls import Url
 

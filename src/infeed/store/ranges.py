@@ -15,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 
 from infeed.arrays.paging import mapped, request
-from infeed.arrays.parallel.threads import Threads
 from infeed.arrays.types import Ints
+from infeed.parallel.threads import Threads
 from infeed.store.cache import Damaged
 from infeed.store.checksums import checksum
 from infeed.store.fetched import cache_bound, through_cache

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeAlias
@@ -12,12 +12,12 @@ import numpy as np
 from infeed.arrays.padding import concatenate
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.types import Array, Ints
+from infeed.errors import Place, example_number
 from infeed.store.column import Column, Objects, Spans
 from infeed.store.dimensions import TARGETS, TOKENS
 from infeed.store.targets import Turns, turn_numbers
 
 Record: TypeAlias = dict[str, Any]
-Place: TypeAlias = Callable[[int], str]  # names an example in a message
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,6 @@ class Whole(NamedTuple):
 
     column: Column  # of objects
     parts: tuple[str, ...]
-
-
-def example_number(index: int) -> str:
-    return f"Example {index}"
 
 
 def _among(place: Place, examples: Ints, index: int) -> str:

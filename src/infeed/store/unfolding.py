@@ -9,13 +9,14 @@ import numpy as np
 
 from infeed.arrays.sparse import as_sparse, is_scipy, is_sparse
 from infeed.arrays.types import Array
+from infeed.errors import Place, example_number
 from infeed.store.binding import bind
 from infeed.store.column import Column, Measured, Objects
 from infeed.store.dimensions import ALWAYS_USED, INNER_MASK, KIN, SPARSE_PARTS, TARGETS, TOKENS, Dimensions
 from infeed.store.from_python import is_untyped, measure_records
 from infeed.store.jagged import is_mostly_jagged, padded_lists
 from infeed.store.numbers import Numbers
-from infeed.store.table import Field, Place, Record, Table, Whole, example_number
+from infeed.store.table import Field, Record, Table, Whole
 
 _PROBES = 256  # examples that show what a column of objects holds
 

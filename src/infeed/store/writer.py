@@ -13,6 +13,7 @@ import pyarrow as pa
 from infeed.arrays.paging import mapped
 from infeed.arrays.runs import even_split, starts_of
 from infeed.arrays.types import Ints
+from infeed.errors import example_number
 from infeed.store.cache import MANIFEST
 from infeed.store.checksums import checksum
 from infeed.store.column import Column, Measured
@@ -34,7 +35,6 @@ from infeed.store.prepared import (
     sealed,
 )
 from infeed.store.schemas import Unfit, conform, merge_schemas
-from infeed.store.table import example_number
 from infeed.store.targets import SPANS, span_runs, spans_of
 
 _JOURNAL = "journal.json"  # the shards finished so far

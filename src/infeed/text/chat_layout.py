@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from infeed.arrays.parallel.ordered import in_order
-from infeed.arrays.parallel.processes import Processes, Shared
-from infeed.arrays.parallel.spreading import cores
+from infeed.parallel.ordered import in_order
+from infeed.parallel.processes import Processes, Shared
+from infeed.parallel.spreading import cores
 from infeed.readers.blocks import RecordBlock
 from infeed.store.dimensions import TOKENS
 from infeed.store.targets import SPANS, span_array

@@ -7,8 +7,8 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, Generic, TypeVar
 
-from infeed.arrays.parallel.ordered import in_order
-from infeed.arrays.parallel.threads import Threads
+from infeed.parallel.ordered import in_order
+from infeed.parallel.threads import Threads
 from infeed.readers.blocks import RecordBlock
 from infeed.readers.findings import Findings, no_examples
 from infeed.readers.progress import Progress
@@ -96,7 +96,7 @@ class Tokenising:
         work, examples = _Work(self.convert, finish), sum(block.rows for block in islice(self.blocks, skip))
         with ExitStack() as stack:
             if on_ray:
-                from infeed.arrays.parallel.cluster import Cluster
+                from infeed.parallel.cluster import Cluster
 
                 cluster = stack.enter_context(Cluster.opened())
                 tasks = (partial(work, block.compact()) for block in self.blocks)

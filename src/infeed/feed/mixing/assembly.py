@@ -10,12 +10,12 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.feed.mixing.draws import Draw
 from infeed.feed.mixing.parts import Part
-from infeed.feed.mixing.recipe import Recipe
+from infeed.feed.mixing.recipe import MixtureWeights
 from infeed.feed.window import Content, LeftOver, Window
 from infeed.planning.fixed import Fixed
 from infeed.planning.pack.policy import Pack
 from infeed.planning.policy import Policy
-from infeed.planning.windows.provenance import Provenance, deal_lanes
+from infeed.planning.windows.provenance import ExampleOrigins, deal_lanes
 from infeed.sources.concat import Concat
 from infeed.sources.mixture import STRIDE
 from infeed.sources.source import Source
@@ -61,7 +61,7 @@ class Notes:
 
 
 def assemble(
-    recipe: Recipe, parts: Sequence[Part], draw: Draw, carried: Carried, policy: Policy, lanes: int
+    recipe: MixtureWeights, parts: Sequence[Part], draw: Draw, carried: Carried, policy: Policy, lanes: int
 ) -> Content:
     """With more than one of `lanes`, each example is dealt to one."""
     each, waited = [], []
@@ -86,7 +86,9 @@ def assemble(
         dealt = deal_lanes(
             line, segments, slots, numbers * _GOLDEN, _loads(recipe, policy, source.sizes_of(None)), dealt, lanes
         )
-    provenance = Provenance(numbers, is_carried, dealt, recipe.counted if recipe.by_tokens else None, recipe.largest)
+    provenance = ExampleOrigins(
+        numbers, is_carried, dealt, recipe.counted if recipe.by_tokens else None, recipe.largest
+    )
     done = np.column_stack([examples[carried.done[:, 0]], carried.done[:, 1]])
     notes = Notes(draw, carried, np.concatenate(each), starts_of(counts), list(sources), line, {})
     passes = np.concatenate([part.passes(some) for part, some in zip(parts, each, strict=True)])
@@ -94,7 +96,7 @@ def assemble(
     return replace(content, notes=notes, provenance=provenance, passes=passes)
 
 
-def _loads(recipe: Recipe, policy: Policy, sizes: Ints) -> Array:
+def _loads(recipe: MixtureWeights, policy: Policy, sizes: Ints) -> Array:
     """About how much of a shard each example takes. Never 0."""
     kept, tokens = recipe.kept(sizes)
     if isinstance(policy, Fixed):

@@ -13,7 +13,7 @@ import numpy as np
 
 from infeed.arrays.types import Array, Ints
 from infeed.feed.mixing.parts import Part
-from infeed.feed.mixing.recipe import Recipe
+from infeed.feed.mixing.recipe import MixtureWeights
 from infeed.planning.fixed import Fixed
 from infeed.planning.pack.policy import Pack
 from infeed.planning.plan import Settings
@@ -79,7 +79,9 @@ def _in_a_step(policy: Policy, sizes: Array) -> float:
 
 
 class Drawer:
-    def __init__(self, recipe: Recipe, parts: Sequence[Part], settings: Settings, lanes: int, most: int | None) -> None:
+    def __init__(
+        self, recipe: MixtureWeights, parts: Sequence[Part], settings: Settings, lanes: int, most: int | None
+    ) -> None:
         """A window has about `most` examples or fewer, if that makes a step."""
         self._recipe, self._parts, self._settings, self._most = recipe, parts, settings, most or math.inf
         self._wanted = max(_LEAST, _FOR_A_SOURCE * len(parts), _FOR_A_LANE * lanes)

@@ -20,7 +20,7 @@ _PROBES = 32  # places at which a schedule is looked at
 _CHANGE = 0.02  # in a share, at which a window ends
 
 
-class Recipe:
+class MixtureWeights:
     """Shares count what is handed out: nothing of an example that is dropped, and what is left of a truncated one."""
 
     def __init__(self, mixture: Mixture, parts: Sequence[Part], policy: Policy, counts_dropped: bool = False) -> None:

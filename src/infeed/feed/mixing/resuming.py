@@ -12,7 +12,7 @@ from infeed.arrays.types import Ints
 from infeed.feed.mixing.assembly import Carried
 from infeed.feed.mixing.draws import Bookmark, Draw, Progress
 from infeed.feed.mixing.parts import Part, SourcePart
-from infeed.feed.mixing.recipe import Recipe
+from infeed.feed.mixing.recipe import MixtureWeights
 from infeed.feed.mixing.saved import (
     Unseen,
     bookmark_of,
@@ -28,7 +28,7 @@ from infeed.planning.policy import Policy
 from infeed.planning.sizes import MAX_SIZE
 
 
-def saved_window(window: Window, recipe: Recipe) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+def saved_window(window: Window, recipe: MixtureWeights) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """What a state says of the window's examples: for each source, and as a whole."""
     notes, provenance = window.content.notes, window.content.provenance
     assert provenance is not None
@@ -66,7 +66,7 @@ class SavedMixture:
     def part(self, name: str, own: Part) -> Part:
         return own.restored(self._sources[name], self._held(name)) if name in self._sources else own
 
-    def goes_on_under(self, recipe: Recipe, parts: Sequence[Part]) -> bool:
+    def goes_on_under(self, recipe: MixtureWeights, parts: Sequence[Part]) -> bool:
         """Whether the run would have come to the saved window by itself."""
         mixture, window = recipe.mixture, self._window
         if (list(mixture.names), mixture.by) != (self._saved["names"], self._saved["by"]):
@@ -113,7 +113,7 @@ class SavedMixture:
         backlog = np.sort(np.concatenate([mark.backlog, *(unseen[: 1 + is_retired] if unseen else ())]))
         return Bookmark(mark.next, backlog, 0.0, *self._sources[name]["consumed"])
 
-    def rest(self, recipe: Recipe, parts: Sequence[Part], policy: Policy) -> tuple[Progress, Carried]:
+    def rest(self, recipe: MixtureWeights, parts: Sequence[Part], policy: Policy) -> tuple[Progress, Carried]:
         """The progress as of the last item handed out, under a recipe that may differ in every way."""
         names, length = recipe.mixture.names, self._saved.get("split_length")
         marks, carried = [self._bookmark(name, False) for name in names], Carried.nothing(len(names))
@@ -129,7 +129,7 @@ class SavedMixture:
                 carried = carried._replace(done=np.vstack([carried.done, done + np.array([before, 0])]))
         return Progress(tuple(marks), *self._clock(recipe)), carried
 
-    def _clock(self, recipe: Recipe) -> tuple[float, float | None]:
+    def _clock(self, recipe: MixtureWeights) -> tuple[float, float | None]:
         """The clock less what was drawn and not handed out, and the clock at the epoch's start."""
         saved, unit = self._saved, int(self._saved["by"] == "tokens")
         places = [self._sources[name] for name in saved["names"]]

@@ -13,7 +13,7 @@ from infeed.arrays.random import derive
 from infeed.feed.mixing.assembly import Carried, assemble
 from infeed.feed.mixing.draws import Bookmark, Draw, Drawer, Progress
 from infeed.feed.mixing.parts import Part, SourcePart, StreamPart
-from infeed.feed.mixing.recipe import Recipe
+from infeed.feed.mixing.recipe import MixtureWeights
 from infeed.feed.mixing.resuming import SavedMixture, saved_window
 from infeed.feed.mixing.saved import saved_bookmark
 from infeed.feed.supplier import Found, Supplier, Tally
@@ -75,7 +75,10 @@ class MixtureSupplier(Supplier):
 
     def _use(self, parts: list[Part]) -> None:
         windows = [source.window for source in self.mixture.sources.values() if isinstance(source, Stream)]
-        self._parts, self.recipe = parts, Recipe(self.mixture, parts, self._settings.policy, self.kind == "blocks")
+        self._parts, self.recipe = (
+            parts,
+            MixtureWeights(self.mixture, parts, self._settings.policy, self.kind == "blocks"),
+        )
         self._drawer = Drawer(self.recipe, parts, self._settings, self._lanes, min(windows, default=None))
 
     def at(self, epoch: int, window: Window | None) -> Supplier:

@@ -9,7 +9,7 @@ import torch
 from accelerate.utils import recursively_apply
 from transformers.trainer_pt_utils import find_batch_size
 
-from infeed.collate.base import Item
+from infeed.collate.base import Batch
 from infeed.collate.causal_lm import CausalLM
 from infeed.collate.targets import IGNORED
 from infeed.feed.loader import Loader
@@ -34,7 +34,7 @@ class Evaluation:
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __iter__(self) -> Iterator[Item]:
+    def __iter__(self) -> Iterator[Batch]:
         restart(self._loader)
         for ids, item in self._loader.with_ids():
             item, self._ids = TorchHost().send(item), None
@@ -61,7 +61,7 @@ class Evaluation:
             output.metrics[name] = loss * trainer.get_cp_size() / max(count, 1)
         return output._replace(predictions=self._ordered(output.predictions), label_ids=self._ordered(output.label_ids))
 
-    def _predict(self, step: Method, model: Any, inputs: Item, prediction_loss_only: bool, **kwargs: Any) -> Any:
+    def _predict(self, step: Method, model: Any, inputs: Batch, prediction_loss_only: bool, **kwargs: Any) -> Any:
         trainer = self._trainer
         inputs, count, factor = self._feeding.weighed(inputs)
         own = count.clamp(min=1).to(trainer.args.device)

@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from infeed.collate.base import Item
+from infeed.collate.base import Batch
 from infeed.collate.causal_lm import CausalLM
 from infeed.collate.encoder import Encoder
 from infeed.feed.loader import Loader
@@ -159,11 +159,11 @@ class FromLoader(Passes):
         ]
         return passes, turns
 
-    def running(self, model: Any, inputs: Item) -> Any:
+    def running(self, model: Any, inputs: Batch) -> Any:
         return self.scoring(model, inputs, self.trainer.train_dataset)
 
     @contextmanager
-    def scoring(self, model: Any, inputs: Item, loader: Loader) -> Iterator[None]:
+    def scoring(self, model: Any, inputs: Batch, loader: Loader) -> Iterator[None]:
         """A context in which the trainer's loss is the mean over the targets of this item of `loader`."""
         trainer, is_causal = self.trainer, isinstance(loader.collate, CausalLM)
         if isinstance(loader.collate, CausalLM | Encoder) and "position_ids" in inputs:
@@ -175,7 +175,7 @@ class FromLoader(Passes):
         ):
             yield
 
-    def _check_packing(self, model: Any, inputs: Item, loader: Loader) -> None:
+    def _check_packing(self, model: Any, inputs: Batch, loader: Loader) -> None:
         if self.trainer.get_cp_size() > 1:
             raise ValueError("Context parallelism attends across the examples of a packed row. Pad, with Buckets.")
         policy = loader.settings.policy

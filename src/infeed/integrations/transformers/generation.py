@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from infeed.arrays.types import Ints
-from infeed.collate.base import Item
+from infeed.collate.base import Batch
 from infeed.collate.fields import ATTENTION
 from infeed.feed.loader import Loader
 from infeed.feed.to_torch import TorchDevice
@@ -35,7 +35,7 @@ def generate(model: Any, loader: Loader, **options: Any) -> list[Any]:
         ids = ids[prompt or int(ids[:1].tolist() == [start]) :]  # Whisper has removed its start token itself.
         return ids[: np.append(np.isin(ids, [] if ends is None else ends), True).argmax()]
 
-    def run(item: Item) -> list[Any]:
+    def run(item: Batch) -> list[Any]:
         item = device.receive(dict(item))
         _check_padding(item, inner.config.is_encoder_decoder)
         rows = len(item[inner.main_input_name])
@@ -55,7 +55,7 @@ def generate(model: Any, loader: Loader, **options: Any) -> list[Any]:
         return loader.map(run)
 
 
-def _check_padding(item: Item, has_encoder: bool) -> None:
+def _check_padding(item: Batch, has_encoder: bool) -> None:
     real, mask = item.get("example_mask"), item.get(ATTENTION)
     is_packed = real.ndim > 1 if real is not None else mask is None and "position_ids" in item
     if is_packed:

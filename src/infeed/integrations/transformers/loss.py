@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.trainer_pt_utils import find_batch_size
 
-from infeed.collate.base import Item
+from infeed.collate.base import Batch
 from infeed.collate.fields import ATTENTION
 from infeed.collate.targets import IGNORED
 from infeed.integrations.transformers.isolation import check_isolation
@@ -25,7 +25,7 @@ _ISOLATED: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # the attention wi
 class Weighed(NamedTuple):
     """The item's share of the step's mean loss is `model(**inputs).loss * factor / (the step's total count)`."""
 
-    inputs: Item
+    inputs: Batch
     count: Any  # tokens or examples
     factor: Any
 
@@ -36,7 +36,7 @@ def ctc_reduction(model: Any) -> str | None:
     return None if inner is None else str(inner.config.ctc_loss_reduction)
 
 
-def real_rows(item: Item) -> Item:
+def real_rows(item: Batch) -> Batch:
     """`item` without its filler rows. If it has no others, one stays, as every rank must run the model."""
     real = item["example_mask"]
     if real.all():
@@ -86,7 +86,7 @@ def weigh(item: Any, ctc: str | None, shifts: bool = False) -> Weighed:
     return Weighed(inputs, count, count)
 
 
-def _scores_in_place(model: Any, inputs: Item) -> bool:
+def _scores_in_place(model: Any, inputs: Batch) -> bool:
     """Whether `model` compares each label with the logits at that label's own place, as BartForCausalLM does."""
     inner = unwrapped(model)
     if not isinstance(inner, PreTrainedModel) or has_shared_loss(inner) or inner.config.is_encoder_decoder:
@@ -99,14 +99,14 @@ def _scores_in_place(model: Any, inputs: Item) -> bool:
     return _SCORES_IN_PLACE.get(inner, False)
 
 
-def _shift_labels(model: Any, args: Any, inputs: Item) -> Any:
+def _shift_labels(model: Any, args: Any, inputs: Batch) -> Any:
     if inputs.get("labels") is None or inputs.get("fused_lm_head"):  # That head of TRL's shifts by itself.
         return None
     return args, inputs | {"labels": torch.nn.functional.pad(inputs["labels"][:, 1:], (0, 1), value=IGNORED)}
 
 
 @contextmanager
-def predicting_next(model: Any, inputs: Item) -> Iterator[None]:
+def predicting_next(model: Any, inputs: Batch) -> Iterator[None]:
     """A context in which `model` scores the labels of a `CausalLM` item as next tokens, even if it does not shift."""
     with (
         model.register_forward_pre_hook(_shift_labels, with_kwargs=True)
@@ -116,7 +116,7 @@ def predicting_next(model: Any, inputs: Item) -> Iterator[None]:
         yield
 
 
-def _texts(inputs: Item) -> list[Item]:
+def _texts(inputs: Batch) -> list[Batch]:
     """The arguments for each text of an `Encoder` item that has several."""
     names = [key.removesuffix(TOKENS) for key in inputs if key.endswith(f"_{TOKENS}") and key != "decoder_input_ids"]
     return [{key: inputs[name + key] for key in (TOKENS, ATTENTION)} for name in names]
@@ -129,7 +129,7 @@ def _check_encoder(model: Any, rows: int) -> None:
         _ISOLATED[inner] = inner.config._attn_implementation
 
 
-def step_loss(model: Any, item: Item) -> Any:
+def step_loss(model: Any, item: Batch) -> Any:
     """Run `model` on a `CausalLM`, `Seq2Seq` or `Encoder` item of tensors, and return its share of the step's loss.
 
     The shares of all of a step's items add up to that loss, also for models that ignore `num_items_in_batch`, such as

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from infeed.collate.base import Item
+from infeed.collate.base import Batch
 from infeed.integrations.trainers import setting, spread, wrap
 from infeed.integrations.transformers.loss import Weighed, ctc_reduction, weigh
 from infeed.integrations.transformers.models import has_shared_loss, unwrapped
@@ -19,7 +19,7 @@ Method = Callable[..., Any]
 class Pass(NamedTuple):
     """One forward and backward pass."""
 
-    inputs: Item
+    inputs: Batch
     weight: Any  # of what `compute_loss` returns
     items: Any  # which that gets as `num_items_in_batch`
     targets: Any
@@ -52,7 +52,7 @@ class Passes(ABC):
     def next_step(self, batches: Iterator[Any], turns: int) -> tuple[list[Pass], int]:
         """The passes of the next step, equally many in all processes, and the turns that it has of those asked for."""
 
-    def running(self, model: Any, inputs: Item) -> AbstractContextManager[Any]:
+    def running(self, model: Any, inputs: Batch) -> AbstractContextManager[Any]:
         """The context of a pass."""
         return nullcontext()
 

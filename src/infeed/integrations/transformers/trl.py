@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object, recursively_apply
 
-from infeed.collate.base import Item
+from infeed.collate.base import Batch
 from infeed.integrations.trainers import setting
 
 KNOWN = ("SFTTrainer", "DPOTrainer", "RewardTrainer")
@@ -20,7 +20,7 @@ def trl_class(trainer: Any) -> str | None:
     return next((kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")), None)
 
 
-def _tokens_behind(inputs: Item, targets: Any) -> dict[str, Any]:
+def _tokens_behind(inputs: Batch, targets: Any) -> dict[str, Any]:
     """For the metrics that are means over tokens, how many."""
     if "completion_mask" not in inputs:
         return {"entropy": targets, "mean_token_accuracy": targets}
@@ -44,7 +44,7 @@ class StepMetrics:
         self._found: list[tuple[str, float, float]] = []  # name, value and weight
 
     @contextmanager
-    def of_pass(self, inputs: Item, weight: Any, targets: Any) -> Iterator[None]:
+    def of_pass(self, inputs: Batch, weight: Any, targets: Any) -> Iterator[None]:
         if not self._applies:
             yield
             return

@@ -18,7 +18,7 @@ from infeed.planning.arrange.line import Line, order_by, runs_of
 from infeed.planning.histogram import classify
 from infeed.planning.layout import EpochRandom, Layout, no_layout, packed_layout, padded_layout
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Arranger, Held, Tail
+from infeed.planning.policy import Arranger, FrozenShapes, Tail
 from infeed.planning.sizes import MAX_SIZE
 
 _AHEAD = 6  # swaps between asking for memory and using it
@@ -93,7 +93,7 @@ class ConstrainedFit:
         line = line.take(order_by(line.groups, line.steps, *[line.keys] * bool(len(line.keys))))
         return cls(arranger, base, line, row_of[line.pieces], shards, tail)
 
-    def held(self) -> Held:
+    def held(self) -> FrozenShapes:
         return self.arranger.held() if self.base.row_starts is None else {"max_segments": self.base.segments}
 
     def _mixed(self, pieces: Pieces, key: int) -> Ints:

@@ -15,7 +15,7 @@ from infeed.planning.arrange.rows import deal_by_key, first_fit, level, spread, 
 from infeed.planning.arrange.shares import check_rows, in_even_places, rounded_up
 from infeed.planning.layout import Layout, packed_layout
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Held
+from infeed.planning.policy import FrozenShapes
 
 _PATIENCE = 16  # failed tries in a row, for each piece of a cell, that end a search
 _MOST_PATIENCE = 1 << 20  # for all the cells of a step
@@ -118,7 +118,7 @@ class PackedRows:
     weights: Array  # of each kind: its largest share of a limit
     exact: bool  # whether a layout has just `segments` places in a row, and not as many as it needs
 
-    def held(self) -> Held:
+    def held(self) -> FrozenShapes:
         return {"max_segments": self.segments}
 
     def classes(self, pieces: Pieces) -> Ints:

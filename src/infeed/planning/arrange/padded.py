@@ -14,7 +14,7 @@ from infeed.planning.arrange.shares import in_even_places, rounded_up
 from infeed.planning.histogram import classify
 from infeed.planning.layout import Layout, longest, padded_layout
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Held, Policy
+from infeed.planning.policy import FrozenShapes, Policy
 
 _STRICTNESS = np.array(
     [0, 0.8, 0.9, 0.95, 0.98, 1, 1.03]
@@ -53,7 +53,7 @@ class OwnShapes:
     padded: Callable[[Ints], Ints]
     fill: float | None  # that is worth more shards. Without one, the fewest shards are made even.
 
-    def held(self) -> Held:
+    def held(self) -> FrozenShapes:
         return {}
 
     def classes(self, pieces: Pieces) -> Ints:
@@ -96,9 +96,9 @@ class ListedShapes:
     shapes: Ints  # [shapes, 1 + k], in order of preference
     weights: Array  # of each kind; the greatest go first
     fewest: bool  # whether to save shards at the price of padding
-    holding: Held = field(default_factory=dict)
+    holding: FrozenShapes = field(default_factory=dict)
 
-    def held(self) -> Held:
+    def held(self) -> FrozenShapes:
         return self.holding
 
     def classes(self, pieces: Pieces) -> Ints:

@@ -9,7 +9,7 @@ from infeed.arrays.types import Array, Ints
 from infeed.planning.arrange.line import Line, order_by, runs_of
 from infeed.planning.layout import EpochRandom, Layout, no_layout
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Arranger, Held
+from infeed.planning.policy import Arranger, FrozenShapes
 
 _JOINS = 4  # rounds of joining short steps, beyond those that give a step as many examples as `shards`
 
@@ -49,7 +49,7 @@ class StepsFit:
     whole_steps: bool  # whether an incomplete last step is left out
     filler: bool
 
-    def held(self) -> Held:
+    def held(self) -> FrozenShapes:
         return self.arranger.held()
 
     def deal(self, pieces: Pieces, random: EpochRandom) -> Layout:

@@ -17,7 +17,7 @@ from infeed.planning.buckets.tails import Share, carried_tails, dropped_tails, p
 from infeed.planning.histogram import Histogram
 from infeed.planning.layout import EpochRandom, Layout, check_cells, padded_layout
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import UNFIT, Arranger, Budgeted, Fit, Held, Tail
+from infeed.planning.policy import UNFIT, Arranger, Budgeted, Fit, FrozenShapes, Tail
 from infeed.planning.sizes import MAX_SIZE, bounded
 
 _CROWD = 16
@@ -155,7 +155,7 @@ class Buckets(Budgeted):
         shapes = self._listed(sizes.shape[1])
         return np.asarray(1 / shapes[first_fit(sizes, shapes[:, 1:]), 0])
 
-    def held_for(self, sample: Histogram, shards: int = 1, per_step: int | None = None) -> Held:
+    def held_for(self, sample: Histogram, shards: int = 1, per_step: int | None = None) -> FrozenShapes:
         if not isinstance(self.shapes, int):
             return {}
         # Larger examples may come, so one shape is kept for the limit: always if that is `max_length`, and for
@@ -183,7 +183,7 @@ class _BucketsFit:
     def _shapes(self) -> list[tuple[int, ...]]:
         return [(share.rows, *bucket.lengths) for bucket, share in zip(self.buckets, self.shares, strict=True)]
 
-    def held(self) -> Held:
+    def held(self) -> FrozenShapes:
         used = [shape for shape, share in zip(self._shapes(), self.shares, strict=True) if share.steps]
         return {"shapes": list(map(list, used))} if isinstance(self.policy.shapes, int) else {}
 

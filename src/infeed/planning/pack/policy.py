@@ -17,7 +17,7 @@ from infeed.planning.pack.patterns import Patterns
 from infeed.planning.pack.regroup import Regrouping
 from infeed.planning.pack.solve import solve
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Cost, Fit, Held, Policy, Tail
+from infeed.planning.policy import Cost, Fit, FrozenShapes, Policy, Tail
 from infeed.planning.sizes import MAX_SIZE
 
 _STRIDE = 8
@@ -89,7 +89,7 @@ class Pack(Policy):
         exact = bool(self.max_segments or per_step)
         return PackedRows(limits, self.rows, segments, self.costs(sizes), self._weights(sizes), exact)
 
-    def held_for(self, sample: Histogram, shards: int = 1, per_step: int | None = None) -> Held:
+    def held_for(self, sample: Histogram, shards: int = 1, per_step: int | None = None) -> FrozenShapes:
         if self.max_segments:
             return {}
         limits = self.lengths(sample.sizes.shape[1])
@@ -149,7 +149,7 @@ class _PackFit:
     shards: int
     drop: bool
 
-    def held(self) -> Held:
+    def held(self) -> FrozenShapes:
         return {"max_segments": self.segments}
 
     def _row_patterns(self, random: EpochRandom) -> Ints:

@@ -12,7 +12,7 @@ from infeed.planning.dynamic import Dynamic
 from infeed.planning.histogram import classify
 from infeed.planning.layout import EpochRandom, Layout
 from infeed.planning.pieces import Oversized, Pieces
-from infeed.planning.policy import Held, Policy, Tail
+from infeed.planning.policy import FrozenShapes, Policy, Tail
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class LanesFit:
     shards: int
     tail: Tail
 
-    def held(self) -> Held:
+    def held(self) -> FrozenShapes:
         return {}
 
     def _apart(self, pieces: Pieces, random: EpochRandom) -> tuple[Ints, Ints]:

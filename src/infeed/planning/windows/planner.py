@@ -7,13 +7,13 @@ from infeed.planning.histogram import Histogram
 from infeed.planning.pack.policy import Pack
 from infeed.planning.pieces import Pieces
 from infeed.planning.plan import Planner, Settings
-from infeed.planning.policy import UNFIT, Held, Policy, Tail
+from infeed.planning.policy import UNFIT, FrozenShapes, Policy, Tail
 from infeed.planning.windows.lanes import LanesFit
-from infeed.planning.windows.provenance import Provenance
+from infeed.planning.windows.provenance import ExampleOrigins
 from infeed.planning.windows.rows import RowsFit
 
 
-def held_for(policy: Policy, sample: Histogram, provenance: Provenance | None, settings: Settings) -> Held:
+def held_for(policy: Policy, sample: Histogram, provenance: ExampleOrigins | None, settings: Settings) -> FrozenShapes:
     """Where the largest size to come is known, a shape is kept for it."""
     if provenance and ((largest := policy.clip(provenance.largest[None])) != UNFIT).all():
         sizes = np.vstack([sample.sizes, largest])
@@ -28,7 +28,7 @@ def held_for(policy: Policy, sample: Histogram, provenance: Provenance | None, s
 
 
 def window_planner(
-    pieces: Pieces, settings: Settings, policy: Policy, tail: Tail, provenance: Provenance | None
+    pieces: Pieces, settings: Settings, policy: Policy, tail: Tail, provenance: ExampleOrigins | None
 ) -> Planner:
     """`per_step` and constraints decide who shares a step or a shard, which leaves nothing for lanes to decide."""
     if (

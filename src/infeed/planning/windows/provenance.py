@@ -8,7 +8,7 @@ from infeed.arrays.types import Array, Ints
 
 
 @dataclass(frozen=True)
-class Provenance:
+class ExampleOrigins:
     sources: Ints  # the number of each example's source
     carried: Array  # bool: whether it was left over from the window before
     lanes: Ints | None  # the shard of each step that it may go to, so that a rank needs only its own blocks

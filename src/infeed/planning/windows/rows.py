@@ -12,10 +12,10 @@ from infeed.planning.layout import EpochRandom, Layout, packed_layout
 from infeed.planning.pack.policy import Pack
 from infeed.planning.pack.regroup import Regrouping
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Held, Tail
+from infeed.planning.policy import FrozenShapes, Tail
 from infeed.planning.room_tree import first_with_room, set_room
 from infeed.planning.sizes import MAX_SIZE
-from infeed.planning.windows.provenance import Provenance
+from infeed.planning.windows.provenance import ExampleOrigins
 
 _SCALE = 1 << 30
 _CHOICES = 8  # rows looked at for each place
@@ -78,11 +78,11 @@ class RowsFit:
     """Carried pieces fill the first rows, so none waits twice, and a source's pass ends before its next begins."""
 
     policy: Pack  # with its segments held
-    provenance: Provenance
+    provenance: ExampleOrigins
     shards: int
     tail: Tail
 
-    def held(self) -> Held:
+    def held(self) -> FrozenShapes:
         return {}
 
     def _room(self, dims: int) -> tuple[Ints, int]:

@@ -17,8 +17,8 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from infeed.arrays.parallel.channel import Channel, Sealed
-from infeed.arrays.parallel.parcels import Parcel
+from infeed.parallel.channel import Channel, Sealed
+from infeed.parallel.parcels import Parcel
 
 # Ctrl-C is the parent's to handle, and what the work prints goes to standard error.
 _START = """
@@ -26,7 +26,7 @@ import os, pickle, signal, socket, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 os.dup2(2, 1)
 sys.path[:], end, parent = pickle.load(sys.stdin.buffer)
-from infeed.arrays.parallel.worker import serve
+from infeed.parallel.worker import serve
 serve(end if isinstance(end, int) else socket.fromshare(end).detach(), parent)
 """
 _LOOK = 0.02  # seconds between looks at whether a result is still wanted

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from infeed.arrays.parallel.parcels import Parcel, new_file, starts_in_memory, unpack
+from infeed.parallel.parcels import Parcel, new_file, starts_in_memory, unpack
 
 _MOST_LENT = 4  # slots that the receiver's arrays may hold. If it keeps more, they are copies.
 

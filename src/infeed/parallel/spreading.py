@@ -9,10 +9,10 @@ from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
-from infeed.arrays.parallel.ordered import in_order
-from infeed.arrays.parallel.parcels import check_size
-from infeed.arrays.parallel.processes import Processes, Shared
-from infeed.arrays.parallel.worker import is_worker
+from infeed.parallel.ordered import in_order
+from infeed.parallel.parcels import check_size
+from infeed.parallel.processes import Processes, Shared
+from infeed.parallel.worker import is_worker
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
-from infeed.arrays.parallel.channel import Channel
-from infeed.arrays.parallel.parcels import Parcel
+from infeed.parallel.channel import Channel
+from infeed.parallel.parcels import Parcel
 
 _WATCH = 0.5  # seconds between looks at whether the parent lives
 _SERVING = threading.Event()

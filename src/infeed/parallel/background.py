@@ -4,8 +4,8 @@ from collections.abc import Generator
 from contextlib import closing, suppress
 from typing import Generic, TypeVar
 
-from infeed.arrays.parallel.buffer import Buffer, Closed
-from infeed.arrays.parallel.threads import Threads
+from infeed.parallel.buffer import Buffer, Closed
+from infeed.parallel.threads import Threads
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from infeed.arrays.parallel.buffer import Buffer, Closed
+from infeed.parallel.buffer import Buffer, Closed
 
 # How long to wait for a thread that is inside the user's code. It is a daemon, so it cannot hold the process up.
 _PATIENCE = 3.0
