@@ -1,0 +1,1 @@
+"""Reading the loader states of earlier releases. Nothing else in `feed` knows of them."""
