@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
-from infeed.errors import Place
+from infeed.errors import BadExample, Place
 from infeed.readers.names import choose_names
 from infeed.store.dimensions import ALWAYS_USED
 from infeed.store.from_arrow import measure, plain_types
@@ -49,7 +49,7 @@ class RecordBlock:
         """A field that a record lacks is None there."""
         if len(names := _keys(records)) > MAX_FIELDS:
             index = _first_to_fail(records, lambda some: len(_keys(some)) > MAX_FIELDS)
-            raise ValueError(f"{place(index)}: the data {TOO_WIDE}.")
+            raise BadExample(place(index), "too many fields", f"the data {TOO_WIDE}", index=index)
         return cls({name: [record.get(name) for record in records] for name in names}, len(records), place, done)
 
     def values(self, name: str) -> list[Any]:
@@ -100,7 +100,8 @@ class RecordBlock:
             return as_json(values)
         if form:  # Past the limits Arrow is very slow, or overflows its stack.
             index = _first_to_fail(values, lambda some: _form(some) == form)
-            raise ValueError(f"{self.place(index)}: field {name!r} {form}, or leave it out with columns=.")
+            cause = f"field {name!r} {form}, or leave it out with columns="
+            raise BadExample(self.place(index), f"{name} past a limit", cause, index=index)
         try:
             array = pa.array(values)
             # Arrow takes True for 1.0 without a word.
@@ -113,9 +114,12 @@ class RecordBlock:
             return as_json(values)
         index = _first_to_fail(values, _unstorable) if failure else list(map(type, values)).index(bool)
         cause = failure or "numbers and true or false"
-        raise ValueError(
-            f"{self.place(index)}: field {name!r} changes type, or has a value too large for its type ({cause}). "
-            "Give it one type in every record, or leave it out with columns= (--column)."
+        raise BadExample(
+            self.place(index),
+            f"{name} changes type",
+            f"field {name!r} changes type, or has a value too large for its type ({cause})",
+            "Give it one type in every record, or leave it out with columns= (--column).",
+            index,
         )
 
 

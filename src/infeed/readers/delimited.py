@@ -54,7 +54,7 @@ def _rows(lines: Lines, dialect: _Dialect) -> Iterator[tuple[int, list[str]]]:
             # Over several lines, there is no telling how many records an open quote has swallowed.
             if "expected after" not in str(error) or not dialect.header < start == lines.number:
                 raise lines.fault(TOO_LONG if "limit" in str(error) else cause, start) from None
-            lines.reject(cause)
+            lines.reject("broken quoting", cause)
         start = lines.number + 1
 
 
@@ -154,6 +154,7 @@ class Sheet:
         for number, row in rows:
             if len(row) < named or any(map(str.strip, row[len(names) :])):
                 lines.reject(
+                    "number of cells",
                     f"has {len(row)} cell(s), but the header on line {line} has {len(names)}. Quote cells that hold "
                     f"{self._dialect.delimiter!r} or a line break; if the file is cut off, fetch it again",
                     number,

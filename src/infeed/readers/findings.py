@@ -1,6 +1,5 @@
 """What reading and tokenising learn of the data, beside its examples: what to warn of, and what was left out."""
 
-import re
 import warnings
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,8 +9,6 @@ SKIP_HINT = 'To leave out such records, pass on_error="skip" (--on-error skip).'
 
 _MOST_KINDS, _FIRSTS, _LONGEST = 20, 5, 300
 _OTHER = "other causes"
-# What differs between records with one kind of fault: the remedy, values, details in brackets, and numbers.
-_PARTICULARS = re.compile(r"(?<= is) .*(?=, not )|(?<=^has) .*(?=, which )|^holds .*|\. [A-Z].*|, to .*| [(\[].*|\d+")
 
 
 class Skipped(NamedTuple):
@@ -50,14 +47,15 @@ class Findings:
         """A warning that counts nothing. The first of each kind is given."""
         self.note(kind, message, 0)
 
-    def skip(self, place: str, cause: str) -> None:
+    def skip(self, place: str, cause: str, kind: str = _OTHER) -> None:
+        """Leave out a record. The arguments are the `place`, `explanation` and `kind` of its `BadExample`."""
         cause = printable(cause[:_LONGEST])
-        self._count(_PARTICULARS.sub("", cause), 1, cause, [place])
+        self._count(kind, 1, cause, [place])
         if len(self.skipped) < MOST_LISTED:
             self.skipped.append([place, cause])
 
     def _count(self, kind: str, count: int, cause: str, places: list[str]) -> None:
-        if kind not in self.causes and len(self.causes) >= _MOST_KINDS:
+        if kind == _OTHER or (kind not in self.causes and len(self.causes) >= _MOST_KINDS):
             kind = cause = _OTHER
         held = self.causes.setdefault(kind, [0, cause, []])
         held[0] += count

@@ -11,7 +11,7 @@ import numpy as np
 from infeed.arrays.frameworks import as_array
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.errors import example_number
+from infeed.errors import BadExample, example_number
 from infeed.store.column import Column, Measured
 from infeed.store.from_python import measure_values
 from infeed.store.numbers import Chunk, Numbers
@@ -30,8 +30,16 @@ _INSTEAD = (
 _LEAVE_OUT = f"Leave it out with columns=. {_INSTEAD}"
 
 
-class Unjoinable(ValueError):
+class Unjoinable(BadExample):
     """Only PyTorch Geometric itself can join such graphs."""
+
+
+def _bad_field(index: int, name: str, cause: str) -> Unjoinable:
+    return Unjoinable(example_number(index), f"{name} cannot be joined", cause, _LEAVE_OUT, index)
+
+
+def _bad_class(index: int, cause: str) -> Unjoinable:
+    return Unjoinable(example_number(index), "class of graph", cause, _INSTEAD, index, " ")
 
 
 def holds_nodes(name: str) -> bool:
@@ -84,22 +92,22 @@ def _plain(name: str, value: Any, index: int) -> Any:
         return as_array(torch.tensor(value))
     if not isinstance(value, torch.Tensor):
         if _has_tensors(value) or type(value).__name__ in ("SparseTensor", "TensorFrame"):
-            raise Unjoinable(f"Example {index}: {name!r} is a {type(value).__name__}, not one tensor. {_LEAVE_OUT}")
+            raise _bad_field(index, name, f"{name!r} is a {type(value).__name__}, not one tensor")
         return value
     if value.layout != torch.strided or value.is_nested:
-        raise Unjoinable(f"Example {index}: {name!r} is a sparse or nested tensor. {_LEAVE_OUT}")
+        raise _bad_field(index, name, f"{name!r} is a sparse or nested tensor")
     if "batch" in name:
-        raise Unjoinable(f"Example {index}: by its name, {name!r} numbers the graphs of a batch. {_LEAVE_OUT}")
+        raise _bad_field(index, name, f"by its name, {name!r} numbers the graphs of a batch")
     return as_array(value.as_tensor() if hasattr(value, "as_tensor") else value)
 
 
 def _check_kind(graph: Any, index: int) -> None:
     kind = type(graph)
     if not _is(graph, "Data"):
-        raise Unjoinable(f"Example {index} is a {kind.__name__}, and only Data has one set of nodes. {_INSTEAD}")
+        raise _bad_class(index, f"is a {kind.__name__}, and only Data has one set of nodes")
     for rule in ("__inc__", "__cat_dim__"):
         if getattr(kind, rule) is not getattr(sys.modules["torch_geometric.data"].Data, rule):
-            raise Unjoinable(f"Example {index} is a {kind.__name__}, which has its own {rule}. {_INSTEAD}")
+            raise _bad_class(index, f"is a {kind.__name__}, which has its own {rule}")
 
 
 class GraphRecord(Mapping[str, Any]):
@@ -121,12 +129,19 @@ class GraphRecord(Mapping[str, Any]):
         if not np.size(record.get(EDGES, ())):
             record[EDGES] = np.zeros((2, 0), np.int64)
         if (count := graph.num_nodes) is None:
-            raise ValueError(f"Example {index} has no x, pos or edges to count its nodes by. Set its num_nodes.")
+            raise BadExample(
+                example_number(index),
+                "no nodes",
+                "has no x, pos or edges to count its nodes by",
+                "Set its num_nodes.",
+                index,
+                " ",
+            )
         if (shown := next(filter(record.__contains__, NODE_FIELDS), None)) is None:
             record[NODES] = np.zeros((int(count), 0), bool)
         elif np.shape(record[shown])[:1] != (count,):
-            shape = list(np.shape(record[shown]))
-            raise ValueError(f"Example {index} has {count} nodes, but {shown!r} has the shape {shape}. Mend it.")
+            cause = f"has {count} nodes, but {shown!r} has the shape {list(np.shape(record[shown]))}"
+            raise BadExample(example_number(index), "number of nodes", cause, "Mend it.", index, " ")
         return record
 
     def __getitem__(self, name: str) -> Any:

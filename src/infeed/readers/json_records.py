@@ -72,7 +72,9 @@ def _record(value: Any, lines: Lines, line: int) -> Record | None:
     if isinstance(value, dict) and value:
         return value
     if not isinstance(value, list | str):
-        lines.reject(f'holds {json.dumps(value):.40}, not a record such as {{"text": ...}}. Remove it', line)
+        lines.reject(
+            "no record", f'holds {json.dumps(value):.40}, not a record such as {{"text": ...}}. Remove it', line
+        )
         return None
     return as_record(value)
 
@@ -93,7 +95,7 @@ def _by_line(lines: Lines) -> Iterator[tuple[int, int, Any]]:
                 value = _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
                 is_open = not lines.is_ended and line.lstrip().startswith(("{", "[")) and not _closes(line)
-                lines.reject(_malformed(error), is_cut=is_open)
+                lines.reject("not JSON", _malformed(error), is_cut=is_open)
                 continue
             if lines.is_text(line):
                 yield lines.number, len(line), value

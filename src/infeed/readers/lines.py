@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from infeed.arrays.types import Ints
-from infeed.errors import Place
+from infeed.errors import BadExample, Place
 from infeed.readers.blocks import BLOCK_BYTES, BLOCK_ROWS, MAX_RECORD, TOO_LONG, RecordBlock
 from infeed.readers.find import DAMAGE, File
 from infeed.readers.findings import SKIP_HINT, Findings
@@ -41,19 +41,19 @@ class Lines:
     def fault(self, cause: str, line: int | None = None) -> ValueError:
         return ValueError(f"{self.file}, line {line or self.number} {cause}.")
 
-    def reject(self, cause: str, line: int | None = None, is_cut: bool = False) -> None:
+    def reject(self, kind: str, cause: str, line: int | None = None, is_cut: bool = False) -> None:
         """Skip the record on that line, or raise. If it `is_cut` short and has no line ending, the file is at fault."""
         if is_cut and not self.is_ended:
             raise self.fault(cause, line) from None
         if self.skipped is None:
             raise ValueError(f"{self.fault(cause, line)} {SKIP_HINT}") from None
-        self.skipped.skip(f"{self.file}, line {line or self.number}", f"{cause}.")
+        self.skipped.skip(f"{self.file}, line {line or self.number}", f"{cause}.", kind)
 
     def is_text(self, record: str, line: int | None = None) -> bool:
         """Whether a record was UTF-8. If not, it is rejected."""
         if self.skipped is None or record.isascii() or not _UNDECODED.search(record):
             return True
-        self.reject(_NOT_UTF8, line)
+        self.reject("not UTF-8", _NOT_UTF8, line)
         return False
 
     def pieces(self, longest: int, by_line: bool = True) -> Iterator[str]:
@@ -215,14 +215,15 @@ def _parse_ids(texts: list[str], place: Place, least: int) -> pa.Array:
     words = pc.utf8_split_whitespace(pc.if_else(pc.equal(trimmed, ""), pa.scalar(None, pa.string()), trimmed))
     flat = words.flatten()
 
-    def refuse(faulty: Any, cause: str) -> None:
+    def refuse(faulty: Any, cause: str, remedy: str) -> None:
         if (found := np.flatnonzero(faulty)).size:
             index = pc.list_parent_indices(words)[found[0]].as_py()
-            raise ValueError(f"{place(index)} has {flat[found[0]].as_py()!r:.40}, which is {cause}.")
+            told = f"has {flat[found[0]].as_py()!r:.40}, which is {cause}"
+            raise BadExample(place(index), cause, told, remedy, index, " ")
 
     whole = pc.match_substring_regex(flat, r"^-?[0-9]+$").to_numpy(zero_copy_only=False)
-    refuse(~whole, "not a token id. Mend the line; if the file holds text, pass tokenizer= (--tokenizer)")
+    refuse(~whole, "not a token id", "Mend the line; if the file holds text, pass tokenizer= (--tokenizer).")
     values = flat.cast(pa.float64()).to_numpy()
-    refuse(values > _MAX_ID, f"too large for a token id of int32. Ids go up to {_MAX_ID:,}: mend the line")
-    refuse(values < least, "negative, so not a token id. Mend the line")
+    refuse(values > _MAX_ID, "too large for a token id of int32", f"Ids go up to {_MAX_ID:,}: mend the line.")
+    refuse(values < least, "negative, so not a token id", "Mend the line.")
     return pa.ListArray.from_arrays(words.offsets, pa.array(values.astype(np.int32)))

@@ -133,7 +133,7 @@ def read_samples(archive: Archive, number: int | None, options: ReadOptions, not
                 place = _place(archive.name, [sample.key], 0)
                 if not options.skips:
                     raise ValueError(f"{place}: {error}. {SKIP_HINT}") from None
-                notes.skip(place, str(error))
+                notes.skip(place, str(error), "unreadable member")
             else:
                 if options.has_tokenizer and not (wanted or options.tokenize or "text" in record):
                     record = {"text" if name == "txt" else name: value for name, value in record.items()}

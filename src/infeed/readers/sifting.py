@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from infeed.arrays.types import Ints
-from infeed.errors import Place
+from infeed.errors import BadExample, Place
 from infeed.readers.findings import Findings
 
 T = TypeVar("T")
@@ -17,8 +17,8 @@ _PARTS = 8
 def sift(attempt: Callable[[Ints], T], count: int, place: Place, skipped: Findings | None) -> tuple[Ints, T | None]:
     """Those of `count` rows that are sound, and `attempt` of them, or None if there are none.
 
-    A row is bad, and goes into `skipped`, if on its own it raises a ValueError that starts with its place. Any other
-    error is no fault of a record, and is raised, as is every error without `skipped`.
+    A row is bad, and goes into `skipped`, if on its own it raises a `BadExample`. Any other error is no fault of a
+    record, and is raised, as is every error without `skipped`.
     """
     kept = np.ones(count, bool)
 
@@ -28,6 +28,10 @@ def sift(attempt: Callable[[Ints], T], count: int, place: Place, skipped: Findin
         except ValueError as error:
             if skipped is None:
                 raise
+            if len(rows) == 1 and isinstance(error, BadExample):
+                kept[rows] = False
+                skipped.skip(place(int(rows[0])), error.explanation, error.kind)
+                return []
             if len(rows) == 1:
                 if not (message := str(error)).startswith(where := place(int(rows[0]))):
                     raise
