@@ -35,6 +35,7 @@ class Dynamic(Budgeted):
     multiple_of: int | Sequence[int] = 1
     spread: float = 0.05
 
+    same_shape: ClassVar[bool] = False
     slack: ClassVar[float] = 3  # More shards make smaller batches, but no filler.
 
     def __post_init__(self) -> None:

@@ -17,7 +17,7 @@ def fit_for(pieces: Pieces, settings: "Settings", tail: Tail, policy: Policy) ->
     shards, per_step = settings.shards, settings.per_step
     if pieces.groups is not None or pieces.keys is not None:
         sample = drawn(pieces, per_step or pieces.examples, derive("sample") if per_step and settings.shuffle else None)
-        warn_of_strain(pieces, line_of(pieces, *sample), policy.shares(pieces.histogram.sizes), shards, policy.slack)
+        warn_of_strain(pieces, line_of(pieces, *sample), policy.load(pieces.histogram.sizes), shards, policy.slack)
     elif per_step is None:
         return policy.fit(pieces.histogram, shards, tail)
     arranger = policy.arranger(pieces, shards, per_step)

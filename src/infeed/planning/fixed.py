@@ -38,7 +38,15 @@ class Fixed(Padded):
         sizes, by_size = pieces.histogram.sizes, per_step is not None
         return FixedRows(np.append(self._rows(), sizes.max(axis=0))[None], self.costs(sizes) * by_size, fewest=by_size)
 
-    def shares(self, sizes: Ints) -> Array:
+    @property
+    def needs_sizes(self) -> bool:
+        return self.max_length is not None
+
+    @property
+    def examples_per_shard(self) -> int:
+        return self._rows()
+
+    def _piece_load(self, sizes: Ints) -> Array:
         return np.full(len(sizes), 1 / self._rows())
 
 

@@ -14,6 +14,7 @@ from infeed.arrays.kernels import index, int64, kernel
 from infeed.arrays.random import shuffle_runs
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.errors import BadExample, example_number
 from infeed.planning.constraints import Codes, Constraints
 from infeed.planning.histogram import Histogram, classify, count, relabel
 from infeed.planning.policy import UNFIT, Policy
@@ -123,8 +124,9 @@ def _cut(sizes: Ints, policy: Policy) -> Pieces:
         if bad.any():
             example, others = int(bad[kinds].argmax()), int(histogram.counts[bad].sum()) - 1
             size, largest = (np.squeeze(s).tolist() for s in (sizes[example], histogram.sizes[bad].max(axis=0)))
-            more = f" So are {others:,} more, up to the size {largest}." if others else ""
-            raise ValueError(f"Example {example} has the size {size}, too large for {policy.limits()}.{more} {remedy}")
+            more = f"So are {others:,} more, up to the size {largest}. " if others else ""
+            cause = f"has the size {size}, too large for {policy.limits()}"
+            raise BadExample(example_number(example), "too large", cause, more + remedy, example, joint=" ")
 
     def cells(of: Ints) -> int:
         return int((policy.cells(of[over]) * histogram.counts[over]).sum().round())

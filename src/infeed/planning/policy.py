@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import MISSING, dataclass, fields
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeAlias, get_args
+from dataclasses import MISSING, dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self, TypeAlias, get_args
 
 import numpy as np
 
@@ -63,6 +63,9 @@ class Policy(ABC):
     oversize: Oversize = "error"
     keep: Keep = "start"
 
+    fixed_shapes: ClassVar[bool] = False  # It promises a few shapes, which are known before the first batch.
+    packs: ClassVar[bool] = False  # Several examples share a row.
+    same_shape: ClassVar[bool] = True  # The shards that run side by side have one shape.
     slack: ClassVar[float] = 4 / 3  # Constraints that need this many times the shards get a warning.
 
     def __post_init__(self) -> None:
@@ -81,7 +84,7 @@ class Policy(ABC):
         for field in sorted(
             fields(self), key=lambda field: (field.kw_only is True, field.name in ("oversize", "keep"))
         ):
-            if field.default is not MISSING and getattr(self, field.name) != field.default:
+            if field.repr and field.default is not MISSING and getattr(self, field.name) != field.default:
                 parts.append(f"{field.name}={getattr(self, field.name)!r}")
         return f"{type(self).__name__}({', '.join(parts)})"
 
@@ -140,8 +143,46 @@ class Policy(ABC):
     def arranger(self, pieces: "Pieces", shards: int, per_step: int | None) -> Arranger: ...
 
     @abstractmethod
-    def shares(self, sizes: Ints) -> Array:
-        """How much of a shard each line of `sizes` takes at least."""
+    def _piece_load(self, sizes: Ints) -> Array:
+        """How much of a shard each line of `sizes`, all of which fit, takes at least."""
+
+    def load(self, sizes: Ints) -> Array:
+        """About what share of a shard each example takes, after `oversize`. One that is dropped takes none."""
+        sizes = np.ceil(sizes).astype(np.int64) if sizes.dtype.kind == "f" else sizes.astype(np.int64)
+        clipped = self.clip(sizes)
+        loads = self._piece_load(np.maximum(clipped, 0))
+        if self.oversize == "split":
+            return np.asarray(loads * np.maximum(sizes[:, 0] / np.maximum(clipped[:, 0], 1), 1))
+        return np.where((clipped == sizes).all(axis=1), loads, 0.0) if self.oversize == "drop" else loads
+
+    @property
+    def needs_sizes(self) -> bool:
+        """Whether the sizes decide which examples share a shard. If not, none has to be measured."""
+        return True
+
+    @property
+    def examples_per_shard(self) -> int | None:
+        """How many examples every full shard has, if that does not depend on their sizes."""
+        return None
+
+    @property
+    def known_shapes(self) -> list[tuple[int, ...]]:
+        """The `(rows, *lengths)` that shards may have, if the arguments alone settle them. Otherwise empty."""
+        return []
+
+    def with_dimensions(self, dims: int, cost: Cost) -> Self:
+        """This policy for `dims` dimensions, each of which has the limits that were given for one.
+
+        A budget goes by `cost` unless the policy has a cost of its own.
+        """
+        return self
+
+    def with_spare(self, cells: tuple[int, ...]) -> Self:
+        """This policy for a collate that joins a shard's examples into one, and pads that with one more example.
+
+        If it packs, it leaves a place for that example, and so many `cells` along each dimension.
+        """
+        return self
 
     def fitted_by(self, fitting: Callable[["Policy"], Fit]) -> Fit:
         """For a policy that lets another one do its planning."""
@@ -189,7 +230,10 @@ class Budgeted(Padded):
         """With several dimensions, `cost` is what says whether they add up, or multiply as an image's do."""
         return self.costs(sizes) if self.cost and sizes.shape[1] > 1 else super().cells(sizes)
 
-    def shares(self, sizes: Ints) -> Array:
+    def with_dimensions(self, dims: int, cost: Cost) -> Self:
+        return replace(self, cost=self.cost or cost)
+
+    def _piece_load(self, sizes: Ints) -> Array:
         return 1 / np.maximum(self._rows(self._padded(sizes)), 1)
 
     def _steering(self, lengths: Ints) -> Array:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.types import Ints, whole
+from infeed.errors import BadExample, example_number
 
 MAX_SIZE = 2**31 - 1  # of one example, and the number of examples
 MAX_DIMENSIONS = 256
@@ -37,10 +38,14 @@ def as_sizes(values: Any) -> Ints:
 
     def refuse(bad: Any, cause: str) -> None:
         if bad.any():
-            example, axis = np.argwhere(bad)[0]
-            raise ValueError(
-                f"Example {example} has the size {sizes[example, axis]}, which is {cause}. Sizes count "
-                f"tokens, frames or the like: give whole numbers from 0 to {MAX_SIZE:,}."
+            example, axis = np.argwhere(bad)[0].tolist()
+            raise BadExample(
+                example_number(example),
+                f"a size that is {cause}",
+                f"has the size {sizes[example, axis]}, which is {cause}",
+                f"Sizes count tokens, frames or the like: give whole numbers from 0 to {MAX_SIZE:,}.",
+                example,
+                joint=" ",
             )
 
     if sizes.dtype.kind == "O":

@@ -1,7 +1,8 @@
 """The `Buckets` policy, and dealing examples into its shapes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from infeed.planning.buckets.tails import Share, carried_tails, dropped_tails, p
 from infeed.planning.histogram import Histogram
 from infeed.planning.layout import EpochRandom, Layout, check_cells, padded_layout
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import UNFIT, Arranger, Budgeted, Fit, FrozenShapes, Tail
+from infeed.planning.policy import UNFIT, Arranger, Budgeted, Cost, Fit, FrozenShapes, Tail
 from infeed.planning.sizes import MAX_SIZE, bounded
 
 _CROWD = 16
@@ -38,6 +39,8 @@ class Buckets(Budgeted):
     budget: int | None
     shapes: int | Sequence[Sequence[int]] = 8
     multiple_of: int | Sequence[int] = 8
+
+    fixed_shapes: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -149,9 +152,17 @@ class Buckets(Budgeted):
         shapes = shapes[np.argsort(shapes[:, 0] * self.costs(shapes[:, 1:]), kind="stable")] if per_step else shapes
         return ListedShapes(shapes, self.costs(np.maximum(histogram.sizes, 1)), per_step is not None, held)
 
-    def shares(self, sizes: Ints) -> Array:
+    @property
+    def known_shapes(self) -> list[tuple[int, ...]]:
+        return [] if isinstance(self.shapes, int) else list(map(tuple, self.shapes))
+
+    def with_dimensions(self, dims: int, cost: Cost) -> Self:
+        shapes = [(shape[0], *shape[1:] * dims) for shape in self.known_shapes if len(shape) == 2]
+        return replace(self, shapes=shapes or self.shapes, cost=self.cost or cost)
+
+    def _piece_load(self, sizes: Ints) -> Array:
         if isinstance(self.shapes, int):
-            return super().shares(sizes)
+            return super()._piece_load(sizes)
         shapes = self._listed(sizes.shape[1])
         return np.asarray(1 / shapes[first_fit(sizes, shapes[:, 1:]), 0])
 

@@ -1,7 +1,8 @@
 """The `Pack` policy, and dealing examples into its patterns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -42,6 +43,11 @@ class Pack(Policy):
     rows: int = 1
     max_segments: int | None = None
     cost: Cost | None = field(default=None, kw_only=True)
+    # The cells of each row that stay empty, along each dimension. If there are any, one place stays empty too.
+    spare: tuple[int, ...] = field(default=(), kw_only=True, repr=False)
+
+    fixed_shapes: ClassVar[bool] = True
+    packs: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,10 +66,35 @@ class Pack(Policy):
         return self._each("length", dims)
 
     def clip(self, sizes: Ints) -> Ints:
-        return np.minimum(sizes, self.lengths(sizes.shape[1]))
+        return np.minimum(sizes, self.lengths(sizes.shape[1]) - (self.spare or 0))
+
+    @property
+    def known_shapes(self) -> list[tuple[int, ...]]:
+        return [(self.rows, *(self.length if isinstance(self.length, Sequence) else (self.length,)))]
+
+    def with_dimensions(self, dims: int, cost: Cost) -> Self:
+        return replace(self, length=(self.length,) * dims) if isinstance(self.length, int) else self
+
+    def with_spare(self, cells: tuple[int, ...]) -> Self:
+        """The joined examples are one row, which is as long as all the rows of this policy together."""
+        lengths = self.lengths(len(cells)) * self.rows
+        places = self.max_segments and self.max_segments * self.rows
+        if places == 1 or (lengths <= cells).any():
+            raise ValueError(
+                f"{self} has no room for a graph beside the spare node and the spare graph that hold the padding. "
+                "Allow at least 2 nodes and 2 segments."
+            )
+        return replace(self, length=tuple(lengths.tolist()), rows=1, max_segments=places, spare=cells)
+
+    def _usable(self) -> "Pack":
+        lengths = tuple((self.lengths(len(self.spare)) - self.spare).tolist())
+        return replace(self, length=lengths, max_segments=self.max_segments and self.max_segments - 1, spare=())
+
+    def fitted_by(self, fitting: Callable[[Policy], Fit]) -> Fit:
+        return _SpareFit(self, fitting(self._usable())) if self.spare else fitting(self)
 
     def limits(self) -> str:
-        return f"length={self.length}"
+        return f"length={self.length}" + ", of which one node is spare" * bool(self.spare)
 
     def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
         check_rows(shards * self.rows)
@@ -80,7 +111,7 @@ class Pack(Policy):
     def _weights(self, sizes: Ints) -> Array:
         return np.asarray((sizes / self.lengths(sizes.shape[1])).max(axis=1))
 
-    def shares(self, sizes: Ints) -> Array:
+    def _piece_load(self, sizes: Ints) -> Array:
         return np.maximum(self._weights(sizes), 1 / (self.max_segments or np.inf)) / self.rows
 
     def arranger(self, pieces: Pieces, shards: int, per_step: int | None) -> PackedRows:
@@ -92,10 +123,29 @@ class Pack(Policy):
     def held_for(self, sample: Histogram, shards: int = 1, per_step: int | None = None) -> FrozenShapes:
         if self.max_segments:
             return {}
+        if self.spare:
+            return _with_spare(self._usable().held_for(sample, shards, per_step))
         limits = self.lengths(sample.sizes.shape[1])
         mean = (sample.sizes * sample.counts[:, None]).sum(axis=0) // sample.total
         usual = int((limits // np.maximum(mean, 1)).min())
         return {"max_segments": min(int(limits.max()), _HEADROOM * (usual + 1), per_step or MAX_SIZE)}
+
+
+def _with_spare(held: FrozenShapes) -> FrozenShapes:
+    return {name: places + 1 for name, places in held.items()}
+
+
+@dataclass(frozen=True)
+class _SpareFit:
+    policy: Pack
+    usable: Fit
+
+    def held(self) -> FrozenShapes:
+        return _with_spare(self.usable.held())
+
+    def deal(self, pieces: Pieces, random: EpochRandom) -> Layout:
+        layout = self.usable.deal(pieces, random)
+        return replace(layout, shapes=layout.shapes + np.append(0, self.policy.spare), segments=layout.segments + 1)
 
 
 def _most_in_a_row(histogram: Histogram, limits: Ints) -> int:
