@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from infeed.errors import BadExample
 from infeed.parallel.ordered import in_order
 from infeed.parallel.processes import Processes, Shared
 from infeed.parallel.spreading import cores
@@ -16,12 +17,17 @@ from infeed.readers.blocks import RecordBlock
 from infeed.store.dimensions import TOKENS
 from infeed.store.targets import SPANS, span_array
 from infeed.text.chats.writer import FIELDS, ChatWriter, Written
-from infeed.text.layout import Encoded, RecordLayout, check_text, list_array
+from infeed.text.layout import Encoded, RecordLayout, bad_record, check_text, list_array
 from infeed.text.options import TextOptions
 from infeed.text.tokenizer import Bytes, as_runs
 
 # Seconds of rendering that are worth starting a process for. So much is first done here, to tell how much is left.
 _WORTH = 0.5
+
+
+def in_field(block: RecordBlock, row: int, name: str, fault: BadExample) -> BadExample:
+    """The fault of a chat, as that of the record whose field `name` holds it."""
+    return bad_record(block, row, fault.kind, f"field {name!r}: {fault.cause}", fault.remedy, ", ")
 
 
 class Chats(RecordLayout):
@@ -61,18 +67,13 @@ class Chats(RecordLayout):
         with closing(Processes(count)) as processes:
             yield from zip(blocks, in_order(processes.submit, tasks, 2 * count), strict=True)
 
-    def _encode(self, block: RecordBlock, draft: list[list[Written] | str]) -> Encoded:
+    def _encode(self, block: RecordBlock, draft: list[list[Written] | BadExample]) -> Encoded:
         made, examples = Encoded({}), list[Written]()
-        made.findings.revised("chat_template_kwargs" in block.columns or not self._tokenizer.has_offsets)
         for i, written in enumerate(draft):
-            try:
-                if isinstance(written, str):
-                    raise ValueError(written)
-                for example in written:
-                    check_text(example.text, "the chat")
-                    made.findings.revised(example.is_revised)
-            except ValueError as error:
-                raise ValueError(f"{block.place(i)}, field {self._writer.lists[-1]!r}: {error}.") from None
+            if isinstance(written, BadExample):
+                raise in_field(block, i, self._writer.lists[-1], written)
+            for example in written:
+                check_text(block, i, example.text, f"field {self._writer.lists[-1]!r}: the chat", ", ")
             for cause in sorted({cause for example in written for cause in example.notes}):
                 made.findings.note(cause, block.place(i))
             examples += written

@@ -39,7 +39,6 @@ def _has(runs: Runs, ids: list[int], at_end: bool) -> Array:
 class Framed(NamedTuple):
     runs: Runs
     opened: Ints  # how many tokens were put before each example
-    is_partial: bool  # whether some example had special tokens of its own
 
 
 class Frame(NamedTuple):
@@ -51,11 +50,10 @@ class Frame(NamedTuple):
         count = len(runs[1]) - 1
         opened, closed = np.full(count, len(self.before)), np.full(count, len(self.after))
         if not (self.before or self.after):
-            return Framed(runs, opened, False)
+            return Framed(runs, opened)
         if self.before:
             opened[_has(runs, self.before[:1], at_end=False)] = 0
         for size in range(1, len(self.after) + 1):
             closed[_has(runs, self.after[:size], at_end=True)] = len(self.after) - size
         closed[ended] = 0
-        is_partial = bool((opened + closed < len(self.before) + len(self.after)).any())
-        return Framed(joined(_endings(self.before, opened), runs, _endings(self.after, closed)), opened, is_partial)
+        return Framed(joined(_endings(self.before, opened), runs, _endings(self.after, closed)), opened)

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from infeed.arrays.types import Ints
-from infeed.readers.blocks import MAX_RECORD, TOO_LONG, RecordBlock, Values
+from infeed.errors import BadExample
+from infeed.readers.blocks import MAX_RECORD, RecordBlock, Values
 from infeed.readers.findings import Findings
 from infeed.readers.sifting import sift
 from infeed.text.options import TextOptions
@@ -20,17 +21,28 @@ def list_array(runs: Runs) -> pa.Array:
     return pa.ListArray.from_arrays(pa.array(runs[1], pa.int32()), pa.array(runs[0]))
 
 
-def check_text(text: Any, what: str) -> None:
+def bad_record(block: RecordBlock, row: int, kind: str, cause: str, remedy: str, joint: str = ": ") -> BadExample:
+    return BadExample(block.place(row), kind, cause, remedy, row, joint)
+
+
+def check_text(block: RecordBlock, row: int, text: Any, what: str, joint: str = ": ") -> None:
+    """Refuse a record whose `text` cannot be tokenised. `what` names the text in the message."""
     if text is None:
-        raise ValueError(f"{what} is null or missing. Fill it in, or remove the example")
-    if not isinstance(text, str):
-        raise ValueError(f"{what} is {text!r:.60}, not text. Mend or remove the example")
-    if len(text) > MAX_RECORD:
-        raise ValueError(f"{what} {TOO_LONG}")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{what} holds half a character, {text[error.start]!r}. Remove it") from None
+        kind = cause = f"{what} is null or missing"
+        remedy = "Fill it in, or remove the example."
+    elif not isinstance(text, str):
+        kind, cause, remedy = f"{what} is not text", f"{what} is {text!r:.60}, not text", "Mend or remove the example."
+    elif len(text) > MAX_RECORD:
+        kind = cause = f"{what} is longer than the limit of {MAX_RECORD:,} characters"
+        remedy = "Cut it into several records."
+    else:
+        try:
+            text.encode()
+            return
+        except UnicodeEncodeError as error:
+            kind, remedy = f"{what} holds half a character", "Remove it."
+            cause = f"{kind}, {text[error.start]!r}"
+    raise bad_record(block, row, kind, cause, remedy, joint)
 
 
 @dataclass
@@ -90,8 +102,9 @@ class RecordLayout(ABC):
         except Exception as error:
             if type(error) is not Exception:  # That is all that `tokenizers` raises.
                 raise
-            where = block.place(0) + f", or one of the {block.rows - 1:,} after it," * (block.rows > 1)
-            raise ValueError(f"{where} cannot be tokenised ({error}). Mend the text or the tokenizer.") from error
+            cause = f"or one of the {block.rows - 1:,} after it, " * (block.rows > 1) + f"cannot be tokenised ({error})"
+            remedy, joint = "Mend the text or the tokenizer.", ", " if block.rows > 1 else " "
+            raise bad_record(block, 0, "cannot be tokenised", cause, remedy, joint) from error
         others = replace(block, columns={n: v for n, v in block.columns.items() if n not in self.consumed})
         others = others if made.rows is None else others.take(made.rows, block.columns)
         columns: dict[str, Values] = {}
@@ -102,9 +115,9 @@ class RecordLayout(ABC):
         for new in made.columns.values():
             for name in new.keys() & others.columns.keys():
                 if (filled := np.flatnonzero([value is not None for value in others.values(name)])).size:
-                    raise ValueError(
-                        f"{others.place(int(filled[0]))}: field {name!r} is one that tokenising makes. Remove it, or "
-                        "pick the fields to tokenise with columns= (--column)."
-                    )
+                    row = int(filled[0] if made.rows is None else made.rows[filled[0]])
+                    cause = f"field {name!r} is one that tokenising makes"
+                    remedy = "Remove it, or pick the fields to tokenise with columns= (--column)."
+                    raise bad_record(block, row, cause, cause, remedy)
             columns |= new
         return Tokenised(replace(others, columns=columns), made.findings, block.rows, made.rows)

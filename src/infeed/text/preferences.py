@@ -12,23 +12,20 @@ import pyarrow as pa
 
 from infeed.arrays.runs import ranges
 from infeed.arrays.types import Ints
+from infeed.errors import BadExample
 from infeed.readers.blocks import RecordBlock, Values
 from infeed.readers.names import PROMPT_LENGTH, SIDE_IDS, SIDES
 from infeed.store.dimensions import TOKENS
 from infeed.store.targets import SPANS, span_runs
-from infeed.text.chat_layout import Chats
-from infeed.text.chats.messages import is_missing, parsed, plain
+from infeed.text.chat_layout import Chats, in_field
+from infeed.text.chats.messages import bad_chat, is_missing, parsed, plain
 from infeed.text.chats.writer import FIELDS
-from infeed.text.layout import Encoded, RecordLayout, list_array
+from infeed.text.layout import Encoded, RecordLayout, bad_record, list_array
 from infeed.text.options import TextOptions
 from infeed.text.texts import Pairs, texts_of
 from infeed.text.tokenizer import Runs
 
 _SAID = {"content", "value", "tool_calls"}  # An answer may be JSON that only looks like a message.
-_NO_PROMPT = (
-    "has no 'prompt', and 'chosen' and 'rejected' do not begin with the same one. If it is in another field, name "
-    "that, as in columns={'prompt': 'question', 'chosen': 'chosen', 'rejected': 'rejected'} (--column)"
-)
 _OTHER_PROMPT = "have a 'prompt' that is left out, since 'chosen' and 'rejected' begin with another. Make them agree"
 
 
@@ -39,6 +36,15 @@ def preference_layout(block: RecordBlock, options: TextOptions) -> RecordLayout:
     layout = _ChatPreferences(options) if has_chats else _TextPreferences(options)
     layout.separate = list(SIDE_IDS)
     return layout
+
+
+def _no_prompt(block: RecordBlock, row: int) -> BadExample:
+    cause = "has no 'prompt', and 'chosen' and 'rejected' do not begin with the same one"
+    remedy = (
+        "If it is in another field, name that, as in columns={'prompt': 'question', 'chosen': 'chosen', 'rejected': "
+        "'rejected'} (--column)."
+    )
+    return bad_record(block, row, "has no prompt", cause, remedy, " ")
 
 
 def _messages(value: Any) -> list[Any]:
@@ -81,7 +87,7 @@ class _TextPreferences(Pairs):
         else:
             prompts = [one[: _alike(one, other)].removesuffix(" ") for one, other in zip(*texts, strict=True)]
             if "" in prompts:
-                raise ValueError(f"{block.place(prompts.index(''))} {_NO_PROMPT}.")
+                raise _no_prompt(block, prompts.index(""))
         sides = [self._framed(self._tokenizer.encode(side), side, self._frame).runs for side in texts]
         asked = self._frame._replace(after=[]).around(self._tokenizer.encode(prompts), []).runs
         # A token that reaches from the prompt into either answer belongs to the answers.
@@ -127,7 +133,6 @@ class _ChatPreferences(Chats):
         self._check(block, halves, made)
         for half in halves.values():
             side = super()._encode(block, half)
-            made.findings.revised(side.findings.revision > 1)
             made.findings.notes |= side.findings.notes
             columns: dict[str, pa.Array] = side.columns[SIDES[0]]
             ids, spans = columns[TOKENS], columns[SPANS]
@@ -140,14 +145,15 @@ class _ChatPreferences(Chats):
     def _check(self, block: RecordBlock, halves: dict[str, list[Any]], made: Encoded) -> None:
         for i, prompt in enumerate(block.values("prompt")):
             for side, half in halves.items():
-                if isinstance(half[i], str) or not half[i][0].spans:
+                if isinstance(half[i], BadExample) or not half[i][0].spans:
                     given = {name: block.values(name)[i] for name in SIDES}
                     if empty := [name for name, value in given.items() if value is None]:
-                        raise ValueError(f"{block.place(i)}: field {empty[0]!r} is null or missing. Fill it in.")
+                        cause = f"field {empty[0]!r} is null or missing"
+                        raise bad_record(block, i, cause, cause, "Fill it in.")
                     if not _parted(prompt, *given.values())[0]:
-                        raise ValueError(f"{block.place(i)} {_NO_PROMPT}.")
-                    cause = half[i] if isinstance(half[i], str) else "it has no reply of the assistant. Add one"
-                    raise ValueError(f"{block.place(i)}, field {side!r}: {cause}.")
+                        raise _no_prompt(block, i)
+                    no_reply = bad_chat("no reply", "it has no reply of the assistant", "Add one.")
+                    raise in_field(block, i, side, half[i] if isinstance(half[i], BadExample) else no_reply)
             text = halves[SIDES[0]][i][0].text
             if isinstance(prompt, str) and prompt.strip() not in text and not _messages(prompt):
                 made.findings.note(_OTHER_PROMPT, block.place(i))

@@ -9,7 +9,7 @@ from infeed.store.dimensions import TOKENS
 from infeed.store.targets import SPANS, span_array
 from infeed.text.chats.messages import is_missing, parsed, plain
 from infeed.text.frames import Frame, Framed, joined
-from infeed.text.layout import Encoded, RecordLayout, check_text, list_array
+from infeed.text.layout import Encoded, RecordLayout, bad_record, check_text, list_array
 from infeed.text.options import TextOptions
 from infeed.text.tokenizer import Runs, as_runs
 
@@ -27,10 +27,7 @@ def texts_of(block: RecordBlock, name: str, optional: bool = False) -> list[str]
         texts = ["" if is_missing(text) else text for text in texts]
     what = f"field {name!r}"
     for i, text in enumerate(texts):
-        try:
-            check_text(text, what)
-        except ValueError as error:
-            raise ValueError(f"{block.place(i)}: {error}.") from None
+        check_text(block, i, text, what)
     return texts
 
 
@@ -70,16 +67,13 @@ class Texts(Framing):
             texts, is_labels = texts_of(block, old), new in self._labels
             if is_labels and (frame := tokenizer.target_frame):
                 framed = self._framed(tokenizer.encode_targets(texts), texts, self._with_eos(*frame))
-                made.findings.revised()
             else:
                 framed = self._framed(tokenizer.encode(texts), texts, self._frame)
             ids, starts = framed.runs
             if is_labels and tokenizer.starts_decoder:  # Shifting the labels puts it back.
                 ids, starts = np.delete(ids, starts[:-1]), starts - np.arange(len(starts))
-                made.findings.revised()
             if is_labels and tokenizer.lacks_target_language:
                 made.findings.note(_NO_LANGUAGE, block.place(0), block.rows)
-            made.findings.revised(framed.is_partial)
             made.columns[old] = {new: list_array((ids, starts))}
         return made
 
@@ -102,7 +96,6 @@ class TextPairs(Framing):
             types = [row + row[-1:] * (size - len(row)) or [0] * size for row, size in zip(types, sizes, strict=True)]
             columns[TYPES] = list_array(as_runs(types))
         made = Encoded({first: columns})
-        made.findings.revised()
         return made
 
 
@@ -126,7 +119,6 @@ class Pairs(Framing):
             asked = tokenizer.encode(prompts)
             runs, seams = joined(asked, tokenizer.encode(responses)), np.diff(asked[1])
         framed = self._framed(runs, responses, self._frame)
-        made.findings.revised(tokenizer.adds_space or framed.is_partial)
         targets = np.stack([framed.opened + seams, np.diff(framed.runs[1])], axis=1)
         made.columns[self.consumed[0]] = {
             TOKENS: list_array(framed.runs),
@@ -142,7 +134,6 @@ class Alpaca(Pairs):
         super().__init__(options, ["instruction", response, "input", "context", "system", "history"])
 
     def _prompts(self, block: RecordBlock, made: Encoded) -> list[str]:
-        made.findings.revised("system" in block.columns or "history" in block.columns)
         system, *extras = (texts_of(block, name, optional=True) for name in ("system", "input", "context"))
         history = [_history(block, i, value) for i, value in enumerate(block.values("history"))]
         rows = zip(system, history, texts_of(block, "instruction"), *extras, strict=True)
@@ -152,12 +143,10 @@ class Alpaca(Pairs):
 def _history(block: RecordBlock, row: int, value: Any) -> list[str]:
     if is_missing(value):
         return []
-    try:
-        pairs = plain(parsed(value))
-        if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-            raise ValueError(f"field 'history' is {value!r:.60}, not a list of [instruction, output]. Mend it")
-        for text in (texts := [text for pair in pairs for text in pair]):
-            check_text(text, "a text in field 'history'")
-    except ValueError as error:
-        raise ValueError(f"{block.place(row)}: {error}.") from None
+    pairs = plain(parsed(value))
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        cause = f"field 'history' is {value!r:.60}, not a list of [instruction, output]"
+        raise bad_record(block, row, "the history is no list of pairs", cause, "Mend it.")
+    for text in (texts := [text for pair in pairs for text in pair]):
+        check_text(block, row, text, "a text in field 'history'")
     return texts

@@ -10,11 +10,12 @@ from infeed.arrays.types import Ints
 from infeed.readers.blocks import RecordBlock, Values
 from infeed.store.dimensions import TOKENS
 from infeed.text.chats.messages import parsed
-from infeed.text.layout import Encoded, check_text, list_array
+from infeed.text.layout import Encoded, bad_record, check_text, list_array
 from infeed.text.texts import Framing
 
 _UNTAGGED = -100  # the label that losses ignore
 _LARGEST = np.iinfo(np.int32).max
+_NUMBER_THEM = f"Number the classes from 0, as the model's label2id does, and give {_UNTAGGED} to a word without one."
 _NO_TOKENS = "have a word that gives no tokens, such as an invisible character, so its tag is not learnt"
 
 
@@ -56,14 +57,11 @@ class Words(Framing):
         words, what = list(chain.from_iterable(sentences)), f"a word in field {self.consumed[0]!r}"
         try:
             for word in (distinct := dict.fromkeys(words)):
-                check_text(word, what)
+                check_text(block, 0, word, what)
         except (TypeError, ValueError):
             for row, sentence in enumerate(sentences):
-                try:
-                    for word in sentence:
-                        check_text(word, what)
-                except ValueError as error:
-                    raise ValueError(f"{block.place(row)}: {error}.") from None
+                for word in sentence:
+                    check_text(block, row, word, what)
             raise
         numbers = {word: number for number, word in enumerate(distinct)}
         which = np.fromiter(map(numbers.__getitem__, words), np.int64, len(words))
@@ -77,10 +75,8 @@ def _lists(block: RecordBlock, name: str) -> list[list[Any]]:
     lists = []
     for row, value in enumerate(block.values(name)):
         if (entries := _listed(value)) is None:
-            raise ValueError(
-                f"{block.place(row)}: field {name!r} is {value!r:.60}, not a list with an entry for each word. Mend "
-                "or remove the example."
-            )
+            cause = f"field {name!r} is {value!r:.60}, not a list with an entry for each word"
+            raise bad_record(block, row, f"field {name!r} is no list", cause, "Mend or remove the example.")
         lists.append(entries)
     return lists
 
@@ -89,13 +85,10 @@ def _tags(block: RecordBlock, name: str, sentences: list[list[Any]]) -> Ints:
     lists = _lists(block, name)
     for row, (tags, words) in enumerate(zip(lists, sentences, strict=True)):
         if len(tags) != len(words):
-            raise ValueError(
-                f"{block.place(row)} has {len(words)} words, but {len(tags)} entries in {name!r}. Give each word one."
-            )
+            cause = f"has {len(words)} words, but {len(tags)} entries in {name!r}"
+            raise bad_record(block, row, "words and tags differ in number", cause, "Give each word one.", " ")
         for tag in tags:
             if not isinstance(tag, int | np.integer) or not (0 <= tag <= _LARGEST or tag == _UNTAGGED):
-                raise ValueError(
-                    f"{block.place(row)}: field {name!r} has the tag {tag!r:.40}. Number the classes from 0, as the "
-                    f"model's label2id does, and give {_UNTAGGED} to a word without one."
-                )
+                cause = f"field {name!r} has the tag {tag!r:.40}"
+                raise bad_record(block, row, "a tag is no class", cause, _NUMBER_THEM)
     return np.fromiter(chain.from_iterable(lists), np.int32)

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from infeed.text.chats.messages import REASONING, Chat, Message
+from infeed.errors import BadExample
+from infeed.text.chats.messages import REASONING, Chat, Message, bad_chat
 from infeed.text.chats.outline import STAND_IN, TEXT
 from infeed.text.chats.style import Render
 from infeed.text.chats.turns import Turn
@@ -27,10 +28,9 @@ EMPTY = "have no reply, and no message that the chat template writes. Check thei
 MEDIA = "have images or other media in a message. Only the template's token for each is kept: give them in a field"
 
 
-def _lost(what: str) -> ValueError:
-    return ValueError(
-        f"the chat template would lose {what}. Mend or remove the example, or pass another chat_template="
-    )
+def _lost(kind: str, what: str) -> BadExample:
+    remedy = "Mend or remove the example, or pass another chat_template=."
+    return bad_chat(f"the chat template would lose {kind}", f"the chat template would lose {what}", remedy)
 
 
 def _said(message: Message) -> list[str]:
@@ -48,7 +48,7 @@ def losses(render: Render, chat: Chat, tools: Any, text: str, turns: list[Turn])
     ]
     for number, message in enumerate(chat):
         if message["role"] != "assistant" and ("tool_calls" in message or not written.issuperset(_said(message))):
-            raise _lost(f"message {number}, whose role is {message['role']!r}")
+            raise _lost("a message", f"message {number}, whose role is {message['role']!r}")
         if isinstance(message["content"], list):
             found += [(None, cause) for cause in _of_parts(render, chat, number, text, written)]
     if described := set(TEXT.findall(repr(tools))) or {match[0] for match in STAND_IN.finditer(repr(tools))}:
@@ -62,10 +62,10 @@ def _of_turn(message: Message, turn: Turn, text: str, written: set[str]) -> Iter
     arguments = TEXT.findall(repr([call["arguments"] for call in calls]))
     names = Counter(call["name"] for call in calls)
     if not written.issuperset(arguments) or any(own.count(name) < count for name, count in names.items()):
-        raise _lost(f"a tool call of message {turn.number}")
+        raise _lost("a tool call", f"a tool call of message {turn.number}")
     said = _said(message)
     if len(said) == 1 and said[0] not in written and str(message["content"]).strip() == said[0] and not calls:
-        raise _lost(f"the reply in message {turn.number}, so the assistant's turns cannot be located")
+        raise _lost("a reply", f"the reply in message {turn.number}, so the assistant's turns cannot be located")
     if calls and any(text in written and text not in own for text in said):
         yield APART
     reasoning = next((TEXT.findall(repr(message[key])) for key in REASONING if message.get(key)), [])
@@ -87,6 +87,6 @@ def _of_parts(render: Render, chat: Chat, number: int, text: str, written: set[s
             except ValueError:
                 is_lost = False
             if is_lost or repr(part) in text:
-                raise _lost(f"the {part['type']!r} part of message {number}")
+                raise _lost("a part", f"the {part['type']!r} part of message {number}")
             if not written.issuperset(TEXT.findall(repr(part))):
                 yield MEDIA

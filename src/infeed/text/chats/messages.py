@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
+from infeed.errors import BadExample
+
 Message: TypeAlias = dict[str, Any]
 Chat: TypeAlias = list[Message]
 
@@ -12,9 +14,7 @@ REASONING = ("reasoning_content", "thinking", "reasoning")  # in the order in wh
 
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 _RESULT_ROLES = ("function", "function_response", "observation")
-_BARE_KEYS = frozenset({"role", "content", "from", "value"})
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_MEND = "Mend or remove the example"
 
 
 class Conversation(NamedTuple):
@@ -22,7 +22,11 @@ class Conversation(NamedTuple):
     tools: list[Any] | None
     variables: dict[str, Any]
     learnt: list[int]  # the assistant's messages that are targets
-    is_bare: bool  # whether it is only roles and texts
+
+
+def bad_chat(kind: str, cause: str, remedy: str = "Mend or remove the example.") -> BadExample:
+    """A fault of one chat. The caller that knows its record gives it a place."""
+    return BadExample("A chat", kind, cause, remedy)
 
 
 def parsed(value: Any) -> Any:
@@ -60,34 +64,34 @@ def read_conversation(row: Mapping[str, Any], lists: list[str], in_arrow: bool, 
     if any(None in m.values() for m in given if isinstance(m, dict) and m.get("role") == "user"):
         given, in_arrow = plain(given, ()), True
     chat = [_message(number, message, roles) for number, message in enumerate(given)]
-    is_bare = all(m.keys() <= _BARE_KEYS for m in given) and all(
-        len(m) == 2 and isinstance(m["content"], str) and m["role"] != "tool" for m in chat
-    )
     first = len(chat) - len(reply)
     if not is_missing(row["system"]) and (system := plain(row["system"])):
         opening = _message(0, {"role": "system", "content": system}, roles)
         if any(chat[0][key] != opening[key] for key in opening):
-            is_bare &= chat[0]["role"] != "system"
             chat, first = [opening, *chat], first + 1
     learnt = [i for i, message in enumerate(chat) if _is_learnt(i, message) and i >= first]
     variables = {} if is_missing(found := row["chat_template_kwargs"]) else parsed(plain(found, ()))
     if not isinstance(variables, dict):
-        raise ValueError(f"chat_template_kwargs is {found!r:.60}, not a dict of variables. {_MEND}")
+        raise bad_chat("the variables are no dict", f"chat_template_kwargs is {found!r:.60}, not a dict of variables")
     tools = read_tools(row["tools"], in_arrow)
-    return Conversation(chat, tools, variables, learnt, is_bare and not tools)
+    return Conversation(chat, tools, variables, learnt)
 
 
 def _listed(value: Any, in_arrow: bool) -> list[Any]:
     messages = parsed(plain(value, () if in_arrow else None))
     if not isinstance(messages, list) or not messages:
-        raise ValueError(f"the chat is {value!r:.60}, not a list of messages. {_MEND}")
+        raise bad_chat("the chat is no list", f"the chat is {value!r:.60}, not a list of messages")
     return list(map(parsed, messages))
 
 
 def _is_learnt(number: int, message: Message) -> bool:
     weight = message.pop("weight", 1)
     if message["role"] == "assistant" and weight not in (0, 1):
-        raise ValueError(f"message {number} has the weight {weight!r:.20}. Give it 1 to learn it, or 0 not to")
+        raise bad_chat(
+            "a weight is not 0 or 1",
+            f"message {number} has the weight {weight!r:.20}",
+            "Give it 1 to learn it, or 0 not to.",
+        )
     return bool(message["role"] == "assistant" and weight)
 
 
@@ -108,9 +112,9 @@ def _message(number: int, given: Any, roles: Collection[str]) -> Message:
     if role == "tool" and not (content is None or isinstance(content, str) or _are_parts(content)):
         content = json.dumps(content, ensure_ascii=False)
     if role is None or not isinstance(content, str | list):
-        raise ValueError(
-            f"message {number} is {given!r:.80}, but needs text in 'role' and 'content' (or in 'from' and "
-            f"'value'). {_MEND}"
+        raise bad_chat(
+            "a message lacks its role or content",
+            f"message {number} is {given!r:.80}, but needs text in 'role' and 'content' (or in 'from' and 'value')",
         )
     if isinstance(content, list):
         content = [_part(number, part) for part in content]
@@ -129,7 +133,9 @@ def _part(number: int, given: Any) -> dict[str, Any]:
             return part
         if isinstance(text := part.get("text", part.get("content")), str):
             return {"type": "text", "text": text}
-    raise ValueError(f"message {number} has the part {given!r:.80}, which needs its words in 'text'. {_MEND}")
+    raise bad_chat(
+        "a part lacks its text", f"message {number} has the part {given!r:.80}, which needs its words in 'text'"
+    )
 
 
 def _call(number: int, given: Any) -> dict[str, Any]:
@@ -143,7 +149,10 @@ def _call(number: int, given: Any) -> dict[str, Any]:
         if isinstance(function := parsed(call["function"]), dict) and isinstance(function.get("name"), str):
             arguments = function.pop("parameters", None) if "arguments" not in function else function["arguments"]
             return {**call, "function": {**function, "arguments": arguments or {}}}
-    raise ValueError(f"message {number} has the tool call {given!r:.80}, which needs 'name' and 'arguments'. {_MEND}")
+    raise bad_chat(
+        "a tool call is malformed",
+        f"message {number} has the tool call {given!r:.80}, which needs 'name' and 'arguments'",
+    )
 
 
 def read_tools(given: Any, in_arrow: bool) -> list[Any] | None:
@@ -157,7 +166,7 @@ def read_tools(given: Any, in_arrow: bool) -> list[Any] | None:
     tools = parsed(plain(given, () if in_arrow else ("default", "const"))) or []
     tools = list(map(parsed, tools if isinstance(tools, list) else [tools]))
     if not all(isinstance(tool, dict) for tool in tools):
-        raise ValueError(f"tools is {given!r:.60}, not a list of JSON schemas. {_MEND}")
+        raise bad_chat("the tools are no schemas", f"tools is {given!r:.60}, not a list of JSON schemas")
     bare = ({key: entry for key, entry in tool.items() if (key, entry) != ("type", "function")} for tool in tools)
     wrapped = [
         {"type": "function", "function": new} if "name" in new else old for old, new in zip(tools, bare, strict=True)

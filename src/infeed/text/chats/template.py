@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
-from infeed.text.chats.messages import REASONING, Chat, Message
+from infeed.text.chats.messages import REASONING, Chat, Message, bad_chat
 
 OPENS, CLOSES = "\U0010fffc", "\U0010fffd"  # private characters, which stand for the ends of a generation block
 
@@ -16,8 +16,6 @@ class Template:
     """Without a `source`, each message is its role, a colon and a space, its content, and a newline."""
 
     def __init__(self, source: str | None) -> None:
-        self.is_built_in = source is None
-        self.is_dated = "strftime_now" in (source or "")
         self.sought: frozenset[str] = frozenset()  # the texts that it compares with or looks for
         self._compiled, self.has_blocks = None, True
         if source is None:
@@ -48,7 +46,8 @@ class Template:
                 {"documents": None, **variables, **ours, "generation_marks": marks, "strftime_now": strftime_now}
             )
         except Exception as error:  # A template is a program, and can raise anything.
-            raise ValueError(f"the chat template fails ({error}). Mend the example or the template") from error
+            cause = f"the chat template fails ({error})"
+            raise bad_chat("the chat template fails", cause, "Mend the example or the template.") from error
 
 
 template_for = lru_cache(maxsize=8)(Template)

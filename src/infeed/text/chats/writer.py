@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
+from infeed.errors import BadExample
 from infeed.text.chats.losses import APART, losses
-from infeed.text.chats.messages import Conversation, read_conversation, read_tools, spellings
-from infeed.text.chats.outline import TEXT, Outline
+from infeed.text.chats.messages import Conversation, bad_chat, read_conversation, read_tools, spellings
+from infeed.text.chats.outline import Outline
 from infeed.text.chats.style import Markers, Style, style_of
 from infeed.text.chats.template import Template, template_for
 from infeed.text.chats.turns import Locator
@@ -23,7 +24,6 @@ class Written(NamedTuple):
     text: str
     spans: list[tuple[int, int]]
     notes: set[str]  # what was lost
-    is_revised: bool  # whether the first revision may have given another text or other spans
 
 
 class _Located(NamedTuple):
@@ -33,7 +33,6 @@ class _Located(NamedTuple):
     spans: list[tuple[int, int, int]]  # the message, its start and its end
     stop: str
     notes: list[tuple[int | None, str]]
-    is_simple: bool  # whether each span is just a reply and one token
 
 
 class _Reader:
@@ -53,7 +52,7 @@ class _Reader:
         tags |= set(self._markers.any.findall(style.prefill))
         return style, re.compile(f"({'|'.join(map(re.escape, sorted(tags, reverse=True)))})") if tags else None
 
-    def _located(self, outline: str, variables: str) -> _Located | str:
+    def _located(self, outline: str, variables: str) -> _Located | BadExample:
         """Or why this outline cannot be written."""
         chat, tools = json.loads(outline)
         render = partial(self.template.render, tools=tools, variables={**self._named, **json.loads(variables)})
@@ -61,28 +60,19 @@ class _Reader:
             found = Locator(render, self.style(variables, bool(tools))[0], self._markers, chat)
             notes = losses(render, chat, tools, found.text, found.turns)
             blocks = found.marked() if self.template.has_blocks else None
-        except ValueError as error:
-            return str(error)
+        except BadExample as error:
+            return error.with_traceback(None)
         if found.turns and blocks == []:
-            return "the assistant's turns cannot be located: the template's generation blocks are empty. Mend them"
+            cause = "the assistant's turns cannot be located: the template's generation blocks are empty"
+            return bad_chat(cause, cause, "Mend them.")
         calls = [call.get("function", call) for message in chat for call in message.get("tool_calls", ())]
         if any(isinstance(given := call["arguments"], dict) and given and repr(given) in found.text for call in calls):
-            return "the chat template writes a tool call's arguments as Python, not as JSON. Mend it"
+            cause = "the chat template writes a tool call's arguments as Python, not as JSON"
+            return bad_chat(cause, cause, "Mend it.")
         spans = [turn[:3] for turn in found.turns] if blocks is None else blocks
         stop = found.stop if blocks is None else ""
         notes = [note for note in notes if blocks is None or note[1] != APART]
-        is_simple = (
-            not stop
-            and len(spans) == len(found.turns)
-            and all(self._is_simple(chat[number]["content"], found.text[start:end]) for number, start, end in spans)
-        )
-        return _Located(found.text, spans, stop, notes, is_simple)
-
-    def _is_simple(self, content: Any, span: str) -> bool:
-        if self.template.has_blocks or not isinstance(content, str) or not TEXT.fullmatch(content.strip()):
-            return self.template.is_built_in
-        endings = [span.removeprefix(reply) for reply in (content, content.strip()) if span.startswith(reply)]
-        return any(ending in self._markers.added for ending in endings)
+        return _Located(found.text, spans, stop, notes)
 
 
 @dataclass(frozen=True)
@@ -106,17 +96,19 @@ class ChatWriter:
         names = self.templates.keys() & {"default", "tool_use"}
         return {name: _Reader(template_for(self.templates[name]), self.named_tokens, markers) for name in names}
 
-    def write_all(self, columns: Mapping[str, list[Any]], in_arrow: bool) -> list[list[Written] | str]:
+    def write_all(self, columns: Mapping[str, list[Any]], in_arrow: bool) -> list[list[Written] | BadExample]:
         """For each row its examples, or what is wrong with it."""
-        results: list[list[Written] | str] = []
+        results: list[list[Written] | BadExample] = []
         roles = {word for reader in self._readers.values() for word in reader.template.sought}
         for values in zip(*columns.values(), strict=True):
             try:
                 results.append(self._examples(dict(zip(columns, values, strict=True)), in_arrow, roles))
-            except ValueError as error:
-                results.append(str(error))
+            except BadExample as error:
+                results.append(error.at(error.place))
             except RecursionError:
-                results.append("the chat is nested too deeply. Flatten it")
+                results.append(
+                    bad_chat("the chat is nested too deeply", "the chat is nested too deeply", "Flatten it.")
+                )
         return results
 
     def _examples(self, row: Mapping[str, Any], in_arrow: bool, roles: set[str]) -> list[Written]:
@@ -130,16 +122,19 @@ class ChatWriter:
     def _written(self, given: Conversation) -> Written:
         name = "tool_use" if given.tools and "tool_use" in self._readers else "default"
         if (reader := self._readers.get(name)) is None:
-            raise ValueError(f"the tokenizer has the templates {list(self.templates)}. Name one in chat_template=")
+            cause = f"the tokenizer has the templates {list(self.templates)}"
+            raise bad_chat(cause, cause, "Name one in chat_template=.")
         variables, causes = json.dumps(given.variables) if given.variables else "{}", []
         style, tags = reader.style(variables, bool(given.tools))
         for chat, tools in spellings(given.chat, given.tools, style.in_parts):
             outline = Outline(chat, tools, tags, reader.template.sought)
-            if not isinstance(found := reader.located(json.dumps([outline.chat, outline.tools]), variables), str):
+            if not isinstance(
+                found := reader.located(json.dumps([outline.chat, outline.tools]), variables), BadExample
+            ):
                 break
             causes.append(found)
         else:
-            raise ValueError(causes[0])
+            raise causes[0].at(causes[0].place)
         text = reader.template.render(chat, tools, {**self.named_tokens, **given.variables})
         learnt = {-1, *given.learnt}
         kept = [cut for number, *span in found.spans if number in learnt and span[0] < span[1] for cut in span]
@@ -151,5 +146,4 @@ class ChatWriter:
         if ending and cuts and not text[cuts[-1] :].strip():
             cuts[-1] = len(text) + len(ending)
         notes = {cause for number, cause in found.notes if number is None or number in learnt}
-        is_same = given.is_bare and found.is_simple and not reader.template.is_dated
-        return Written(text + ending, list(zip(cuts[::2], cuts[1::2], strict=True)), notes, not is_same)
+        return Written(text + ending, list(zip(cuts[::2], cuts[1::2], strict=True)), notes)
