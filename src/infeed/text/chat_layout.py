@@ -68,7 +68,7 @@ class Chats(RecordLayout):
             yield from zip(blocks, in_order(processes.submit, tasks, 2 * count), strict=True)
 
     def _encode(self, block: RecordBlock, draft: list[list[Written] | BadExample]) -> Encoded:
-        made, examples = Encoded({}), list[Written]()
+        made, examples, counts = Encoded({}), list[Written](), []
         for i, written in enumerate(draft):
             if isinstance(written, BadExample):
                 raise in_field(block, i, self._writer.lists[-1], written)
@@ -77,8 +77,9 @@ class Chats(RecordLayout):
             for cause in sorted({cause for example in written for cause in example.notes}):
                 made.findings.note(cause, block.place(i))
             examples += written
+            counts.append(len(written))
         runs, cuts = self._tokenizer.encode_with_spans([e.text for e in examples], [e.spans for e in examples])
         made.columns[self.consumed[0]] = {TOKENS: list_array(runs), SPANS: span_array(*as_runs(cuts))}
         if len(examples) > block.rows:
-            made.rows = np.arange(block.rows).repeat(list(map(len, draft)))
+            made.rows = np.arange(block.rows).repeat(counts)
         return made

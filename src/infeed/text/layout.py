@@ -65,6 +65,7 @@ class RecordLayout(ABC):
 
     opening = closing = 0  # special tokens at the start and at the end of every example
     between = 0  # and between its two texts
+    ends_with_eos: bool | None = None
 
     def __init__(self, options: TextOptions, consumed: list[str]) -> None:
         self._options, self._tokenizer, self.consumed = options, options.tokenizer, consumed

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from infeed.store.checksums import checksum
 from infeed.store.dimensions import as_list
 from infeed.text.chats.messages import plain
 from infeed.text.hugging_face import open_tokenizer
@@ -51,6 +52,19 @@ class TextOptions:
         if not isinstance(given, str) or "{" not in given:
             raise ValueError(f"chat_template must be the text of a Jinja template, got {given!r:.60}.")
         return {"default": given}
+
+    def given(self) -> str:
+        """A digest of the options that the user gave, and of the tokenizer's vocabulary.
+
+        Options at their defaults are left out, so the digest outlasts a new option or a correction to tokenising.
+        """
+        options: dict[str, Any] = {
+            "eos": self.eos,
+            "chat_template": self.chat_template,
+            "chat_template_kwargs": self.variables,
+        }
+        options |= {"tokenize": self.tokenize, "each_turn": self.each_turn, "vocabulary": self.tokenizer.vocabulary}
+        return checksum(json.dumps({name: value for name, value in options.items() if value}, sort_keys=True).encode())
 
     def identity(self) -> str:
         """Everything here that decides the result."""

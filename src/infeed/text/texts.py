@@ -37,6 +37,8 @@ class Framing(RecordLayout):
         self._frame = self._with_eos(*self._tokenizer.frame)
         if consumed:
             self.opening, self.closing = map(len, self._frame)
+            if (eos := self._tokenizer.eos_id) is not None:
+                self.ends_with_eos = eos in self._frame.after
 
     def _with_eos(self, before: list[int], after: list[int]) -> Frame:
         eos = self._tokenizer.eos_id

@@ -34,6 +34,7 @@ class TextInfo:
     closing: int = 0  # special tokens at the end of every example, which truncation keeps
     opening: int = 0  # likewise at the start
     between: int = 0  # and between its two texts, if it is a pair
+    ends_with_eos: bool | None = None  # None where `eos=` has no say, as for chats, or where it is not known
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ class Tokenising:
     def info(self) -> TextInfo | None:
         if not (self._options and (layout := self.layout)):
             return None
-        return replace(text_info(self._options), closing=layout.closing, opening=layout.opening, between=layout.between)
+        counts = {"closing": layout.closing, "opening": layout.opening, "between": layout.between}
+        return replace(text_info(self._options), ends_with_eos=layout.ends_with_eos, **counts)  # type: ignore[arg-type]
 
     def run(
         self, finish: Callable[[Tokenised], T], task: str, skip: int = 0, on_ray: bool = False
