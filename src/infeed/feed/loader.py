@@ -10,18 +10,16 @@ from infeed.arrays.types import Ints, whole
 from infeed.collate.arrays import Arrays
 from infeed.collate.base import Collate
 from infeed.collate.function import CollateFunction
-from infeed.feed.agreement import check_agreement
 from infeed.feed.builder import BatchBuilder, Tracking
 from infeed.feed.device import device_for
 from infeed.feed.heaviest import heaviest_shards
 from infeed.feed.iterator import Pass
-from infeed.feed.jobs import TorchJob, running_job
 from infeed.feed.matching import check_collate, opened_for, policy_for, suppliers_for
 from infeed.feed.mixing.supplier import Consumed, MixtureSupplier
 from infeed.feed.outputs import per_example
 from infeed.feed.position import Position
+from infeed.feed.ranks import Shards, TorchJob, check_agreement, rank_slice_of, running_job
 from infeed.feed.reading import ExampleReader, Transform, Unreadable
-from infeed.feed.shards import Shards, resolve
 from infeed.feed.steps import Steps
 from infeed.feed.supplier import WholeSource
 from infeed.feed.window import WindowPlanner
@@ -90,7 +88,7 @@ class Loader:
         self.collate = collate = Arrays() if collate is None else collate
         self._shards = shards = shards if isinstance(shards, Shards) else Shards(shards)
         self._device = device_for(to, stacked=shards.devices if shards.stack else 0)
-        self.rank_slice = resolve(shards, self._device)
+        self.rank_slice = rank_slice_of(shards, self._device)
         is_function = not isinstance(collate, Collate)
         self.settings = Settings(
             policy, self.rank_slice.count, seed, bool(shuffle), remainder, not is_function, per_step
@@ -296,7 +294,7 @@ class Loader:
             running.close(reason)
 
     def _new_pass(self, position: Position, tracking: Tracking) -> Pass:
-        if resolve(self._shards, self._device) != self.rank_slice:
+        if rank_slice_of(self._shards, self._device) != self.rank_slice:
             raise RuntimeError("A distributed job started or ended after this Loader was made. Make the Loader anew.")
         return Pass(position, self._workers, self._device, self._prefetch, tracking, self.errors, self._begin)
 

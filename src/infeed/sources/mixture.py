@@ -1,13 +1,14 @@
 """`mix`: several sources, drawn from by weight."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from infeed.arrays.types import Array, Ints, whole
+from infeed.errors import example_number
 from infeed.sources.concat import Concat
 from infeed.sources.load import load
 from infeed.sources.source import Source
@@ -17,6 +18,11 @@ Weights: TypeAlias = Mapping[str, float] | Callable[[int], Mapping[str, float]] 
 
 STRIDE = 10**12  # between the ids of two sources
 _MOST = 2**53  # of `total`, so that it can be counted in floats
+
+
+def example_name(id: int, names: Sequence[str]) -> str:
+    """What a message calls the example with this id. `names` are a mixture's sources, and empty for other data."""
+    return f"Example {id % STRIDE} of the source {names[id // STRIDE]!r}" if names else example_number(id)
 
 
 class Mixture:
