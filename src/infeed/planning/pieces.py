@@ -66,6 +66,15 @@ class Pieces:
     def __len__(self) -> int:
         return len(self.kinds)
 
+    @property
+    def size_classes(self) -> Ints:
+        return self.kinds
+
+    @property
+    def live(self) -> Array:
+        """A mask of the pieces that are to be planned."""
+        return self.kinds < len(self.histogram.counts)
+
     def sizes(self, pieces: Ints) -> Ints:
         return self.histogram.sizes.take(self.kinds.take(pieces), axis=0)
 

@@ -12,13 +12,17 @@ import xxhash
 from infeed.arrays.types import Ints
 from infeed.planning.constraints import Constraints
 from infeed.planning.fitting import fit_for
-from infeed.planning.histogram import classify
+from infeed.planning.histogram import Histogram, classify
+from infeed.planning.lanes import ExampleOrigins
 from infeed.planning.layout import EpochRandom, Layout, check_cells
 from infeed.planning.occupied import occupied, without_last_step
+from infeed.planning.pack.policy import Pack
 from infeed.planning.pieces import Pieces, cut
-from infeed.planning.policy import Fit, Policy, Remainder, Tail
+from infeed.planning.policy import UNFIT, Fit, FrozenShapes, Policy, Remainder, Tail
 from infeed.planning.report import Report, make_report
 from infeed.planning.sizes import MAX_SIZE, as_sizes, bounded
+from infeed.planning.windows.lanes import LanesFit
+from infeed.planning.windows.rows import RowsFit
 
 T = TypeVar("T")
 
@@ -143,29 +147,62 @@ class Settings:
             object.__setattr__(self, "per_step", bounded("per_step", self.per_step, most=MAX_SIZE))
 
 
-@dataclass(frozen=True)
+def frozen_shapes(pieces: Pieces, settings: Settings, largest: Ints | None = None) -> FrozenShapes:
+    """Shapes for all the windows of a run, from its first. One is kept for the `largest` sizes that may come."""
+    policy, sample = settings.policy, pieces.histogram
+    if largest is not None and ((clipped := policy.clip(largest[None])) != UNFIT).all():
+        sizes = np.vstack([sample.sizes, clipped])
+        sample = Histogram(sizes, np.append(sample.counts, 1)).merged(sizes)[0]
+    held = policy.held_for(sample, settings.shards, settings.per_step)
+    if largest is not None and policy.packs and held and sample.sizes.shape[1] == 1:
+        smallest = np.diff(np.minimum(np.append(0, np.cumsum(sample.counts)), 1 + sample.total // 10))
+        mean = max(1, int(smallest @ sample.sizes[:, 0]) // int(smallest.sum()))
+        held["max_segments"] = max(held["max_segments"], policy.known_shapes[0][1] // mean)
+    return held
+
+
 class Planner:
-    """Everything that the plans of all epochs share."""
+    """Everything that the plans of all epochs share, for some pieces: all the data, or a window of it."""
 
-    settings: Settings
-    pieces: Pieces
-    fit: Fit
-    tail: Tail
-
-    @classmethod
-    def create(cls, sizes: Any, settings: Settings, constraints: Constraints | None = None) -> Self:
-        if not len(sizes := as_sizes(sizes)):
-            raise EmptyPlan("There are no examples, so the plan would be empty.")
-        return cls.fitting(cut(sizes, settings.policy, constraints), settings, settings.policy, settings.remainder)
-
-    @classmethod
-    def fitting(cls, pieces: Pieces, settings: Settings, policy: Policy, tail: Tail) -> Self:
+    def __init__(
+        self,
+        pieces: Pieces,
+        settings: Settings,
+        shapes: FrozenShapes | None = None,
+        tail: Tail | None = None,
+        origins: ExampleOrigins | None = None,
+    ) -> None:
+        policy, tail = replace(settings.policy, **shapes or {}), tail or settings.remainder
         if not pieces.histogram.total:
             raise EmptyPlan(
                 f"All {pieces.examples:,} examples are too large for {policy.limits()} and were dropped, so the "
                 'plan would be empty. Raise the limit, or pass oversize="truncate" or "split".'
             )
-        return cls(settings, pieces, policy.fitted_by(partial(fit_for, pieces, settings, tail)), tail)
+        is_free = not settings.per_step and pieces.groups is None and pieces.keys is None
+        if tail == "flush":
+            tail = "carry" if origins and is_free and policy.packs else "pad"
+        self.settings, self.pieces, self.tail = settings, pieces, tail
+        self.fit: Fit
+        if origins and is_free and isinstance(policy, Pack):
+            self.fit = RowsFit(policy, origins, settings.shards, tail)
+        elif origins and is_free and origins.lanes is not None:
+            self.fit = LanesFit(policy, origins.lanes, settings.shards, tail)
+        else:
+            self.fit = policy.fitted_by(partial(fit_for, pieces, settings, tail))
+
+    @classmethod
+    def create(cls, sizes: Any, settings: Settings, constraints: Constraints | None = None) -> Self:
+        if not len(sizes := as_sizes(sizes)):
+            raise EmptyPlan("There are no examples, so the plan would be empty.")
+        return cls(cut(sizes, settings.policy, constraints), settings)
+
+    @classmethod
+    def fitting(cls, pieces: Pieces, settings: Settings, policy: Policy, tail: Tail) -> Self:
+        return cls(pieces, replace(settings, policy=policy), None, tail)
+
+    def frozen_shapes(self) -> FrozenShapes:
+        """What gives some of these pieces the shapes of this plan."""
+        return self.fit.held()
 
     def deal(self, epoch: int) -> Layout:
         settings = self.settings

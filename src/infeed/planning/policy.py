@@ -21,7 +21,7 @@ Oversize: TypeAlias = Literal["error", "drop", "truncate", "split"]
 Keep: TypeAlias = Literal["start", "end"]  # of an example that is truncated
 Remainder: TypeAlias = Literal["pad", "drop"]
 # "carry" is for a window of a stream: what fills no step is left out, by whatever rule packs best, for the next.
-Tail: TypeAlias = Literal["pad", "drop", "carry"]
+Tail: TypeAlias = Literal["pad", "drop", "carry", "flush"]
 Cost: TypeAlias = Callable[..., Any]  # one array of lengths for each dimension -> an array of costs
 # Fields of a policy to change, as JSON values, so that its shapes are held. Empty if it promises no shapes.
 FrozenShapes: TypeAlias = dict[str, Any]
