@@ -13,10 +13,8 @@ from infeed.collate.base import Batches, Collate
 from infeed.collate.block import Block
 from infeed.collate.edges import ENDS, edge_fields, renumber
 from infeed.collate.joins import Joined, Joiner
-from infeed.collate.spare import PackWithSpare
 from infeed.collate.unions import Axis, jraph_arrays
 from infeed.collate.unplanned import inner_dims
-from infeed.planning.pack.policy import Pack
 from infeed.planning.policy import Policy
 from infeed.readers.geometric import NODES
 from infeed.sources.source import Source
@@ -74,7 +72,7 @@ class Graphs(Collate):
                 f"Graphs needs a dimension of nodes and one of edges, but the data has {list(dims)}. If nodes have no "
                 "features, declare their number: load(..., sizes={'nodes': ..., 'edges': ...})."
             )
-        return PackWithSpare.of(policy, spare) if isinstance(policy, Pack) and self.convention == "jraph" else policy
+        return policy.with_spare(spare) if self.convention == "jraph" else policy
 
     def output_ids(self, ids: Ints, shards: int, stacked: bool) -> Ints:
         by_shard = ids.reshape(shards, -1)

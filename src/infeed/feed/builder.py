@@ -16,7 +16,7 @@ from infeed.collate.base import Batch, Collate, as_batches
 from infeed.collate.block import Block
 from infeed.collate.function import CollateFunction
 from infeed.feed.generators import seeded
-from infeed.feed.reading import ExampleReader, Unreadable, Wanted, renamed
+from infeed.feed.reading import ExampleReader, FailedExample, Wanted, renamed
 from infeed.feed.sample import Sample, take_sample
 from infeed.feed.shards import RankSlice
 from infeed.feed.window import naming_by
@@ -33,6 +33,7 @@ class Schedule(NamedTuple):
     epoch: int
     ids: Ints | None  # what the user calls each example of the source, if not its index
     passes: Ints | None  # over its source, of each example, if that is not the epoch
+    names: tuple[str, ...] = ()  # of a mixture's sources
 
     def named(self, examples: Ints) -> Ints:
         return examples if self.ids is None else self.ids[examples]
@@ -60,30 +61,39 @@ def _go_on() -> None:
 Tracking: TypeAlias = Literal["ids", "cells"] | None
 
 
-class Order(NamedTuple):
+class BuildRequest(NamedTuple):
     """A request for the items from `first` up to `end`."""
 
     first: int
     end: int
     tracking: Tracking = None
-    sample: Sample | None = None  # of the examples that are read one by one, once the first have settled it
+    schema: Sample | None = None  # of the examples that are read one by one, once the first have settled it
     check: Callable[[], None] = _go_on  # raises to cancel
     parts: int = 1  # to read an item's examples in
     run: Callable[[Any], Any] = _in_turn  # does those reads, and gives their results in order
+    sample: Sample | None = None  # MOVED
 
 
 @dataclass(slots=True)
-class Bundle:
+class BuiltBatches:
     """Consecutive items. If there is an `error`, it is that of the item after them."""
 
     first: int
-    sample: Sample | None
-    items: list[Any] = field(default_factory=list)
+    schema: Sample | None
+    batches: list[Any] = field(default_factory=list)
     tracks: list[Any] = field(default_factory=list)  # for each item, as ordered
-    unreadable: dict[int, list[Unreadable]] = field(default_factory=dict)  # by the place in `items`
+    failed: dict[int, list[FailedExample]] = field(default_factory=dict)  # by the place in `items`
     error: Exception | None = None
     pieces: int = 0
     seconds: float = 0.0  # that it took
+
+    sample = property(lambda self: self.schema)  # MOVED
+    items = property(lambda self: self.batches, lambda self, value: setattr(self, "batches", value))  # MOVED
+    unreadable = property(lambda self: self.failed)  # MOVED
+
+
+Order = BuildRequest  # MOVED
+Bundle = BuiltBatches  # MOVED
 
 
 @dataclass(frozen=True)
@@ -98,9 +108,9 @@ class BatchBuilder:
         """Whether kernels can take the items from the source's columns, with no example read on its own."""
         return source.schema.complete and not self.reader.raw and self.reader.transform is None
 
-    def build(self, source: Source, schedule: Schedule, order: Order) -> Bundle:
+    def build(self, source: Source, schedule: Schedule, order: BuildRequest) -> BuiltBatches:
         order.check()
-        bundle, start = Bundle(order.first, order.sample), time.perf_counter()
+        bundle, start = BuiltBatches(order.first, order.schema or order.sample), time.perf_counter()
         try:
             if self.reader.raw:
                 self._by_function(source, schedule, order, bundle)
@@ -113,7 +123,7 @@ class BatchBuilder:
         bundle.seconds = max(1e-9, time.perf_counter() - start)
         return bundle
 
-    def _read(self, source: Source, schedule: Schedule, examples: Ints, order: Order) -> list[Any]:
+    def _read(self, source: Source, schedule: Schedule, examples: Ints, order: BuildRequest) -> list[Any]:
         def read(some: Ints) -> list[Any]:
             listed = some.tolist()
             ids = listed if schedule.ids is None else schedule.ids[some].tolist()
@@ -124,14 +134,14 @@ class BatchBuilder:
             return read(examples)
         return list(chain.from_iterable(order.run([partial(read, some) for some in np.array_split(examples, parts)])))
 
-    def _readable(self, results: list[Any], bundle: Bundle, item: int) -> Array | None:
+    def _readable(self, results: list[Any], bundle: BuiltBatches, item: int) -> Array | None:
         """Which of an item's results are examples, or None if all are."""
-        if not self.reader.as_filler or not (lost := [result for result in results if type(result) is Unreadable]):
+        if not self.reader.as_filler or not (lost := [result for result in results if type(result) is FailedExample]):
             return None
-        bundle.unreadable[item - bundle.first] = lost
-        return np.array([type(result) is not Unreadable for result in results])
+        bundle.failed[item - bundle.first] = lost
+        return np.array([type(result) is not FailedExample for result in results])
 
-    def _by_function(self, source: Source, schedule: Schedule, order: Order, bundle: Bundle) -> None:
+    def _by_function(self, source: Source, schedule: Schedule, order: BuildRequest, bundle: BuiltBatches) -> None:
         layout, function = schedule.layout, self.collate
         assert not isinstance(function, Collate)
         for item, shard in enumerate(self.rank_slice.shards(order.first, order.end).tolist(), order.first):
@@ -147,16 +157,16 @@ class BatchBuilder:
             try:
                 if self.reader.in_process:
                     key = derive("collate", self.reader.seed, schedule.epoch, *ids[[0, -1]].tolist())
-                    bundle.items.append(seeded(key, partial(function, results)))
+                    bundle.batches.append(seeded(key, partial(function, results)))
                 else:
-                    bundle.items.append(function(results))
+                    bundle.batches.append(function(results))
             except Exception as error:
                 told = f"The collate function failed on the examples {ids.tolist()!s:.200}"
                 raise renamed(error, f"{told} with {type(error).__name__}: {error}") from error
             bundle.tracks.append((ids, None) if order.tracking == "cells" else ids)
             bundle.pieces += len(ids)
 
-    def _by_kernels(self, source: Source, schedule: Schedule, order: Order, bundle: Bundle) -> None:
+    def _by_kernels(self, source: Source, schedule: Schedule, order: BuildRequest, bundle: BuiltBatches) -> None:
         """All items in one block. If that fails, one by one, so that an error comes in its item's turn."""
         read: list[list[Any]] = []
         end, error = order.end, None
@@ -181,20 +191,22 @@ class BatchBuilder:
         if error:
             raise error
 
-    def _add(self, source: Source, schedule: Schedule, order: Order, read: list[list[Any]], bundle: Bundle) -> None:
+    def _add(
+        self, source: Source, schedule: Schedule, order: BuildRequest, read: list[list[Any]], bundle: BuiltBatches
+    ) -> None:
         """`read` has the results for each item, unless the source's columns serve."""
         shards = self.rank_slice.shards(order.first, order.end)
         pieces, records = schedule.layout.take(shards), list(chain.from_iterable(read))
         masks = [self._readable(results, bundle, item) for item, results in enumerate(read, order.first)]
         if any(mask is not None for mask in masks):
-            kept = np.array([type(record) is not Unreadable for record in records])
+            kept = np.array([type(record) is not FailedExample for record in records])
             pieces, records = pieces.only(kept), [records[i] for i in np.flatnonzero(kept)]
         block = self._block(source, schedule, shards, pieces, records, bundle)
         with naming_by(schedule.ids if block.is_stored else None):
             items = self._items(block)
         if order.tracking:
             bundle.tracks += self._tracks(block, schedule.named(pieces.ids), order.tracking)
-        bundle.items += items
+        bundle.batches += items
         bundle.pieces += len(pieces.ids)
 
     def _tracks(self, block: Block, ids: Ints, tracking: Tracking) -> list[Any]:
@@ -205,7 +217,14 @@ class BatchBuilder:
         tracks = [list(map(self._stacked, track)) for track in tracks] if self.stack else tracks
         return list(zip(*tracks, strict=True)) if tracking == "cells" else tracks[0]
 
-    def blank(self, source: Source, schedule: Schedule, shape: tuple[int, ...], bundle: Bundle) -> Batch:
+    def blanks(
+        self, source: Source, schedule: Schedule, shapes: list[tuple[int, ...]], schema: Sample | None
+    ) -> BuiltBatches:
+        built = BuiltBatches(0, schema)
+        built.batches = [self.blank(source, schedule, shape, built) for shape in shapes]
+        return built
+
+    def blank(self, source: Source, schedule: Schedule, shape: tuple[int, ...], bundle: BuiltBatches) -> Batch:
         """An item of this shard shape that is all filler."""
         shards = self.rank_slice.shards(0, 1)
         pieces = schedule.layout.take(shards)
@@ -221,7 +240,7 @@ class BatchBuilder:
         shards: Ints,
         pieces: PlannedPieces,
         records: list[Any],
-        bundle: Bundle,
+        bundle: BuiltBatches,
     ) -> Block:
         assert isinstance(self.collate, Collate)
         table = None
@@ -229,11 +248,11 @@ class BatchBuilder:
 
             def probe(example: int) -> tuple[int, Any]:
                 one = np.array([example])
-                return int(schedule.named(one)[0]), self._read(source, schedule, one, Order(0, 0))[0]
+                return int(schedule.named(one)[0]), self._read(source, schedule, one, BuildRequest(0, 0))[0]
 
             ids = schedule.named(pieces.ids)
-            bundle.sample = bundle.sample or take_sample(source, records, ids.tolist(), probe, self.collate.apart)
-            table = bundle.sample.table(records, ids)
+            bundle.schema = bundle.schema or take_sample(source, records, ids.tolist(), probe, self.collate.apart)
+            table = bundle.schema.table(records, ids)
         own, seeds = len(self.rank_slice.own), partial(schedule.seeds, self.reader.seed, pieces.ids)
         block = Block(schedule.layout, shards, own, pieces, source, table, self.rounds, seeds)
         if block.is_stored:  # Else a transform may have made or dropped any field.

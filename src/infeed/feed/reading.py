@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from infeed.arrays.random import derive
-from infeed.feed.generators import seeded, unless_drawn_from
+from infeed.feed.generators import seeded
 from infeed.parallel.buffer import Closed
 from infeed.sources.source import Source
 from infeed.store.cache import Damaged
@@ -18,12 +18,15 @@ from infeed.store.from_python import as_record
 Transform: TypeAlias = Callable[[Any, np.random.Generator], Any]
 
 
-class Unreadable(NamedTuple):
-    """An example that became filler."""
+class FailedExample(NamedTuple):
+    """An example that became filler, because reading or transforming it raised `error`."""
 
     epoch: int
     id: int
     error: str
+
+
+Unreadable = FailedExample  # MOVED
 
 
 class Wanted(NamedTuple):
@@ -38,6 +41,7 @@ class Wanted(NamedTuple):
         return Wanted(self.epoch, [self.examples[at]], [self.ids[at]], self.passes and [self.passes[at]])
 
     def key(self, purpose: str, seed: int, at: int) -> int:
+        """A random number for one of the examples, which is the same on every rank and in every worker."""
         return derive(purpose, seed, self.passes[at] if self.passes else self.epoch, self.ids[at])
 
 
@@ -56,7 +60,7 @@ def renamed(error: Exception, message: str) -> Exception:
 class ExampleReader:
     """
     Args:
-        as_filler: Whether an example that fails gives an Unreadable, instead of raising.
+        as_filler: Whether an example that fails gives a FailedExample, instead of raising.
         raw: Whether examples stay as the dataset returns them, for a collate function, instead of becoming dicts.
         in_process: Whether this runs in a worker process, and so seeds the global generators.
     """
@@ -70,8 +74,6 @@ class ExampleReader:
     def read(self, source: Source, wanted: Wanted, check: Callable[[], None]) -> list[Any]:
         if not self.in_process:
             return self._read(source, wanted, check)
-        if (results := unless_drawn_from(partial(self._read, source, wanted, check))) is not None:
-            return results
         each = (wanted.one(at) for at in range(len(wanted.ids)))
         return [seeded(one.key("globals", self.seed, 0), partial(self._read, source, one, check))[0] for one in each]
 
@@ -98,7 +100,7 @@ class ExampleReader:
                 if not self.as_filler:
                     remedy = 'Mend it, or pass on_error="filler" to count such examples and go on.'
                     raise renamed(error, f"{stage} example {id} failed with {cause}. {remedy}") from error
-                results.append(Unreadable(wanted.epoch, id, cause))
+                results.append(FailedExample(wanted.epoch, id, cause))
         return results
 
     def _transformed(self, transform: Transform, example: Any, key: int) -> Any:

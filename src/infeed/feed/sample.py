@@ -9,7 +9,7 @@ import numpy as np
 
 from infeed.arrays.types import Ints
 from infeed.errors import Place, example_number
-from infeed.feed.reading import Unreadable
+from infeed.feed.reading import FailedExample
 from infeed.sources.source import Source
 from infeed.store.column import Measured
 from infeed.store.dimensions import TOKENS, Dimensions
@@ -102,7 +102,7 @@ def take_sample(
 ) -> Sample:
     """From `records`; if they leave a field in doubt, from the first examples too, which `probe` reads."""
     seen = list(zip(ids, records, strict=True))
-    probed = (one for one in map(probe, range(min(len(source), _PROBES))) if not isinstance(one[1], Unreadable))
+    probed = (one for one in map(probe, range(min(len(source), _PROBES))) if not isinstance(one[1], FailedExample))
     optional = source.schema.dimensions.optional
     while not _shows_types([record for _, record in seen], optional) and (one := next(probed, None)):
         seen.append(one)
