@@ -13,8 +13,7 @@ from infeed.store.urls import Url
 
 def upload(folder, bucket, options):
     for file in folder.iterdir():
-        with (Url(bucket, options) / "data" / file.name).opened() as (files, path):
-            files.pipe_file(path, file.read_bytes())
+        (Url(bucket, options) / "data" / file.name).upload(file)
     return f"{bucket}/data"
 
 
@@ -46,8 +45,7 @@ def test_version_1_opens(s3):
 
 def test_a_lost_object_raises_with_its_url_and_reading_goes_on_once_it_is_back(s3, folder):
     url = upload(folder, *s3)
-    with Url(f"{url}/shard-00000.arrow", s3[1]).opened() as (files, path):
-        files.rm_file(path)
+    Url(f"{url}/shard-00000.arrow", s3[1]).unlink()
     loader = infeed.Loader(infeed.load(url, storage_options=s3[1]), infeed.Fixed(8))
     with pytest.raises(OSError, match=f"{url}/shard-00000.arrow does not exist"):
         list(loader)

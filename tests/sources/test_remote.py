@@ -16,9 +16,9 @@ from stores import watching
 import infeed
 from infeed.cli.store import clear_cache, print_cache
 from infeed.store.checksums import checksum
+from infeed.store.credentials import hide_credentials
 from infeed.store.fetched import through_cache
 from infeed.store.prepared import read_manifest, sealed
-from infeed.store.urls import safe_name
 
 COUNT = 600
 
@@ -243,7 +243,7 @@ def test_credentials_reach_no_state_file_name_or_message(folder, watch, cache_fo
     ],
 )
 def test_a_safe_name_lacks_the_credentials_and_nothing_else(url, name):
-    assert safe_name(url) == name
+    assert hide_credentials(url) == name
 
 
 def test_a_missing_package_is_named(monkeypatch):

@@ -13,9 +13,10 @@ from typing import IO, NamedTuple, Self
 import xxhash
 
 from infeed.readers.find import DAMAGE, AnyPath, File
-from infeed.readers.remote import RemotePath, Unreadable
-from infeed.store.cache import MANIFEST, Damaged, cached
+from infeed.store.cache import MANIFEST, cached
+from infeed.store.errors import Damaged, StoreError
 from infeed.store.prepared import VERSION, cache_entry, read_manifest, sealed
+from infeed.store.urls import Url
 
 MAX_MEMBER = (1 << 31) - 1  # bytes
 
@@ -63,7 +64,7 @@ def _unpacked(file: File) -> Path:
             try:
                 shutil.copyfileobj(stream, plain, _AT_ONCE)
             except DAMAGE as error:
-                if isinstance(error, Unreadable) or getattr(error, "errno", None):
+                if isinstance(error, StoreError) or getattr(error, "errno", None):
                     raise
                 raise ValueError(
                     f"{file} is cut off, damaged or not compressed with {file.compression} ({error}). Fetch it again."
@@ -129,7 +130,7 @@ class Archive:
 
     def read(self, offset: int, size: int) -> bytes:
         """A member's content. A store's answer is checked by the header that comes before it."""
-        if isinstance(self.path, RemotePath):
+        if isinstance(self.path, Url):
             found = self.path.read_range(offset - _BLOCK, offset + size)
             content, is_same = found[_BLOCK:], _size_in(found[:_BLOCK]) == size
         else:
@@ -139,6 +140,8 @@ class Archive:
                     content, is_same = stored.read(size), _state(os.fstat(stored.fileno())) == self.state
             except FileNotFoundError:
                 content, is_same = b"", False
+            except OSError as error:
+                raise StoreError(f"{self.name} cannot be read: {error.strerror}.") from error
         if not is_same or len(content) != size:
             raise Damaged(f"{self.name} has changed or gone since it was loaded. Load it again.")
         return content

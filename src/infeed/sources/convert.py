@@ -16,7 +16,8 @@ from infeed.readers.findings import Findings
 from infeed.readers.input import Input
 from infeed.sources.options import Options
 from infeed.sources.storing import Storing
-from infeed.store.cache import MANIFEST, Damaged, cached
+from infeed.store.cache import MANIFEST, cached
+from infeed.store.errors import Damaged
 from infeed.store.prepared import VERSION, Folder, cache_entry, read_manifest
 from infeed.store.writer import Writer
 from infeed.text.tokenising import Tokenising

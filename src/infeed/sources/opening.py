@@ -24,8 +24,8 @@ from infeed.store.column import Measured
 from infeed.store.dimensions import Dimensions
 from infeed.store.from_arrow import measure_table, stored_targets
 from infeed.store.prepared import Folder
-from infeed.store.ranges import Location
 from infeed.store.unfolding import unfold_and_bind
+from infeed.store.urls import Location
 from infeed.text.tokenising import TextInfo, text_info
 
 T = TypeVar("T")

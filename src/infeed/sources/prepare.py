@@ -8,14 +8,13 @@ from typing import Any, Literal
 
 from infeed.readers.find import is_prepared
 from infeed.readers.opening import open_input
-from infeed.readers.remote import url_of
 from infeed.sources.as_input import SourceInput
 from infeed.sources.convert import convert, key_of
 from infeed.sources.load import open_source
 from infeed.sources.options import Options
 from infeed.sources.source import Source
 from infeed.sources.upload import upload
-from infeed.store.urls import is_url
+from infeed.store.urls import Url, is_url
 
 
 def prepare(
@@ -70,7 +69,7 @@ def prepare(
         found.findings.skip(*record)
     if is_url(folder):
         content = found.digest()
-        url = url_of(str(folder), storage_options)
+        url = Url(str(folder), storage_options)
         upload(url, key_of(content, options), partial(convert, found, options, content=content))
         return folder
     path = Path(folder).expanduser()

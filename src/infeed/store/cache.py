@@ -10,16 +10,14 @@ from typing import TypeVar
 import platformdirs
 from filelock import FileLock
 
+from infeed.store.errors import Damaged as Damaged  # MOVED
+
 T = TypeVar("T")
 
 MARKER = ".infeed"  # an empty file in every folder that we build
 MANIFEST = "infeed.json"  # if a folder has this file, it is the last to appear
 PARTIAL = ".partial"
 _LOCK = ".lock"
-
-
-class Damaged(ValueError):
-    """Stored data is not what was written."""
 
 
 def cache_root() -> Path:

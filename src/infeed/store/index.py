@@ -22,7 +22,8 @@ from infeed.errors import Place, example_number
 from infeed.store.column import Column, Spans
 from infeed.store.deferred import deferred_column
 from infeed.store.dimensions import TARGETS
-from infeed.store.ranges import File, damaged
+from infeed.store.errors import damaged
+from infeed.store.ranges import File
 from infeed.store.shelf import Shelf
 from infeed.store.table import Field, Table
 from infeed.store.targets import spans_of

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from infeed.arrays.paging import mapped
-from infeed.store.cache import Damaged
 from infeed.store.checksums import checksum
+from infeed.store.errors import StoreError
 from infeed.store.fingerprint import digest
 from infeed.store.index import Contents, packed_entries
 from infeed.store.prepared import SIZES, Folder, Json
@@ -21,7 +21,7 @@ def with_index(path: Path) -> Json:
     names = {name: name for name in measured}
     try:
         table, dimensions = unfold_and_bind(measured, manifest["examples"], folder.as_prepared(names))
-    except Damaged:
+    except StoreError:
         raise
     except ValueError:
         return manifest

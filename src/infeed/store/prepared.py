@@ -34,12 +34,13 @@ from infeed.store.checksums import fields_checksum
 from infeed.store.column import Column, Measured, Objects, Spans
 from infeed.store.deferred import deferred_column
 from infeed.store.dimensions import TARGETS, Dimensions
+from infeed.store.errors import damaged, parsing
 from infeed.store.from_arrow import measure, number_type, stored_targets
 from infeed.store.index import Contents, Index
-from infeed.store.ranges import File, LocalFile, Location, damaged, file_at, reading
+from infeed.store.ranges import File, LocalFile, file_at
 from infeed.store.shelf import MAGIC, Shards, Shelf, spots_of
 from infeed.store.targets import SPANS, spans_of
-from infeed.store.urls import Url
+from infeed.store.urls import Location
 
 VERSION = 1
 IRREGULAR, LATEST = 1.1, 1.2
@@ -55,11 +56,8 @@ def sealed(manifest: Json) -> bytes:
 
 
 def read_manifest(path: Location) -> Json:
-    if isinstance(path, Url):
-        with path.opened() as (files, name):
-            content = files.cat_file(name)
-    with reading(path):
-        manifest: Json = json.loads(content if isinstance(path, Url) else path.read_bytes())
+    with parsing(path):
+        manifest: Json = json.loads(path.read_bytes())
         is_newer = manifest["version"] > LATEST
     if is_newer and not (isinstance(path, Path) and is_cached(path.parent)):  # A later version has another key there.
         raise ValueError(
@@ -88,14 +86,14 @@ class ShardFile:
             self.check(part)
 
     def schema(self) -> pa.Schema:
-        with reading(self.path):
+        with parsing(self.path):
             return pa.ipc.open_file(MAGIC + self.check(len(self.rows)).to_pybytes()).schema
 
     def batches(self) -> list[pa.RecordBatch]:
         """Those of a local file are left unread, and so unchecked."""
         self.check(len(self.rows))
         parts = map(self.check, range(len(self._ends)))
-        with reading(self.path):
+        with parsing(self.path):
             reader = pa.ipc.open_file(self.file.content() if isinstance(self.file, LocalFile) else b"".join(parts))
             batches = [reader.get_batch(i) for i in range(reader.num_record_batches)]
             for batch in batches:
@@ -136,7 +134,7 @@ class Folder:
         return self._sides[name].read(0, None, self.manifest["arrays"][name])
 
     def _array(self, name: str) -> Ints:
-        with reading(self.path / name):
+        with parsing(self.path / name):
             np.lib.format.read_magic(file := pa.BufferReader(content := self._side(name)))
             shape, _, _ = np.lib.format.read_array_header_1_0(file)
             return np.frombuffer(content, "<i4", np.prod(shape), file.tell()).reshape(shape)
@@ -176,7 +174,7 @@ class Folder:
                 )
                 measured[name] = column, [next(sizes) if n is None else n for n in shape]
             elif name in self.manifest.get("irregular", ()):
-                with reading(self.path / "shard-*.arrow"):
+                with parsing(self.path / "shard-*.arrow"):
                     self._table[name].validate(full=True)
                     (values, _, faulty), shape = measure(name, self._table[name], None, example_number)
                 dtype = np.dtype(object) if isinstance(values, Objects | Spans) else values.dtype

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,36 +17,14 @@ import pyarrow as pa
 from infeed.arrays.paging import mapped, request
 from infeed.arrays.types import Ints
 from infeed.parallel.threads import Threads
-from infeed.store.cache import Damaged
 from infeed.store.checksums import checksum
+from infeed.store.errors import StoreError, Unavailable, parsing
+from infeed.store.errors import damaged as damaged  # MOVED
 from infeed.store.fetched import cache_bound, through_cache
-from infeed.store.urls import AT_ONCE, Url
-
-Location: TypeAlias = Path | Url
+from infeed.store.urls import AT_ONCE, Location, Url
 
 _GAP = 1 << 14  # bytes between two ranges that are cheaper to fetch than to skip
 _MOST_KEPT = 1 << 14  # mappings. Linux allows a process four times as many.
-
-
-class Unavailable(Damaged, OSError):
-    """A store did not give what was asked of it. Like damage, this is never an example's fault."""
-
-
-def damaged(file: Location) -> Damaged:
-    if isinstance(file, Url):
-        return Damaged(f"{file} is damaged or missing. If reading it again does not help, run `infeed prepare` again.")
-    return Damaged(f"{file} is damaged or missing. Run `infeed prepare` again, or, if it is in the cache, load again.")
-
-
-@contextmanager
-def reading(file: Location) -> Iterator[None]:
-    """Whatever goes wrong in making sense of a file is damage to it."""
-    try:
-        yield
-    except (PermissionError, Damaged):
-        raise
-    except (pa.ArrowException, OSError, ValueError, LookupError, TypeError, AttributeError):
-        raise damaged(file) from None
 
 
 class _Requests:
@@ -84,7 +62,7 @@ class LocalFile:
     def content(self) -> pa.Buffer:
         """All of it, unchecked."""
         if (content := self._content()) is None:
-            with reading(self.location):
+            with parsing(self.location):
                 content = mapped(self.location)
                 self._mapped = os.stat(self.location).st_ino, content.size
             if self._size not in (None, content.size):
@@ -97,9 +75,12 @@ class LocalFile:
 
     def check_size(self) -> None:
         """Touching a map beyond the file's end kills the process. A deleted or replaced file is still whole."""
-        with suppress(OSError):
-            if (now := os.stat(self.location)).st_ino == self._mapped[0] and now.st_size < self._mapped[1]:
-                raise damaged(self.location)
+        try:
+            now = os.stat(self.location)
+        except OSError:
+            return
+        if now.st_ino == self._mapped[0] and now.st_size < self._mapped[1]:
+            raise damaged(self.location)
 
     def request(self, starts: Ints, ends: Ints) -> None:
         """Have just these ranges read from the disk, and nothing around them."""
@@ -135,9 +116,8 @@ class RemoteFile:
 
     def _fetch(self, start: int, end: int | None, expected: str | None = None) -> bytes:
         try:
-            with self.location.opened() as (files, path):
-                content = bytes(files.cat_file(path) if end is None else files.cat_file(path, start=start, end=end))
-        except OSError as error:
+            content = self.location.read_bytes() if end is None else self.location.read_range(start, end)
+        except StoreError as error:
             raise Unavailable(f"{str(error).rstrip('.')}. Nothing was skipped: ask again to go on.") from None
         if end not in (None, start + len(content)) or (expected and checksum(content) != expected):
             raise damaged(self.location)

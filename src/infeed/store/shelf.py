@@ -13,7 +13,8 @@ import pyarrow as pa
 
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.store.ranges import VALUE_REQUESTS, File, LocalFile, damaged, reading
+from infeed.store.errors import damaged, parsing
+from infeed.store.ranges import VALUE_REQUESTS, File, LocalFile
 
 _SPOT = np.dtype([("shard", "i4"), ("rows", "i4"), ("start", "i8"), ("end", "i8"), ("checksum", "u8")])
 MAGIC = b"ARROW1\0\0"  # before an Arrow file's first message
@@ -48,7 +49,7 @@ class _Block:
     def read(self) -> None:
         (shard, rows, start, end, expected), (files, heads, schema, has_dictionaries) = self._spot, self._shards
         content = files[shard].read(start, end, f"{expected:016x}")
-        with reading(files[shard].location):
+        with parsing(files[shard].location):
             if start and not has_dictionaries:
                 batch = pa.ipc.read_record_batch(content, schema)
             else:

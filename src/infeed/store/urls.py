@@ -1,89 +1,357 @@
-"""Opening a URL through fsspec, and naming it without its credentials."""
+"""Files and folders at a URL. Every call to a store is made here, so that no failure shows a credential.
 
+universal-pathlib is not used for this. Its paths print their passwords, and it drops the sizes and tags that a listing
+brings, which costs a further request for each file.
+"""
+
+import io
+import os
 import re
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
-from urllib.parse import unquote
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+from infeed.store.credentials import hide_credentials
+from infeed.store.errors import Denied, NotFound, StoreError
+
+AT_ONCE = 64  # requests that a process makes for values, and as many for sizes
 
 _URL = re.compile(r"(?:[a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]+://")
-_USER = re.compile(r"(?<=://)([^/\s]*|[^/\s:]*:(?!:|\d+/)\S*?)@")  # A password may hold a slash.
-_QUERY = re.compile(r"\?[^\s/=?]+=[^\s'\"]*")  # A question mark alone belongs to a glob.
-_WEB_QUERY = re.compile(r"(https?://[^\s?]*)(\?[^\s'\"]*)")
-_PUBLIC_OPTION = re.compile(r"url|region|host|protocol")
-_SHORTEST_SECRET = 4
-AT_ONCE = 64  # requests for values, and as many for sizes
+_READ_AHEAD = 8 << 20  # bytes that the file system fetches at a time for an open file
+_BUFFER = 1 << 18
+# What stores call the tag that changes with a file's content.
+_STAMPS = ("ETag", "etag", "md5Hash", "crc32c", "blob_id", "xet_hash")
+# The Hugging Face Hub reads a range by opening the file, and would fetch megabytes beyond it.
+_RANGE_OPTIONS = {"hf": {"cache_type": "none"}}
+
+Info: TypeAlias = dict[str, Any]  # what fsspec says of a file; empty if there is none
+
+
+safe_name = hide_credentials  # MOVED
 
 
 def is_url(value: Any) -> bool:
     return isinstance(value, str) and _URL.match(value) is not None
 
 
-def safe_name(text: str) -> str:
-    """A URL, or text that has URLs in it, without any `user:password@` or query."""
-    return _USER.sub("", _QUERY.sub("", _WEB_QUERY.sub(r"\1", text)))
+class _Store:
+    """The fsspec file system of a URL, with the user's `storage_options`."""
 
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self.url, self._options = url, dict(options)
+        self.protocols = [link.partition("://")[0] for link in url.split("::")]
+        self.is_web = self.protocols[-1] in ("http", "https")
+        self._chains: dict[int, SimpleNamespace] = {}  # by process, since a fork must not share one
 
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping):
-        for key, inner in value.items():
-            yield from () if _PUBLIC_OPTION.search(str(key)) else _texts(inner)
-    elif isinstance(value, list | tuple):
-        for inner in value:
-            yield from _texts(inner)
-
-
-class Url:
-    """A URL and its `storage_options`. As text it is its safe name. Only a pickle, as for a worker, has the rest."""
-
-    def __init__(self, url: str, options: Mapping[str, Any] | None = None) -> None:
-        self._url, self._options = url, dict(options or {})
-        if url.startswith(("s3://", "s3a://")):  # Its client would keep to ten requests at a time.
-            config = self._options.get("config_kwargs") or {}
-            self._options["config_kwargs"] = {"max_pool_connections": 2 * AT_ONCE, **config}
-
-    def __str__(self) -> str:
-        return safe_name(self._url)
-
-    __repr__ = __str__
-
-    def __truediv__(self, name: str) -> "Url":
-        """A file in this folder."""
-        first, chain, rest = self._url.partition("::")
-        cut = first.index("?") if _WEB_QUERY.match(first) or _QUERY.search(first) else len(first)
-        folder = first[:cut] if first[:cut].endswith("/") else first[:cut] + "/"
-        return Url(folder + name + first[cut:] + chain + rest, self._options)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Store, (self.url, self._options)
 
     @contextmanager
-    def opened(self) -> Iterator[tuple[Any, str]]:
-        """The file system, and the path in it. Put only calls of the file system in the block.
+    def asking(self, name: object) -> Iterator[tuple[Any, str]]:
+        """The file system, and the URL's own path in it. Put only calls of the file system in the block.
 
-        What they raise becomes an OSError that names this URL and has neither credentials nor a cause.
+        What they raise becomes a StoreError about `name`, which has neither credentials nor a cause.
         """
-        import fsspec  # type: ignore[import-untyped, unused-ignore]
-
         try:
-            yield fsspec.core.url_to_fs(self._url, **self._options)
+            if len(self.protocols) == 1:
+                yield self._connect()  # fsspec keeps an instance for each thread that needs its own.
+            else:  # Archives and caches do not bear several threads, and each instance would fetch its own copy.
+                chain = self._chains.setdefault(os.getpid(), SimpleNamespace(lock=threading.RLock(), opened=None))
+                with chain.lock:
+                    chain.opened = chain.opened or self._connect()
+                    yield chain.opened
         except Exception as error:
-            failure = self._failure(error)
+            failure = self._failure(error, name)
             try:
                 raise failure from None
             finally:
                 failure.__context__ = None
 
-    def _failure(self, error: Exception) -> Exception:
-        cause = safe_name(str(error))
-        users = [part for user in _USER.findall(self._url) for part in (user, user.partition(":")[2])]
-        queries = [pair.rpartition("=")[2] for pair in self._url.partition("?")[2].split("&")]
-        for secret in sorted({*users, *queries, *_texts(self._options)}, key=len, reverse=True):
-            if len(secret) >= _SHORTEST_SECRET:
-                cause = cause.replace(secret, "***").replace(unquote(secret), "***")
+    def _connect(self) -> tuple[Any, str]:
+        import fsspec  # type: ignore[import-untyped, unused-ignore]
+
+        # Options under the name of a protocol, as in `{"s3": {...}}`, go to the URLs of that protocol alone.
+        options, known = {}, fsspec.available_protocols()
+        for key, value in self._options.items():
+            if not (isinstance(value, Mapping) and (key in known or key in self.protocols)):
+                options[key] = value
+            elif key in self.protocols:
+                options[key] = dict(value)  # fsspec changes it.
+        if self.protocols in (["s3"], ["s3a"]):  # Its client would keep to ten requests at a time.
+            configured = fsspec.config.conf
+            given = configured.get("s3", {}) | configured.get("s3a", {}) | options.get(self.protocols[0], {}) | options
+            options["config_kwargs"] = {"max_pool_connections": 2 * AT_ONCE, **(given.get("config_kwargs") or {})}
+        files, path = fsspec.core.url_to_fs(self.url, **options)
+        return files, path
+
+    def _failure(self, error: BaseException, name: object) -> Exception:
+        # fsspec says that a web server lacks a file whatever went wrong, and gives the truth as the cause.
+        reason = error.__cause__ if self.is_web and isinstance(error, FileNotFoundError) else None
+        if reason is not None and getattr(reason, "status", None) not in (404, 410):
+            error = reason
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            return NotFound(f"{name} does not exist.")
+        cause = hide_credentials(str(error), [self.url, self._options])
         if isinstance(error, ImportError):
             missing = getattr(error.__cause__, "name", None) or error.name
-            return ImportError(f"{self} needs the package {missing}, which is not installed. {cause}")
-        if isinstance(error, FileNotFoundError | NotADirectoryError):
-            return FileNotFoundError(f"{self} does not exist.")
-        kind = PermissionError if isinstance(error, PermissionError) else OSError
-        return kind(f"{self} failed with {type(error).__name__}: {cause}")
+            return ImportError(f"{name} needs the package {missing}, which is not installed. {cause}")
+        kind = Denied if isinstance(error, PermissionError) else StoreError
+        return kind(f"{name} failed with {type(error).__name__}: {cause}")
+
+
+class Url:
+    """A file or folder in a store, with as much of a `Path` as finding, reading and writing data takes.
+
+    It asks the store each thing once. As text it has no credentials. Only its pickle has them, for a worker's sake.
+    """
+
+    def __init__(self, url: str, storage_options: Mapping[str, Any] | None = None) -> None:
+        self._store, self._label, self._is_stamped = _Store(url, storage_options or {}), hide_credentials(url), False
+
+    @staticmethod
+    def of(url: "Url") -> "Url": return url  # fmt: skip  # MOVED
+
+    def opened(self) -> Any: return self._asking()  # fmt: skip  # MOVED
+
+    def _at(self, path: str, info: Info | None = None) -> "Url":
+        """Another path in the same store, with what a listing said of it."""
+        other = object.__new__(Url)
+        other._store, other._path, other._is_stamped = self._store, path, False
+        own = str(self._shown).rstrip("/")
+        before, found, after = self._label.rpartition(own) if own else ("", "", "")
+        if found:
+            other._label = before + other._shown + after.lstrip("/")
+        else:
+            other._label = f"{other._shown} in {hide_credentials(self._store.url)}"
+        if info is not None and (info.get("type") != "file" or info.get("size") is not None):
+            other._info = info  # A web server's listing has no sizes, so those files are asked about one by one.
+        return other
+
+    @contextmanager
+    def _asking(self) -> Iterator[tuple[Any, str]]:
+        path = self._path
+        with self._store.asking(self) as (files, _):
+            yield files, path
+
+    # Names
+
+    @cached_property
+    def _path(self) -> str:
+        """Within the file system. It may hold credentials."""
+        with self._store.asking(self) as (files, path):
+            files.invalidate_cache()  # What an earlier call listed may have changed since.
+        return path
+
+    @cached_property
+    def _shown(self) -> str:
+        path = self._split()[0]
+        return hide_credentials(path) if "://" in path else hide_credentials(f"://{path}").removeprefix("://")
+
+    def _split(self) -> tuple[str, str]:
+        """The path and its query, which the files in a folder need too."""
+        query = re.search(r"\?.*" if self._path.startswith("http") else r"\?[^/=?]+=.*", self._path)
+        return (self._path[: query.start()], query[0]) if query else (self._path, "")
+
+    def __str__(self) -> str:
+        return self._label
+
+    __repr__ = __str__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Url) and (self._store, self._path) == (other._store, other._path)
+
+    def __hash__(self) -> int:
+        return hash(self._path)
+
+    def __lt__(self, other: "Url") -> bool:
+        return self._path < other._path
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return PurePosixPath(self._shown).parts
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self._shown).name
+
+    @property
+    def stem(self) -> str:
+        return PurePosixPath(self._shown).stem
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self._shown).suffix
+
+    @property
+    def parent(self) -> "Url":
+        path, query = self._split()
+        return self._at(path.rstrip("/").rpartition("/")[0] + query)
+
+    def __truediv__(self, name: str) -> "Url":
+        folder, query = self._split()
+        path = f"{folder.rstrip('/')}/{name}{query}" if folder else name + query
+        if vars(self).get("_info", {}).get("type") == "directory" and not self._store.is_web:
+            return self._entries.get(name) or self._at(path, {})  # One listing answers for every name.
+        return self._at(path)
+
+    def with_suffix(self, suffix: str) -> "Url":
+        path, query = self._split()
+        return self if suffix == self.suffix else self._at(path.removesuffix(self.suffix) + suffix + query)
+
+    def absolute(self) -> "Url":
+        return self
+
+    # What is there
+
+    @cached_property
+    def _info(self) -> Info:
+        try:
+            with self._asking() as (files, path):
+                info = dict(files.info(path))
+        except NotFound:
+            return {}
+        if self._store.protocols[0] in ("http", "https"):  # fsspec calls all that a web server has a file.
+            is_page = info.get("mimetype") == "text/html" and not self.suffix
+            if is_page or info.get("url", path).partition("?")[0].endswith("/"):
+                info["type"] = "directory"
+        return info
+
+    def _listed(self, infos: Mapping[str, Info]) -> list["Url"]:
+        """Without the empty objects by which S3's console and Hadoop mark a folder."""
+        return [
+            self._at(path.rstrip("/"), info)
+            for path, info in infos.items()
+            if info["type"] == "directory" or not info["name"].endswith(("/", "_$folder$"))
+        ]
+
+    @cached_property
+    def _entries(self) -> dict[str, "Url"]:
+        with self._asking() as (files, path):
+            listed = {info["name"]: info for info in files.ls(path, detail=True)}
+        return {entry.name: entry for entry in self._listed(listed) if entry.parts != self.parts}
+
+    def exists(self) -> bool:
+        return bool(self._info)
+
+    def is_dir(self) -> bool:
+        return self._info.get("type") == "directory"
+
+    def is_file(self) -> bool:
+        return self.exists() and not self.is_dir() and self._info.get("size") is not None
+
+    def iterdir(self) -> Iterator["Url"]:
+        return iter(self._entries.values())
+
+    def matches(self) -> list["Url"]:
+        """What this path matches as a glob, sorted."""
+        with self._asking() as (files, path):
+            found = files.glob(path, detail=True)
+        return sorted(self._listed(found))
+
+    def stat(self) -> Any:
+        if not self.is_file():
+            raise NotFound(f"{self} does not exist.")
+        return SimpleNamespace(st_size=int(self._info["size"]))
+
+    def stamp(self) -> str | None:
+        """The store's own tag of the content, if it has one. Every call but the first asks anew."""
+        if self._is_stamped:
+            self._forget()
+        self._is_stamped = True
+        return next((f"{self}/{self._info[name]}" for name in _STAMPS if self._info.get(name)), None)
+
+    def _forget(self) -> None:
+        with self._asking() as (files, path):
+            files.invalidate_cache(path)
+        vars(self).pop("_info", None)
+
+    # Reading
+
+    def open(self, _: str = "rb") -> io.BufferedReader:
+        return io.BufferedReader(_Reader(self._store, self._path, str(self), self.stat().st_size), _BUFFER)
+
+    def read_bytes(self) -> bytes:
+        with self._asking() as (files, path):
+            return bytes(files.cat_file(path))
+
+    def read_range(self, start: int, end: int) -> bytes:
+        """In one request. The caller checks that it got all."""
+        options = _RANGE_OPTIONS.get(self._store.protocols[0], {})
+        with self._asking() as (files, path):
+            return bytes(files.cat_file(path, start=start, end=end, **options))
+
+    # Writing
+
+    def mkdir(self) -> None:
+        """Only where paths start at a root. An object store needs no folder, and would create a misspelt bucket."""
+        with self._asking() as (files, path):
+            if path.startswith("/") or os.path.isabs(path):
+                files.makedirs(path, exist_ok=True)
+
+    def write_bytes(self, content: bytes) -> None:
+        with self._asking() as (files, path):
+            files.pipe_file(path, content)
+
+    def upload(self, local: Path) -> None:
+        """Raises unless all of the file arrives."""
+        with self._asking() as (files, path):
+            files.put_file(str(local), path)
+            size = files.size(path)
+        if size != (whole := local.stat().st_size):
+            raise StoreError(f"{self} has {size:,} of its {whole:,} bytes after uploading. Run again.")
+
+    def unlink(self) -> None:
+        with self._asking() as (files, path):
+            files.rm_file(path)
+
+
+Location: TypeAlias = Path | Url
+
+
+class _Reader(io.RawIOBase):
+    """Gives all of the `size` bytes that the store listed, or raises a StoreError."""
+
+    _file: Any = None
+
+    def __init__(self, store: _Store, path: str, name: str, size: int) -> None:
+        self._store, self._name, self._size, self._at = store, name, size, 0
+        with self._asking() as files:
+            self._file = files.open(path, "rb", block_size=_READ_AHEAD)
+
+    @contextmanager
+    def _asking(self) -> Iterator[Any]:
+        with self._store.asking(f"Cannot read {self._name}: it") as (files, _):
+            yield files
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        if (wanted := min(len(buffer), self._size - self._at)) <= 0:
+            return 0
+        with self._asking():
+            if self._file.tell() != self._at:
+                self._file.seek(self._at)
+            content = self._file.read(wanted)
+        if not 0 < len(content) <= wanted:
+            raise StoreError(f"Cannot read {self._name}: it ended after {self._at:,} of {self._size:,} bytes.")
+        buffer[: len(content)] = content
+        self._at += len(content)
+        return len(content)
+
+    def close(self) -> None:
+        if self._file is not None and not self.closed:
+            with suppress(StoreError), self._asking():  # Nothing was written, so a failure here loses nothing.
+                self._file.close()
+        super().close()

@@ -1,0 +1,49 @@
+"""What goes wrong with a disk or an object store. None of it is the fault of an example, so none is ever skipped."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+
+
+class StoreError(OSError):
+    """A disk or a store did not give or take what was asked of it. Asking again may succeed."""
+
+
+class NotFound(StoreError, FileNotFoundError):
+    """The store has nothing under that name."""
+
+
+class Denied(StoreError, PermissionError):
+    """The store refuses access."""
+
+
+class Unavailable(StoreError, ValueError):
+    """A request for a part of prepared data failed. Like damage, it is a ValueError too: one handler serves both."""
+
+
+class Damaged(StoreError, ValueError):
+    """Stored data is not what was written."""
+
+
+def damaged(file: object) -> Damaged:
+    """The error for a file of prepared data, which is a Path or a Url."""
+    if isinstance(file, Path):
+        remedy = "Run `infeed prepare` again, or, if it is in the cache, load again."
+    else:
+        remedy = "If reading it again does not help, run `infeed prepare` again."
+    return Damaged(f"{file} is damaged or missing. {remedy}")
+
+
+@contextmanager
+def parsing(file: object) -> Iterator[None]:
+    """Take whatever goes wrong in making sense of a file of prepared data for damage to it."""
+    try:
+        yield
+    except StoreError:
+        raise
+    except PermissionError as error:
+        raise Denied(f"{file} cannot be read: {error.strerror}.") from None
+    except (pa.ArrowException, OSError, ValueError, LookupError, TypeError, AttributeError):
+        raise damaged(file) from None
