@@ -5,6 +5,7 @@ import itertools
 import os
 import pickle
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -109,6 +110,75 @@ def test_a_busy_worker_ends_with_a_parent_that_is_killed():
     if alive := is_running(worker):
         os.kill(worker, signal.SIGKILL)
     assert not alive
+
+
+DYING = """
+import ctypes, os, resource, signal, sys, numpy as np, infeed
+def limit(kind, value):
+    resource.setrlimit(getattr(resource, kind), (value, value))
+def use_up_descriptors():
+    limit("RLIMIT_NOFILE", 64)
+    try:
+        while True:
+            os.dup(2)
+    except OSError:
+        pass
+limit("RLIMIT_CORE", 0)
+def collate(examples):
+    {}
+    return np.ones({}, np.float32)
+with infeed.Loader(range(8), infeed.Fixed(2), collate=collate, workers=1, processes=True) as loader:
+    try:
+        list(loader)
+        collate.__dict__["table"] = np.ones(1 << 16)
+        list(loader)
+    except Exception as error:
+        print(error)
+"""
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("code", "size", "cause"),
+    [
+        ("limit('RLIMIT_FSIZE', 1 << 20)", 1 << 20, "shared memory for a worker process: File too large"),
+        ("use_up_descriptors()", 1 << 20, "shared memory for a worker process: Too many open files"),
+        ("use_up_descriptors()", 1, "(?s)died .*Too many open files"),
+        ("sys.exit('no such folder')", 1, "SystemExit: no such folder"),
+        ("ctypes.string_at(0)", 1, "(?s)Segmentation fault.* in collate"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", 1, "status -9.*memory ran out"),
+        ("os._exit(3)", 1, "status 3.*ended the process"),
+    ],
+)
+def test_a_worker_never_fails_without_its_cause(code, size, cause):
+    printed = subprocess.check_output([sys.executable, "-c", DYING.format(code, size)], text=True, timeout=120)
+    assert re.search(cause, printed), printed
+
+
+def test_a_worker_that_cannot_start_says_why(tmp_path, monkeypatch):
+    (tmp_path / "cloudpickle.py").write_text("raise ImportError('a broken installation')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(RuntimeError, match=r"(?s)died .*a broken installation"):
+        list(frames_loader(workers=1)[1])
+
+
+def test_any_change_to_a_dataset_reaches_the_next_pass_and_without_one_a_worker_keeps_its_copy():
+    class Rows:
+        def __init__(self):
+            self.rows, self.reads = [{"n": 0} for _ in range(20_000)], 0
+
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return self.rows[12_345]["n"], self.reads
+
+    with Loader(rows := Rows(), Fixed(1), collate=list, workers=1, processes=True) as loader:
+        ((_, reads),) = next(iter(loader))
+        assert next(iter(loader)) == [(0, reads + 1)]
+        rows.rows[12_345]["n"] = 7
+        assert next(iter(loader)) == [(7, reads)]
 
 
 def test_global_generators_give_each_example_its_own_numbers_whatever_the_workers_and_batches():

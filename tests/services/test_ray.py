@@ -11,7 +11,6 @@ import pytest
 import tokenizers
 
 import infeed
-from infeed.parallel.cluster import start_local
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ADDRESS": "local"}
 QUIET |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "dummy-token"}  # or Ray would save one in the home folder
@@ -53,7 +52,12 @@ def address():
             patch.setenv(name, value)
         import ray
 
-        start_local(num_cpus=2, object_store_memory=100 << 20)
+        # Unless clusters are off, Ray replaces 127.0.0.1 by the address from which it would reach a public name server.
+        # Its API server starts even without a dashboard, and asks the clouds' metadata services where it is.
+        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+        patch.setattr("ray._private.services.start_api_server", lambda *_, **__: ("", None))
+        resources = {"num_cpus": 2, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
+        ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1", **resources)
         try:
             assert ray.nodes()[0]["NodeManagerAddress"] == "127.0.0.1"
             yield ray.get_runtime_context().gcs_address
@@ -83,8 +87,9 @@ def assert_whole(folder):
     assert infeed.load(folder / "out").fingerprint == infeed.load(folder / "a.jsonl", tokenizer="bytes").fingerprint
 
 
-def test_without_a_cluster_one_is_started_and_stopped_and_progress_is_shown(tmp_path):
+def test_without_a_cluster_local_processes_do_the_work_and_say_so(tmp_path):
     done, blocks = drive(tmp_path, "nobody", "local")
+    assert "No Ray is running" in done.stderr
     driver, is_left_running = done.stdout.split()[-2:]
     assert is_left_running == "False"
     assert len(blocks) == 100

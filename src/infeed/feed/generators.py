@@ -3,13 +3,21 @@
 import random
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 T = TypeVar("T")
 
-_are_drawn_from = False  # by the reading or the transform, as far as this process has seen
+_reading_draws: bool | None = None  # whether reading or transforming has moved a generator; None until it has run
+
+
+def _seed(key: int) -> None:
+    random.seed(key)
+    np.random.seed(key & 0xFFFFFFFF)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(key)
 
 
 def _states() -> tuple[Any, ...]:
@@ -21,31 +29,43 @@ def _states() -> tuple[Any, ...]:
 def seeded(key: int, work: Callable[[], T]) -> T:
     """Do `work` with the generators seeded by `key`; twice, if it is what imports torch."""
     while True:
-        random.seed(key)
-        np.random.seed(key & 0xFFFFFFFF)
-        if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(key)
+        had_torch = "torch" in sys.modules
+        _seed(key)
         result = work()
-        if torch or "torch" not in sys.modules:
+        if had_torch or "torch" not in sys.modules:
             return result
 
 
-def unless_drawn_from(work: Callable[[], T]) -> T | None:
-    """The result of `work`, or None if that needs seeding.
+def each_seeded(
+    count: int, key: Callable[[int], int], read_all: Callable[[], list[T]], read_one: Callable[[int], T]
+) -> list[T]:
+    """What `read_one(at)` gives for each `at` below `count`, with the generators seeded by `key(at)`.
 
-    Seeding takes longer than reading a cheap example, so it is spared until a generator is first seen to move.
+    Seeding takes as long as all the other work on a cheap example. So once a batch has been read without a draw, later
+    ones go through `read_all` unseeded, which gives the same results unless a generator moves. If one does, that batch
+    is read again, and every example after it is seeded.
     """
-    global _are_drawn_from
-    if _are_drawn_from:
-        return None
-    before = _states()
-    try:
-        result = work()
-    except Exception:
-        if _states() == before:
-            raise
-    else:
-        if _states() == before:
-            return result
-    _are_drawn_from = True
+    global _reading_draws
+    if _reading_draws is False:
+        before = _states()
+        try:
+            results = read_all()
+        except Exception:
+            if _states() == before:
+                raise
+        else:
+            if _states() == before:
+                return results
+        _reading_draws = True
+    results = []
+    for at in range(count):
+        results.append(seeded(key(at), partial(read_one, at)))
+        if not _reading_draws:
+            after = _states()
+            _seed(key(at))
+            _reading_draws = _states() != after
+    return results
+
+
+def unless_drawn_from(work: Callable[[], T]) -> T | None:  # MOVED
     return None

@@ -1,12 +1,11 @@
 """Having a window's items built, in order: on the caller's thread, on threads, or in processes that last."""
 
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from infeed.feed.builder import BatchBuilder, Bundle, Order, Schedule, Tracking
-from infeed.feed.outline import outline
 from infeed.feed.sample import Sample
 from infeed.feed.stretches import Stretch
 from infeed.parallel.ordered import Pending, in_order
@@ -19,19 +18,10 @@ from infeed.sources.stored import Originals
 _BYTES, _ITEMS, _PIECES = 8 << 20, 256, 1 << 15
 _LARGE_ITEM = 1 << 19  # bytes, from which a bundle may have twice as many, so as to hold several
 # Of examples read one by one, which are all held until their bundle is collated, and should stay in the cache.
-_READ_SECONDS, _READ_BYTES = 0.01, 2 << 20
+_READ_PIECES, _READ_BYTES = 256, 2 << 20
 _GROWTH = 16  # from one bundle to the next, since a few items may not be typical
 _GATHERED_AHEAD = 4  # bundles
 _PER_PART = 4  # worker threads for each part that an item's examples are read in
-
-
-@dataclass
-class _Sent:
-    """What the worker processes hold."""
-
-    source: Source
-    outline: int | None
-    shared: tuple[Shared, Shared]  # the builder and the source
 
 
 class Workers:
@@ -41,7 +31,7 @@ class Workers:
         self.builder, self._count, self._background = builder, count, background
         self._wants_processes = processes
         self._processes: Processes | None = None
-        self._sent: _Sent | None = None
+        self._sent: tuple[Source, Shared, Shared] | None = None
         self._sample: Sample | None = None
         self._size = 1  # the items in the next bundle, going by the latest
 
@@ -50,6 +40,7 @@ class Workers:
 
     def threads(self, is_complete: bool) -> Threads:
         """For one pass over data whose fields are all in columns, or not."""
+        self._sent = None
         gathers = is_complete and not (self.builder.reader.raw or self.builder.reader.transform)
         # The Python work of gathering holds the GIL. Its copying does not, so two threads can take turns at each.
         return Threads(int(self._background) if gathers else 0 if self._wants_processes else self._count)
@@ -62,7 +53,7 @@ class Workers:
                 self._sample = self._sample or bundle.sample
                 if bundle.sample not in (None, self._sample):  # It was begun before the first had settled the fields.
                     break
-                self._size_like(bundle, timed=not self.builder.gathers(stretch.window.content.source))
+                self._size_like(bundle, is_read=not self.builder.gathers(stretch.window.content.source))
                 first += len(bundle.items)
                 yield bundle
                 if bundle.error:
@@ -102,21 +93,24 @@ class Workers:
             while first < stretch.end:
                 each: Any = (*arguments, order._replace(first=first, end=end, sample=self._sample))
                 yield partial(BatchBuilder.build, *each)
-                first, end = end, min(stretch.end, end + (self._size if in_bundles else 1))
+                size = self._size if in_bundles else 1
+                if not helps:
+                    size = min(size, 1 + (end - stretch.first) // 4, 1 + (stretch.end - end) // ahead)
+                first, end = end, min(stretch.end, end + size)
 
         orders = tasks()
         if helps and self._size == 1:  # Measure one item before lining up more.
             yield next(orders)()
         yield from in_order(submit, orders, ahead, helps)
 
-    def _size_like(self, bundle: Bundle, timed: bool) -> None:
+    def _size_like(self, bundle: Bundle, is_read: bool) -> None:
         if not (items := bundle.items):
             return
         size = max(sum(getattr(array, "nbytes", 0) for array in _values(items[i])) for i in (0, -1))
         room = _BYTES * (2 if size >= _LARGE_ITEM else 1)
         fitting = min(room // max(1, size), _PIECES * len(items) // max(1, bundle.pieces))
-        if timed:
-            fitting = min(fitting, _READ_BYTES // max(1, size), int(_READ_SECONDS * len(items) / bundle.seconds))
+        if is_read:
+            fitting = min(fitting, _READ_BYTES // max(1, size), _READ_PIECES * len(items) // max(1, bundle.pieces))
         self._size = max(1, min(fitting, _ITEMS, max(self._size, _GROWTH * len(items))))
 
     def _in_processes(
@@ -126,8 +120,7 @@ class Workers:
         if self._processes is None or not self._processes.is_open:
             self._processes = Processes(self._count)
         builder, sent = self.builder, self._sent
-        now = outline((builder, source if builder.reader.raw or not source.schema.complete else None))
-        if sent is None or sent.source is not source or now is None or sent.outline != now:
+        if sent is None or sent[0] is not source:
             builder = replace(builder, reader=replace(builder.reader, in_process=True))
             try:
                 shared = Shared(builder), Shared(source, without=None if builder.reader.raw else Originals)
@@ -136,8 +129,8 @@ class Workers:
                     f"The data, the transform or the collate cannot be sent to a worker process ({error}). Open files "
                     "and connections inside the function that uses them, or use threads: processes=False."
                 ) from error
-            sent = self._sent = _Sent(source, now, shared)
-        return partial(self._processes.submit, check=check), (*sent.shared, Shared(schedule))
+            sent = self._sent = source, *shared
+        return partial(self._processes.submit, check=check), (*sent[1:], Shared(schedule))
 
     def blanks(self, stretch: Stretch, shapes: list[tuple[int, ...]]) -> list[dict[str, Any]]:
         """For each shard shape, an item that is all filler."""

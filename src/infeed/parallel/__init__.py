@@ -1,1 +1,1 @@
-"""Threads and processes, and the one ordered map over either."""
+"""Threads and processes, and the one ordered map over them or a Ray cluster."""

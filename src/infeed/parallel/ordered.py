@@ -1,33 +1,49 @@
-"""The one ordered parallel map."""
+"""The one ordered map: over threads, processes or a Ray cluster.
 
+Where work runs follows from its amount and from what the user asked for, and never from timing it.
+"""
+
+import importlib
+import os
+import pickle
+import signal
+import threading
+import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from itertools import islice
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import chain, islice
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
+import cloudpickle
+
+from infeed.parallel.processes import Processes, Shared, is_worker, portable
+from infeed.parallel.threads import Threads, ThreadTask
+from infeed.parallel.transport import check_size
+
+A = TypeVar("A")
 T = TypeVar("T")
+
+Engine: TypeAlias = Literal["threads", "processes", "ray"]
+
+_MOST_WORKERS, _MOST_BYTES = 8, 1 << 27  # unless workers are asked for, since each process gets a copy of the work
+_RAY_RETRIES = 5  # of a task whose worker died. One that kills every worker must not go on for ever.
+_RAY_AHEAD = 16  # tasks under way at the least, since a cluster may grow on seeing them wait
 
 
 class Pending(Protocol):
     """A task that has been submitted."""
 
-    def done(self) -> bool: ...
-
-    def run(self) -> None:
-        """Do it on this thread, if it can be and nobody has begun it."""
-
     def result(self) -> Any:
         """Wait for it. Raises what it raised."""
 
 
-def in_order(
-    submit: Callable[["partial[T]"], Pending], tasks: Iterable["partial[T]"], ahead: int, helps: bool = False
-) -> Iterator[T]:
-    """The results of `tasks`, of which up to `ahead` are under way at a time.
+def in_order(submit: Callable[[A], Pending], tasks: Iterable[A], ahead: int, helps: bool = False) -> Iterator[Any]:
+    """The results of `tasks` on a pool that the caller keeps, with up to `ahead` of them under way at a time.
 
-    `submit` is that of `Threads` or `Processes`. If it `helps`, this thread takes on the first task not yet begun,
-    rather than wait.
+    If it `helps`, this thread does not wait for a pool of threads, but takes on the first task that none has begun.
     """
     tasks = iter(tasks)
     queue: deque[Pending] = deque()
@@ -35,7 +51,166 @@ def in_order(
         queue.extend(map(submit, islice(tasks, ahead - len(queue))))
         if not queue:
             return
-        for pending in queue if helps else ():
-            if not queue[0].done():
-                pending.run()
+        if helps and isinstance(first := queue[0], ThreadTask):
+            for pending in queue:
+                if isinstance(pending, ThreadTask) and not first.done():
+                    pending.run()
         yield queue.popleft().result()
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def ordered_map(
+    work: Callable[[A], T], arguments: Iterable[A], engine: Engine, workers: int | None = None, least: int = 0
+) -> Generator[T, None, None]:
+    """`map(work, arguments)`, in parallel. Closing the generator stops the workers.
+
+    Args:
+        work: Each process gets it once.
+        arguments: They are read a few ahead of the results.
+        engine: With no Ray running, `"ray"` warns and uses local processes.
+        workers: By default one for each core, from 2 to 8. With 0, this thread does the work.
+        least: With fewer arguments than this, workers are not worth starting, and this thread does the work.
+    """
+    if workers is None:
+        workers = max(2, min(cores(), _MOST_WORKERS))
+    arguments = iter(arguments)
+    head = list(islice(arguments, least))
+    # A module that loads its data on import would otherwise start processes without end.
+    is_local = not workers or len(head) < least or (engine != "threads" and is_worker())
+    arguments = chain(iter(head), arguments)
+    del head
+    with ExitStack() as stack:
+        if is_local:
+            yield from (work(argument) for argument in arguments)
+        elif engine == "threads":
+            threads = stack.enter_context(closing(Threads(workers)))
+            yield from in_order(threads.submit, (partial(work, argument) for argument in arguments), workers + 1)
+        elif engine == "ray" and (ray := stack.enter_context(_running_ray())):
+            cluster = stack.enter_context(closing(_Cluster(ray, work)))
+            yield from in_order(cluster.submit, arguments, max(_RAY_AHEAD, 2 * cluster.cpus))
+        else:
+            if engine == "ray":
+                warnings.warn(
+                    f"No Ray is running, so {workers} local processes do the work. To use a cluster, call ray.init() "
+                    "first, or set RAY_ADDRESS.",
+                    stacklevel=2,
+                )
+            shared, processes = Shared(work), stack.enter_context(closing(Processes(workers)))
+            yield from in_order(processes.submit, (partial(_call, shared, one) for one in arguments), 4 * workers)
+
+
+def _call(work: Any, argument: Any) -> Any:
+    return work(argument)
+
+
+def checked_map(
+    work: Callable[[A], T],
+    argument: Callable[[int], A],
+    count: int,
+    alike: Callable[[T, T], bool],
+    workers: int | None = None,
+    least: int = 256,
+) -> Generator[T, None, None]:
+    """`work(argument(i))` for each `i` below `count`, for work of the user's that may not suit other processes.
+
+    It goes to processes if `workers` are given, or else if `count` is at least `least`. It stays here if it cannot be
+    sent, if it raises there, or if the first result there is not `alike` that here, as when it draws random numbers or
+    rests on the state of this process.
+    """
+    yield (first := work(argument(0)))
+    done = 1
+    if count > 1 and (count >= least if workers is None else workers) and not is_worker():
+        try:
+            if workers is None:
+                check_size(work, _MOST_BYTES)
+            tasks = map(argument, range(count))
+            with closing(ordered_map(work, tasks, "processes", workers and min(workers, count - 1))) as results:
+                if not alike(first, next(results)):
+                    raise ValueError("it gives other results there")
+                for result in results:
+                    yield result
+                    done += 1
+        except Exception as error:
+            yield work(argument(done))  # An error of the work itself is raised here.
+            done += 1
+            if workers:
+                warnings.warn(f"The work cannot be done by other processes, so this one does it: {error}", stacklevel=2)
+    yield from (work(argument(i)) for i in range(done, count))
+
+
+def _import_ray() -> Any:
+    try:
+        return importlib.import_module("ray")
+    except ImportError:
+        raise ImportError("engine=\"ray\" needs Ray: pip install 'infeed[ray]'.") from None
+
+
+@contextmanager
+def _running_ray() -> Iterator[Any]:
+    """Ray, connected to this process's cluster, that of RAY_ADDRESS or one on this machine. None if there is none.
+
+    The process is left as it was found.
+    """
+    ray, address = _import_ray(), os.environ.get("RAY_ADDRESS") or "auto"
+    if ray.is_initialized() or address == "local":  # Given "local", Ray would start a cluster.
+        yield ray if ray.is_initialized() else None
+        return
+    handler = signal.getsignal(signal.SIGTERM)  # Ray replaces it.
+    try:
+        try:
+            ray.init(address=address)
+        except ConnectionError:
+            if address != "auto":
+                raise
+        yield ray if ray.is_initialized() else None
+    finally:
+        ray.shutdown()
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+class _Cluster:
+    """Ray's workers, as a pool for one `work`. Ray places the tasks, and runs again those of a worker that died."""
+
+    def __init__(self, ray: Any, work: Callable[[Any], Any]) -> None:
+        self.ray, self.cpus = ray, int(ray.cluster_resources().get("CPU", 0))
+        self.under_way: set[Any] = set()
+        self._remote, self._work = ray.remote(max_retries=_RAY_RETRIES)(_on_ray), ray.put(cloudpickle.dumps(work))
+
+    def submit(self, argument: Any) -> Pending:
+        # Ray would fetch a reference for every task, but leaves alone one that is in a list.
+        self.under_way.add(reference := self._remote.remote([self._work], cloudpickle.dumps(argument)))
+        return _RayTask(self, reference)
+
+    def close(self) -> None:
+        for reference in self.under_way:
+            self.ray.cancel(reference)
+
+
+@dataclass
+class _RayTask:
+    cluster: _Cluster
+    reference: Any
+
+    def result(self) -> Any:
+        raised, value = pickle.loads(self.cluster.ray.get(self.reference))
+        self.cluster.under_way.remove(self.reference)
+        if raised:
+            raise value
+        return value
+
+
+@lru_cache(maxsize=1)
+def _fetched(reference: Any) -> Any:
+    return pickle.loads(_import_ray().get(reference))
+
+
+def _on_ray(work: list[Any], argument: bytes) -> bytes:
+    """What the task raises is its result, so that Ray neither wraps nor logs it."""
+    try:
+        return bytes(cloudpickle.dumps((False, _fetched(work[0])(pickle.loads(argument)))))
+    except Exception as error:
+        return bytes(cloudpickle.dumps((True, portable(error))))
