@@ -1,10 +1,13 @@
 """What goes wrong with a disk or an object store. None of it is the fault of an example, so none is ever skipped."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
+
+_OF_THE_MACHINE = {errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM}
 
 
 class StoreError(OSError):
@@ -25,6 +28,11 @@ class Unavailable(StoreError, ValueError):
 
 class Damaged(StoreError, ValueError):
     """Stored data is not what was written."""
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether a store, a disk or the machine failed, be it under our code or under the user's dataset or transform."""
+    return isinstance(error, StoreError) or (isinstance(error, OSError) and error.errno in _OF_THE_MACHINE)
 
 
 def damaged(file: object) -> Damaged:
