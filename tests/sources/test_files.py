@@ -19,6 +19,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import infeed
+from infeed.errors import BadExample
 from infeed.readers.blocks import MAX_RECORD
 from infeed.readers.find import File
 from infeed.readers.json_records import read_json
@@ -335,7 +336,7 @@ def test_fuzz_a_damaged_file_is_read_or_refused_with_a_message(name, content, ed
         except ValueError as error:
             found = error
         if isinstance(found, ValueError):
-            assert type(found) is ValueError
+            assert type(found) in (ValueError, BadExample)
             assert name in str(found) or "nothing to size" in str(found)
         else:
             assert found == source.sizes.reshape(len(source), -1).tolist()

@@ -16,13 +16,12 @@ from infeed.readers.cells import Spellings
 from infeed.readers.delimited import Sheet
 from infeed.readers.find import File, tokens_file
 from infeed.readers.findings import Findings, no_examples
-from infeed.readers.input import Input, ReadOptions
+from infeed.readers.input import Input, ReadOptions, TableInput, pick
 from infeed.readers.json_records import read_json
 from infeed.readers.lines import read_aligned, read_text
 from infeed.readers.names import KNOWN_NAMES, TEXT_NAMES, plain_name
 from infeed.readers.remote import RemotePath
 from infeed.readers.samples import read_samples
-from infeed.readers.tables import Arrow, pick
 from infeed.store.dimensions import TOKENS
 from infeed.store.schemas import Unfit, conform, merge_schemas, with_used
 
@@ -121,7 +120,7 @@ class Files(Input):
                 self.findings.revised()
         return block
 
-    def in_place(self) -> Arrow | None:
+    def in_place(self) -> TableInput | None:
         if self.options.skips and any(file.format != "megatron" for file in self.files):
             return None
         found, schema = [], None
@@ -144,7 +143,7 @@ class Files(Input):
             joined = pa.concat_tables([conform(table, schema, str(file)) for file, table in found])
         except Unfit:
             return None
-        return Arrow(joined, None, replace(self.options, columns=None), place)
+        return TableInput(joined, None, replace(self.options, columns=None), place)
 
 
 class Tars(Files):

@@ -4,31 +4,23 @@ import glob
 import json
 import os
 import re
-import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import takewhile
 from operator import attrgetter
 from pathlib import Path, PurePath
 from typing import Any, TypeAlias
 
-import pyarrow as pa
-
-from infeed.readers.findings import printable
 from infeed.readers.folders import is_of_split, partition_columns, splits_among, warn_of_tables
+from infeed.readers.input import DAMAGE as DAMAGE  # MOVED
+from infeed.readers.input import File as File  # MOVED
 from infeed.readers.remote import RemotePath, url_of
 from infeed.store.cache import MANIFEST, MARKER
 from infeed.store.urls import is_url, safe_name
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 AnyPath: TypeAlias = Path | RemotePath
 
-DAMAGE = (OSError, EOFError, zstd.ZstdError)  # what reading from `File.open` raises
 
 _EXTENSIONS = {
     "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
@@ -46,32 +38,6 @@ _FORMATS = {extension: name for name, extensions in _EXTENSIONS.items() for exte
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "thumbs", "desktop")
-
-
-@dataclass(frozen=True)
-class File:
-    path: AnyPath
-    format: str
-    partition: dict[str, Any] = field(default_factory=dict, compare=False)  # fields in the names of its folders
-    is_corrected: bool = field(default=False, compare=False)  # whether revision 1 found other files beside it
-
-    @property
-    def compression(self) -> str | None:
-        suffix = self.path.suffix.lower()
-        return "gzip" if suffix == ".tgz" else _COMPRESSIONS.get(suffix)
-
-    def open(self) -> tuple[Any, Any]:
-        """The file as it is stored, and a stream of its uncompressed bytes."""
-        stored = (
-            pa.OSFile(os.fsencode(self.path)) if isinstance(self.path, Path) else pa.PythonFile(self.path.open(), "r")
-        )
-        if self.compression == "zstd":  # Arrow refuses the windows of `zstd --long`.
-            return stored, zstd.ZstdFile(stored, options={zstd.DecompressionParameter.window_log_max: 31})
-        return stored, pa.CompressedInputStream(stored, self.compression) if self.compression else stored
-
-    def __str__(self) -> str:
-        """A name may hold line breaks, or bytes that are not UTF-8."""
-        return printable(str(self.path))
 
 
 def is_path(value: Any) -> bool:

@@ -1,17 +1,47 @@
-"""What a reader is: data that can be read a block at a time."""
+"""What readers work with: the options, a file, the description of a format, and the `Input` that they give."""
 
+import lzma
+import os
+import sys
+import zipfile
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
 
-from infeed.readers.blocks import RecordBlock
-from infeed.readers.findings import Findings
-from infeed.readers.findings import no_examples as no_examples
-from infeed.store.dimensions import as_list
+import pyarrow as pa
+import xxhash
 
-if TYPE_CHECKING:
-    from infeed.readers.tables import Arrow
+from infeed.arrays.types import Ints
+from infeed.errors import Place, example_number
+from infeed.readers.records import TEXT_NAMES, Records, choose_names, plain_name, table_records
+from infeed.readers.reporting import Findings, printable
+from infeed.readers.reporting import no_examples as no_examples  # MOVED
+from infeed.store.dimensions import TOKENS, as_list
+from infeed.store.urls import Location
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+T = TypeVar("T")
+
+COMPRESSIONS = {
+    ".bz2": "bz2",
+    ".gz": "gzip",
+    ".gzip": "gzip",
+    ".lz4": "lz4",
+    ".lzma": "xz",
+    ".xz": "xz",
+    ".zip": "zip",
+    ".zst": "zstd",
+    ".zstd": "zstd",
+}
+# What opening a compressed file, and reading from it, raise if it is damaged.
+DAMAGE = (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error, zstd.ZstdError)
 
 
 @dataclass(frozen=True)
@@ -53,27 +83,152 @@ def _parse_columns(columns: Any) -> Mapping[str, str] | None:
     return dict(columns)
 
 
+@dataclass(frozen=True)
+class File:
+    """A data file on a disk or in a store."""
+
+    path: Location
+    format: str  # the name of a `Format`
+    partition: dict[str, Any] = field(default_factory=dict, compare=False)  # fields in the names of its folders
+    is_corrected: bool = field(default=False, compare=False)
+
+    @property
+    def compression(self) -> str | None:
+        suffix = self.path.suffix.lower()
+        return "gzip" if suffix == ".tgz" else COMPRESSIONS.get(suffix)
+
+    def open(self) -> tuple[Any, Any]:
+        """The file as it is stored, which the caller closes, and a stream of its uncompressed bytes."""
+        path = self.path
+        stored = pa.OSFile(os.fsencode(path)) if isinstance(path, Path) else pa.PythonFile(path.open(), "r")
+        match self.compression:
+            case None:
+                return stored, stored
+            case "xz":
+                return stored, lzma.LZMAFile(stored)
+            case "zip":
+                return stored, self._only_member(stored)
+            case "zstd":  # Arrow refuses the windows of `zstd --long`.
+                return stored, zstd.ZstdFile(stored, options={zstd.DecompressionParameter.window_log_max: 31})
+        return stored, pa.CompressedInputStream(stored, self.compression)
+
+    def _only_member(self, stored: Any) -> Any:
+        try:
+            archive = zipfile.ZipFile(stored)
+            names = [one.filename for one in archive.infolist() if not one.is_dir()]
+            if len(names := [name for name in names if not name.startswith("__MACOSX/")]) == 1:
+                return archive.open(names[0])
+        except (zipfile.BadZipFile, RuntimeError) as error:  # The second is for passwords and unknown methods.
+            raise ValueError(f"{self} cannot be unpacked ({error!s:.100}). Fetch it again, or unzip it.") from None
+        raise ValueError(f"{self} holds {len(names):,} files, and not one. Unzip it, and load the folder.")
+
+    def __str__(self) -> str:
+        """A name may hold line breaks, or bytes that are not UTF-8."""
+        return printable(str(self.path))
+
+
+class Reading:
+    """One pass over some files: what the reader of each is given, and where it notes what it finds."""
+
+    def __init__(self, files: list[File], options: ReadOptions) -> None:
+        self.files, self.options, self.findings = files, options, Findings()
+        self.skipped = self.findings if options.skips else None  # where bad records go, unless they raise
+        self._stored_names = {new: plain_name(old) for new, old in (options.columns or {}).items()}
+        self.picked = set(self._stored_names.values())  # the columns that `columns=` names
+        self.tokenised = {plain_name(self.stored_name(name)) for name in options.tokenize}
+        self._shared: dict[Callable[..., Any], Any] = {}
+
+    def stored_name(self, name: str) -> str:
+        """What the files call the field that will have this name."""
+        return self._stored_names.get(name, name)
+
+    def once(self, work: Callable[["Reading"], T]) -> T:
+        """The result of `work`, for what a format must know of all its files before it reads one."""
+        if work not in self._shared:
+            self._shared[work] = work(self)
+        result: T = self._shared[work]
+        return result
+
+
+@dataclass(frozen=True)
+class Format:
+    """A kind of file. To add one, write its reader and enter it in `formats.FORMATS`.
+
+    Args:
+        suffixes: How its files' names end, in lower case, before any suffix of a compression.
+        read: Gives the records of one file, under the names that they have there.
+        in_place: Gives a table over the file's own bytes, or None if this file must be converted first.
+        parts: For a format that is stored as several files: all of them, given any one. The first names the whole.
+    """
+
+    suffixes: tuple[str, ...]
+    read: Callable[[File, Reading], Iterator[Records]]
+    in_place: Callable[[File, ReadOptions], pa.Table | None] | None = None
+    parts: Callable[[Location], list[Location]] = lambda path: [path]
+
+
 class Input(ABC):
-    aligned = False
-    revision = 1  # the latest whose corrections changed what it holds, as far as is known without reading it
+    """Data that can be read from start to end, any number of times."""
+
+    aligned = False  # whether each field comes from files of its own
+    revision = 1
     lies_in_files = False  # whether it is pickled as their paths
 
     def __init__(self, name: str, options: ReadOptions) -> None:
         self.name, self.options = name, options
-        self.findings = Findings()  # of the latest reading of its blocks
+        self.findings = Findings()  # of the latest reading
 
-    @abstractmethod
-    def blocks(self) -> Iterator[RecordBlock]:
-        """The same blocks at every call, with the columns asked for."""
+    def read(self) -> Iterator[Records]:
+        """The records, with the columns asked for, cut into the same parts at every call."""
+        return self.blocks()
+
+    def blocks(self) -> Iterator[Records]: return self.read()  # fmt: skip  # MOVED
 
     @abstractmethod
     def digest(self) -> str:
-        """Covers all the content."""
+        """A digest of all the content."""
 
     def description(self) -> dict[str, Any]:
         """What the manifest of prepared data must say, beyond what tokenising tells."""
         return {}
 
-    def in_place(self) -> "Arrow | None":
+    def in_place(self) -> "TableInput | None":
         """The data as one table, if that takes no copy."""
         return None
+
+
+class TableInput(Input):
+    """Those `rows` of an Arrow table, or all."""
+
+    originals: Any = None  # the dataset that it is from, if that gives the same examples in a form of its own
+
+    def __init__(self, table: pa.Table, rows: Ints | None, options: ReadOptions, place: Place = example_number) -> None:
+        super().__init__("The table", options)
+        self.table, self.rows, self.place = pick(table, options.columns, place), rows, place
+
+    def read(self) -> Iterator[Records]:
+        picked = frozenset(self.options.columns or ()) - self.options.irregular
+        return (replace(some, picked=picked) for some in table_records(self.table, self.rows, self.place))
+
+    def digest(self) -> str:
+        hasher = xxhash.xxh3_128(self.table.schema.remove_metadata().serialize())
+        hasher.update(b"all" if self.rows is None else self.rows.tobytes())
+        for batch in self.table.to_batches(4096):
+            hasher.update(batch.serialize())
+            for column in batch.columns:  # A batch is serialised without its dictionaries.
+                if pa.types.is_dictionary(column.type):
+                    hasher.update(pa.record_batch({"": column.dictionary}).serialize())
+        return str(hasher.hexdigest())
+
+    def has_only_ids(self) -> bool:
+        """Whether there are token ids, and no text that a tokenizer would be meant for."""
+        return TOKENS in self.table.column_names and TEXT_NAMES.isdisjoint(self.table.column_names)
+
+    def in_place(self) -> "TableInput | None":
+        return None if self.options.skips else self
+
+
+def pick(table: pa.Table, columns: Mapping[str, str] | None, place: Place) -> pa.Table:
+    """Keep and rename `columns`."""
+    names = choose_names(table.column_names, columns, place)
+    return table.select(list(names.values())).rename_columns(list(names))

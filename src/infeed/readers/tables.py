@@ -1,67 +1,27 @@
 """Arrow tables, and the data frames and Hugging Face datasets that have one behind them."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from infeed.arrays.frameworks import as_array
-from infeed.arrays.types import Ints
-from infeed.errors import Place, example_number
-from infeed.readers.blocks import RecordBlock, arrow_blocks
-from infeed.readers.input import Input, ReadOptions
+from infeed.errors import example_number
+from infeed.readers.blocks import RecordBlock
+from infeed.readers.input import ReadOptions, TableInput
 from infeed.readers.names import SIDES, TEXT_NAMES, choose_names
-from infeed.store.dimensions import TOKENS
 from infeed.store.from_python import as_record
 from infeed.store.json_text import as_json
 from infeed.store.table import Record
 
 
-class Arrow(Input):
-    """Those `rows` of a table, or all."""
-
-    originals: Any = None  # the dataset that it is from, if that gives the same examples in a form of its own
-
-    def __init__(self, table: pa.Table, rows: Ints | None, options: ReadOptions, place: Place = example_number) -> None:
-        super().__init__("The table", options)
-        self.table, self.rows, self.place = pick(table, options.columns, place), rows, place
-
-    def blocks(self) -> Iterator[RecordBlock]:
-        picked = frozenset(self.options.columns or ()) - self.options.irregular
-        return (replace(block, picked=picked) for block in arrow_blocks(self.table, self.rows, self.place))
-
-    def digest(self) -> str:
-        hasher = xxhash.xxh3_128(self.table.schema.remove_metadata().serialize())
-        hasher.update(b"all" if self.rows is None else self.rows.tobytes())
-        for batch in self.table.to_batches(4096):
-            hasher.update(batch.serialize())
-            for column in batch.columns:  # A batch is serialised without its dictionaries.
-                if pa.types.is_dictionary(column.type):
-                    hasher.update(pa.record_batch({"": column.dictionary}).serialize())
-        return str(hasher.hexdigest())
-
-    def has_only_ids(self) -> bool:
-        """Whether there are token ids, and no text that a tokenizer would be meant for."""
-        return TOKENS in self.table.column_names and TEXT_NAMES.isdisjoint(self.table.column_names)
-
-    def in_place(self) -> "Arrow | None":
-        return None if self.options.skips else self
-
-
-def pick(table: pa.Table, columns: Mapping[str, str] | None, place: Place) -> pa.Table:
-    names = choose_names(table.column_names, columns, place)
-    return table.select(list(names.values())).rename_columns(list(names))
-
-
-def open_table(data: Any, options: ReadOptions) -> Arrow | None:
+def open_table(data: Any, options: ReadOptions) -> TableInput | None:
     """`data` as a table, or None if it is none."""
     if isinstance(data, pa.Table | pa.RecordBatch):
-        return Arrow(data if isinstance(data, pa.Table) else pa.Table.from_batches([data]), None, options)
+        return TableInput(data if isinstance(data, pa.Table) else pa.Table.from_batches([data]), None, options)
     if _is(data, "pandas", "DataFrame"):
         names = choose_names(list(map(str, data.columns)), options.columns, example_number).values()
         columns = {
@@ -69,11 +29,11 @@ def open_table(data: Any, options: ReadOptions) -> Arrow | None:
             for name, column in data.items()
             if str(name) in names
         }
-        return Arrow(pa.table(columns), None, options)
+        return TableInput(pa.table(columns), None, options)
     if _is(data, "polars", "DataFrame"):
-        return Arrow(data.to_arrow(), None, options)
+        return TableInput(data.to_arrow(), None, options)
     if by_position(data) is not data and not options.skips:
-        found = Arrow(
+        found = TableInput(
             RecordBlock.of_records([_listed(entry) for entry in data], example_number).to_arrow(), None, options
         )
         found.originals = by_position(data) if options.columns is None else None
@@ -134,7 +94,7 @@ def _decoded_columns(data: Any) -> list[str] | None:
     return [name for name in data.column_names if datasets.features.features.require_decoding(data.features[name])]
 
 
-class _Dataset(Arrow):
+class _Dataset(TableInput):
     """The table behind a Hugging Face dataset, which knows its files."""
 
     lies_in_files = True
@@ -149,7 +109,7 @@ class _Dataset(Arrow):
         return _Dataset, self._arguments
 
 
-def _from_dataset(data: Any, options: ReadOptions) -> Arrow | None:
+def _from_dataset(data: Any, options: ReadOptions) -> TableInput | None:
     """The table behind a Hugging Face dataset, if reading it gives what `data[i]` gives."""
     if (decoded := _decoded_columns(data)) is None:
         return None
