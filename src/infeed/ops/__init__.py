@@ -1,11 +1,11 @@
 """Batching for plain iterators, under the names that gfsa, Trax and TensorFlow gave it."""
 
 from infeed.arrays.sparse import Sparse
-from infeed.ops.example_padding import pad_example
 from infeed.ops.inputs import Inputs, batch_fn, batcher
 from infeed.ops.keyed import BatchRemainderBehavior, batch, batch_bucketed
+from infeed.ops.nested import pad_example
 from infeed.ops.queue import InfeedQueue
-from infeed.ops.records import Record, pad_and_batch_with_rng
+from infeed.ops.records import Record, fold_in, pad_and_batch_with_rng
 from infeed.ops.sharding import ShardingPolicy
 from infeed.ops.streams import add_loss_weights, batch_data, bucket_by_length, pad_to_max_dims, shuffle_data
 from infeed.ops.tasks import (
@@ -16,9 +16,8 @@ from infeed.ops.tasks import (
     random_number_lower_endian,
     sequence_copy_inputs,
 )
-from infeed.ops.threefry import fold_in
 from infeed.ops.windows import batch_window, dense_to_sparse_batch, padded_batch_window, unbatch
-from infeed.parallel.buffer import Closed
+from infeed.parallel.threads import Closed
 
 __all__ = [
     "BatchRemainderBehavior",

@@ -8,10 +8,8 @@ from typing import Any, TypeVar
 
 from infeed.arrays.sparse import Sparse
 from infeed.ops.arguments import wholes
-from infeed.ops.grouping import Group, groups
-from infeed.ops.sparse import SparseStack
-from infeed.ops.stacking import Namer, Stack, grown, require_equal
-from infeed.ops.structure import flatten, leaf_name
+from infeed.ops.nested import flatten, leaf_name
+from infeed.ops.stacking import Group, Namer, SparseStack, Stack, groups, grown, require_equal
 
 K = TypeVar("K", bound=Hashable)
 

@@ -1,18 +1,143 @@
 """A queue that cuts tuples of arrays into shards and carries each shard to its device."""
 
 import functools
-from collections.abc import Callable, Sequence
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 
 from infeed.arrays.types import Array, whole
+from infeed.feed.device import Device, device_for
 from infeed.ops.arguments import listed
-from infeed.ops.queue_devices import Destination, destinations, framework_of
-from infeed.ops.queue_lanes import Lanes
-from infeed.ops.queue_layout import QueueLayout, as_dtype
-from infeed.ops.sharding import Shape, ShapeLike, common_shape
+from infeed.ops.sharding import QueueLayout, Shape, ShapeLike, as_dtype, common_shape
+from infeed.parallel.threads import Buffer
+
+_DEVICES_PER_HOST = 8
+
+
+@dataclass(frozen=True)
+class Destination:
+    host: Any  # a label: every shard goes to a device of this process
+    ordinal: int
+    device: Any  # None for NumPy
+    placement: Device
+
+
+def _framework_of(array: Any) -> Any:
+    """The `to` that gives arrays of the same kind as `array`."""
+    jax, torch = sys.modules.get("jax"), sys.modules.get("torch")
+    if torch and isinstance(array, torch.Tensor):
+        return array.device
+    return "jax" if jax and isinstance(array, jax.Array) else None
+
+
+def _is_host(place: Any) -> bool:
+    """Whether `place` names a machine, by number or as in "host1" or "/job:worker/task:1", and no device."""
+    return isinstance(place, Integral) or (isinstance(place, str) and place.startswith(("/", "host")))
+
+
+def _device(to: Any, shard: int, ordinal: int | None) -> Any:
+    """`to` itself, unless it stands for all local devices. Those take shards in turn, or by `ordinal`."""
+    if not isinstance(to, str) or to not in ("jax", "cuda"):
+        return to
+    device_for(to)  # This imports the framework, and raises if it has no such device.
+    if to == "jax":
+        devices = sys.modules["jax"].local_devices()
+    else:
+        devices = [f"cuda:{i}" for i in range(sys.modules["torch"].cuda.device_count())]
+    if ordinal is not None and ordinal >= len(devices):
+        raise ValueError(
+            f"Shard {shard} has the ordinal {ordinal}, but this process has {len(devices)} {to} devices. "
+            "Return a lower one from tpu_ordinal_function."
+        )
+    return devices[shard % len(devices) if ordinal is None else ordinal]
+
+
+def _destinations(
+    count: int,
+    to: Any,
+    place_of: Callable[[int], Any] | None,
+    ordinal_of: Callable[[int], int] | None,
+    assignment: Any = None,
+) -> list[Destination]:
+    """Where each of `count` shards goes. The two functions come before `assignment`, and that before `to`."""
+    if hasattr(assignment, "tpu_ordinal"):  # TensorFlow's DeviceAssignment
+        place_of = place_of or (lambda shard: assignment.host_device(replica=shard))
+        ordinal_of = ordinal_of or (lambda shard: assignment.tpu_ordinal(replica=shard))
+    elif assignment is not None:
+        if len(assignment) < count:
+            raise ValueError(f"device_assignment has {len(assignment)} devices for {count} shards. Give one each.")
+        place_of = place_of or assignment.__getitem__
+
+    def destination(shard: int) -> Destination:
+        host, slot = divmod(shard, _DEVICES_PER_HOST)
+        place = host if place_of is None else place_of(shard)
+        ordinal = None if ordinal_of is None else whole(f"The ordinal of shard {shard}", ordinal_of(shard), 0)
+        host, target = (place, to) if _is_host(place) else (host, place)
+        device = _device(target, shard, ordinal)
+        return Destination(host, slot if ordinal is None else ordinal, device, device_for(device))
+
+    return [destination(shard) for shard in range(count)]
+
+
+def _countdown(timeout: float | None) -> Callable[[], float | None]:
+    """A function that tells how much of `timeout` is left."""
+    start = time.monotonic()
+    return lambda: None if timeout is None else max(0.0, round(timeout - (time.monotonic() - start), 3))
+
+
+class _Fifos:
+    """`count` FIFOs of `capacity` values, with puts and takes that span several and lose nothing when they fail.
+
+    A put first books a place in each of its FIFOs, and only then makes the values. So a time-out leaves the
+    FIFOs in step with each other, and a waiting producer holds no device memory.
+    """
+
+    def __init__(self, count: int, capacity: int) -> None:
+        self._values: list[Buffer[Any]] = [Buffer(capacity) for _ in range(count)]
+        self._booked: list[Buffer[None]] = [Buffer(capacity) for _ in range(count)]
+        self._putting = threading.Lock()
+        self._taking = [threading.Lock() for _ in range(count)]
+        self._taken: dict[int, list[Any]] = defaultdict(list)  # by a take that has yet to get the rest
+
+    def put(self, makers: Mapping[int, Callable[[], Any]], timeout: float | None) -> None:
+        """Add what each function makes to its FIFO: all of them, or none. The keys come in ascending order."""
+        left = _countdown(timeout)
+        with ExitStack() as undo:
+            for fifo in makers:
+                self._booked[fifo].put(None, left())
+                undo.callback(self._booked[fifo].get)
+            values = {fifo: make() for fifo, make in makers.items()}
+            with self._putting:
+                for fifo, value in values.items():
+                    self._values[fifo].put(value)
+            undo.pop_all()
+
+    def take(self, fifos: list[int], timeout: float | None) -> list[Any]:
+        """The oldest value of each of `fifos`. After a time-out, the same call goes on where this one stopped."""
+        left, turn = _countdown(timeout), self._taking[fifos[0]]
+        if not turn.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
+            raise TimeoutError(f"The queue gave nothing for {timeout} s. Is anything feeding it?")
+        try:
+            taken = self._taken[fifos[0]]
+            for fifo in fifos[len(taken) :]:
+                taken.append(self._values[fifo].get(left()))
+                self._booked[fifo].get()
+            return self._taken.pop(fifos[0])
+        finally:
+            turn.release()
+
+    def close(self) -> None:
+        with self._putting:
+            for buffer in (*self._booked, *self._values):
+                buffer.close()
 
 
 class WrongDtype(TypeError, ValueError):
@@ -67,7 +192,7 @@ class InfeedQueue(QueueLayout):
         to: Any = None,
         capacity: int = 16,
     ) -> None:
-        if isinstance(number_of_partitions, str) and name is None:  # The older form had the name here.
+        if isinstance(number_of_partitions, str) and name is None:  # TensorFlow 1 has the name in this place.
             number_of_partitions, name = None, number_of_partitions
         if number_of_tuple_elements is None:
             lists = [given for given in (tuple_types, tuple_shapes, shard_dimensions) if given is not None]
@@ -77,7 +202,7 @@ class InfeedQueue(QueueLayout):
         super().__init__(number_of_tuple_elements, number_of_partitions)
         self.name = "InfeedQueue" if name is None else name
         self._to, self._capacity = to, whole("capacity", capacity)
-        self._lanes = Lanes(0, self._capacity)  # replaced once the number of shards is frozen
+        self._fifos = _Fifos(0, self._capacity)  # replaced once the number of shards is frozen
         self._destinations: list[Destination] = []
         self._has_dequeue_op = self._closed = False
         if tuple_types is not None:
@@ -156,7 +281,7 @@ class InfeedQueue(QueueLayout):
     def close(self) -> None:
         """Wake every waiting call with Closed. Nothing more goes in; what is queued can still be taken."""
         self._closed = True
-        self._lanes.close()
+        self._fifos.close()
 
     def __enter__(self) -> Self:
         return self
@@ -167,9 +292,9 @@ class InfeedQueue(QueueLayout):
     def _open(self) -> None:
         """Make the FIFOs, for whichever side is generated first."""
         if not (self._destinations or self._has_dequeue_op):
-            self._lanes = Lanes(self.number_of_shards or 1, self._capacity)
+            self._fifos = _Fifos(self.number_of_shards or 1, self._capacity)
         if self._closed:
-            self._lanes.close()
+            self._fifos.close()
 
     def _places(self, shards: list[list[Array]], sample: Any, *choices: Any) -> list[Destination]:
         """Check that enqueue ops can be made for `shards`, and find where each goes."""
@@ -177,7 +302,7 @@ class InfeedQueue(QueueLayout):
             raise ValueError(f"{self.name} has its enqueue ops already. Reuse them: op(arrays) takes new arrays.")
         for shard, arrays in enumerate(shards):
             self._accepted(f"Shard {shard}", arrays, self._shard_shapes())
-        return destinations(len(shards), framework_of(sample) if self._to is None else self._to, *choices)
+        return _destinations(len(shards), _framework_of(sample) if self._to is None else self._to, *choices)
 
     def _enqueue_ops(self, shards: list[list[Array]], places: list[Destination]) -> list[EnqueueOp]:
         self._open()
@@ -214,7 +339,7 @@ class InfeedQueue(QueueLayout):
     def _put(self, shards: dict[int, Any], timeout: float | None) -> None:
         shapes = self._shard_shapes()
         accepted = {shard: self._accepted(f"Shard {shard}", values, shapes) for shard, values in shards.items()}
-        self._lanes.put({i: functools.partial(self._send, i, own) for i, own in accepted.items()}, timeout)
+        self._fifos.put({i: functools.partial(self._send, i, own) for i, own in accepted.items()}, timeout)
 
     def _send(self, shard: int, arrays: list[Array]) -> Any:
         """Start moving a copy of `arrays`, which the caller may go on to change. Partitions wait on the host."""
@@ -225,8 +350,8 @@ class InfeedQueue(QueueLayout):
     def _take(self, shard: int, timeout: float | None) -> tuple[Any, ...]:
         shard, parts = self._shard_number("shard", shard), self._policies[0].number_of_partitions
         first = shard - shard % parts
-        lanes = [shard] * parts if (self.number_of_shards or 1) % parts else list(range(first, first + parts))
-        taken = self._lanes.take(lanes, timeout)
+        fifos = [shard] * parts if (self.number_of_shards or 1) % parts else list(range(first, first + parts))
+        taken = self._fifos.take(fifos, timeout)
         placement = self._destinations[shard].placement
         sent = taken[0] if parts == 1 else placement.send(self._joined(taken))
         return tuple(placement.receive(sent).values())

@@ -1,16 +1,55 @@
-"""Array-likes of one rank, joined into one array by the engine's padding routine."""
+"""How a stream is gathered into groups, and a group's arrays are joined by the engine's padding routine."""
 
-import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from infeed.arrays import frameworks
 from infeed.arrays.padding import fill_value, pad_and_stack
 from infeed.arrays.ragged import Ragged
+from infeed.arrays.sparse import Sparse, checked
 from infeed.arrays.types import Array, Ints
 
 Namer: TypeAlias = Callable[[int], str]  # what an error calls the value at a position
+
+
+@dataclass(slots=True)
+class Group:
+    """The examples of one batch, and their positions in the stream for errors to quote."""
+
+    key: Any
+    size: int  # when full
+    examples: list[Any] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+
+    @property
+    def full(self) -> bool:
+        return len(self.examples) == self.size
+
+    def name(self, i: int) -> str:
+        return f"example {self.positions[i]}"
+
+
+def groups(keyed: Iterable[tuple[Any, Any]], sizes: Mapping[Any, int]) -> Iterator[Group]:
+    """Gather `(key, example)` by key. A group is given as it fills, and the leftovers in the order of `sizes`."""
+    waiting = {key: Group(key, size) for key, size in sizes.items()}
+    for position, (key, example) in enumerate(keyed):
+        if key not in waiting:
+            raise KeyError(f"Example {position} has the key {key!r}. Give it a batch size, as {list(sizes)} have.")
+        group = waiting[key]
+        group.examples.append(example)
+        group.positions.append(position)
+        if group.full:
+            waiting[key] = Group(key, group.size)
+            yield group
+    yield from (group for group in waiting.values() if group.examples)
+
+
+def chunks(examples: Iterable[Any], size: int) -> Iterator[Group]:
+    """Consecutive groups of `size` examples; the last may be short."""
+    return groups(((None, example) for example in examples), {None: size})
 
 
 def is_plain_list(value: object) -> bool:
@@ -22,9 +61,7 @@ def as_array(value: Any) -> Array:
     """`value` on the host, sharing its memory where it can. An empty list is int64."""
     if type(value) is np.ndarray:
         return value
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        value = value.numpy(force=True)
-    array: Array = np.asarray(value)
+    array = frameworks.as_array(value)
     return array.astype(np.int64) if not array.size and is_plain_list(value) else array
 
 
@@ -125,3 +162,22 @@ class Stack:
 def grown(array: Array, shape: Sequence[int]) -> Array:
     """A copy of `array`, padded at its ends to `shape`."""
     return Stack([array], str).padded(shape).reshape(shape)
+
+
+class SparseStack:
+    """One or more sparse values of one rank. `shapes` is `[count, rank]`."""
+
+    def __init__(self, values: Sequence[Sparse], name: Namer) -> None:
+        self._parts = [checked(value, name(i)) for i, value in enumerate(values)]
+        self._name = name
+        self.shapes = shape_table([part.dense_shape.tolist() for part in self._parts], name)
+
+    def joined(self, leading: Sequence[int], shape: Sequence[int]) -> Sparse:
+        """One value of the shape `[*leading, *shape]`, whose leading places are taken in row-major order."""
+        owners = np.repeat(np.arange(len(self._parts)), [len(part.values) for part in self._parts])
+        within = np.concatenate([part.indices for part in self._parts])
+        return Sparse(
+            np.column_stack([*(np.unravel_index(owners, leading) if leading else ()), within]),
+            Stack([part.values for part in self._parts], self._name).cells,
+            np.array([*leading, *shape], np.int64),
+        )

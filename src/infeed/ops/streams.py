@@ -13,8 +13,7 @@ import numpy as np
 from infeed.arrays.random import below, derive, permutation
 from infeed.arrays.types import Array, whole
 from infeed.ops.arguments import listed, open_sizes, random_key, wholes
-from infeed.ops.grouping import Group, chunks, groups
-from infeed.ops.stacking import Stack, as_array
+from infeed.ops.stacking import Group, Stack, as_array, chunks, groups
 
 T = TypeVar("T")
 
@@ -171,7 +170,7 @@ def add_loss_weights(generator: Iterable[Any], id_to_mask: int | None = None) ->
     Weights are 0 where the target is `id_to_mask`; padding is not otherwise masked. Other tuples pass through.
     """
     for position, example in enumerate(generator):
-        if len(fields_of(example, f"item {position}")) not in (2, 3):
+        if len(fields_of(example, f"batch {position}")) not in (2, 3):
             if id_to_mask is not None:
                 raise ValueError(
                     f"Batch {position} has {len(example)} fields, so id_to_mask has no targets to apply to. "

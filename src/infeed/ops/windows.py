@@ -9,10 +9,8 @@ from infeed.arrays.runs import ranges
 from infeed.arrays.sparse import Sparse, checked, rows_of
 from infeed.arrays.types import Ints, whole
 from infeed.ops.arguments import open_sizes
-from infeed.ops.grouping import Group, chunks
-from infeed.ops.sparse import SparseStack
-from infeed.ops.stacking import Namer, Stack, as_array, is_plain_list, require_equal
-from infeed.ops.structure import flatten, leaf_name
+from infeed.ops.nested import flatten, leaf_name
+from infeed.ops.stacking import Group, Namer, SparseStack, Stack, as_array, chunks, is_plain_list, require_equal
 
 _ELEMENT: Namer = "element {}".format
 
