@@ -47,3 +47,19 @@ print(sum(batch["input_ids"].sum() for batch in loader), "numba.np.arraymath" in
 """
     printed = [subprocess.check_output([sys.executable, "-c", program], text=True).split() for _ in range(2)]
     assert printed[1] == [str(sum(range(99))), "False"]
+
+
+SMALL_EPOCH = "import infeed; print(len(list(infeed.Loader([[1], [2]], infeed.Fixed(1)))))"
+
+
+def test_a_numba_of_an_unknown_version_is_used_through_its_public_cache(tmp_path):
+    program = f"import numba; numba.version_info = numba.version_info._replace(short=(9, 0)); {SMALL_EPOCH}"
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "2\n"
+    assert list(tmp_path.rglob("*.nbc"))
+
+
+def test_numba_without_its_compiler_is_named_as_the_cause():
+    environment = os.environ | {"NUMBA_DISABLE_JIT": "1"}
+    run = subprocess.run([sys.executable, "-c", SMALL_EPOCH], env=environment, capture_output=True, text=True)
+    assert "NUMBA_DISABLE_JIT is set. Unset it" in run.stderr.splitlines()[-1]

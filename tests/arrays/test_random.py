@@ -31,12 +31,12 @@ def test_a_long_shuffle_mixes_every_part_with_every_other(count):
     assert chisquare(np.bincount(pairs)).pvalue > 0.001
 
 
-def test_runs_that_are_dealt_into_piles_stay_apart_keep_their_twins_and_part_all_neighbours():
+def test_runs_that_are_dealt_into_piles_stay_apart_keep_their_companions_and_part_all_neighbours():
     starts = np.array([0, 10, 4_500_010, 4_500_020, 9_700_000])
     values = np.arange(starts[-1], dtype=np.int32)
-    twins = (values % 65_521).astype(np.uint16)
-    shuffle_runs(values, starts, 1, twins)
-    assert (twins == values % 65_521).all()
+    companions = (values % 65_521).astype(np.uint16)
+    shuffle_runs(values, starts, 1, companions)
+    assert (companions == values % 65_521).all()
     for first, end in pairwise(starts):
         assert (np.sort(values[first:end]) == np.arange(first, end)).all()
     # Of every 2,000 neighbours, such as those at the end of a pile, as many stay near as chance has it.

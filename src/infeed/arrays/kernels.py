@@ -2,20 +2,20 @@
 
 Kernels that move data work on bytes at addresses, so one compiled version serves every dtype and any number
 of Arrow buffers. Nothing checks an address: callers validate first, and keep the memory's owner alive.
+
+This is the one file that uses private parts of Numba, and only in the versions of `_KNOWN_NUMBA`.
 """
 
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.caching import FunctionCache
-from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from infeed.arrays.types import Array
@@ -27,42 +27,60 @@ int64 = cast(Callable[[Any], int], np.int64)
 # For kernels: an index that is not negative. Numba otherwise tests each one, to count from the end if it is.
 index = cast(Callable[[Any], int], np.uint64)
 
+_KNOWN_NUMBA = (0, 60) <= numba.version_info.short <= (0, 68)
 _BYTES = ir.IntType(8).as_pointer()
 _INT32 = ir.IntType(32)
 
 
-class _Cache(FunctionCache):  # type: ignore[misc]
-    """Numba's own raises if a file is damaged or the disk is full. Here that only costs compiling again."""
+if _KNOWN_NUMBA:
+    from numba.core.caching import FunctionCache
+    from numba.core.runtime import rtsys
 
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        """Numba's own first imports all that it could compile, which takes half a second, and loading needs none."""
-        try:
-            rtsys.initialize(context)
-            return self._load_overload(signature, context)
-        except Exception:  # Half a file can fail in any way.
-            return self._forget()
+    class _Cache(FunctionCache):  # type: ignore[misc]
+        """What `njit(cache=True)` gives, with two differences.
 
-    def save_overload(self, *args: Any) -> None:
-        try:
-            super().save_overload(*args)
-        except Exception:  # The index is written first, and might lead to the code of an older source.
-            self._forget()
+        Before it loads anything, Numba's own imports all that it could compile, which makes the first batch of a
+        process nearly half as late again. And it raises if a file is damaged or the disk is full, where here that only
+        costs compiling again.
+        """
 
-    def _forget(self) -> None:
-        with suppress(OSError):
-            os.unlink(self._cache_file._index_path)
+        def load_overload(self, signature: Any, context: Any) -> Any:
+            try:
+                rtsys.initialize(context)
+                return self._load_overload(signature, context)
+            except Exception:  # Half a file can fail in any way.
+                return self._forget()
+
+        def save_overload(self, *args: Any) -> None:
+            try:
+                super().save_overload(*args)
+            except Exception:  # The index is written first, and might lead to the code of an older source.
+                self._forget()
+
+        def _forget(self) -> None:
+            with suppress(OSError):
+                os.unlink(self._cache_file._index_path)
+
+
+def _refuse_to_interpret(*_: Any, **__: Any) -> NoReturn:
+    raise RuntimeError(
+        "infeed's kernels work on raw memory and run only compiled, but NUMBA_DISABLE_JIT is set. Unset it."
+    )
 
 
 def kernel(function: F, inline: bool = False) -> F:
-    """Compile `function` on first use, to run without the GIL. It cannot allocate: pass in the arrays it needs.
-
-    Leaving out Numba's reference counting, which allocation needs, shortens the first run's compiling.
-    """
-    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False, forceinline=inline)(
-        function
-    )
+    """Compile `function` on first use, to run without the GIL. It cannot allocate: pass in the arrays it needs."""
+    if numba.config.DISABLE_JIT:
+        return cast(F, _refuse_to_interpret)
+    options = {"nogil": True, "error_model": "numpy", "forceinline": inline}
+    # Leaving out a wrapper for C, and the reference counting that allocation needs, shortens the first run's compiling.
+    shortcuts = {"no_cfunc_wrapper": True, "_nrt": False} if _KNOWN_NUMBA else {}
+    compiled = numba.njit(**options, **shortcuts)(function)
     with suppress(RuntimeError):  # Numba found no folder that it may write to, so each process compiles anew.
-        vars(compiled).update(_cache=_Cache(function))  # where `cache=True` would put Numba's own
+        if _KNOWN_NUMBA:
+            vars(compiled).update(_cache=_Cache(function))
+        else:
+            compiled = numba.njit(**options, cache=True)(function)
     return cast(F, compiled)
 
 

@@ -12,9 +12,9 @@ from infeed.arrays.types import Ints
 
 _DRAWS = 1024  # made at once, which is quicker than one between any two swaps
 _AHEAD = 32  # swaps between asking for memory and using it
-_LONG, _PILE, _MOST_PILES = 1 << 22, 1 << 19, 512
+_LONG, _PILE, _MOST_PILES = 1 << 22, 1 << 19, 512  # A run of over `_LONG` values is dealt into piles of `_PILE`.
 
-_NO_TWINS = np.empty(0, np.uint16)
+_NO_COMPANIONS = np.empty(0, np.uint16)
 
 
 def derive(*parts: int | str) -> int:
@@ -36,7 +36,7 @@ def below(key: int, counter: int, bound: int) -> int:
 
 
 @kernel
-def _fisher_yates(values: Ints, twins: Ints, starts: Ints, key: int, drawn: Ints) -> None:
+def _fisher_yates(values: Ints, companions: Ints, starts: Ints, key: int, drawn: Ints) -> None:
     for run in range(len(starts) - 1):
         end = starts[run + 1]
         for first in range(starts[run], end - 1, len(drawn)):
@@ -47,19 +47,19 @@ def _fisher_yates(values: Ints, twins: Ints, starts: Ints, key: int, drawn: Ints
                 prefetch(int64(values.ctypes.data) + drawn[index(min(i + _AHEAD, count - 1))] * values.itemsize)
                 here, there = index(first + i), index(drawn[i])
                 values[here], values[there] = values[there], values[here]
-                if len(twins):
-                    twins[here], twins[there] = twins[there], twins[here]
+                if len(companions):
+                    companions[here], companions[there] = companions[there], companions[here]
 
 
 @kernel
-def _deal(values: Ints, twins: Ints, heads: Ints, ends: Ints, key: int) -> None:
+def _deal(values: Ints, companions: Ints, heads: Ints, ends: Ints, key: int) -> None:
     """Move the values to random piles, in place. Pile `p` is `values[heads[p] : ends[p]]`, and the piles adjoin.
 
     The value in hand, at the very end, is swapped with the first undealt one of a random pile, until that pile has
     none. The few that are left undealt each change places with any value.
     """
     first, hand = heads[0], index(ends[-1] - 1)
-    count, value, twin = ends[-1] - first, values[hand], twins[hand] if len(twins) else 0
+    count, value, companion = ends[-1] - first, values[hand], companions[hand] if len(companions) else 0
     for turn in range(count):
         pile = index(below(key, turn, len(heads)))
         at = index(heads[pile])
@@ -68,34 +68,35 @@ def _deal(values: Ints, twins: Ints, heads: Ints, ends: Ints, key: int) -> None:
         heads[pile] += 1
         value, values[at] = values[at], value
         prefetch(int64(values.ctypes.data) + heads[pile] * values.itemsize + 128)
-        if len(twins):
-            twin, twins[at] = twins[at], twin
-            prefetch(int64(twins.ctypes.data) + heads[pile] * twins.itemsize + 128)
+        if len(companions):
+            companion, companions[at] = companions[at], companion
+            prefetch(int64(companions.ctypes.data) + heads[pile] * companions.itemsize + 128)
     values[hand] = value
-    if len(twins):
-        twins[hand] = twin
+    if len(companions):
+        companions[hand] = companion
     for pile in range(len(heads)):
         for here in range(heads[pile], ends[pile]):
             there = first + below(key, count + here, count)
             values[here], values[there] = values[there], values[here]
-            if len(twins):
-                twins[here], twins[there] = twins[there], twins[here]
+            if len(companions):
+                companions[here], companions[there] = companions[there], companions[here]
 
 
-def shuffle_runs(values: Ints, starts: Ints, key: int, twins: Ints = _NO_TWINS) -> None:
-    """Shuffle each `values[starts[r] : starts[r + 1]]` in place. `twins`, if as long, are moved in the same way.
+def shuffle_runs(values: Ints, starts: Ints, key: int, companions: Ints = _NO_COMPANIONS) -> None:
+    """Shuffle each `values[starts[r] : starts[r + 1]]` in place. `companions`, if as long, are moved in the same way.
 
     A long run is first dealt into piles that fit the cache, since a swap with a far place waits for the memory.
+    Without that, a plan of 100 million examples under `Fixed` takes nearly twice as long.
     """
     parts = [starts]
     for run in np.flatnonzero(starts[1:] - starts[:-1] > _LONG).tolist():
         first, count = int(starts[run]), int(starts[run + 1] - starts[run])
         piles = min(count // _PILE, _MOST_PILES)
         bounds = first + np.arange(piles + 1) * count // piles
-        _deal(values, twins, bounds[:-1].copy(), bounds[1:], derive(key, "piles", run))
+        _deal(values, companions, bounds[:-1].copy(), bounds[1:], derive(key, "piles", run))
         parts.append(bounds[1:-1])
     starts = np.sort(np.concatenate(parts)) if len(parts) > 1 else starts
-    _fisher_yates(values, twins, starts, key, np.empty(_DRAWS, np.int64))
+    _fisher_yates(values, companions, starts, key, np.empty(_DRAWS, np.int64))
 
 
 def shuffle(values: Ints, key: int | None) -> Ints:
