@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infeed.integrations.torch import BucketSampler, PadBatch, TokenDataset, get_batches, produce_batches
-from infeed.integrations.torch.bucket_sampler import _create_min_max_boundaries
+from infeed.integrations.torch.token_pairs import _create_min_max_boundaries
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 

@@ -7,8 +7,8 @@ from typing import Any, Self
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.loops.utilities import _block_parallel_sync_behavior
 
+from infeed.feed.device import TorchHost
 from infeed.feed.loader import Loader
-from infeed.feed.to_torch import TorchHost
 from infeed.integrations.trainers import accumulation_for, check_deepspeed, check_ranks, restart, spread, wrap
 
 __all__ = ["DataModule"]

@@ -1,13 +1,9 @@
 """Samplers and batches for PyTorch's DataLoader, and attention for packed rows."""
 
-from infeed.integrations.torch.attention.function import segment_attention
 from infeed.integrations.torch.batch_cache import get_batches
 from infeed.integrations.torch.batch_sampler import BatchSampler
-from infeed.integrations.torch.bucket_sampler import BucketSampler
-from infeed.integrations.torch.masks import flex_mask
-from infeed.integrations.torch.preferences import answer_logps
-from infeed.integrations.torch.token_batches import PadBatch, produce_batches
-from infeed.integrations.torch.token_dataset import TokenDataset
+from infeed.integrations.torch.functional import answer_logps, flex_mask, segment_attention
+from infeed.integrations.torch.token_pairs import BucketSampler, PadBatch, TokenDataset, produce_batches
 
 __all__ = [
     "BatchSampler",

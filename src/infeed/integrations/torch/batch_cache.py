@@ -19,9 +19,7 @@ import torch
 import xxhash
 
 from infeed.arrays.types import Ints, whole
-from infeed.integrations.torch.bucket_sampler import BucketSampler, warn_of_skipped
-from infeed.integrations.torch.token_batches import produce_batches
-from infeed.integrations.torch.token_dataset import FIELDS, texts_of
+from infeed.integrations.torch.token_pairs import FIELDS, BucketSampler, produce_batches, texts_of, warn_of_skipped
 from infeed.store.cache import MANIFEST, Damaged, cached
 
 _VERSION = 1

@@ -12,8 +12,8 @@ from transformers.trainer_pt_utils import find_batch_size
 from infeed.collate.base import Batch
 from infeed.collate.causal_lm import CausalLM
 from infeed.collate.targets import IGNORED
+from infeed.feed.device import TorchHost
 from infeed.feed.loader import Loader
-from infeed.feed.to_torch import TorchHost
 from infeed.integrations.trainers import restart, setting
 from infeed.integrations.transformers.loss import real_rows
 from infeed.integrations.transformers.passes import Method

@@ -11,8 +11,8 @@ import transformers
 from infeed.collate.base import Batch
 from infeed.collate.causal_lm import CausalLM
 from infeed.collate.encoder import Encoder
+from infeed.feed.device import TorchHost
 from infeed.feed.loader import Loader
-from infeed.feed.to_torch import TorchHost
 from infeed.integrations import trainers
 from infeed.integrations.transformers.evaluation import Evaluation, evaluation_loop
 from infeed.integrations.transformers.isolation import check_length, isolate

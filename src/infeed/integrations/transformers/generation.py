@@ -9,8 +9,8 @@ import torch
 from infeed.arrays.types import Ints
 from infeed.collate.base import Batch
 from infeed.collate.fields import ATTENTION
+from infeed.feed.device import TorchDevice
 from infeed.feed.loader import Loader
-from infeed.feed.to_torch import TorchDevice
 from infeed.integrations.transformers.loss import real_rows
 from infeed.integrations.transformers.models import evaluating, unwrapped
 
