@@ -1,11 +1,11 @@
 """`concat`: several sources, one after another."""
 
-import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, get_args
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -13,15 +13,14 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.readers.find import is_path
 from infeed.sources.load import load
-from infeed.sources.schema import End, Schema, Summary
-from infeed.sources.source import Source
+from infeed.sources.schema import End, Schema
+from infeed.sources.source import NO_IDS, Source, View
+from infeed.sources.views import Change
 from infeed.store.dimensions import Dimensions
 from infeed.store.fingerprint import derived
 from infeed.store.joining import join, joined_fields
-from infeed.store.table import Table
+from infeed.store.table import Summary, Table
 from infeed.text.tokenising import TextInfo
-
-_NO_IDS = np.zeros(0, np.int64)
 
 
 def concat(sources: Iterable[Any]) -> Source:
@@ -37,52 +36,108 @@ def concat(sources: Iterable[Any]) -> Source:
     return Concat(parts)
 
 
+class _Run(NamedTuple):
+    """Some examples of a concat, which all come from one source."""
+
+    source: Source
+    name: str  # for messages
+    order: list[int]  # where the source has each dimension of the concat
+    places: range | Ints  # of its examples in the concat
+
+
 class Concat(Source):
-    def __init__(self, parts: Sequence[Source], names: Sequence[str] = ()) -> None:
-        """`names` say what messages call the parts."""
-        self._parts, self._firsts = parts, starts_of(np.array([len(part) for part in parts]))
-        self._names = names or [f"part {number}" for number in range(len(parts))]
-        self._orders = [
-            order_of_dims(part, parts[0], name, self._names[0]) for part, name in zip(parts, self._names, strict=True)
-        ]
-        super().__init__(_joined_schema([part.schema for part in parts], self._names), int(self._firsts[-1]))
+    """The examples of each of `parts` in turn. `names` say what messages call the parts.
+
+    If an earlier concat has `settled` the schema and the order of each part's dimensions, they are not checked again.
+    """
+
+    def __init__(
+        self, parts: Sequence[Source], names: Sequence[str] = (), settled: tuple[Schema, list[list[int]]] | None = None
+    ) -> None:
+        self._names = names = names or [f"part {number}" for number in range(len(parts))]
+        self._starts = starts_of(np.array([len(part) for part in parts]))
+        if settled is None:
+            orders = [order_of_dims(part, parts[0], name, names[0]) for part, name in zip(parts, names, strict=True)]
+            settled = _joined_schema([part.schema for part in parts], names), orders
+        schema, self._orders = settled
+        super().__init__(schema, int(self._starts[-1]), parts, partial(Concat, names=names, settled=settled))
+
+    @cached_property
+    def _runs(self) -> list[_Run]:
+        """The parts, with any that are made of concats taken apart in turn. Reading goes through these alone."""
+        runs: list[_Run] = []
+        stack = [_Run(self, "", list(range(len(self.schema.dims))), range(len(self)))]
+        while stack:
+            run = stack.pop()
+            source = run.source
+            base, change = (source.base, source.change) if isinstance(source, View) else (source, Change())
+            if not isinstance(base, Concat):
+                runs.append(run)
+                continue
+            inner = [base._run_of(run, change, *some) for some in base._by_part(change.ids)]
+            # Of a concat within this one, a part without examples is kept only if no other shows the columns' types.
+            stack += reversed(inner if base is self else [one for one in inner if len(one.source)] or inner[:1])
+        return runs
+
+    def _by_part(self, ids: Ints | None) -> Iterable[tuple[int, slice | Ints, Ints | None]]:
+        """As `_by_owner`, but also for all ids, and with the first part at least."""
+        if ids is None:
+            return ((part, slice(*span), None) for part, span in enumerate(pairwise(self._starts.tolist())))
+        return list(_by_owner(self._starts, ids)) or [(0, slice(0), NO_IDS)]
+
+    def _run_of(self, run: _Run, change: Change, part: int, chosen: slice | Ints, ids: Ints | None) -> _Run:
+        """Those `chosen` of the examples of `run`, which are these `ids` of one part."""
+        source, places, held = self._parents[part], run.places, change.held
+        if held is not None:
+            held = held.select(np.arange(len(held))[chosen] if isinstance(chosen, slice) else chosen)
+        if ids is not None or held is not None:
+            source = View([source], replace(change, ids=ids, held=held, schema={}))
+        name = f"a source in {run.name.removeprefix('a source in ')}" if run.name else self._names[part]
+        if isinstance(chosen, slice):
+            places = places[chosen]
+        else:
+            places = places.start + chosen if isinstance(places, range) else places[chosen]
+        return _Run(source, name, [self._orders[part][d] for d in run.order], places)
+
+    @cached_property
+    def _firsts(self) -> Ints:
+        """Where each run starts when they are laid end to end, and last where they end."""
+        return starts_of(np.array([len(run.source) for run in self._runs]))
+
+    @cached_property
+    def _rows(self) -> Ints | None:
+        """Where each example lies among the runs end to end, unless that is its id."""
+        if all(isinstance(run.places, range) for run in self._runs):
+            return None
+        rows = np.empty(len(self), np.int64)
+        rows[np.concatenate([np.asarray(run.places, np.int64) for run in self._runs])] = np.arange(len(self))
+        return rows
+
+    def _by_run(self, ids: Ints) -> Iterator[tuple[_Run, slice | Ints, Ints]]:
+        """Each run that has some of `ids`, with their places in `ids` and their ids in its source."""
+        for number, places, some in _by_owner(self._firsts, ids if self._rows is None else self._rows[ids]):
+            yield self._runs[number], places, some
 
     @cached_property
     def _sizes(self) -> Ints:
-        return np.concatenate(
-            [part.sizes_of(None)[:, order] for part, order in zip(self._parts, self._orders, strict=True)]
-        )
+        sizes = np.concatenate([run.source.sizes_of(None)[:, run.order] for run in self._runs])
+        return sizes if self._rows is None else sizes[self._rows]
 
     @cached_property
     def _table(self) -> Table:
         fields, dimensions = dict(self.schema.fields), self.schema.dimensions
         dims = dict.fromkeys(axis for field in fields.values() for axis in field.axes if isinstance(axis, str))
-        unplanned = tuple(filter(dimensions.is_unplanned, dims))
-        return self._named(join([part.columns_of(None) for part in self._parts], fields, unplanned))
-
-    def _named(self, table: Table) -> Table:
-        place, names = table.place, self._names
-        table.place = lambda index: re.sub(r"part (\d+)\)$", lambda found: f"{names[int(found[1])]})", place(index))
+        tables = [run.source.columns_of(None) for run in self._runs]
+        table = join(tables, fields, tuple(filter(dimensions.is_unplanned, dims))).select(self._rows)
+        table.place = partial(_place, tables, [run.name for run in self._runs], self._firsts, self._rows)
         return table
-
-    def _by_part(self, ids: Ints) -> Iterator[tuple[int, Ints, Ints]]:
-        """Each part that has some of `ids`: its number, their places in `ids`, and their ids in the part."""
-        owners = (np.searchsorted(self._firsts, ids, side="right") - 1).astype(np.min_scalar_type(len(self._parts)))
-        order, starts = np.argsort(owners, kind="stable"), starts_of(np.bincount(owners))
-        for part in np.flatnonzero(np.diff(starts)).tolist():
-            places = order[starts[part] : starts[part + 1]]
-            yield part, places, ids[places] - self._firsts[part]
-
-    @property
-    def dims(self) -> tuple[str, ...]:
-        return self._parts[0].dims
 
     def sizes_of(self, ids: Ints | None) -> Ints:
         if ids is None or "_sizes" in vars(self):
             return self._sizes if ids is None else self._sizes.take(ids, axis=0)
-        sizes = np.empty((len(ids), len(self._orders[0])), np.int32)
-        for part, places, some in self._by_part(ids):
-            sizes[places] = self._parts[part].sizes_of(some)[:, self._orders[part]]
+        sizes = np.empty((len(ids), len(self.schema.dims)), np.int32)
+        for run, places, some in self._by_run(ids):
+            sizes[places] = run.source.sizes_of(some)[:, run.order]
         return sizes
 
     def columns_of(self, ids: Ints | None) -> Table:
@@ -90,45 +145,60 @@ class Concat(Source):
 
     def read(self, ids: list[int], raw: bool = False) -> Iterator[Any]:
         readers = np.empty(len(ids), object)
-        for part, places, some in self._by_part(np.array(ids, np.int64)):
-            readers[places] = self._parts[part].read(some.tolist(), raw)
+        for run, places, some in self._by_run(np.array(ids, np.int64)):
+            readers[places] = run.source.read(some.tolist(), raw)
         return map(next, readers)
 
     def specials_of(self, ids: Ints, where: End) -> Ints:
         counts = np.zeros(len(ids), np.int64)
-        for part, places, some in self._by_part(ids):
-            counts[places] = self._parts[part].specials_of(some, where)
+        for run, places, some in self._by_run(ids):
+            counts[places] = run.source.specials_of(some, where)
         return counts
 
     @cached_property
     def summary(self) -> Summary:
-        each = np.array([np.array(p.summary)[:, order] for p, order in zip(self._parts, self._orders, strict=True)])
+        each = np.array([np.array(run.source.summary)[:, run.order] for run in self._runs])
         return Summary(each[:, 0].sum(axis=0), each[:, 1].max(axis=0))
 
-    @cached_property
-    def block_starts(self) -> Ints:
-        starts = [first + part.block_starts[:-1] for first, part in zip(self._firsts, self._parts, strict=False)]
-        return np.concatenate([*starts, self._firsts[-1:]])
+    def _block_starts(self, parents: list[Ints]) -> Ints:
+        starts = [first + own[:-1] for first, own in zip(self._starts, parents, strict=False)]
+        return np.concatenate([*starts, self._starts[-1:]])
 
-    def excerpt(self, ids: Ints) -> Source:
-        """Every part is in it, so that all excerpts have the same fields."""
-        within, inverse, done = dict.fromkeys(range(len(self._parts)), _NO_IDS), np.empty(len(ids), np.int32), 0
-        for part, places, some in self._by_part(ids):
-            within[part], inverse[places], done = some, np.arange(done, done + len(some)), done + len(some)
-        return Concat([self._parts[part].excerpt(some) for part, some in within.items()], self._names).select(inverse)
+    def fetch(self, ids: Ints | None) -> Source:
+        """Every run is in it, even with no example, so that all windows join the same columns."""
+        if ids is None:
+            return self
+        within, inverse, done = {id(run): NO_IDS for run in self._runs}, np.empty(len(ids), np.int32), 0
+        for run, places, some in self._by_run(ids):
+            within[id(run)], inverse[places], done = some, np.arange(done, done + len(some)), done + len(some)
+        parts, names = [run.source.fetch(within[id(run)]) for run in self._runs], [run.name for run in self._runs]
+        return Concat(parts, names, (self.schema, [run.order for run in self._runs])).select(inverse)
 
-    def expect(self, ids: Ints) -> None:
-        for part, _, some in self._by_part(ids) if self.schema.remote else ():
-            self._parts[part].expect(some)
+    def _digest(self, *parents: Any, **_: Any) -> str:
+        return derived("concat", *parents)
 
-    def _digest(self) -> str:
-        return derived("concat", *(part.fingerprint for part in self._parts))
+
+def _by_owner(starts: Ints, ids: Ints) -> Iterator[tuple[int, slice | Ints, Ints]]:
+    """Each range between `starts` that has some of `ids`: its number, their places in `ids`, and their ids in it."""
+    owners = (np.searchsorted(starts, ids, side="right") - 1).astype(np.min_scalar_type(len(starts)))
+    order = np.argsort(owners, kind="stable") if (owners[1:] < owners[:-1]).any() else None
+    bounds = starts_of(np.bincount(owners))
+    for owner in np.flatnonzero(np.diff(bounds)).tolist():
+        span = slice(*bounds[owner : owner + 2].tolist())
+        places = span if order is None else order[span]
+        yield owner, places, ids[places] - starts[owner]
+
+
+def _place(tables: list[Table], names: list[str], firsts: Ints, rows: Ints | None, index: int) -> str:
+    row = index if rows is None else int(rows[index])
+    run = int(np.searchsorted(firsts, row, side="right")) - 1
+    return f"Example {index} ({tables[run].place(row - int(firsts[run]))} of {names[run]})"
 
 
 def order_of_dims(part: Source, first: Source, name: str, first_name: str) -> list[int]:
     """Where the part has each dimension of the first. Those that have no names yet go by their places."""
     ours, theirs = (one.schema.dimensions.names or one.schema.dimensions.sized for one in (part, first))
-    counts = [len(names) or one.sizes_of(_NO_IDS).shape[1] for names, one in ((ours, part), (theirs, first))]
+    counts = [len(one.schema.dims) for one in (part, first)]
     if counts[0] != counts[1] or (ours and theirs and set(ours) != set(theirs)):
         raise ValueError(
             f"The dimensions of {name} are {list(part.dims)}, but those of {first_name} are {list(first.dims)}. Give "
@@ -140,8 +210,8 @@ def order_of_dims(part: Source, first: Source, name: str, first_name: str) -> li
 def _joined_schema(schemas: list[Schema], names: Sequence[str]) -> Schema:
     # A field of a part that is read on demand is known only if that part holds it in a column.
     fields = joined_fields([dict(schema.fields) for schema in schemas])
-    partial = [schema for schema in schemas if not schema.complete]
-    fields = {name: field for name, field in fields.items() if all(name in schema.fields for schema in partial)}
+    unread = [schema for schema in schemas if not schema.complete]
+    fields = {name: field for name, field in fields.items() if all(name in schema.fields for schema in unread)}
     each = [schema.dimensions for schema in schemas]
     dimensions = replace(
         each[0],
@@ -154,14 +224,16 @@ def _joined_schema(schemas: list[Schema], names: Sequence[str]) -> Schema:
     return Schema(
         dimensions,
         fields,
-        complete=not partial,
+        dims=schemas[0].dims,
+        complete=not unread,
+        unheld=frozenset().union(*(schema.unheld.union(schema.fields) for schema in schemas)) - fields.keys(),
         exact=all(schema.exact for schema in schemas),
         group_by=_shared([schema.group_by for schema in schemas], "group_by"),
         unique_by=_shared([schema.unique_by for schema in schemas], "unique_by"),
         margin=schemas[0].margin if all(schema.margin == schemas[0].margin for schema in schemas) else {},
         remote=any(schema.remote for schema in schemas),
         text=_shared_text([schema.text for schema in schemas], names),
-        revision=max(schema.revision for schema in schemas),
+        revision=max(schema.revision for schema in schemas),  # TEMP
         objection=next((schema.objection for schema in schemas if schema.objection), ""),
         skipped=tuple(one for schema in schemas for one in schema.skipped),
     )
@@ -196,4 +268,17 @@ def _shared_text(texts: list[TextInfo], names: Sequence[str]) -> TextInfo:
         if not text.vocabulary and text.tokenizer != first.tokenizer:
             warnings.warn(f"{told}. Prepare the former again, for infeed to compare their vocabularies.", stacklevel=5)
     pad_id = next((text.pad_id for _, text in known if text.pad_id is not None), None)
-    return replace(first, pad_id=pad_id, **{end: max(getattr(text, end) for text in texts) for end in get_args(End)})
+    ends = {end: max(getattr(text, end) for text in texts) for end in get_args(End)}
+    return replace(first, pad_id=pad_id, ends_with_eos=_shared_ending(texts, names), **ends)
+
+
+def _shared_ending(texts: list[TextInfo], names: Sequence[str]) -> bool | None:
+    """Chats end as their template says, and ids as they came, so those go with either kind of text."""
+    named = {text.ends_with_eos: name for text, name in reversed(list(zip(texts, names, strict=True)))}
+    if True in named and False in named:
+        raise ValueError(
+            f"The examples of {named[True]} end with the end token, and those of {named[False]} do not, so a model "
+            "would learn to stop after only one kind. Pass eos=True (--eos) wherever each is loaded or prepared: a "
+            "text that has its end token already gets no second one."
+        )
+    return next((ending for ending in named if ending is not None), None)

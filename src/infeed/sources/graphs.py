@@ -1,6 +1,6 @@
 """A dataset of PyTorch Geometric as a Source, whose dimensions are nodes and edges."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -23,19 +23,20 @@ from infeed.readers.geometric import (
     stored_columns,
 )
 from infeed.readers.sequences import check_sequence
-from infeed.sources.opening import open_columns
 from infeed.sources.options import Options
 from infeed.sources.schema import Schema
 from infeed.sources.sequences import open_sequence
-from infeed.sources.source import Source
-from infeed.sources.views import Assigned
+from infeed.sources.source import Source, View
+from infeed.sources.stored import open_columns
+from infeed.sources.views import Change
 from infeed.store.column import Measured
+from infeed.store.errors import StoreError
 from infeed.store.from_python import measure_records
 from infeed.store.numbers import UNKNOWN
-from infeed.store.table import Table, place_among
+from infeed.store.table import place_among
 
 _LEVELS = ("nodes", "edges")
-_SAMPLE = 256  # graphs that are read on demand, to see what their fields belong to
+_SAMPLE = 256  # graphs that are read on demand, to see what their fields belong to. A later one that differs raises.
 
 
 def open_dataset(data: Any, options: Options) -> Source:
@@ -50,6 +51,8 @@ def open_dataset(data: Any, options: Options) -> Source:
         return _open_graphs(data, options)
     try:
         return open_sequence(data, options)
+    except StoreError:
+        raise
     except ValueError:  # Other datasets are spared a second reading of their first example.
         if not starts_with_graph(data):
             raise
@@ -70,7 +73,7 @@ def _open_graphs(data: Any, options: Options) -> Source:
     sample = [records[index] for index in seen.tolist()]
     options = _with_levels(options, measure_records(list(map(dict, sample)), place_among(example_number, seen)))
     options = replace(options, read=replace(options.read, columns=None))
-    return _Graphs(open_sequence(sample if in_memory else records, options))
+    return View([open_sequence(sample if in_memory else records, options)], Change(original=_graph_of))
 
 
 def _with_levels(options: Options, measured: Mapping[str, Measured]) -> Options:
@@ -117,11 +120,6 @@ def _level(name: str, lengths: Ints, counts: Mapping[str, Ints]) -> str | None:
     return fitting[0] if fitting else name if np.ptp(lengths[known]) else None
 
 
-class _Graphs(Assigned):
-    """Gives a collate function the graphs that the records of `source` were made from."""
-
-    def __init__(self, source: Source) -> None:
-        super().__init__(source, Table((), {}, {}, np.empty((len(source), 0), np.int32), example_number), False)
-
-    def read(self, ids: list[int], raw: bool = False) -> Iterator[Any]:
-        return (one.graph if isinstance(one, GraphRecord) else one for one in self._source.read(ids, raw))
+def _graph_of(example: Any) -> Any:
+    """A collate function gets the graphs that the records were made from."""
+    return example.graph if isinstance(example, GraphRecord) else example

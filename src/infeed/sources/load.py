@@ -15,11 +15,11 @@ from infeed.readers.opening import open_input
 from infeed.readers.remote import url_of
 from infeed.sources.convert import convert, origins
 from infeed.sources.graphs import open_dataset
-from infeed.sources.margin import with_margin
-from infeed.sources.opening import open_folder, open_in_place
-from infeed.sources.options import Options
+from infeed.sources.opening import open_folder
+from infeed.sources.options import Options, with_margin
 from infeed.sources.sequences import open_sequence
 from infeed.sources.source import Source
+from infeed.sources.stored import open_in_place
 from infeed.sources.tars import open_tars
 from infeed.store.cache import MANIFEST, MARKER, Damaged
 from infeed.store.prepared import Folder
@@ -117,6 +117,12 @@ def open_source(data: Any, options: Options, measured: bool = True) -> Source:
     """Unless it is `measured`, a dataset is not looked into, and each example has the size 1."""
     if isinstance(data, Source):
         return data
+    source = _opened(data, options, measured)
+    source.loaded_from = data, options
+    return source
+
+
+def _opened(data: Any, options: Options, measured: bool) -> Source:
     if folder := _prepared(data, options.read.storage_options):
         source, planning = open_folder(warn_if_outdated(folder), options), folder.planning
         if options.sizes is not None:

@@ -1,6 +1,6 @@
-"""The options of `load`, `prepare` and `stream`, checked."""
+"""The options of `load`, `prepare` and `stream`: checking them, and applying those on sizes to a source."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,10 +9,10 @@ import numpy as np
 from infeed.arrays.types import Ints
 from infeed.planning.sizes import as_sizes
 from infeed.readers.input import ReadOptions
-from infeed.sources.margin import Margins, checked, with_margin
 from infeed.sources.measuring import Measuring
-from infeed.sources.sized import are_computed
-from infeed.sources.source import Source
+from infeed.sources.sizes import Margin, Room, are_computed, checked_margin
+from infeed.sources.source import NO_IDS, Source, View
+from infeed.sources.views import Change
 from infeed.store.dimensions import Dimensions
 from infeed.store.table import Field
 from infeed.text.options import TextOptions
@@ -20,11 +20,13 @@ from infeed.text.options import TextOptions
 
 @dataclass(frozen=True)
 class Options:
+    """What the user said of the data, sorted by the stage that needs it."""
+
     read: ReadOptions = field(default_factory=ReadOptions)
     text: TextOptions | None = None
     dimensions: Dimensions = field(default_factory=Dimensions)
     sizes: Any = None  # as the user declared them
-    margin: Margins | None = None
+    margin: Room | Mapping[str, Room] | None = None
     measuring: Measuring = field(default_factory=Measuring)  # of a dataset's own fields, if no sizes are declared
     like: Mapping[str, Field] | None = None  # the fields that Python examples must have, if those are settled
     on_ray: bool = False  # whether Ray's workers convert the blocks, which changes nothing of the result
@@ -40,7 +42,7 @@ class Options:
             raise ValueError(f'engine must be "local" or "ray"; got {engine!r}.')
         dimensions = dimensions.picking(read.columns, False)
         sizes: Any = given.get("sizes")
-        measuring, margin = Measuring(), checked(given.get("margin"))
+        measuring, margin = Measuring(), checked_margin(given.get("margin"))
         if isinstance(sizes, Measuring) and sizes.function is None:
             measuring, sizes = sizes, None
         return cls(read, TextOptions.parse(given), dimensions, sizes, margin, measuring, on_ray=engine == "ray")
@@ -57,6 +59,7 @@ class Options:
         return replace(self, dimensions=self.dimensions.apart(names))
 
     def widened(self, source: Source) -> Source:
+        """`source` with the margin."""
         return with_margin(source, self.margin, self.sizes if isinstance(self.sizes, Mapping) else ())
 
     def declared(self, count: int | None) -> tuple[Dimensions, Ints | None]:
@@ -77,3 +80,19 @@ class Options:
         if by_name:
             return replace(self.dimensions, sized=tuple(sizes)), declared
         return replace(self.dimensions, count=declared.shape[1]), declared
+
+
+def with_margin(source: Source, margin: Room | Mapping[str, Room] | None, declared: Collection[str] = ()) -> Source:
+    """A margin that names no dimension is for those whose sizes were `declared`, or else for all."""
+    if margin is None:
+        return source
+    names = source.schema.dims
+    if not isinstance(margin, Mapping):
+        held = source.columns_of(NO_IDS).measured_dims
+        margin = dict.fromkeys([dim for dim in names if dim in declared or dim not in held] or names, margin)
+    if unknown := [dim for dim in margin if dim not in names]:
+        raise ValueError(f"margin names {unknown}, but the dimensions are {list(names)}.")
+    if not any(margin.values()):
+        return source
+    widening = Margin.of(replace(source.schema, margin=margin))
+    return View([source], Change(margin=widening, schema={"margin": margin, "exact": False}))

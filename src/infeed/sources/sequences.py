@@ -1,40 +1,62 @@
 """A Python sequence as a Source: copied into columns if it is a list, and else read on demand."""
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from infeed.arrays.types import Array, Ints
 from infeed.errors import Place, example_number
-from infeed.readers.blocks import shifted
+from infeed.readers.blocks import RecordBlock, shifted
 from infeed.readers.findings import Findings, no_examples
 from infeed.readers.names import choose_names
-from infeed.readers.sequences import check_sequence, text_blocks
-from infeed.readers.sifting import sift
+from infeed.readers.sequences import check_sequence, read_many, text_blocks
 from infeed.readers.tables import by_position
-from infeed.sources.on_demand import OnDemand, examples_of, measure
-from infeed.sources.opening import open_columns, with_labels_apart
+from infeed.sources.expected import Columns, ExpectedSchema
+from infeed.sources.measuring import Examples, measure_fields
 from infeed.sources.options import Options
 from infeed.sources.schema import Schema
-from infeed.sources.sized import are_computed, as_column, computed
-from infeed.sources.source import Source
-from infeed.sources.usual import Usual
-from infeed.sources.views import Assigned
-from infeed.store.binding import bind
-from infeed.store.column import Column, Measured, Objects
+from infeed.sources.sizes import are_computed, computed
+from infeed.sources.source import Source, View
+from infeed.sources.stored import open_columns
+from infeed.sources.views import Change
+from infeed.store.column import Column, Objects
 from infeed.store.dimensions import KIN, TARGETS, TOKENS, Dimensions
-from infeed.store.fingerprint import column_digest
+from infeed.store.fingerprint import as_bytes, column_digest, digest
 from infeed.store.from_arrow import measure_table, stored_targets
-from infeed.store.from_python import as_record, measure_records
-from infeed.store.table import Record, Table, place_among
+from infeed.store.from_python import as_column, as_record, measure_records
+from infeed.store.table import Record, Table, bind, place_among
 from infeed.store.targets import SPANS
 from infeed.text.tokenising import TextInfo, Tokenising
 
 _AT_ONCE = 256  # examples that are checked together
+
+
+class OnDemand(Source):
+    """A sequence whose examples are read only when a batch needs them. It holds no columns."""
+
+    def __init__(self, data: Any, sizes: Ints, schema: Schema, columns: Mapping[str, str] | None) -> None:
+        super().__init__(replace(schema, dimensions=schema.dimensions.picking(columns, lenient=True)), len(sizes))
+        self._data, self._sizes, self._columns = by_position(data), sizes, columns
+
+    def sizes_of(self, ids: Ints | None) -> Ints:
+        return self._sizes if ids is None else self._sizes.take(ids, axis=0)
+
+    def columns_of(self, ids: Ints | None) -> Table:
+        return Table((), {}, {}, np.empty((len(self), 0), np.int32), example_number).select(ids)
+
+    def read(self, ids: list[int], raw: bool = False) -> Iterator[Any]:
+        examples = read_many(self._data, ids)
+        return examples if raw and self._columns is None else map(as_record, examples, repeat(self._columns))
+
+    def _digest(self, *parents: Any, **_: Any) -> str:
+        return digest(self._sizes)
 
 
 class _Chosen:
@@ -61,10 +83,12 @@ class _Untokenised(_Chosen):
         self._last: tuple[list[str], dict[str, str | None]] = [], {}  # Most examples have the same fields.
 
     def _origins(self, found: list[str]) -> dict[str, str | None]:
+        """From each field of an example to its name in the data, or None. Those tokenised in place keep their order."""
         origins: dict[str, str | None] = {}
+        in_place = (name for name in self._made if name in self._consumed)
         for name, old in choose_names(found, None, example_number).items():
             if name in self._consumed:
-                origins |= dict.fromkeys([name] if name in self._made else self._made)
+                origins |= dict.fromkeys([next(in_place, name)] if name in self._made else self._made)
             else:
                 origins[name] = old
         return origins
@@ -78,29 +102,36 @@ class _Untokenised(_Chosen):
 
 
 def open_sequence(data: Any, options: Options) -> Source:
-    return options.widened(_opened(data, options))
-
-
-def _opened(data: Any, options: Options) -> Source:
+    """Any object with a length and indexing. It is tokenised, sifted and measured, in that order."""
     check_sequence(data)
     if len(data) == 0:
         raise no_examples("The data")
+    source = options.widened(_opened(data, options))
+    source.loaded_from = data, options
+    return source
+
+
+def _opened(data: Any, options: Options) -> Source:
     in_memory, count, skips = isinstance(data, list | tuple | np.ndarray), len(data), options.read.skips
     data, columns, schema = by_position(data) if skips else data, options.read.columns, Schema(options.dimensions)
+    if (labels := (options.like or {}).get("labels")) and labels.ragged == ("labels",):
+        options = options.apart(["labels"])
     if are_computed(options.sizes):
         options = replace(options, sizes=_computed(data, options, in_memory))
-    ids, rows, findings, made = pa.table({}), np.arange(count if skips else 0), Findings(), dict[str, Measured]()
+    ids, rows, findings, made = pa.table({}), np.arange(count if skips else 0), Findings(), Columns()
     if options.text:
-        tokenising = Tokenising(text_blocks(data, options.read), "The data", options.text, skips=skips)
+        hasher = xxhash.xxh3_128(options.text.given().encode())
+        blocks = _digested(text_blocks(data, options.read), hasher)
+        tokenising = Tokenising(blocks, "The data", options.text, skips=skips)
         assert tokenising.layout is not None
         ids, rows, findings = _tokenised(tokenising)
-        made = _measured(ids)
-        if like := options.like:  # A saved state may list fields that an earlier release left out of the tokens.
-            kept = like.keys() - tokenising.layout.consumed | made.keys()
-            options = replace(options, like={name: field for name, field in like.items() if name in kept})
-        data, columns = _Untokenised(data, columns, tokenising.layout.consumed, list(made), rows), None
+        made, consumed = _measured(ids), tokenising.layout.consumed
+        if like := options.like:  # What tokenising uses up is no field, whatever a saved state lists.
+            options = replace(options, like={n: field for n, field in like.items() if n in made or n not in consumed})
+        data, columns = _Untokenised(data, columns, consumed, list(made), rows), None
         options = options.apart(tokenising.separate)
-        schema = replace(schema, text=tokenising.info or TextInfo(), revision=findings.revision)
+        text = tokenising.info or TextInfo()
+        schema = replace(schema, text=text, input_digest=hasher.hexdigest(), tokenised=tuple(made))
     if skips and options.sizes is None:  # Sizes are declared so that no example is read.
         held, later = _held_table(made, len(data), options), Findings()
         dimensions = options.dimensions.picking(None, lenient=bool(made) or not in_memory)
@@ -119,20 +150,28 @@ def _opened(data: Any, options: Options) -> Source:
     return _on_demand(data, columns, made, options, schema)
 
 
+def _digested(blocks: Iterator[RecordBlock], hasher: xxhash.xxh3_128) -> Iterator[RecordBlock]:
+    """Hands on each block once the hasher has seen all of it. The data may change later, or be costly to read again."""
+    for block in blocks:
+        for name in block.columns:
+            hasher.update(json.dumps(str(name)).encode() + as_bytes(block.values(name)))
+        yield block
+
+
 def _computed(data: Any, options: Options, in_memory: bool) -> Any:
     data, columns, count = by_position(data), options.read.columns, len(data)
 
     def read(index: int) -> Record:
         return as_record(data[index], columns)
 
-    def digest() -> str:
+    def of_records() -> str:
         records = Objects(count, lambda rows: np.array(examples.read(rows)), None)
         return column_digest(Column(records), count)
 
     def column(name: str) -> Array:
         return as_column([read(index).get(name) for index in range(count)])
 
-    examples = examples_of(read, count, digest if in_memory else None)
+    examples = Examples.of(read, count, of_records if in_memory else None)
     return computed(options.sizes, examples, read(0), column, example_number)
 
 
@@ -150,7 +189,7 @@ def _tokenised(tokenising: Tokenising) -> tuple[pa.Table, Ints, Findings]:
     return pa.concat_tables(tables), np.concatenate(rows), findings
 
 
-def _measured(table: pa.Table) -> dict[str, Measured]:
+def _measured(table: pa.Table) -> Columns:
     ids = table.select([name for name in table.column_names if name != SPANS])
     return measure_table(ids, None, example_number) | stored_targets(table, None, example_number)
 
@@ -161,16 +200,14 @@ def _sound(read: Callable[[int], Record], rows: Ints, dimensions: Dimensions, sk
     def place(index: int) -> str:
         return example_number(int(rows[index]))
 
-    def attempt(records: list[Record], place: Place, some: Ints) -> bool:
-        among = place_among(place, some)
-        usual.check(measure_records([records[i] for i in some.tolist()], among), len(some), among)
-        return True
+    def measure(records: list[Record], place: Place, some: Ints) -> tuple[None, Columns]:
+        return None, measure_records([records[i] for i in some.tolist()], place_among(place, some))
 
-    usual = Usual.among(len(rows), lambda one: measure_records([read(int(one[0]))], place), dimensions)
+    expected = ExpectedSchema.among(len(rows), lambda one: measure_records([read(int(one[0]))], place), dimensions)
     kept = []
     for first in range(0, len(rows), _AT_ONCE):
         records, within = list(map(read, range(first, min(len(rows), first + _AT_ONCE)))), shifted(place, first)
-        kept.append(first + sift(partial(attempt, records, within), len(records), within, skipped)[0])
+        kept.append(first + expected.sound(partial(measure, records, within), len(records), within, skipped)[0])
     return np.concatenate(kept)
 
 
@@ -182,13 +219,13 @@ def _of_examples(options: Options, count: int, rows: Ints) -> Options:
     return replace(options, sizes=dict(zip(options.sizes, sizes[rows].T, strict=True)) if by_name else sizes[rows])
 
 
-def _own_dimensions(made: dict[str, Measured], options: Options) -> list[str]:
+def _own_dimensions(made: Columns, options: Options) -> list[str]:
     """The fields that are not just more about each token."""
     kin = KIN - options.dimensions.separate if TOKENS in made else {TARGETS}
     return [name for name, (_, shape) in made.items() if shape and name not in kin]
 
 
-def _with_token_sizes(options: Options, made: dict[str, Measured]) -> Options:
+def _with_token_sizes(options: Options, made: Columns) -> Options:
     if not made or not isinstance(sizes := options.sizes, Mapping):
         return options
     declared = options.dimensions.declared
@@ -197,7 +234,7 @@ def _with_token_sizes(options: Options, made: dict[str, Measured]) -> Options:
     return replace(options, sizes={**sizes, **{dim: known[dim] for dim in unsized}})
 
 
-def _copied(data: Any, columns: Any, made: dict[str, Measured], options: Options, schema: Schema) -> Source:
+def _copied(data: Any, columns: Any, made: Columns, options: Options, schema: Schema) -> Source:
     records = [as_record(data[i], columns) for i in range(len(data))]
     names = list(options.like or records[0])
     like = options.like and {name: field for name, field in options.like.items() if name not in made}
@@ -210,29 +247,26 @@ def _copied(data: Any, columns: Any, made: dict[str, Measured], options: Options
     return open_columns(measured, len(data), options, schema, example_number, originals=originals)
 
 
-def _on_demand(data: Any, columns: Any, made: dict[str, Measured], options: Options, schema: Schema) -> Source:
+def _on_demand(data: Any, columns: Any, made: Columns, options: Options, schema: Schema) -> Source:
     dimensions, sizes = options.declared(len(data))
     held = _held_table(made, len(data), options)
     if sizes is not None:
         if missing := [dim for dim in dimensions.declared_names if dim not in (dimensions.sized or [dim])]:
             raise ValueError(f"sizes has no entry for the dimensions {missing}. Add one for each.")
         dimensions = replace(dimensions, names=dimensions.sized or None)
+        schema = replace(schema, dimensions=dimensions, dims=dimensions.names_of(sizes.shape[1]))
     else:
 
         def read(index: int) -> Record:
             return as_record(data[index], columns) | held.example(index)
 
-        # Sizes are measured a few at a time, so one example that disagrees need not be alone.
-        (sizes, dimensions), schema = with_labels_apart(
-            lambda tried: measure(read, len(data), tried, options.measuring),
-            replace(schema, dimensions=dimensions),
-            least=1,
-        )
-    source = OnDemand(data, sizes, replace(schema, dimensions=dimensions), columns)
-    return Assigned(source, held, foreign=False) if made else source
+        sizes, schema = measure_fields(read, len(data), replace(schema, dimensions=dimensions), options.measuring)
+    source = OnDemand(data, sizes, schema, columns)
+    return View([source], Change.holding(held, source.schema)) if made else source
 
 
-def _held_table(made: dict[str, Measured], count: int, options: Options) -> Table:
+def _held_table(made: Columns, count: int, options: Options) -> Table:
+    """The tokens of a dataset that is read on demand."""
     dimensions = options.dimensions
     varying = [name for name in _own_dimensions(made, options) if name not in dimensions.fixed]
     names = dimensions.planned(dict.fromkeys(dimensions.declared.get((name, 0), name) for name in varying))

@@ -1,10 +1,16 @@
-"""What `load` returns: examples, the size of each, and views of them."""
+"""What `load` returns: examples, the size of each, and views of them.
+
+There are four kinds of Source. `Stored` and `OnDemand` hold data. A `View` is made of one other source, and a `Concat`
+of several. Users make those one from another in loops, so nothing here recurses through a source's parents: a chain of
+thousands is as good as one.
+"""
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from functools import cached_property
-from typing import Any, overload
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 import numpy as np
 
@@ -12,11 +18,17 @@ from infeed.arrays.padding import pad_and_stack
 from infeed.arrays.types import Array, Ints
 from infeed.errors import example_number
 from infeed.readers.findings import Skipped
-from infeed.sources.choosing import as_ids, held_out_ids
-from infeed.sources.schema import End, Schema, Summary
-from infeed.store.from_python import measure_records
-from infeed.store.table import Record, Table
+from infeed.sources.schema import End, Schema
+from infeed.sources.views import Change, as_ids, held_out_ids
+from infeed.store.fingerprint import derived, digest, table_digests
+from infeed.store.from_python import as_column, as_record, measure_records
+from infeed.store.table import Record, Summary, Table
 from infeed.store.unfolding import unfold_and_bind
+
+T = TypeVar("T")
+Maker: TypeAlias = Callable[[Sequence["Source"]], "Source"]  # from the parents of a source to that source
+
+NO_IDS = np.zeros(0, np.int64)
 
 _AT_ONCE = 256  # examples that iteration asks for
 # The most in a block, where storage does not set them. Saved positions of a shuffle by blocks rest on these.
@@ -29,8 +41,12 @@ class Source(ABC):
     Its views copy no data, and their ids count from 0.
     """
 
-    def __init__(self, schema: Schema, count: int) -> None:
-        self.schema, self._count = schema, count
+    def __init__(
+        self, schema: Schema, count: int, parents: Sequence["Source"] = (), maker: Maker | None = None
+    ) -> None:
+        """A source that is made of `parents` comes with the `maker` that would make it of them again."""
+        self.schema, self._count, self._parents, self._maker = schema, count, parents, maker
+        self.loaded_from: tuple[Any, Any] | None = None  # the data and options, if it was loaded in this process
 
     # What each kind of source answers. `ids` are valid indices, and None stands for all.
 
@@ -47,50 +63,113 @@ class Source(ABC):
         """Whole examples, one at a time: as dicts, or if `raw` as the user's dataset returns them."""
 
     @abstractmethod
-    def _digest(self) -> str: ...
+    def _digest(self, *parents: Any, **_: Any) -> str:  # TEMP
+        """The fingerprint, given those of its parents."""
 
     def specials_of(self, ids: Ints, where: End) -> Ints:
         """How many special tokens each example has there."""
         return np.full(len(ids), getattr(self.schema.text, where))
 
-    def values_of(self, name: str, ids: Ints | None) -> Array:
-        """A field without dimensions."""
-        if name not in self.schema.fields and not self.schema.complete:
-            examples = self._each(range(len(self)) if ids is None else ids.tolist())
-            values = [_field_of(example, name) for example in examples]
-            return np.array(values, object if any(isinstance(value, str | bytes) for value in values) else None)
-        table = self.columns_of(ids)
-        if _field_of(table.fields, name).ragged:
-            raise ValueError(f"{name!r} varies in size, so it is no one array. Take it from the examples, or a Loader.")
-        if not self.schema.dimensions.is_optional(name):
-            return _as_array(table, name)
-        found = _as_array(table.select(present := np.flatnonzero(table.present(name))), name)
-        masked: Array = np.ma.MaskedArray(np.zeros((len(table), *found.shape[1:]), found.dtype), mask=True)
-        masked[present] = found
-        return masked
-
-    # For data that is fed a window at a time. A source that is too large to open whole answers these without doing so.
+    # The rest of `Blocks`, as it is for data that lies in memory.
 
     @cached_property
     def summary(self) -> Summary:
-        sizes = self.sizes_of(None)
-        return Summary(sizes.sum(axis=0, dtype=np.int64), sizes.max(axis=0, initial=0).astype(np.int64))
+        return Summary.of(self.sizes_of(None))
 
     @cached_property
     def block_starts(self) -> Ints:
-        """Where each run of neighbouring examples starts, that is cheap to read together; last, where they end."""
-        mean = 1 + int(self.summary.totals.sum()) // max(1, len(self))
-        length = min(_BLOCK_EXAMPLES, max(1, _BLOCK_CELLS >> mean.bit_length()))
-        return np.append(np.arange(0, len(self), length), len(self))
+        """The first example of each block, and last the number of examples."""
+        return self._folded(lambda source, parents: source._block_starts(parents))
 
-    def excerpt(self, ids: Ints) -> "Source":
+    def _block_starts(self, parents: list[Ints]) -> Ints:
+        if "block_starts" in vars(type(self)):  # TEMP
+            return self.block_starts  # TEMP
+        return even_blocks(len(self), self.summary)
+
+    def fetch(self, ids: Ints | None) -> "Source":
         """As `select`, in time and memory that go with the number of `ids` and not with the source."""
-        return self.select(ids)
+        if type(self).excerpt is not Source.excerpt and ids is not None:  # TEMP
+            return self.excerpt(ids)  # TEMP
+        return self if ids is None else self.select(ids)
 
-    def expect(self, ids: Ints) -> None:  # noqa: B027
-        """Start fetching these examples, which will be read in this order. Returns at once."""
+    def excerpt(self, ids: Ints) -> "Source":  # TEMP
+        return self.fetch(ids)  # TEMP
 
-    # What follows from that.
+    def expect(self, ids: Ints) -> None:  # TEMP
+        self.columns_of(ids).prefetch()  # TEMP
+
+    # Knowing the data.
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the data, the same in every process."""
+        return self._folded(lambda source, parents: source._digest(*parents) if parents else source._own_digest)
+
+    @cached_property
+    def input_fingerprint(self) -> str:
+        """As `fingerprint`, but of the text that was read and the options given, and not of the tokens made of them."""
+        return self._folded(lambda source, parents: source._digest(*parents) if parents else source._input_digest)
+
+    @cached_property
+    def _own_digest(self) -> str:
+        return self._digest()
+
+    @cached_property
+    def _input_digest(self) -> str:
+        schema = self.schema
+        if schema.input_digest is None or not schema.tokenised:
+            return schema.input_digest or self._own_digest
+        of_tokens = {schema.dimensions.declared.get((name, 0), name) for name in schema.tokenised}
+        sizes = self.sizes_of(None)[:, [d for d, dim in enumerate(schema.dims) if dim not in of_tokens]]
+        return derived(schema.input_digest, digest(sizes, *table_digests(self.columns_of(None), schema.tokenised)))
+
+    def reloaded(self, load: Callable[[Any, Any], "Source"]) -> "Source":
+        """The same views and concats, over `load(data, options)` of each source that was loaded in this process."""
+
+        def again(source: Source, parents: list[Source]) -> Source:
+            if source.loaded_from:
+                return load(*source.loaded_from)
+            return source._maker(parents) if source._maker else source
+
+        return self._folded(again, lambda source: source.loaded_from is None)
+
+    def _lineage(self, enters: Callable[["Source"], bool] = lambda _: True) -> list["Source"]:
+        """This source and all that it is made of, each once and after its parents, as far as the walk `enters`."""
+        done: dict[int, Source] = {}
+        stack = [self]
+        while stack:
+            parents = stack[-1]._parents if enters(stack[-1]) else ()
+            if waiting := [parent for parent in parents if id(parent) not in done]:
+                stack += waiting
+            else:
+                done.setdefault(id(stack[-1]), stack.pop())
+        return list(done.values())
+
+    def _folded(self, step: Callable[["Source", list[T]], T], enters: Callable[["Source"], bool] = lambda _: True) -> T:
+        """`step` of this source and of the results for its parents, which are worked out likewise."""
+        results: dict[int, T] = {}
+        for source in self._lineage(enters):
+            parents = source._parents if enters(source) else ()
+            results[id(source)] = step(source, [results[id(parent)] for parent in parents])
+        return results[id(self)]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A source with parents is pickled as a flat list of the steps that make it."""
+        if not self._parents:
+            return super().__reduce_ex__(protocol)
+        lineage = self._lineage()
+        numbers = {id(source): number for number, source in enumerate(lineage)}
+        steps = [
+            (one._maker, [numbers[id(parent)] for parent in one._parents]) if one._maker else one for one in lineage
+        ]
+        return _rebuilt, (steps,)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is worked out when first needed, and without the data that it was loaded from."""
+        cached = {key for key in vars(self) if isinstance(getattr(type(self), key, None), cached_property)}
+        return {key: value for key, value in vars(self).items() if key not in cached} | {"loaded_from": None}
+
+    # What users call.
 
     @property
     def sizes(self) -> Ints:
@@ -102,12 +181,10 @@ class Source(ABC):
     @property
     def dims(self) -> tuple[str, ...]:
         """The names of the dimensions, in the order of the columns of `sizes`."""
-        dimensions = self.schema.dimensions
-        if self.schema.complete:
-            return dimensions.planned(self.columns_of(np.zeros(0, np.int64)).dims)
-        if dimensions.names:
-            return dimensions.names
-        table, dimensions = unfold_and_bind(measure_records([self[0]], example_number), 1, dimensions)
+        if self.schema.complete or self.schema.dimensions.names:
+            return self.schema.dims
+        measured = measure_records([self.first_example()], example_number)
+        table, dimensions = unfold_and_bind(measured, 1, self.schema.dimensions)
         return dimensions.planned(table.dims)
 
     @property
@@ -115,10 +192,9 @@ class Source(ABC):
         """The `place` and `cause` of each record that `on_error="skip"` left out, up to 10,000."""
         return self.schema.skipped
 
-    @cached_property
-    def fingerprint(self) -> str:
-        """A digest of the data, the same in every process."""
-        return self._digest()
+    def first_example(self) -> Record:
+        """An example that shows the fields. A view without any gives one of the data behind it."""
+        return next((source for source in reversed(self._lineage()) if len(source)), self)[0]
 
     def __len__(self) -> int:
         return self._count
@@ -139,32 +215,23 @@ class Source(ABC):
     def __iter__(self) -> Iterator[Record]:
         return map(self.__getitem__, range(len(self)))
 
-    def _each(self, ids: range | list[int]) -> Iterator[Record]:
+    def _each(self) -> Iterator[Record]:
         """Quicker than iterating, as it reads ahead."""
-        for first in range(0, len(ids), _AT_ONCE):
-            some = list(ids[first : first + _AT_ONCE])
+        for first in range(0, len(self), _AT_ONCE):
+            some = list(range(first, min(len(self), first + _AT_ONCE)))
             yield from (example for _, example in zip(some, self.read(some), strict=True))
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Without what is worked out when first needed."""
-        kind = type(self)
-        return {
-            key: value for key, value in vars(self).items() if not isinstance(getattr(kind, key, 0), cached_property)
-        }
 
     def __repr__(self) -> str:
         return f"<Source of {len(self):,} examples>"
 
     def select(self, ids: Any) -> "Source":
         """The examples with these indices, in that order, or those that a mask of booleans marks."""
-        from infeed.sources.views import Selection
-
-        return Selection(self, as_ids(ids, len(self)))
+        return View([self], Change(ids=as_ids(ids, len(self))))
 
     def filter(self, function: Callable[[Record], Any]) -> "Source":
         """The examples for which `function(example)` is true. Reads each once, now; `select` with a mask is quicker."""
         kept = np.zeros(len(self), bool)
-        for index, example in enumerate(self._each(range(len(self)))):
+        for index, example in enumerate(self._each()):
             try:
                 kept[index] = bool(function(example))
             except Exception as error:
@@ -182,25 +249,133 @@ class Source(ABC):
 
     def group_by(self, name: str) -> "Source":
         """The same examples, for a Loader that puts only one value of this field in a shard: one task or language."""
-        from infeed.sources.views import Constrained
-
-        return Constrained(self, name, "group_by")
+        return self._constrained(name, "group_by")
 
     def unique_by(self, name: str) -> "Source":
         """The same examples, for a Loader that puts no value of this field in a shard twice: no false negatives."""
-        from infeed.sources.views import Constrained
+        return self._constrained(name, "unique_by")
 
-        return Constrained(self, name, "unique_by")
+    def _constrained(self, name: str, how: Literal["group_by", "unique_by"]) -> "Source":
+        """The field is held in a column, so that planning reads nothing."""
+        if (former := getattr(self.schema, how)) not in (None, name):
+            raise ValueError(f"{how}({former!r}) holds already. To go by both fields, assign one that combines them.")
+        change, field = Change(), self.schema.fields.get(name)
+        if field is None:
+            change = Change.assigning({name: self.column(name)}, self.schema, len(self), self._lengths)
+            change, field = replace(change, assigned=frozenset()), change.schema["fields"][name]
+        if field.axes and not field.ragged:
+            raise ValueError(f"{how} needs a number, a text or its tokens for each example, but {name!r} holds lists.")
+        return View([self], replace(change, schema={**change.schema, how: name}))
 
     def column(self, name: str) -> Array:
         """A field of scalars, or of one shape, as an array. Of stored data, no other field is read."""
-        return self.values_of(name, None)
+        if name not in self.schema.fields and not self.schema.complete:
+            return as_column([_field_of(example, name) for example in self._each()])
+        table = self.columns_of(None)
+        if _field_of(table.fields, name).ragged:
+            raise ValueError(f"{name!r} varies in size, so it is no one array. Take it from the examples, or a Loader.")
+        if not self.schema.dimensions.is_optional(name):
+            return _as_array(table, name)
+        found = _as_array(table.select(present := np.flatnonzero(table.present(name))), name)
+        masked: Array = np.ma.MaskedArray(np.zeros((len(table), *found.shape[1:]), found.dtype), mask=True)
+        masked[present] = found
+        return masked
 
     def assign(self, **fields: Any) -> "Source":
         """With more fields, or others in place of those of the same name. Each has a value for every example."""
-        from infeed.sources.views import assigned
+        return View([self], Change.assigning(fields, self.schema, len(self), self._lengths))
 
-        return assigned(self, fields)
+    def _lengths(self) -> dict[str, Ints]:
+        """By dimension: those that the columns have, where they are known, and else those that were declared."""
+        table = self.columns_of(None)
+        measured = {dim: table.sizes[:, table.dims.index(dim)] for dim in table.measured_dims}
+        return dict(zip(self.dims, self.sizes_of(None).T, strict=True)) | measured
+
+
+class View(Source):
+    """One source with a `Change`. A view of a view reads straight from the source behind both."""
+
+    base: Source  # the first source behind it that is no view
+    change: Change  # from the base
+    _change: Change  # from its parent
+
+    def __init__(self, parents: Sequence[Source], change: Change) -> None:
+        (parent,) = parents
+        self.base, self.change = parent, change
+        if isinstance(parent, View):
+            self.base, self.change = parent.base, parent.change.then(change)
+            # A selection of a selection is one of the source behind both, and has the fingerprint of that.
+            if parent._change.only_selects and change.only_selects:
+                change, parent = parent._change.then(change), parent._parents[0]
+        self._change = change
+        schema = replace(parent.schema, **change.schema) if change.schema else parent.schema
+        count = len(parent) if change.ids is None else len(change.ids)
+        super().__init__(schema, count, [parent], partial(View, change=change))
+
+    def sizes_of(self, ids: Ints | None) -> Ints:
+        sizes = self.base.sizes_of(self.change.behind(ids))
+        return self.change.margin.widened(sizes) if self.change.margin else sizes
+
+    def columns_of(self, ids: Ints | None) -> Table:
+        table, held = self.base.columns_of(self.change.behind(ids)), self.change.held
+        if self.change.ids is not None:
+            behind = table.place
+            table.place = lambda i: f"Example {i if ids is None else ids[i]} ({behind(i)} of its source)"
+        return table if held is None else table.beside(held.select(ids))
+
+    def read(self, ids: list[int], raw: bool = False) -> Iterator[Any]:
+        change = self.change
+        examples = self.base.read(ids if change.ids is None else change.ids[ids].tolist(), raw)
+        if change.assigned or change.tokenised:
+            return (as_record(example) | change.added(index) for index, example in zip(ids, examples, strict=False))
+        return map(change.original, examples) if raw and change.original else examples
+
+    def specials_of(self, ids: Ints, where: End) -> Ints:
+        return self.base.specials_of(ids if self.change.ids is None else self.change.ids[ids], where)
+
+    @cached_property
+    def summary(self) -> Summary:
+        margin = self.change.margin
+        if self.change.ids is not None or (margin and margin.has_shares):  # A share of each size is rounded on its own.
+            return Summary.of(self.sizes_of(None))
+        totals, largest = summary = self.base.summary
+        return (
+            Summary(totals + len(self) * margin.cells, margin.widened(largest).astype(np.int64)) if margin else summary
+        )
+
+    def _block_starts(self, parents: list[Ints]) -> Ints:
+        """A view that keeps its parent's order keeps its blocks."""
+        if (ids := self._change.ids) is None:
+            return parents[0]
+        is_shuffled = (ids[1:] < ids[:-1]).any()
+        return even_blocks(len(self), self.summary) if is_shuffled else np.unique(np.searchsorted(ids, parents[0]))
+
+    def fetch(self, ids: Ints | None) -> Source:
+        if ids is None:
+            return self
+        change = self.change.then(Change(ids=ids))
+        fetched = self.base.fetch(change.ids)
+        return fetched if change.only_selects else View([fetched], replace(change, ids=None))
+
+    def _digest(self, *parents: Any, **_: Any) -> str:
+        """Only what changes the examples counts. A run can resume with another margin, for one."""
+        (found,), (ids, held) = parents, (self._change.ids, self._change.held)
+        found = found if ids is None else derived("select", found, ids)
+        return derived("assign", found, table_digests(held)) if held is not None and self._change.assigned else found
+
+
+def even_blocks(count: int, summary: Summary) -> Ints:
+    """The `block_starts` of examples that are not stored in blocks."""
+    mean = 1 + int(summary.totals.sum()) // max(1, count)
+    length = min(_BLOCK_EXAMPLES, max(1, _BLOCK_CELLS >> mean.bit_length()))
+    return np.append(np.arange(0, count, length), count)
+
+
+def _rebuilt(steps: list[Source | tuple[Maker, list[int]]]) -> Source:
+    made: list[Source] = []
+    for step in steps:
+        made.append(step if isinstance(step, Source) else step[0]([made[number] for number in step[1]]))
+    return made[-1]
 
 
 def _as_array(table: Table, name: str) -> Array:

@@ -1,169 +1,109 @@
-"""Views of one source: some of its examples, or all with more fields."""
+"""What a view changes of its source: which examples it has, which further fields, and what margin on its sizes."""
 
-import copy
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from functools import cached_property
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
+import xxhash
 
-from infeed.arrays.types import Array, Ints
+from infeed.arrays.types import Array, Ints, whole
 from infeed.errors import example_number
-from infeed.sources.schema import End, Summary
-from infeed.sources.source import Source
-from infeed.store.binding import bind
+from infeed.sources.schema import Schema
+from infeed.sources.sizes import Margin
 from infeed.store.column import Column, Measured, Objects
 from infeed.store.dimensions import TARGETS, TOKENS, Dimensions
-from infeed.store.fingerprint import derived, table_digests
-from infeed.store.from_python import as_record, measure_values
+from infeed.store.from_python import measure_values
 from infeed.store.numbers import Chunk, Numbers
-from infeed.store.table import Table
+from infeed.store.table import Record, Table, bind
 
 
-class Selection(Source):
-    """Example `i` is example `ids[i]` of `source`. A selection of a selection is one of the source behind both."""
+@dataclass(frozen=True, eq=False)
+class Change:
+    """Any number of changes in turn come to one, which is what keeps a long chain of views flat."""
 
-    def __init__(self, source: Source, ids: Ints) -> None:
-        super().__init__(source.schema, len(ids))
-        self._source: Source = source._source if isinstance(source, Selection) else source
-        self._ids: Ints = source._behind(ids) if isinstance(source, Selection) else ids
+    ids: Ints | None = None  # Example `i` of the view is example `ids[i]` of the source.
+    held: Table | None = None  # further columns, with a row for each example of the view
+    assigned: frozenset[str] = frozenset()  # those of them that the user added, which the fingerprint covers
+    tokenised: frozenset[str] = frozenset()  # those that were made of the source's text. The rest copy its fields.
+    margin: Margin | None = None
+    original: Callable[[Any], Any] | None = None  # from a raw example of the source to the user's own
+    schema: Mapping[str, Any] = field(default_factory=dict)  # the attributes of the schema that are replaced
 
-    def _behind(self, ids: Ints | list[int] | None) -> Ints:
-        return self._ids if ids is None else self._ids.take(np.asarray(ids, np.intp))
+    @property
+    def only_selects(self) -> bool:
+        return self.ids is not None and self.held is None and not (self.margin or self.original or self.schema)
 
-    def sizes_of(self, ids: Ints | None) -> Ints:
-        return self._source.sizes_of(self._behind(ids))
+    def behind(self, ids: Ints | None) -> Ints | None:
+        """The ids in the source of these examples of the view. None stands for all, on either side."""
+        if self.ids is None or ids is None:
+            return ids if self.ids is None else self.ids
+        return self.ids.take(ids)
 
-    def columns_of(self, ids: Ints | None) -> Table:
-        table = self._source.columns_of(self._behind(ids))
-        behind = table.place
-        table.place = lambda i: f"Example {i if ids is None else ids[i]} ({behind(i)} of its source)"
-        return table
+    def added(self, index: int) -> Record:
+        """The fields that an example of the view has beyond those of the source."""
+        assert self.held is not None
+        fields = self.held.example(index)
+        return {name: value for name, value in fields.items() if name in self.assigned or name in self.tokenised}
 
-    def read(self, ids: list[int], raw: bool = False) -> Iterator[Any]:
-        return self._source.read(self._behind(ids).tolist(), raw)
+    def then(self, later: "Change") -> "Change":
+        held = later.held if self.held is None else self.held.select(later.ids)
+        return Change(
+            self.behind(later.ids),
+            held if held is None or later.held is None or self.held is None else held.beside(later.held),
+            self.assigned | later.assigned,
+            self.tokenised | later.tokenised,
+            later.margin or self.margin,
+            later.original or self.original,
+            {**self.schema, **later.schema},
+        )
 
-    def specials_of(self, ids: Ints, where: End) -> Ints:
-        return self._source.specials_of(self._behind(ids), where)
-
-    def values_of(self, name: str, ids: Ints | None) -> Array:
-        return self._source.values_of(name, self._behind(ids))
-
-    @cached_property
-    def block_starts(self) -> Ints:
-        """A selection that keeps its source's order keeps its blocks."""
-        if (self._ids[1:] < self._ids[:-1]).any():
-            return super().block_starts
-        return np.unique(np.searchsorted(self._ids, self._source.block_starts))
-
-    def excerpt(self, ids: Ints) -> Source:
-        return self._source.excerpt(self._behind(ids))
-
-    def expect(self, ids: Ints) -> None:
-        self._source.expect(self._behind(ids))
-
-    def _digest(self) -> str:
-        return derived("select", self._source.fingerprint, self._ids)
-
-
-class Assigned(Source):
-    """The examples of `source`, with the fields of `table`. Unless they are `foreign`, its fingerprint covers them."""
-
-    def __init__(self, source: Source, table: Table, foreign: bool = True) -> None:
-        schema = source.schema
-        declared = {(name, 0): str(field.axes[0]) for name, field in table.fields.items() if foreign and field.ragged}
+    @classmethod
+    def holding(cls, table: Table, schema: Schema) -> "Change":
+        """For the columns that tokenising made of the text of a source with this `schema`."""
         fixed = {name for name, field in table.fields.items() if field.axes and not field.ragged}
-        dimensions = schema.dimensions
-        dimensions = replace(dimensions, declared=dimensions.declared | declared, fixed=dimensions.fixed | fixed)
-        super().__init__(replace(schema, dimensions=dimensions, fields={**schema.fields, **table.fields}), len(source))
-        self._source, self._table, self._foreign = source, table, foreign
+        dimensions = replace(schema.dimensions, fixed=schema.dimensions.fixed | fixed)
+        replaced = {"dimensions": dimensions, "fields": {**schema.fields, **table.fields}}
+        return cls(held=table, tokenised=frozenset(table.fields), schema=replaced)
 
-    def sizes_of(self, ids: Ints | None) -> Ints:
-        return self._source.sizes_of(ids)
-
-    def columns_of(self, ids: Ints | None) -> Table:
-        return self._source.columns_of(ids).beside(self._table.select(ids))
-
-    def read(self, ids: list[int], raw: bool = False) -> Iterator[Any]:
-        for index, example in zip(ids, self._source.read(ids, raw), strict=False):
-            yield as_record(example) | self._table.example(index)
-
-    def specials_of(self, ids: Ints, where: End) -> Ints:
-        return self._source.specials_of(ids, where)
-
-    @cached_property
-    def summary(self) -> Summary:
-        return self._source.summary
-
-    @cached_property
-    def block_starts(self) -> Ints:
-        return self._source.block_starts
-
-    def excerpt(self, ids: Ints) -> Source:
-        excerpt = copy.copy(self)
-        excerpt._source, excerpt._table, excerpt._count = self._source.excerpt(ids), self._table.select(ids), len(ids)
-        return excerpt
-
-    def expect(self, ids: Ints) -> None:
-        self._source.expect(ids)
-
-    def _digest(self) -> str:
-        behind = self._source.fingerprint
-        return derived("assign", behind, table_digests(self._table)) if self._foreign else behind
+    @classmethod
+    def assigning(
+        cls, fields: Mapping[str, Any], schema: Schema, count: int, lengths: Callable[[], dict[str, Ints]]
+    ) -> "Change":
+        """For `assign` on a source of `count` examples, whose `lengths` along each dimension it may ask for."""
+        table = _assigned_table(fields, schema, count, lengths)
+        declared = {(name, 0): str(field.axes[0]) for name, field in table.fields.items() if field.ragged}
+        dimensions = replace(schema.dimensions, declared=schema.dimensions.declared | declared)
+        change = cls.holding(table, replace(schema, dimensions=dimensions))
+        return replace(change, assigned=change.tokenised, tokenised=frozenset())
 
 
-class Constrained(Assigned):
-    """The examples of `source`, with a rule for who may share a shard. Its field is held, so planning reads nothing."""
-
-    def __init__(self, source: Source, name: str, how: Literal["group_by", "unique_by"]) -> None:
-        if (former := getattr(source.schema, how)) not in (None, name):
-            raise ValueError(f"{how}({former!r}) holds already. To go by both fields, assign one that combines them.")
-        unread = {} if name in source.schema.fields else {name: source.column(name)}
-        super().__init__(source, _table_of(source, unread), foreign=False)
-        if (field := self.schema.fields[name]).axes and not field.ragged:
-            raise ValueError(f"{how} needs a number, a text or its tokens for each example, but {name!r} holds lists.")
-        self.schema = replace(self.schema, group_by=name) if how == "group_by" else replace(self.schema, unique_by=name)
-
-    def read(self, ids: list[int], raw: bool = False) -> Iterator[Any]:
-        return self._source.read(ids, raw)
-
-
-def assigned(source: Source, fields: Mapping[str, Any]) -> Source:
-    return Assigned(source, _table_of(source, fields))
-
-
-def _table_of(source: Source, fields: Mapping[str, Any]) -> Table:
+def _assigned_table(
+    fields: Mapping[str, Any], schema: Schema, count: int, lengths: Callable[[], dict[str, Ints]]
+) -> Table:
     """An array's further axes are fixed. A list of arrays joins the first dimension that has just their lengths."""
-    measured = {name: _measured(name, values, len(source)) for name, values in fields.items()}
+    measured = {name: _measured(name, values, count) for name, values in fields.items()}
     declared = {}
     for name, (_, shape) in measured.items():
-        if shape and not isinstance(lengths := shape[0], int):
-            dims = [dim for dim, sizes in _sizes_by_dimension(source).items() if np.array_equal(sizes, lengths)]
-            if not dims and (lengths != lengths[:1]).any():
+        if shape and not isinstance(own := shape[0], int):
+            known = lengths()
+            if dims := [dim for dim, sizes in known.items() if np.array_equal(sizes, own)]:
+                declared[name, 0] = dims[0]
+            elif (own != own[:1]).any():
                 raise ValueError(
-                    f"The lists in {name!r} do not have the lengths of any dimension, of {list(source.dims)}. Give "
+                    f"The lists in {name!r} do not have the lengths of any dimension, of {list(known)}. Give "
                     "each example one entry for each of its tokens or frames, or load them together with the data."
                 )
-            if dims:
-                declared[name, 0] = dims[0]
-    dimensions = Dimensions(declared, frozenset(fields), tuple(dict.fromkeys(declared.values())))
     if TARGETS in fields and TOKENS not in fields:
         raise ValueError(f"To say which tokens are learnt, assign 'loss_mask'. {TARGETS!r} belongs with its tokens.")
-    table = bind(measured, len(source), dimensions)
-    for name, field in table.fields.items():
-        if (old := source.schema.fields.get(name)) and old.ragged and old.ragged != field.ragged:
+    table = bind(measured, count, Dimensions(declared, frozenset(fields), tuple(dict.fromkeys(declared.values()))))
+    for name, new in table.fields.items():
+        if (old := schema.fields.get(name)) and old.ragged and old.ragged != new.ragged:
             raise ValueError(
                 f"{name!r} has the dimensions {list(old.ragged)}, so its new values need the same lengths."
             )
     return table
-
-
-def _sizes_by_dimension(source: Source) -> dict[str, Ints]:
-    """Those that the columns have, where they are known, and else those that were declared."""
-    table = source.columns_of(None)
-    measured = {dim: table.sizes[:, table.dims.index(dim)] for dim in table.measured_dims}
-    return dict(zip(source.dims, source.sizes_of(None).T, strict=True)) | measured
 
 
 def _measured(name: str, values: Any, count: int) -> Measured:
@@ -181,3 +121,40 @@ def _measured(name: str, values: Any, count: int) -> Measured:
     )
     is_block = getattr(values, "ndim", 1) > 1 and not isinstance(column.values, Objects)  # such as a tensor
     return column, list(values.shape[1:]) if is_block else shape
+
+
+def as_ids(given: Any, count: int) -> Ints:
+    """Indices, which count from the end if negative, or a mask, as a new array of indices below `count`."""
+    ids = np.asarray(given if hasattr(given, "__getitem__") or not hasattr(given, "__iter__") else list(given))
+    if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "biu"):
+        raise TypeError(f"select takes a list of indices or a mask of booleans, got {given!r:.80}.")
+    if ids.dtype == bool:
+        if len(ids) != count:
+            raise ValueError(f"The mask has {len(ids):,} entries, but the source has {count:,} examples.")
+        ids = np.flatnonzero(ids)
+    elif (odd := (ids >= count) | (ids < -count)).any():
+        raise IndexError(f"There is no example {ids[odd.argmax()]}: the source has {count}.")
+    ids = ids.astype(np.int32 if count < 2**31 else np.int64)
+    ids[ids < 0] += count
+    return ids
+
+
+def held_out_ids(count: int, amount: float, seed: int) -> Array:
+    """A mask of the examples whose indices scramble to the least numbers.
+
+    Users' validation sets are this function, so it must never change, and shares no code with the shuffles, which may.
+    """
+    if isinstance(amount, bool) or not isinstance(amount, Real):
+        raise TypeError(f"split takes a share such as 0.02, or a count, got {amount!r}.")
+    if not 0 < amount < (count if isinstance(amount, Integral) else 1) or count < 2:
+        raise ValueError(
+            f"split({amount}) of {count:,} examples would leave one side empty. Give a share between 0 and 1, or a "
+            "smaller count."
+        )
+    chosen = int(amount) if isinstance(amount, Integral) else min(max(1, round(float(amount) * count)), count - 1)
+    keys = np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    keys += np.uint64(xxhash.xxh3_64_intdigest(f"split/{whole('seed', seed, None)}".encode()))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):  # One to one, so no two tie.
+        keys ^= keys >> np.uint64(shift)
+        keys *= np.uint64(factor)
+    return np.asarray(keys < np.partition(keys, chosen)[chosen])

@@ -23,6 +23,7 @@ KIN = frozenset(
         "position_ids",
         "special_tokens_mask",
         "token_type_ids",
+        "tool_mask",
         TARGETS,
     }
 )
@@ -49,6 +50,11 @@ def _member(text: str) -> tuple[str, int]:
     return (name, int(axis)) if colon and axis.isdecimal() else (text, 0)
 
 
+def _stand_ins(count: int) -> tuple[str, ...]:
+    """Names for dimensions that neither a field nor an option names."""
+    return ("size",) if count == 1 else tuple(f"size_{d}" for d in range(count))
+
+
 def _with_parents(name: str) -> list[str]:
     """ "a.b.c" gives itself, "a.b" and "a"."""
     parts = str(name).split(".")
@@ -67,9 +73,7 @@ class Dimensions:
     separate: frozenset[str] = frozenset()  # fields that have their own dimension, whatever their name
     picked: frozenset[str] = frozenset()  # fields that were asked for by name
     lenient: bool = False  # whether an irregular list that nothing names is metadata, and not a faulty dimension
-    unplanned: dict[str, int | None] = field(
-        default_factory=dict
-    )  # dimensions that are only padded, and to what length
+    unplanned: dict[str, int | None] = field(default_factory=dict)  # dimensions that are only padded, to what length
     optional: frozenset[str] = frozenset()  # fields that an example may lack
 
     @classmethod
@@ -124,6 +128,22 @@ class Dimensions:
     def without_planning(self, dim: str) -> Self:
         return self if self.is_unplanned(dim) else replace(self, unplanned=self.unplanned | {dim: None})
 
+    def leader(self, name: str, fields: Collection[str]) -> str:
+        """The one among `fields` whose dimensions this one has."""
+        return TOKENS if name in KIN - self.separate and TOKENS in fields else name
+
+    def declaring(self, axes: Mapping[tuple[str, int], str]) -> Self:
+        """With these axes in these dimensions, unless `dims` has them in others."""
+        return replace(self, declared=self.declared | dict(axes) | self.declared)
+
+    def nesting(self, name: str, leader: str) -> Self:
+        """With the field `name` as lists of lists. Their inner dimension is only padded, unless `dims` names it."""
+        outer = self.declared.get((name, 0)) or self.declared.get((leader, 0), leader)
+        inner = self.declared.get((name, 1)) or self.declared.get((leader, 1), f"{leader}:1")
+        mask = name + INNER_MASK
+        nested = self.declaring({(name, 0): outer, (name, 1): inner, (mask, 0): outer, (mask, 1): inner})
+        return nested.without_planning(inner) if inner == f"{leader}:1" else nested
+
     def is_unplanned(self, dim: str) -> bool:
         """The lists in a dict are if the dict is."""
         return bool(self.unplanned) and any(name in self.unplanned for name in _with_parents(dim))
@@ -153,8 +173,9 @@ class Dimensions:
         return is_named or any(str(part).startswith(f"{name}.") for part in parts)
 
     def check_named(self, found: Collection[str]) -> None:
-        """Raise for a name in `unplanned` or `optional` that is none of these fields and dimensions."""
-        for option, names in (("unplanned", self.unplanned), ("optional", self.optional)):
+        """Raise for a name in `fixed`, `unplanned` or `optional` that is none of these fields and dimensions."""
+        fixed = self.fixed - {name for name, _ in self.declared}
+        for option, names in (("fixed", fixed), ("unplanned", self.unplanned), ("optional", self.optional)):
             if names and (unknown := sorted(set(names).difference(*map(_with_parents, found)))):
                 raise ValueError(f"{option} names {unknown}, but the fields and dimensions are {list(found)}.")
 
@@ -167,6 +188,10 @@ class Dimensions:
     @property
     def declared_names(self) -> tuple[str, ...]:
         return self.planned(dict.fromkeys(self.declared.values()))
+
+    def names_of(self, count: int) -> tuple[str, ...]:
+        """For `count` columns of declared sizes, before any field is seen."""
+        return names if len(names := self.names or self.declared_names) == count else _stand_ins(count)
 
     @property
     def of_tokens(self) -> str:
@@ -208,7 +233,7 @@ class Dimensions:
         in_order = iter(declared)
         names = tuple(next(in_order) if dim in declared else dim for dim in found)
         if self.count and not names:
-            return ("size",) if self.count == 1 else tuple(f"size_{d}" for d in range(self.count))
+            return _stand_ins(self.count)
         if not names and self.unplanned and any(map(self.is_unplanned, fields)):
             raise NothingToSize(f"All the lists among {fields} are unplanned. Leave one planned, or declare sizes=.")
         if not names:

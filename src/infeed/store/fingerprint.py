@@ -4,7 +4,7 @@ Loader states and prepared data store these digests, so what goes into them must
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,13 @@ def _in_order(values: list[Any]) -> bytes:
     return json.dumps(json.loads(_dumped(values)), sort_keys=True).encode()
 
 
+def as_bytes(values: list[Any]) -> bytes:
+    """All of `values`, for a digest. Texts, the usual case, are spared the escaping of JSON."""
+    if set(map(type, values)) != {str}:
+        return _dumped(values)
+    return np.fromiter(map(len, values), "<i8").tobytes() + "".join(values).encode(errors="surrogatepass")
+
+
 def _sampled(column: Objects, count: int, rows: Ints | None) -> Iterator[list[Any]]:
     def taken(examples: Ints) -> list[Any]:
         return list(column.take(examples if rows is None else rows[examples]))
@@ -89,9 +96,9 @@ def has_unsorted_keys(columns: Iterable[Column], count: int) -> bool:
     )
 
 
-def table_digests(table: Table) -> list[dict[str, str]]:
+def table_digests(table: Table, without: Collection[str] = ()) -> list[dict[str, str]]:
     """A digest of each column. Targets that are held as spans stand apart."""
-    digests = {name: column_digest(column, len(table)) for name, column in table.columns.items()}
+    digests = {name: column_digest(column, len(table)) for name, column in table.columns.items() if name not in without}
     if TARGETS in digests and isinstance(table.columns[TARGETS].values, Spans):
         return [digests, {"spans": digests.pop(TARGETS)}]
     return [digests]

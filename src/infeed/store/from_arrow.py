@@ -12,11 +12,10 @@ import pyarrow.compute as pc
 from infeed.arrays.padding import concatenate
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.errors import Place
-from infeed.store.column import Column, Measured, Objects
+from infeed.errors import BadExample, Place
+from infeed.store.arrow_types import decoded, is_json, odd_rows, texts_of
+from infeed.store.column import Column, Faults, Measured, Objects
 from infeed.store.dimensions import ALWAYS_USED, TARGETS
-from infeed.store.faults import Faults
-from infeed.store.json_text import decoded, is_json, odd_rows, texts_of
 from infeed.store.numbers import UNKNOWN, Chunk, Numbers
 from infeed.store.targets import SPANS, holds_spans, span_runs, spans_of
 
@@ -45,7 +44,8 @@ def stored_targets(table: pa.Table, rows: Ints | None, place: Place) -> dict[str
     if (odd := cuts < before).any():
         row = int(np.searchsorted(starts, odd.argmax(), side="right")) - 1
         where = place(row) if rows is None else f"Row {row} of the table"
-        raise ValueError(f"{where}: field {SPANS!r} has spans that overlap or run backwards. Put them in order.")
+        cause = f"field {SPANS!r} has spans that overlap or run backwards"
+        raise BadExample(where, "spans out of order", cause, "Put them in order.", row if rows is None else None)
     return {TARGETS: (Column(spans_of(cuts.astype(np.int32), starts), rows), [])}
 
 

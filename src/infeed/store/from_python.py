@@ -1,6 +1,7 @@
 """Python records as our columns."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from operator import attrgetter
@@ -12,15 +13,25 @@ from infeed.arrays.frameworks import as_array
 from infeed.arrays.runs import starts_of
 from infeed.arrays.sparse import is_sparse
 from infeed.arrays.types import Array, Ints
-from infeed.errors import Place
-from infeed.store.column import Column, Measured, Objects
+from infeed.errors import BadExample, Place
+from infeed.store.column import (
+    Column,
+    Faults,
+    Measured,
+    Objects,
+    field_fault,
+    is_list,
+    no_array,
+    null_value,
+    unfit_number,
+)
 from infeed.store.dimensions import ALWAYS_USED, TARGETS, TOKENS
-from infeed.store.faults import Faults, jagged, null
-from infeed.store.numbers import UNKNOWN, Chunk, Numbers
+from infeed.store.numbers import UNKNOWN, Chunk, Numbers, changed_by_cast, common_dtype
 from infeed.store.table import Field, Record
 from infeed.store.targets import SPANS, listed_cuts, turn_numbers, with_targets
 
 _LARGE = 1 << 15  # bytes from which an array that is only borrowed is left where it lies
+_EXACT = 2**53  # Below this, a float64 holds every whole number.
 
 
 def as_record(example: Any, columns: Mapping[str, str] | None = None) -> Record:
@@ -39,6 +50,16 @@ def as_record(example: Any, columns: Mapping[str, str] | None = None) -> Record:
     return record if columns is None else {new: record.get(old) for new, old in with_targets(columns, record).items()}
 
 
+def as_column(values: list[Any]) -> Array:
+    """One array of numbers if the values make one that holds each exactly, and else an array of objects."""
+    with suppress(ValueError, TypeError):
+        array = np.array(values)
+        is_exact = array.dtype != np.float64 or not (np.abs(array) >= _EXACT).any() or _rounded_in(values) is None
+        if _is_numeric(array.dtype) and is_exact:
+            return array
+    return np.fromiter(values, object, len(values))
+
+
 def is_untyped(value: Any) -> bool:
     """Whether `value` is an empty list, which shows neither a dtype nor its inner axes."""
     return isinstance(value, list | tuple) and not value
@@ -53,10 +74,9 @@ def measure_records(
     used = ALWAYS_USED - {TARGETS}
     for i in unlike:
         if not used.isdisjoint(records[i].keys() ^ names):
-            raise ValueError(
-                f"{place(i)} has the fields {list(records[i])}, where others have {list(names)}. Give every example "
-                "the same fields, or pick those that they share with columns=."
-            )
+            cause = f"has the fields {list(records[i])}, where others have {list(names)}"
+            remedy = "Give every example the same fields, or pick those that they share with columns=."
+            raise BadExample(place(i), "other fields", cause, remedy, i, " ")
     further = dict.fromkeys(chain.from_iterable(records[i] for i in unlike))
     measured: dict[str, Measured] = {}
     for name in dict.fromkeys([*names, *further]):
@@ -95,17 +115,21 @@ def _is_numeric(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biufc" or (dtype.kind == "V" and dtype.names is None)  # the last is bfloat16 and kin
 
 
+def _has_words(value: Any) -> bool:
+    """Whether these nested lists hold text or dicts, which pass as objects whatever their lengths."""
+    return any(map(_has_words, value)) if isinstance(value, list | tuple) else isinstance(value, str | bytes | Mapping)
+
+
 class _Values:
     """The values of one field."""
 
     def __init__(self, name: str, values: list[Any]) -> None:
         self._name, self._values = name, values
-        self._causes: dict[int, str] = {}  # of the values that are faulty
+        self._causes: dict[int, BadExample] = {}  # of the values that are faulty
 
-    def _fault(self, index: int, cause: str, remedy: str = "Mend the example") -> None:
-        self._causes.setdefault(
-            index, f": field {self._name!r} {cause}. {remedy}, or leave the field out with columns="
-        )
+    def _fault(self, index: int, kind: str, cause: str) -> None:
+        remedy = "Mend the example, or leave the field out with columns="
+        self._causes.setdefault(index, field_fault(self._name, kind, cause, remedy))
 
     def _array(self, index: int) -> Array | None:
         """A value as an array, or None if it is not made of numbers."""
@@ -115,15 +139,16 @@ class _Values:
         try:
             array = as_array(value)
         except (TypeError, ValueError, RuntimeError) as error:
-            self._fault(index, f"is not an array ({error})")
-            if isinstance(error, ValueError) and "inhomogeneous" in str(error):
-                self._causes[index] = jagged(self._name)
+            if not (isinstance(error, ValueError) and isinstance(value, list | tuple) and any(map(is_list, value))):
+                self._fault(index, "no array", f"is not an array ({error})")
+            elif not _has_words(value):
+                self._causes[index] = no_array(self._name, value)
             return None
         if array.dtype.hasobject:
             if any(entry is None for entry in array.flat):
-                self._causes[index] = null(self._name, whole=value is None)
+                self._causes[index] = null_value(self._name, whole=value is None)
             elif array.size and all(isinstance(entry, int) for entry in array.flat):
-                self._fault(index, "has an integer of more than 64 bits")
+                self._fault(index, "a huge integer", "has an integer of more than 64 bits")
         return array if _is_numeric(array.dtype) else None
 
     def measure(self, like: Field | None, borrow: bool) -> Measured:
@@ -140,7 +165,9 @@ class _Values:
         numeric = not like.dtype.hasobject if like else found[typed[0]] is not None if typed else not self._causes
         for i in typed:
             if (found[i] is not None) != numeric:
-                self._fault(i, "is not numeric, unlike others" if numeric else "is numeric, unlike others")
+                self._fault(
+                    i, "another type", "is not numeric, unlike others" if numeric else "is numeric, unlike others"
+                )
         if not numeric:
             objects = np.fromiter(self._values, object, len(self._values))
             blank = None if len(objects) and not isinstance(objects[typed[0] if typed else 0], str) else ""
@@ -160,7 +187,8 @@ class _Values:
             return None
         if kinds <= {int, float, bool} or isinstance(values[0], np.number | np.bool_):
             numbers = np.array(values)
-            if _is_numeric(numbers.dtype) and (not like or (numbers.dtype, ()) == (like.dtype, like.axes)):
+            is_exact = kinds != {int} or numbers.dtype.kind in "iu"  # Both 2**63 and -1 would make floats.
+            if is_exact and _is_numeric(numbers.dtype) and (not like or (numbers.dtype, ()) == (like.dtype, like.axes)):
                 return Column(Numbers([Chunk(len(values), None, numbers)], numbers.dtype)), []
         elif kinds == {np.ndarray} and len(found := set(map(attrgetter("dtype", "ndim"), values))) == 1:
             ((dtype, rank),) = found
@@ -183,21 +211,54 @@ class _Values:
                 return array.shape
             if rank > 1 and is_untyped(self._values[index]):
                 return (0, *[UNKNOWN] * (rank - 1))
-            self._fault(index, f"has {array.ndim} axes, where others have {rank}")
+            self._fault(index, "other axes", f"has {array.ndim} axes, where others have {rank}")
         return (UNKNOWN,) * rank
 
     def _joined(self, arrays: list[Array], like: Field | None, offsets: Ints) -> Array:
-        """All the values in one dtype: that of `like`, or the one that holds them all."""
+        """All the values in one dtype: that of `like`, or the common one. A value that it would change is a fault."""
         if not arrays:
             return np.empty(0, like.dtype if like else np.int64)
-        values: Array = np.concatenate(arrays, axis=None)
-        if like is None or values.dtype == like.dtype:
-            return values
-        with np.errstate(all="ignore"):
-            cast = values.astype(like.dtype)
-        changed = np.flatnonzero((cast != values) & ((cast == cast) | (values == values)))
-        owners, firsts = np.unique(np.searchsorted(offsets, changed, side="right") - 1, return_index=True)
-        for index, value in zip(owners.tolist(), values[changed[firsts]], strict=True):
-            cause = f"holds {value}, which does not fit the {like.dtype} of other examples"
-            self._fault(index, cause, "Give every example the same dtype")
-        return cast
+        dtypes = set(map(attrgetter("dtype"), arrays))
+        dtype = like.dtype if like else _dtype_for(arrays, dtypes)
+        if dtypes == {dtype}:
+            values: Array = np.concatenate(arrays, axis=None)
+        else:
+            values, counts = np.empty(offsets[-1], dtype), [array.size for array in arrays]
+            for own in dtypes:
+                places = np.flatnonzero(np.repeat([array.dtype == own for array in arrays], counts))
+                some = np.concatenate([array for array in arrays if array.dtype == own], axis=None)
+                changed = changed_by_cast(some, dtype)
+                for index, first in zip(*_owners(offsets, places[changed]), strict=True):
+                    self._causes.setdefault(index, unfit_number(self._name, some[changed[first]], dtype))
+                with np.errstate(all="ignore"):
+                    values[places] = some
+        if np.dtype(np.float64) in dtypes and not {list, tuple}.isdisjoint(map(type, self._values)):
+            # NumPy has already made floats of a list that has both kinds of number.
+            for index in _owners(offsets, np.flatnonzero(np.abs(values) >= _EXACT))[0]:
+                if (number := _rounded_in(self._values[index])) is not None:
+                    self._causes.setdefault(index, unfit_number(self._name, number, np.dtype(np.float64)))
+        return values
+
+
+def _dtype_for(arrays: list[Array], dtypes: set[np.dtype[Any]]) -> np.dtype[Any]:
+    """The common dtype; but unsigned 64-bit numbers, such as hashes, stay so if no other is negative."""
+    if len(dtypes) == 1:
+        return arrays[0].dtype
+    dtype = common_dtype(*dtypes)
+    is_unsigned = dtype.kind == "i" and np.dtype(np.uint64) in dtypes and all((one >= 0).all() for one in arrays)
+    return np.dtype(np.uint64) if is_unsigned else dtype
+
+
+def _owners(offsets: Ints, positions: Ints) -> tuple[list[int], Ints]:
+    """The rows that have these ascending positions of the flat values, and which of them each row has first."""
+    rows, firsts = np.unique(np.searchsorted(offsets, positions, side="right") - 1, return_index=True)
+    return rows.tolist(), firsts
+
+
+def _rounded_in(value: Any) -> int | None:
+    """A whole number in these nested lists that a float64 does not hold."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return next((number for number in map(_rounded_in, value) if number is not None), None)
+    return int(value) if isinstance(value, int | np.integer) and float(value) != int(value) else None

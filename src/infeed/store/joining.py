@@ -9,22 +9,25 @@ import numpy as np
 
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.store.column import Column, Mixed, Objects, Spans, Values
+from infeed.errors import BadExample, example_number
+from infeed.store.column import Column, Faults, Mixed, Objects, Spans, Values, nothing
 from infeed.store.dimensions import TARGETS
-from infeed.store.faults import Faults, nothing
-from infeed.store.numbers import Chunk, Numbers, joined_numbers
-from infeed.store.table import Field, Table
+from infeed.store.numbers import Chunk, Numbers, common_dtype, joined_numbers
+from infeed.store.table import Field, Table, Whole
 from infeed.store.targets import spans_of
 
 
 def joined_fields(parts: Sequence[dict[str, Field]]) -> dict[str, Field]:
-    """Every field, with the axes that it first has and a dtype that holds all the parts that have those."""
+    """Every field, with the axes that it first has and the common dtype of the parts that have those.
+
+    A number that this dtype does not hold, such as a 64-bit id beside floats, is an error in the batch that needs it.
+    """
     fields: dict[str, Field] = {}
     for part in parts:
         for name, field in part.items():
             first = fields.setdefault(name, field)
             if first.dtype != field.dtype and _fits(field, first):
-                fields[name] = Field(np.promote_types(first.dtype, field.dtype), first.axes)
+                fields[name] = Field(common_dtype(first.dtype, field.dtype), first.axes)
     if TARGETS in fields:
         fields[TARGETS] = Field(np.dtype(np.int32), fields[TARGETS].axes)
     return fields
@@ -46,16 +49,30 @@ def join(tables: Sequence[Table], fields: dict[str, Field], unplanned: tuple[str
         firsts = starts_of(np.array([len(part.values) for part in parts]))
         if (key := (firsts.tobytes(), *(id(part.rows) for part in parts))) not in made:
             made[key] = _rows(parts, firsts)
-        columns[name] = Column(_values([part.values for part in parts], firsts, field.dtype), made[key])
+        columns[name] = Column(_values(name, [part.values for part in parts], firsts, field.dtype), made[key])
         if any(part.faulty for part in parts):
             columns[name] = columns[name]._replace(faulty=_faults(parts, firsts))
     starts = starts_of(np.array([len(table) for table in tables]))
+    joined = Table(dims, fields, columns, sizes, example_number, prefetch=partial(_prefetch, tables, starts))
+    joined.wholes = {name: _whole(tables, starts, name) for name in {name for one in tables for name in one.wholes}}
+    return joined
 
-    def place(index: int) -> str:
-        part = int(np.searchsorted(starts, index, side="right")) - 1
-        return f"Example {index} ({tables[part].place(index - int(starts[part]))} of part {part})"
 
-    return Table(dims, fields, columns, sizes, place)
+def _prefetch(tables: Sequence[Table], starts: Ints, examples: Ints) -> None:
+    owners = np.searchsorted(starts, examples, side="right") - 1
+    for part in np.unique(owners).tolist():
+        tables[part].prefetch(examples[owners == part] - starts[part])
+
+
+def _whole(tables: Sequence[Table], starts: Ints, name: str) -> Whole:
+    """A field that some of the tables have unfolded, as each of them gives it in its examples."""
+    parts = dict.fromkeys(part for table in tables if name in table.wholes for part in table.wholes[name].parts)
+    takes: list[Callable[[Ints], Array]] = [partial(_as_given, table, name) for table in tables]
+    return Whole(Column(Objects(int(starts[-1]), partial(_take, takes, starts), None)), tuple(parts))
+
+
+def _as_given(table: Table, name: str, examples: Ints) -> Array:
+    return np.fromiter((table.example(index).get(name) for index in examples.tolist()), object, len(examples))
 
 
 def _sizes(table: Table, dims: tuple[str, ...]) -> Ints:
@@ -94,7 +111,7 @@ def _faults(parts: list[Column], firsts: Ints) -> Faults:
     return Faults(np.concatenate(masks), partial(_take, helds, firsts), partial(_cause, parts, firsts))
 
 
-def _cause(parts: list[Column], firsts: Ints, row: int) -> str:
+def _cause(parts: list[Column], firsts: Ints, row: int) -> BadExample:
     part = int(np.searchsorted(firsts, row, side="right")) - 1
     faulty = parts[part].faulty
     assert faulty is not None
@@ -114,7 +131,7 @@ def _rows(parts: list[Column], firsts: Ints) -> Ints | None:
     return np.concatenate([first + some for first, some in zip(firsts, rows, strict=False)])
 
 
-def _values(parts: list[Any], firsts: Ints, dtype: np.dtype[Any]) -> Values:
+def _values(name: str, parts: list[Any], firsts: Ints, dtype: np.dtype[Any]) -> Values:
     if isinstance(parts[0], Objects):
         blanks = {part.blank for part in parts}
         takes = [part.take for part in parts]
@@ -127,7 +144,7 @@ def _values(parts: list[Any], firsts: Ints, dtype: np.dtype[Any]) -> Values:
         pairs = zip(layers, parts, strict=True)
         each = [layer[kind] if kind in layer else Numbers([_nothing(len(part), kind)], kind) for layer, part in pairs]
         joined.append(joined_numbers(each, kind))
-    return joined[0] if len(joined) == 1 else Mixed(joined, dtype)
+    return joined[0] if [one.dtype for one in joined] == [dtype] else Mixed(name, joined, dtype)
 
 
 def _take(takes: list[Callable[[Ints], Array]], firsts: Ints, rows: Ints) -> Array:

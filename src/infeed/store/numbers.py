@@ -219,3 +219,28 @@ def joined_numbers(parts: Sequence[Numbers], dtype: np.dtype[Any]) -> Numbers:
         joined = Numbers([chunk for part in parts for chunk in part.chunks], dtype)
         joined.parts, _JOINED[key] = parts, joined
     return joined
+
+
+def common_dtype(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype in which to give numbers of all these. It may not hold every value: see `changed_by_cast`.
+
+    Whole numbers stay whole, though NumPy would make floats of uint64 beside a signed type.
+    """
+    try:
+        dtype = np.result_type(*dtypes)
+    except TypeError:  # bfloat16 and the float8 types have no promotion with each other, or with float16.
+        dtype = np.result_type(*(np.float32 if one.kind == "V" else one for one in dtypes))
+    return np.dtype(np.int64) if dtype.kind == "f" and all(one.kind in "biu" for one in dtypes) else dtype
+
+
+def changed_by_cast(values: Array, dtype: np.dtype[Any]) -> Ints:
+    """The positions of those flat `values` that would be other numbers as `dtype`."""
+    # NumPy calls it safe to make floats of 64-bit integers, though that rounds those from 2**53 on.
+    is_rounding = values.dtype.kind in "iu" and values.dtype.itemsize == 8 and dtype.kind in "fc"
+    if np.can_cast(values.dtype, dtype) and not is_rounding:
+        return np.zeros(0, np.int64)
+    with np.errstate(all="ignore"):
+        cast = values.astype(dtype)
+        back = (cast if values.dtype.kind == "c" else cast.real).astype(values.dtype)
+        # A whole number that wraps around comes back the same, but has the other sign meanwhile.
+        return np.flatnonzero(((back != values) & ((back == back) | (values == values))) | ((cast < 0) != (values < 0)))

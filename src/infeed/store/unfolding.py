@@ -1,24 +1,29 @@
-"""Values that are no array, as several columns that are: dicts, lists of lists of different lengths, sparse arrays."""
+"""Values that are no array, as several columns that are: dicts, lists of lists of different lengths, sparse arrays.
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+The table keeps each such value whole as well, so that `source[i]` gives it as the data has it.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from infeed.arrays.padding import concatenate
+from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.sparse import as_sparse, is_scipy, is_sparse
-from infeed.arrays.types import Array
-from infeed.errors import Place, example_number
-from infeed.store.binding import bind
-from infeed.store.column import Column, Measured, Objects
+from infeed.arrays.types import Array, Ints
+from infeed.errors import BadExample, Place, example_number
+from infeed.store.column import Column, Faults, Measured, Objects, field_fault, is_jagged, is_list, too_ragged
 from infeed.store.dimensions import ALWAYS_USED, INNER_MASK, KIN, SPARSE_PARTS, TARGETS, TOKENS, Dimensions
-from infeed.store.from_python import is_untyped, measure_records
-from infeed.store.jagged import is_mostly_jagged, padded_lists
-from infeed.store.numbers import Numbers
-from infeed.store.table import Field, Record, Table, Whole
+from infeed.store.from_python import is_untyped, measure_records, measure_values
+from infeed.store.numbers import UNKNOWN, Chunk, Numbers
+from infeed.store.table import Field, Record, Table, Whole, bind, place_among
 
-_PROBES = 256  # examples that show what a column of objects holds
+_AT_ONCE = 256  # objects that are taken from a column together, to see what it holds
 
 _Unfold: TypeAlias = Callable[[str, Array], dict[str, Measured]]  # a field's name and values -> its parts
 
@@ -53,6 +58,12 @@ def unfold_and_bind(
     return table, unfolding.dimensions
 
 
+def lists_of_lists(measured: Mapping[str, Measured], count: int, dimensions: Dimensions) -> list[str]:
+    """The fields that `unfold_and_bind` would pad, with a mask, because their inner lists have different lengths."""
+    unfolding = _Unfolding(measured, count, dimensions, example_number, None)
+    return [name for name, found in measured.items() if unfolding.is_lists_of_lists(name, found)]
+
+
 class _Unfolding:
     """Dicts and SciPy's matrices beside other lists pass as objects, unless an option names them."""
 
@@ -66,7 +77,7 @@ class _Unfolding:
     ) -> None:
         self.dimensions, self._count, self._place, self._like = dimensions, count, place, like
         self._lists = [name for name, (_, shape) in measured.items() if shape and name != TARGETS]
-        self._has_tokens = TOKENS in measured
+        self._names = measured.keys()
         self._is_bare = not (self._lists or dimensions.sized or dimensions.count)  # with nothing else to size
 
     def columns(self, measured: Mapping[str, Measured]) -> tuple[dict[str, Measured], dict[str, Whole]]:
@@ -94,40 +105,44 @@ class _Unfolding:
             if not any(str(part).startswith(f"{name}.") for part in like):
                 return None
             return self._sparse if f"{name}.{SPARSE_PARTS[2]}" in like else self._entries
-        is_nested = len(shape) > 1 or column.faulty
-        if f"{self._lead(name) if is_nested else name}:1" in dimensions.unplanned:
-            return self._jagged
-        is_wanted = self._is_bare or dimensions.mentions(name)
-        is_strict = not dimensions.lenient or dimensions.used.isdisjoint(self._lists)
-        if (is_wanted or is_strict or name in ALWAYS_USED) and is_mostly_jagged(column, self._count):
+        if self.is_lists_of_lists(name, measured):
             return self._jagged
         if shape or not isinstance(column.values, Objects) or column.values.blank is not None:
             return None
-        rows = column.stored(np.arange(min(self._count, _PROBES)))
-        seen = [value for value in column.values.take(rows) if not (value is None or is_untyped(value))]
-        if seen and (is_sparse(seen[0]) or (is_wanted and is_scipy(seen[0]))):
+        # The first value shows what the field holds. Metadata that no option names is not searched to its end for one.
+        is_named, rows = dimensions.mentions(name), column.stored(np.arange(self._count))
+        rows = rows[~column.faulty.mask[rows]] if column.faulty else rows
+        typed = (
+            value for value in _each(column.values.take, rows if is_named else rows[:_AT_ONCE]) if _is_typed(value)
+        )
+        if not (seen := list(islice(typed, _AT_ONCE))):
+            return None
+        if is_sparse(seen[0]) or ((is_named or self._is_bare) and is_scipy(seen[0])):
             return self._sparse
-        if dimensions.mentions(name) and seen and (isinstance(seen[0], Mapping) or _is_records(seen[0])):
+        if is_named and (isinstance(seen[0], Mapping) or _is_records(seen[0])):
             return self._entries
         return self._entries if self._is_bare and any(map(_has_list, seen)) else None
 
-    def _lead(self, name: str) -> str:
-        """The field whose dimensions this one has."""
-        return TOKENS if name in KIN - self.dimensions.separate and self._has_tokens else name
+    def is_lists_of_lists(self, name: str, measured: Measured) -> bool:
+        """Whether an option says so, or any example has inner lists of different lengths, however few do."""
+        (column, shape), dimensions = measured, self.dimensions
+        leader = dimensions.leader(name, self._names) if len(shape) > 1 or column.faulty else name
+        if f"{leader}:1" in dimensions.unplanned or (f"{name}{INNER_MASK}", 0) in dimensions.declared:
+            return True
+        may_be_metadata = dimensions.lenient and not dimensions.used.isdisjoint(self._lists)
+        if not column.faulty or (may_be_metadata and not (name in ALWAYS_USED or dimensions.mentions(name))):
+            return False
+        rows = column.stored(np.arange(self._count))
+        is_faulty, held = column.faulty.mask[rows], column.faulty.held
+        # The sound values all have one form. Beside those of another, inner lists are a fault and no format.
+        sound = (value for value in _each(held, rows[~is_faulty]) if _is_typed(value))
+        return all(map(_is_nested, islice(sound, 1))) and any(map(is_jagged, _each(held, rows[is_faulty])))
 
     def _declare(self, axes: Mapping[tuple[str, int], str]) -> None:
-        """Unless `dims` has."""
-        declared = self.dimensions.declared
-        self.dimensions = replace(self.dimensions, declared=declared | dict(axes) | declared)
+        self.dimensions = self.dimensions.declaring(axes)
 
     def _declare_inner(self, name: str) -> None:
-        declared, mask = self.dimensions.declared, name + INNER_MASK
-        lead = self._lead(name)
-        outer = declared.get((name, 0)) or declared.get((lead, 0), lead)
-        inner = declared.get((name, 1)) or declared.get((lead, 1), f"{lead}:1")
-        self._declare({(name, 0): outer, (name, 1): inner, (mask, 0): outer, (mask, 1): inner})
-        if inner == f"{lead}:1":
-            self.dimensions = self.dimensions.without_planning(inner)
+        self.dimensions = self.dimensions.nesting(name, self.dimensions.leader(name, self._names))
 
     def _jagged(self, name: str, values: Array) -> dict[str, Measured]:
         self._declare_inner(name)
@@ -140,7 +155,8 @@ class _Unfolding:
             try:
                 records.append({} if value is None else {f"{name}.{key}": part for key, part in parts(value).items()})
             except (TypeError, ValueError) as error:
-                raise ValueError(f"{self._place(index)}: field {name!r} cannot be read. {error}") from None
+                fault = field_fault(name, "an unreadable value", "cannot be read", str(error).removesuffix("."))
+                raise fault.at(self._place(index), index) from None
         like = self._like and {part: field for part, field in self._like.items() if str(part).startswith(f"{name}.")}
         return measure_records(records, self._place, like)
 
@@ -181,6 +197,21 @@ def _values(measured: Measured, count: int) -> Array:
     return np.fromiter((held.row(row).reshape(next(shapes, ())) for row in rows.tolist()), object, count)
 
 
+def _each(take: Callable[[Ints], Array], rows: Ints) -> Iterator[Any]:
+    """The objects in these rows. The first is taken alone, since it often settles the question."""
+    yield from take(rows[:1])
+    for first in range(1, len(rows), _AT_ONCE):
+        yield from take(rows[first : first + _AT_ONCE])
+
+
+def _is_typed(value: Any) -> bool:
+    return not (value is None or is_untyped(value))
+
+
+def _is_nested(value: Any) -> bool:
+    return is_list(value) and all(map(is_list, value))
+
+
 def _is_records(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(entry, Mapping) for entry in value)
 
@@ -188,12 +219,12 @@ def _is_records(value: Any) -> bool:
 def _has_list(value: Any) -> bool:
     """Whether it is a dict with a list of numbers somewhere in it."""
 
-    def is_list(entry: Any) -> bool:
+    def holds_list(entry: Any) -> bool:
         if isinstance(entry, list | tuple):
-            return bool(entry) and (isinstance(entry[0], int | float | np.number) or is_list(entry[0]))
+            return bool(entry) and (isinstance(entry[0], int | float | np.number) or holds_list(entry[0]))
         return getattr(entry, "ndim", 0) > 0 or _has_list(entry)
 
-    return isinstance(value, Mapping) and any(map(is_list, value.values()))
+    return isinstance(value, Mapping) and any(map(holds_list, value.values()))
 
 
 def _as_mapping(keys: Iterable[str], value: Any) -> Mapping[str, Any]:
@@ -202,3 +233,49 @@ def _as_mapping(keys: Iterable[str], value: Any) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"It is {value!r:.40}, where other examples have a dict.")
     return value
+
+
+def padded_lists(name: str, values: Array, place: Place, like: Field | None) -> dict[str, Measured]:
+    """The field with each example's inner lists padded to its longest, and the mask of their entries."""
+    absent = np.array([value is None for value in values], bool)
+    for index in np.flatnonzero(~absent).tolist():
+        if not _is_nested(values[index]):
+            raise field_fault(name, "other axes", "is no list of lists", "Mend the example").at(place(index), index)
+    counts = np.zeros(len(values), np.int64)
+    counts[~absent] = list(map(len, values[~absent]))
+    owners, lists = np.arange(len(values)).repeat(counts), [inner for value in values[~absent] for inner in value]
+    try:
+        table = _inner_lists(name, lists, place_among(place, owners), like)
+    except BadExample as error:
+        raise error.at(error.place, int(owners[error.index or 0])) from None
+    cells, lengths = concatenate(table.ragged(name))[0], table.sizes[:, 0]
+    widths = np.zeros(len(values), np.int64)
+    np.maximum.at(widths, owners, lengths)
+    starts = starts_of(counts * widths)
+    at = ranges(starts[owners] + ranges(0, counts) * widths[owners], lengths)
+    dense, mask = np.zeros((starts[-1], *cells.shape[1:]), cells.dtype), np.zeros(starts[-1], bool)
+    dense[at], mask[at] = cells, True
+    faults = Faults.of(name, absent, values.take) if absent.any() else None
+    shape = [np.where(absent, UNKNOWN, sizes).astype(np.int32) for sizes in (counts, widths)]
+
+    def column(array: Array) -> Measured:
+        chunk = Chunk(len(values), starts * math.prod(array.shape[1:]), array.ravel())
+        return Column(Numbers([chunk], array.dtype), None, faults), [*shape, *array.shape[1:]]
+
+    return {name: column(dense), name + INNER_MASK: column(mask)}
+
+
+def _inner_lists(name: str, lists: list[Any], place: Place, like: Field | None) -> Table:
+    """A table with each inner list as an example."""
+    inner = {name: replace(like, axes=like.axes[1:])} if like else None
+    for index, entries in enumerate(lists):
+        if len(entries) and is_list(entries[0]) and is_jagged(entries):
+            raise too_ragged(name).at(place(index), index)
+    column, shape = measure_values(name, lists, place, inner[name] if inner else None)
+    if not shape:
+        cause = "holds lists of something other than numbers"
+        raise field_fault(name, "another type", cause, "Mend the example").at(place(0), 0)
+    try:
+        return bind({name: (column, shape)}, len(lists), Dimensions(names=(name,)), place, inner)
+    except BadExample as error:  # All that can differ here is the length of the innermost lists.
+        raise too_ragged(name).at(error.place, error.index) from None
