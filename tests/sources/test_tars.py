@@ -237,3 +237,15 @@ def test_a_changed_shard_stops_its_readers_and_is_indexed_anew(tmp_path, protoco
     with pytest.raises(ValueError, match=r"one\.tar has changed"):
         list(Loader(data, Fixed(2), collate=list, on_error="filler"))
     assert infeed.load(name)[1]["jpg"] == b"3"
+
+
+def test_names_with_dots_that_would_each_be_a_field_are_refused_and_many_shared_extensions_are_not(tmp_path):
+    def shard(name, names):
+        (tmp_path / name).write_bytes(packed((member, b"x") for member in names))
+        return tmp_path / name
+
+    dotted = shard("dotted.tar", [f"clip{i}.{i}s.wav" for i in range(100)])
+    with pytest.raises(ValueError, match=r"100 different extensions.*'clip99\.99s\.wav' is '99s\.wav'"):
+        infeed.load(dotted)
+    frames = shard("frames.tar", [f"video{i}.{frame}.jpg" for i in range(3) for frame in range(100)])
+    assert infeed.load(frames).sizes.tolist() == [100] * 3

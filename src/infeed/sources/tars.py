@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from infeed.arrays.types import Array, Ints
-from infeed.readers.archives import Address, Archive
 from infeed.readers.files import Tars
+from infeed.readers.tars import Address, Archive
 from infeed.sources.convert import convert, origins
 from infeed.sources.opening import open_folder
 from infeed.sources.options import Options
