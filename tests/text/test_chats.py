@@ -1,7 +1,6 @@
 """Which tokens of a chat are learnt, and that nothing of it is lost."""
 
 import json
-import os
 import warnings
 
 import numpy as np
@@ -221,11 +220,12 @@ def test_processes_and_the_cache_give_the_same_examples_warning_and_errors(write
     assert len(expected[1]) == 1
     assert expected[1][0].startswith("10 example(s) have reasoning in an earlier turn")
 
-    monkeypatch.setattr("infeed.text.chat_layout._WORTH", 1e-6)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    monkeypatch.setattr("infeed.text.chats._BLOCKS_FOR_PROCESSES", 14)
     monkeypatch.setattr(Processes, "submit", lambda self, task: tasks.append(task) or submit(self, task))
+    told_by(lambda: infeed.load(rows[:-1], tokenizer=tokenizer))
+    assert not tasks
     assert told_by(lambda: infeed.load(rows, tokenizer=tokenizer).fingerprint) == expected
-    assert len(tasks) == 13
+    assert len(tasks) == 14
     with pytest.raises(ValueError, match="Example 40, field 'messages'"):
         infeed.load([*rows, {"messages": []}], tokenizer=tokenizer)
 
@@ -236,5 +236,5 @@ def test_processes_and_the_cache_give_the_same_examples_warning_and_errors(write
 
 def test_a_stream_warns_once():
     chats = infeed.stream([{"messages": THINKING}] * 12, window=4, tokenizer=tokenizer_of("qwen3"))
-    items, told = told_by(lambda: list(infeed.Loader(chats, infeed.Fixed(2), prefetch=0)))
-    assert (len(items), len(told)) == (6, 1)
+    batches, told = told_by(lambda: list(infeed.Loader(chats, infeed.Fixed(2), prefetch=0)))
+    assert (len(batches), len(told)) == (6, 1)

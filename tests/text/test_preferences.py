@@ -58,7 +58,7 @@ def test_an_answer_in_json_stays_text():
     assert bytes(example["chosen_ids"].tolist()) == b'{"role": "admin"}'
 
 
-def test_data_of_another_layout_keeps_it():
+def test_data_of_another_kind_keeps_it():
     assert infeed.load([WHOLE | {"messages": ASKED[:2]}], tokenizer="bytes").dims == ("input_ids",)
 
 

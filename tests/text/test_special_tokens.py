@@ -62,10 +62,10 @@ def test_alpacas_system_and_history_come_before_the_instruction():
 
 def test_labels_get_the_target_languages_code_and_the_cache_knows_it(write):
     vocabulary = {token: i for i, token in enumerate(["<s>", "<pad>", "</s>", "<unk>", "\u2581", "a", "b"])}
-    path = write("a.jsonl", [{"en": "a", "other": "b"}])
+    path = write("a.jsonl", [{"other": "b", "en": "a"}])
     for language in ("deu_Latn", "fra_Latn"):
         tokenizer = transformers.NllbTokenizer(vocab=vocabulary, merges=[], src_lang="eng_Latn", tgt_lang=language)
-        (example,) = infeed.load(path, tokenizer=tokenizer, tokenize=["other", "en"])
+        (example,) = infeed.load(path, tokenizer=tokenizer, tokenize=["en", "other"])
         expected = tokenizer("a", text_target="b")
         assert [example["en"].tolist(), example["other"].tolist()] == [expected["input_ids"], expected["labels"]]
 

@@ -18,7 +18,7 @@ def truncated(data, field, length, keep="start", side="right"):
     policy = infeed.Fixed(7, max_length=length, oversize="truncate", keep=keep)
     mask = "attention_mask" if data.dims == ("input_ids",) else f"{field}_mask"
     loader = infeed.Loader(data, policy, collate=infeed.Arrays(side=side))
-    return loader.map(lambda item: [row[real].tolist() for row, real in zip(item[field], item[mask], strict=True)])
+    return loader.map(lambda batch: [row[real].tolist() for row, real in zip(batch[field], batch[mask], strict=True)])
 
 
 @pytest.mark.parametrize(("keep", "side"), [("start", "right"), ("end", "left")])

@@ -31,9 +31,9 @@ def usual(tokenizer, row, **options):
 def fed(data, policy=None):
     """Each example's ids and labels, as a model gets them."""
     found = {}
-    for ids, item in infeed.Loader(data, policy or infeed.Fixed(3), collate=infeed.Encoder()).with_ids():
+    for ids, batch in infeed.Loader(data, policy or infeed.Fixed(3), collate=infeed.Encoder()).with_ids():
         for id, tokens, labels, mask in zip(
-            ids, item["input_ids"], item["labels"], item["attention_mask"], strict=True
+            ids, batch["input_ids"], batch["labels"], batch["attention_mask"], strict=True
         ):
             assert (labels[mask == 0] == -100).all()
             found[id] = tokens[mask == 1].tolist(), labels[mask == 1].tolist()

@@ -1,18 +1,29 @@
-"""The tokenizers of `transformers` and of `tokenizers`, and opening whatever `tokenizer=` takes."""
+"""The tokenizers of `transformers` and of `tokenizers`, and opening whatever `tokenizer=` takes.
+
+No other file reaches into these tokenizers. This one is written for `transformers` 5.27 to 5.x, with the `tokenizers`
+that it installs. It uses no underscore names, but it does rely on things that the two do not document:
+
+- The attributes `init_kwargs`, `split_special_tokens` and `tgt_lang`, and Marian's `spm_target`.
+- That `tokenizers` raises a bare `Exception` for a text that it cannot encode.
+- That `tokenizers` cuts a text at its added tokens before anything else, which `_Rust.encode_with_spans` needs.
+"""
 
 import json
 import os
+import re
 from abc import abstractmethod
-from collections.abc import Callable
-from functools import cached_property, lru_cache
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
+from functools import cache, cached_property, lru_cache
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from infeed.arrays.runs import ranges, starts_of
 from infeed.store.checksums import checksum
-from infeed.text.pieces import Piecewise
-from infeed.text.tokenizer import Bytes, Lists, Runs, Spans, Tokenizer, Vocabulary, as_runs
+from infeed.text.tokenizer import Bytes, Lists, Runs, Spans, SpecialTokens, Tokenizer, Vocabulary, as_runs
 
 
 class _HuggingFace(Tokenizer):
@@ -46,39 +57,48 @@ class _HuggingFace(Tokenizer):
         ordinary = np.setdiff1d(list(original.get_vocab().values()), specials).astype(np.int64)
         return Vocabulary(self.vocabulary, original.mask_token_id, specials, ordinary)
 
-    def _probes(self) -> Any:
+    def _probes(self) -> Iterator[str]:
         yield "a"
         yield from sorted(self._original.get_vocab())
 
-    def _encode_target(self, text: str, special: bool) -> list[int]:
+    def _encode_label(self, text: str, special: bool) -> list[int]:
         return list(self._original(text_target=text, add_special_tokens=special, verbose=False)["input_ids"])
 
     @cached_property
-    def frame(self) -> tuple[list[int], list[int]]:
-        return self._frame_of(self._encode_one)
+    def special_tokens(self) -> SpecialTokens:
+        return self._added_by(self._encode_one)
 
     @cached_property
-    def target_frame(self) -> tuple[list[int], list[int]] | None:
+    def label_special_tokens(self) -> SpecialTokens | None:
         translates = getattr(self._original, "tgt_lang", None) or hasattr(self._original, "spm_target")
-        return self._frame_of(self._encode_target) if translates else None
+        return self._added_by(self._encode_label) if translates else None
 
-    def _frame_of(self, encode: Callable[[str, bool], list[int]]) -> tuple[list[int], list[int]]:
+    @property
+    def starts_decoder(self) -> bool:
+        return "<|startoftranscript|>" in self.added_tokens and bool(self.special_tokens.before)
+
+    @cached_property
+    def _known_ids(self) -> set[int]:
+        return set(self._original.get_vocab().values())
+
+    def _added_by(self, encode: Callable[[str, bool], list[int]]) -> SpecialTokens:
+        """Encode a short text with special tokens and without, and see what lies around it."""
         for probe in self._probes():
-            bare, framed = encode(probe, False), encode(probe, True)
-            found = [at for at in range(len(framed)) if bare and framed[at : at + len(bare)] == bare]
+            bare, whole = encode(probe, False), encode(probe, True)
+            found = [at for at in range(len(whole)) if bare and whole[at : at + len(bare)] == bare]
             if len(found) == 1:
-                return framed[: found[0]], framed[found[0] + len(bare) :]
+                return SpecialTokens(whole[: found[0]], whole[found[0] + len(bare) :])
         raise ValueError(f"Cannot tell where {self.name} puts its special tokens. Tokenise the data yourself.")
 
 
-class _Compiled(_HuggingFace):
+class _Rust(_HuggingFace):
     """A `tokenizers.Tokenizer`, bare or inside a `transformers` one. It uses all cores."""
 
     def __init__(self, original: Any, backend: Any) -> None:
         super().__init__(original)
         self._backend = backend
         self._split_special = bool(getattr(original, "split_special_tokens", backend.encode_special_tokens))
-        self.added_tokens = [token.content for token in backend.get_added_tokens_decoder().values()]
+        self.added_tokens = {token.content: id for id, token in backend.get_added_tokens_decoder().items()}
         if original is backend and backend.padding:
             self.pad_id = backend.padding["pad_id"]
 
@@ -102,7 +122,7 @@ class _Compiled(_HuggingFace):
 
     def __getstate__(self) -> dict[str, Any]:
         """A backend's pickle lacks `encode_special_tokens`, so the copy is made anew."""
-        return {name: value for name, value in vars(self).items() if name not in ("_own", "_piecewise")}
+        return {name: value for name, value in vars(self).items() if name != "_own"}
 
     def identity(self) -> str:
         return f"{self._split_special}{self._saved}"
@@ -117,34 +137,69 @@ class _Compiled(_HuggingFace):
     def adds_space(self) -> bool:
         normalizer, splitter = self._backend.normalizer, self._backend.pre_tokenizer
         text = normalizer.normalize_str("a") if normalizer else "a"
-        return len("".join(piece for piece, _ in splitter.pre_tokenize_str(text)) if splitter else text) > 1
+        return len("".join(part for part, _ in splitter.pre_tokenize_str(text)) if splitter else text) > 1
 
     def encode_pairs(self, texts: list[str], seconds: list[str]) -> tuple[Lists, Lists]:
         encodings = self._own.encode_batch_fast([(a, b) if b else a for a, b in zip(texts, seconds, strict=True)])
         return [encoding.ids for encoding in encodings], [encoding.type_ids for encoding in encodings]
 
     def encode_with_spans(self, texts: list[str], spans: list[Spans]) -> tuple[Runs, Lists]:
-        return self._piecewise.encode(texts, spans)
+        """Chats repeat their system prompts, tools and history, so each distinct chunk of text is encoded once.
+
+        A chunk runs from one added token to the next. No token reaches across such a cut.
+        """
+        added, cutting = self._cutting_tokens
+        bounds = [[0, *(m.start() for m in added.finditer(text) if m[0] in cutting), len(text)] for text in texts]
+        numbers: dict[str, int] = {}
+        chunks = [
+            [numbers.setdefault(text[start:end], len(numbers)) for start, end in pairwise(cuts)]
+            for text, cuts in zip(texts, bounds, strict=True)
+        ]
+        encodings = self._own.encode_batch(list(numbers), add_special_tokens=False)
+        lengths = list(map(len, encodings))
+
+        @cache
+        def token_at(chunk: int, at: int, is_end: bool) -> int:
+            chars = encodings[chunk].token_to_chars  # Listing all the offsets is slow.
+            search = bisect_left if is_end else bisect_right
+            return search(range(lengths[chunk]), at, key=lambda token: chars(token)[not is_end])
+
+        cuts, sizes = [], []
+        for own, chars, found in zip(chunks, bounds, spans, strict=True):
+            firsts, row = [0, *accumulate(lengths[chunk] for chunk in own)], []
+            for side, cut in enumerate(chain.from_iterable(found)):
+                i = min(bisect_right(chars, cut), len(own)) - 1
+                row.append(firsts[i] + token_at(own[i], cut - chars[i], side % 2 == 1))
+            cuts.append(list(accumulate(row, max)))
+            sizes.append(firsts[-1])
+        counts, order = np.array(lengths), np.fromiter(chain.from_iterable(chunks), np.int64)
+        ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int32, counts.sum())
+        return (ids[ranges(starts_of(counts)[order], counts[order])], starts_of(np.array(sizes))), cuts
 
     @cached_property
-    def _piecewise(self) -> Piecewise:
-        return Piecewise(self._own)
+    def _cutting_tokens(self) -> tuple[re.Pattern[str], set[str]]:
+        """A pattern for the added tokens in raw text, and those of them that do not depend on what precedes them."""
+        added = {} if self._split_special else self._own.get_added_tokens_decoder()
+        raw = [token for token in added.values() if not token.normalized]
+        pattern = re.compile("|".join(map(re.escape, sorted((token.content for token in raw), reverse=True))) or "(?!)")
+        return pattern, {t.content for t in raw if not (t.lstrip or t.single_word or t.content[:1].isspace())}
+
+    def _decode_known(self, ids: list[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
 
 
-class _Interpreted(_HuggingFace):
+class _Python(_HuggingFace):
     """A `transformers` tokenizer written in Python."""
-
-    has_offsets = False
 
     def __init__(self, original: Any) -> None:
         super().__init__(original)
-        self.added_tokens = list(original.get_added_vocab())
+        self.added_tokens = dict(original.get_added_vocab())
 
     def identity(self) -> str:
         kind, settings = type(self._original), self._original.init_kwargs
         plain = {key: value for key, value in settings.items() if isinstance(value, bool | int | float | str)}
         return json.dumps(
-            [kind.__module__, kind.__name__, plain, self._original.get_vocab(), self.frame], sort_keys=True
+            [kind.__module__, kind.__name__, plain, self._original.get_vocab(), self.special_tokens], sort_keys=True
         )
 
     def _encode_one(self, text: str, special: bool) -> list[int]:
@@ -158,13 +213,21 @@ class _Interpreted(_HuggingFace):
     def adds_space(self) -> bool:
         return "".join(self._original.tokenize("a")).startswith(("\u2581", "\u0120"))
 
-    def encode_targets(self, texts: list[str]) -> Runs:
-        return as_runs([self._encode_target(text, False) for text in texts])
+    def encode_labels(self, texts: list[str]) -> Runs:
+        return as_runs([self._encode_label(text, False) for text in texts])
 
     def encode_pairs(self, texts: list[str], seconds: list[str]) -> tuple[Lists, Lists]:
         pairs = zip(texts, seconds, strict=True)
         encoded = [self._original(a, b or None, return_token_type_ids=True, verbose=False) for a, b in pairs]
         return [one["input_ids"] for one in encoded], [one["token_type_ids"] for one in encoded]
+
+    def _decode_known(self, ids: list[int]) -> str:
+        return str(self._original.decode(ids, clean_up_tokenization_spaces=False, spaces_between_special_tokens=False))
+
+
+def is_encoding_failure(error: Exception) -> bool:
+    """Whether this is how `tokenizers` refuses a text."""
+    return type(error) is Exception
 
 
 def open_tokenizer(given: Any) -> Tokenizer:
@@ -178,9 +241,9 @@ def open_tokenizer(given: Any) -> Tokenizer:
         return _from_pretrained(str(path)) if path.exists() else _from_hub(os.fspath(given))
     backend = getattr(given, "backend_tokenizer", given)
     if hasattr(backend, "encode_batch_fast"):
-        return _Compiled(given, backend)
+        return _Rust(given, backend)
     if hasattr(given, "get_added_vocab"):
-        return _Interpreted(given)
+        return _Python(given)
     raise TypeError(
         f'tokenizer must be "bytes", a Hugging Face name, a folder, or a tokenizer of `transformers` or '
         f"`tokenizers`; got a {type(given).__name__}."

@@ -1,76 +1,135 @@
-"""The one loop that turns blocks of records into blocks with token ids."""
+"""Finding what kind of record the data holds, and the one loop that tokenises it."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any, Generic, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from infeed.parallel.ordered import in_order
-from infeed.parallel.threads import Threads
-from infeed.readers.blocks import RecordBlock
+import numpy as np
+
+from infeed.parallel.ordered import ordered_map
+from infeed.readers.blocks import RecordBlock as Records
 from infeed.readers.findings import Findings, no_examples
+from infeed.readers.names import SIDES, TEXT_NAMES, WORDS, choose_names
 from infeed.readers.progress import Progress
-from infeed.text.layout import RecordLayout, Tokenised
-from infeed.text.layouts import find_layout, typical
-from infeed.text.options import TextOptions
+from infeed.store.dimensions import TOKENS
+from infeed.store.targets import SPANS
+from infeed.text.chats import Chats
+from infeed.text.pairs import Alpaca, Pairs
+from infeed.text.preferences import ChatPreferences, TextPreferences
+from infeed.text.records import RecordKind, TextOptions, Tokenised, first_of
+from infeed.text.records import TextInfo as TextInfo  # MOVED
+from infeed.text.records import text_info as text_info  # MOVED
+from infeed.text.texts import SeparateFields, Text, TokenIds
+from infeed.text.words import Words
 
 T = TypeVar("T")
 
-# A tokenizer spreads each block over all cores; further threads hide the Python between its calls.
-_THREADS = 2
-_LEAST_AHEAD = 16  # blocks under way on a cluster, which may grow on seeing them wait
+# A record is of the first kind that it matches.
+KINDS: tuple[type[RecordKind], ...] = (Chats, Pairs, Alpaca, Text, TokenIds, ChatPreferences, TextPreferences, Words)
+
+_OF_ALIGNED_FILES = (Chats, Pairs, Alpaca, Text)  # Files that are none of these are each tokenised on their own.
+_TELLING = TEXT_NAMES.union(SIDES, WORDS, [TOKENS, SPANS])  # the fields that a kind may look at
+_THREADS = 2  # A tokenizer spreads each block over all cores. A second thread hides the Python between its calls.
 
 
-@dataclass(frozen=True)
-class TextInfo:
-    """What tokenising leaves for the collates, beside the ids and their targets. Prepared data stores these names."""
-
-    tokenizer: str | None = None
-    vocabulary: str | None = None  # a digest, if known
-    pad_id: int | None = None
-    eos_id: int | None = None
-    closing: int = 0  # special tokens at the end of every example, which truncation keeps
-    opening: int = 0  # likewise at the start
-    between: int = 0  # and between its two texts, if it is a pair
-    ends_with_eos: bool | None = None  # None where `eos=` has no say, as for chats, or where it is not known
+class _Match(NamedTuple):
+    kind: type[RecordKind]
+    fields: tuple[str, ...]
+    made_already: str  # a field of the record that tokenising would make, if it has one
 
 
-@dataclass(frozen=True)
-class Convert:
-    """What is done to each block. Without a `layout`, it passes as it is."""
-
-    layout: RecordLayout | None
-    skips: bool
-
-    def drafted(self, blocks: Iterator[RecordBlock]) -> Generator[tuple[RecordBlock, Any], None, None]:
-        return self.layout.drafted(blocks) if self.layout else ((block, None) for block in blocks)
-
-    def __call__(self, block: RecordBlock, draft: Any) -> Tokenised:
-        return self.layout.apply(block, draft, self.skips) if self.layout else Tokenised(block, Findings(), block.rows)
-
-    def alone(self, block: RecordBlock) -> Tokenised:
-        with closing(self.drafted(iter([block]))) as drafts:
-            return self(*next(drafts))
+def _match(record: Mapping[str, Any]) -> _Match | None:
+    for kind in KINDS:
+        if (fields := kind.match(record)) is not None:
+            return _Match(kind, fields, first_of(record, TOKENS, SPANS) if fields else "")
+    return None
 
 
-@dataclass(frozen=True)
-class _Work(Generic[T]):
-    convert: Convert
-    finish: Callable[[Tokenised], T]
+def _match_first(records: Records) -> _Match | None:
+    """Go by all the fields that the records have. Any record that then lacks one is an error."""
+    first = records.take(np.arange(1), records.columns)
+    return _match({name: first.values(name)[0] for name in _TELLING.intersection(records.columns)})
 
-    def __call__(self, block: RecordBlock, *draft: Any) -> tuple[T, int, float]:
-        made = self.convert(block, *draft) if draft else self.convert.alone(block)
-        return self.finish(made), block.rows, block.done
+
+def _match_sound(records: Records) -> _Match | None:
+    """Where bad records are skipped, the first may be a stray. So take the first kind that two records have."""
+    columns = {name: records.values(name) for name in _TELLING.intersection(records.columns)}
+    seen: dict[_Match, int] = {}
+    for row in range(records.rows):
+        match = _match({name: values[row] for name, values in columns.items() if values[row] is not None})
+        if match and seen.setdefault(match, row) < row:
+            return match
+    if len(seen) > 1:
+        (one, first), (other, second), *_ = seen.items()
+        raise ValueError(
+            f"{records.place(first)} has {list(one.fields or [TOKENS])} and {records.place(second)} has "
+            f"{list(other.fields or [TOKENS])}, which are records of two kinds, and no other record says which is "
+            "meant. Remove one, or pick the fields to tokenise with columns= (--column)."
+        )
+    return next(iter(seen), None)
+
+
+def find_kind(records: Records, options: TextOptions, aligned: bool, skips: bool) -> RecordKind:
+    """The kind of the data, from its first `records`."""
+    fields = list(records.columns)
+    if options.tokenize:
+        if missing := [name for name in options.tokenize if name.lower() not in map(str.lower, fields)]:
+            raise ValueError(f"tokenize names {missing}, but the fields are {fields}.")
+        names = choose_names(fields, {name: name for name in options.tokenize}, records.place)
+        return SeparateFields(options, {old: new for new, old in names.items()})
+    match = (_match_sound(records) if skips else None) or _match_first(records)
+    if aligned and not (match and match.kind in _OF_ALIGNED_FILES):
+        return SeparateFields(options, {name: name for name in fields if isinstance(records.columns[name], list)})
+    if match is None:
+        raise ValueError(
+            f"{records.place(0)} has the fields {fields}, which are no layout that can be tokenised: text; "
+            "prompt with response or completion; instruction with output; messages; conversations; chosen with "
+            "rejected; words. Name your columns, as in columns={'text': 'body'} (--column text=body), or list them "
+            "in tokenize= (--tokenize)."
+        )
+    if match.made_already:
+        raise ValueError(
+            f"The data has both {match.fields[0]!r} and {match.made_already!r}. Leave out tokenizer= to use the ids "
+            "that are there, or pick the fields to tokenise with columns= (--column)."
+        )
+    return match.kind(options, match.fields, fields)
+
+
+def _rendered(kind: RecordKind | None, blocks: Iterator[Records]) -> Generator[Records, None, None]:
+    yield from kind.rendered(blocks) if kind else blocks
+
+
+def _tokenised(kind: RecordKind | None, skips: bool, records: Records) -> Tokenised:
+    """The second stage, for records that are rendered."""
+    return kind.tokenise(records, skips) if kind else Tokenised(records, Findings(), records.rows)
+
+
+def _rendered_and_tokenised(kind: RecordKind | None, skips: bool, records: Records) -> Tokenised:
+    (rendered,) = _rendered(kind, iter([records]))
+    return _tokenised(kind, skips, rendered)
+
+
+def _finished(
+    tokenise: Callable[[Records], Tokenised], finish: Callable[[Tokenised], T], records: Records
+) -> tuple[T, int, float]:
+    return finish(tokenise(records)), records.rows, records.done
 
 
 class Tokenising:
-    """The layout of the records is told from the first block. If it `skips` bad records, from most of that block."""
+    """One pass over the blocks of records of the data called `name`. Without `options`, they pass as they are.
+
+    Attributes:
+        first: The first block, which shows the kind of the records.
+        blocks: Those that have not been tokenised yet.
+        alone: A function that tokenises any one block. It can be pickled.
+        consumed, separate, info: Those of the RecordKind.
+    """
 
     def __init__(
         self,
-        blocks: Iterator[RecordBlock],
+        blocks: Iterator[Records],
         name: str,
         options: TextOptions | None,
         aligned: bool = False,
@@ -78,41 +137,52 @@ class Tokenising:
     ) -> None:
         if (first := next(blocks, None)) is None:
             raise no_examples(name)
-        self.first, self.blocks, self._options = first, chain([first], blocks), options
-        self.layout = find_layout(typical(first) if skips else first, options, aligned) if options else None
-        self.convert = Convert(self.layout, skips)
-        # Fields that must each have their own dimension.
-        self.separate = self.layout.separate if self.layout else list(first.columns) if aligned else []
+        self.first, self.blocks = first, chain([first], blocks)
+        kind = find_kind(first, options, aligned, skips) if options else None
+        self._name, self._kind, self._skips = name, kind, skips
+        self.alone = partial(_rendered_and_tokenised, kind, skips)
+        self.consumed = kind.consumed if kind else []
+        self.separate = kind.separate if kind else list(first.columns) if aligned else []
+        self.info = kind.info if kind else None
+        # One window of a stream may well have nothing but empty texts.
+        self._filled = kind.filled if kind and options and not options.in_windows else ()
 
-    @property
-    def info(self) -> TextInfo | None:
-        if not (self._options and (layout := self.layout)):
-            return None
-        counts = {"closing": layout.closing, "opening": layout.opening, "between": layout.between}
-        return replace(text_info(self._options), ends_with_eos=layout.ends_with_eos, **counts)  # type: ignore[arg-type]
+    convert = layout = property(lambda self: self)  # MOVED
 
     def run(
         self, finish: Callable[[Tokenised], T], task: str, skip: int = 0, on_ray: bool = False
     ) -> Generator[T, None, None]:
         """`finish` of each tokenised block but the first `skip`, in order, showing progress under the name `task`."""
-        work, examples = _Work(self.convert, finish), sum(block.rows for block in islice(self.blocks, skip))
+        empty: set[str] = set()
+        blocks = self._noting_empty_fields(empty)
+        examples = sum(records.rows for records in islice(blocks, skip))
         with ExitStack() as stack:
             if on_ray:
-                from infeed.parallel.cluster import Cluster
-
-                cluster = stack.enter_context(Cluster.opened())
-                tasks = (partial(work, block.compact()) for block in self.blocks)
-                results = in_order(cluster.submit, tasks, max(_LEAST_AHEAD, 2 * cluster.count))
+                work = partial(_finished, self.alone, finish)
+                results = ordered_map(work, (records.compact() for records in blocks), "ray")
             else:
-                drafts = stack.enter_context(closing(self.convert.drafted(self.blocks)))
-                threads = stack.enter_context(closing(Threads(_THREADS)))
-                results = in_order(threads.submit, (partial(work, *draft) for draft in drafts), _THREADS + 1)
+                work = partial(_finished, partial(_tokenised, self._kind, self._skips), finish)
+                rendered = stack.enter_context(closing(_rendered(self._kind, blocks)))
+                results = ordered_map(work, rendered, "threads", _THREADS)
             progress = stack.enter_context(Progress(task))
-            for result, rows, done in results:
+            for result, rows, done in stack.enter_context(closing(results)):
                 yield result
                 progress.update(examples := examples + rows, done)
+        if empty:
+            raise ValueError(
+                f"{self._name} has nothing to tokenise in the field {min(empty)!r}, which is empty in every record. "
+                "Name the fields that hold the text, as in columns={'text': 'body'} (--column text=body)."
+            )
 
-
-def text_info(options: TextOptions) -> TextInfo:
-    tokenizer = options.tokenizer
-    return TextInfo(tokenizer.name, tokenizer.vocabulary, tokenizer.pad_id, tokenizer.eos_id)
+    def _noting_empty_fields(self, empty: set[str]) -> Iterator[Records]:
+        """The blocks. Meanwhile `empty` holds the fields of text that have been empty, or null, in all of them."""
+        unfilled = set(self._filled)
+        for records in self.blocks:
+            for name in sorted(unfilled):
+                values = [value for value in records.values(name) if value is not None]
+                if any(not isinstance(value, str | list) or value for value in values):
+                    unfilled.remove(name)
+                    empty.discard(name)
+                elif values:
+                    empty.add(name)
+            yield records

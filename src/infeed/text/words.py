@@ -1,27 +1,27 @@
-"""The layout of texts that are split into words, with a class for each word."""
+"""Records of a text that is split into words, with a tag for each word, as for named entities."""
 
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Ints
-from infeed.readers.blocks import RecordBlock, Values
+from infeed.errors import BadExample
+from infeed.readers.blocks import RecordBlock as Records
+from infeed.readers.blocks import Values
+from infeed.readers.names import TAGS, WORDS
 from infeed.store.dimensions import TOKENS
-from infeed.text.chats.messages import parsed
-from infeed.text.layout import Encoded, bad_record, check_text, list_array
-from infeed.text.texts import Framing
+from infeed.text.messages import parsed
+from infeed.text.records import Encoded, TextOptions, bad_record, check_text, first_of, list_array
+from infeed.text.texts import WithSpecialTokens
 
 _UNTAGGED = -100  # the label that losses ignore
 _LARGEST = np.iinfo(np.int32).max
 _NUMBER_THEM = f"Number the classes from 0, as the model's label2id does, and give {_UNTAGGED} to a word without one."
 _NO_TOKENS = "have a word that gives no tokens, such as an invisible character, so its tag is not learnt"
-
-
-def holds_words(block: RecordBlock, name: str) -> bool:
-    """Whether the field is no list of ids."""
-    return any(isinstance(word, str) for value in block.values(name) for word in _listed(value) or ())
 
 
 def _listed(value: Any) -> list[Any] | None:
@@ -30,38 +30,52 @@ def _listed(value: Any) -> list[Any] | None:
     return list(value) if isinstance(value, list | tuple) else None
 
 
-class Words(Framing):
-    """`consumed` are the field of the words and, if there is one, that of their tags."""
+class Words(WithSpecialTokens):
+    """A word's tag becomes the label of its first token. The other tokens get the label that losses ignore."""
 
-    def _encode(self, block: RecordBlock, draft: None) -> Encoded:
+    @classmethod
+    def match(cls, record: Mapping[str, Any]) -> tuple[str, ...] | None:
+        if not (words := first_of(record, *WORDS)):
+            return None
+        first = (_listed(record[words]) or [parsed(record[words])])[0]
+        return None if isinstance(first, Number) else (words,)  # Numbers there are token ids, or a count.
+
+    def __init__(self, options: TextOptions, fields: Sequence[str], columns: Collection[str]) -> None:
+        super().__init__(options, fields, columns)
+        if tags := first_of(columns, *TAGS):
+            self.consumed.append(tags)
+        else:
+            self.absent = TAGS
+
+    def _encode(self, records: Records) -> Encoded:
         words, *tags = self.consumed
-        sentences = _lists(block, words)
-        bounds = starts_of(np.fromiter(map(len, sentences), np.int64, block.rows))
-        ids, firsts = self._word_by_word(block, sentences)
-        framed = self._frame.around((ids, firsts[bounds]), [])
-        columns: dict[str, Values] = {TOKENS: list_array(framed.runs)}
+        sentences = _lists(records, words)
+        bounds = starts_of(np.fromiter(map(len, sentences), np.int64, records.rows))
+        ids, firsts = self._word_by_word(records, sentences)
+        runs, opened = self._special.around((ids, firsts[bounds]))
+        columns: dict[str, Values] = {TOKENS: list_array(runs)}
         made = Encoded({words: columns})
         if tags:
-            starts, has_tokens = framed.runs[1], np.diff(firsts) > 0
-            rows = np.arange(block.rows).repeat(np.diff(bounds))
-            places = firsts[:-1] + (starts[:-1] + framed.opened - firsts[bounds[:-1]])[rows]
+            starts, has_tokens = runs[1], np.diff(firsts) > 0
+            rows = np.arange(records.rows).repeat(np.diff(bounds))
+            places = firsts[:-1] + (starts[:-1] + opened - firsts[bounds[:-1]])[rows]
             labels = np.full(starts[-1], _UNTAGGED, np.int32)
-            labels[places[has_tokens]] = _tags(block, tags[0], sentences)[has_tokens]
+            labels[places[has_tokens]] = _tags(records, tags[0], sentences)[has_tokens]
             columns["labels"] = list_array((labels, starts))
             if len(lossy := np.unique(rows[~has_tokens])):
-                made.findings.note(_NO_TOKENS, block.place(int(lossy[0])), len(lossy))
+                made.findings.note(_NO_TOKENS, records.place(int(lossy[0])), len(lossy))
         return made
 
-    def _word_by_word(self, block: RecordBlock, sentences: list[list[Any]]) -> tuple[Ints, Ints]:
+    def _word_by_word(self, records: Records, sentences: list[list[Any]]) -> tuple[Ints, Ints]:
         """The ids of all the words, and where each word's begin. Each distinct word is tokenised once."""
         words, what = list(chain.from_iterable(sentences)), f"a word in field {self.consumed[0]!r}"
         try:
             for word in (distinct := dict.fromkeys(words)):
-                check_text(block, 0, word, what)
-        except (TypeError, ValueError):
+                check_text(records, 0, word, what)
+        except (TypeError, BadExample):  # Go through them again, to name the record.
             for row, sentence in enumerate(sentences):
                 for word in sentence:
-                    check_text(block, row, word, what)
+                    check_text(records, row, word, what)
             raise
         numbers = {word: number for number, word in enumerate(distinct)}
         which = np.fromiter(map(numbers.__getitem__, words), np.int64, len(words))
@@ -71,24 +85,24 @@ class Words(Framing):
         return ids[ranges(starts[which], lengths)], starts_of(lengths)
 
 
-def _lists(block: RecordBlock, name: str) -> list[list[Any]]:
+def _lists(records: Records, name: str) -> list[list[Any]]:
     lists = []
-    for row, value in enumerate(block.values(name)):
+    for row, value in enumerate(records.values(name)):
         if (entries := _listed(value)) is None:
             cause = f"field {name!r} is {value!r:.60}, not a list with an entry for each word"
-            raise bad_record(block, row, f"field {name!r} is no list", cause, "Mend or remove the example.")
+            raise bad_record(records, row, f"field {name!r} is no list", cause, "Mend or remove the example.")
         lists.append(entries)
     return lists
 
 
-def _tags(block: RecordBlock, name: str, sentences: list[list[Any]]) -> Ints:
-    lists = _lists(block, name)
+def _tags(records: Records, name: str, sentences: list[list[Any]]) -> Ints:
+    lists = _lists(records, name)
     for row, (tags, words) in enumerate(zip(lists, sentences, strict=True)):
         if len(tags) != len(words):
             cause = f"has {len(words)} words, but {len(tags)} entries in {name!r}"
-            raise bad_record(block, row, "words and tags differ in number", cause, "Give each word one.", " ")
+            raise bad_record(records, row, "words and tags differ in number", cause, "Give each word one.", " ")
         for tag in tags:
             if not isinstance(tag, int | np.integer) or not (0 <= tag <= _LARGEST or tag == _UNTAGGED):
                 cause = f"field {name!r} has the tag {tag!r:.40}"
-                raise bad_record(block, row, "a tag is no class", cause, _NUMBER_THEM)
+                raise bad_record(records, row, "a tag is no class", cause, _NUMBER_THEM)
     return np.fromiter(chain.from_iterable(lists), np.int32)

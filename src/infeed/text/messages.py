@@ -1,4 +1,4 @@
-"""The spellings of messages, calls and tools, as the one that templates expect."""
+"""Reading a record's messages, tool calls and tools from their many spellings, and spelling them for a template."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -18,6 +18,8 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 class Conversation(NamedTuple):
+    """All that a record gives to its chat template."""
+
     chat: Chat
     tools: list[Any] | None
     variables: dict[str, Any]
@@ -30,7 +32,7 @@ def bad_chat(kind: str, cause: str, remedy: str = "Mend or remove the example.")
 
 
 def parsed(value: Any) -> Any:
-    """CSV files, and some Arrow ones, hold structured values as JSON text."""
+    """The value that a JSON text holds, or else `value` itself. CSV files keep their lists and dicts so."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -38,7 +40,10 @@ def parsed(value: Any) -> Any:
 
 
 def plain(value: Any, nulls: Collection[str] | None = None) -> Any:
-    """As JSON's types, which give a template no method to call. Given `nulls`, only those keys may hold None."""
+    """The value in JSON's types, which give a template no method to call.
+
+    If `nulls` is given, only those keys may hold None, and any other key that does is dropped.
+    """
     if value is None or type(value) in (str, int, float, bool):
         return value
     if isinstance(value, Mapping):
@@ -57,7 +62,12 @@ def is_missing(value: Any) -> bool:
 
 
 def read_conversation(row: Mapping[str, Any], lists: list[str], in_arrow: bool, roles: Collection[str]) -> Conversation:
-    """Only the last of the fields `lists` is learnt. A template's own `roles` are left as they are."""
+    """Join the messages in the fields `lists`, of which only the last is learnt.
+
+    Args:
+        in_arrow: Whether the record comes from Arrow, where a null in a dict stands for a key that is absent.
+        roles: Names that the template looks for, which are therefore not translated.
+    """
     *prompts, reply = (_listed(row[name], in_arrow) for name in lists)
     given = [message for part in (*prompts, reply) for message in part]
     # Arrow gives each dict the keys of all others. That shows in its rows wherever they go: a user has null calls.
@@ -139,7 +149,7 @@ def _part(number: int, given: Any) -> dict[str, Any]:
 
 
 def _call(number: int, given: Any) -> dict[str, Any]:
-    """With its wrapper, and its arguments as they were given."""
+    """A tool call inside its `function` wrapper, with its arguments as they were given."""
     call = parsed(given)
     if isinstance(call, dict):
         call = {key: entry for key, entry in call.items() if entry is not None}
@@ -156,7 +166,7 @@ def _call(number: int, given: Any) -> dict[str, Any]:
 
 
 def read_tools(given: Any, in_arrow: bool) -> list[Any] | None:
-    """Each in its wrapper. A null can mean something in a schema only as a value that it names."""
+    """The schemas of the tools, each inside its `function` wrapper. Nulls are kept only as a default or a constant."""
     if is_missing(given):
         return None
     if isinstance(given, list | tuple) and any(map(callable, given)):

@@ -1,5 +1,8 @@
 """Tokenising text, prompts with responses, and chats."""
 
+import re
+from collections import UserList
+
 import datasets
 import numpy as np
 import pyarrow as pa
@@ -43,9 +46,9 @@ def as_text(ids):
     ("record", "text", "learnt"),
     [
         ({"text": "hé"}, "hé", None),
-        ({"Text": ""}, "", None),
+        ({"Text": " "}, " ", None),
         ({"prompt": "Q?", "response": "A"}, "Q?A", ["A"]),
-        ({"prompt": "Q?", "completion": ""}, "Q?", [""]),
+        ({"prompt": "Q?", "completion": "B"}, "Q?B", ["B"]),
         ({"instruction": "Add", "input": "1 2", "output": "3"}, "Add\n\n1 2\n\n3", ["3"]),
         ({"instruction": "Greet", "input": "", "output": "Hi"}, "Greet\n\nHi", ["Hi"]),
         ({"messages": CHAT[2:]}, "user: Héllo 雪?\nassistant: Héllo 雪? 🙂\n", ["Héllo 雪? 🙂\n"]),
@@ -61,7 +64,7 @@ def as_text(ids):
         ),
     ],
 )
-def test_each_layout_becomes_the_same_ids_from_every_kind_of_data(record, text, learnt, write):
+def test_each_kind_of_record_becomes_the_same_ids_from_every_kind_of_data(record, text, learnt, write):
     records = [{**record, "label": 7}] * 2
     kinds = [records, pa.Table.from_pylist(records), datasets.Dataset.from_list(records), write("a.jsonl", records)]
     sources = [infeed.load(data, tokenizer="bytes") for data in kinds]
@@ -69,8 +72,78 @@ def test_each_layout_becomes_the_same_ids_from_every_kind_of_data(record, text, 
         assert list(source[1]) == ["input_ids", "label", "target_turns"][: 2 if learnt is None else 3]
         assert source[1]["input_ids"].dtype == np.int32
         assert as_text(source[1]["input_ids"]) == text
-        assert learnt is None or list(map(as_text, targets(source, 1))) == [text for text in learnt if text]
+        assert learnt is None or list(map(as_text, targets(source, 1))) == learnt
     assert len({source.fingerprint for source in sources}) == 1
+
+
+@pytest.mark.parametrize(
+    ("record", "name", "options"),
+    [
+        ({"text": "a", "body": "b"}, "text", {}),
+        ({"text": "a", "text_pair": "b"}, "text", {}),
+        ({"prompt": "a", "completion": "b"}, "prompt", {}),
+        ({"prompt": "a", "completion": "b"}, "completion", {}),
+        ({"instruction": "", "input": "a", "output": "b"}, "output", {}),
+        ({"prompt": "", "chosen": "a", "rejected": "b"}, "rejected", {}),
+        ({"words": ["a"]}, "words", {}),
+        ({"en": "a", "de": "b"}, "de", {"tokenize": ["en", "de"]}),
+    ],
+)
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_field_of_text_that_is_empty_in_every_record_is_refused(record, name, options, on_error, write):
+    empty = [record | {name: record[name][:0]}] * 1500
+    for form in (list, lambda rows: write("a.jsonl", rows)):
+        with pytest.raises(ValueError, match=f"'{name}', which is empty in every record"):
+            infeed.load(form(empty), tokenizer="bytes", on_error=on_error, **options)
+        assert len(infeed.load(form([*empty, record]), tokenizer="bytes", on_error=on_error, **options)) == 1501
+
+
+@pytest.mark.filterwarnings("ignore:Every example has the size 0")
+def test_a_window_of_a_stream_may_have_only_empty_texts():
+    texts = infeed.stream([{"text": text} for text in ["a", "b", "", "", "c"]], window=2, tokenizer="bytes")
+    batches = list(infeed.Loader(texts, infeed.Fixed(1), prefetch=0))
+    assert len(batches) == 5
+
+
+@pytest.mark.parametrize("order", [["en", "de"], ["de", "en"]])
+def test_fields_are_tokenised_in_the_order_given_whatever_the_order_stored(order, write):
+    records = [{"de": "Katze", "id": 7, "en": "cat"}] * 2
+    for data in (records, UserList(records), pa.Table.from_pylist(records), write("a.jsonl", records)):
+        source = infeed.load(data, tokenizer="bytes", tokenize=order)
+        batch = next(iter(infeed.Loader(source, infeed.Fixed(1), collate=infeed.Seq2Seq())))
+        assert source.dims == tuple(order)
+        assert [as_text(batch[key][0]) for key in ("input_ids", "labels")] == [records[0][name] for name in order]
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.parametrize("chats", [0, 1, 2, 3, 50])
+@pytest.mark.parametrize("strays", [0, 1])
+def test_with_skipping_the_kind_is_the_first_that_two_records_have(strays, chats):
+    records = [{"messages": CHAT}] * strays + [None, "a", "bc"] + [{"messages": CHAT}] * chats
+    assert infeed.load(records, tokenizer="bytes", on_error="skip").sizes.tolist() == [1, 2]
+
+
+def test_with_skipping_one_record_of_each_of_two_kinds_is_refused():
+    with pytest.raises(ValueError, match=r"Example 0 has \['text'\] and Example 1 has \['messages'\].*columns="):
+        infeed.load(["a", {"messages": CHAT}], tokenizer="bytes", on_error="skip")
+
+
+@pytest.mark.parametrize(("record", "late"), [({"text": "a"}, {"text_pair": "b"}), ({"words": ["a"]}, {"tags": [1]})])
+def test_a_field_to_tokenise_that_only_late_records_have_is_not_passed_over(record, late):
+    with pytest.raises(ValueError, match=re.escape(f"Example 3000: field {next(iter(late))!r} is not in the first")):
+        infeed.load([record] * 3000 + [record | late], tokenizer="bytes")
+
+
+def test_a_source_says_whether_its_examples_end_with_the_end_token(smol, tmp_path):
+    def ends(record, **options):
+        return infeed.load([record], **{"tokenizer": smol, **options}).schema.text.ends_with_eos
+
+    for record in ({"text": "a"}, {"prompt": "a", "response": "b"}):
+        assert [ends(record), ends(record, eos=True), ends(record, tokenizer="bytes")] == [False, True, None]
+    assert ends({"text": "a"}, tokenizer=transformers.ByT5Tokenizer()) is True
+    assert ends({"messages": CHAT}) is ends({"input_ids": [1]}) is None
+    folder = infeed.prepare(pa.table({"text": ["a"]}), tmp_path / "out", tokenizer=smol)
+    assert infeed.load(folder).schema.text.ends_with_eos is False
 
 
 def test_a_list_of_texts_is_tokenised_without_the_cache(cache_folder):

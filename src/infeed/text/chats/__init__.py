@@ -1,1 +1,0 @@
-"""Chats in, text with the place of each turn out. Worker processes import this, so it imports nothing heavy."""
