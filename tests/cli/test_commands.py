@@ -80,9 +80,7 @@ def test_sizes_histograms_and_prepared_data_plan_alike(run):
     rows = "".join(f"{length};{count}\r\n" for length, count in enumerate(np.bincount(SIZES)))
     Path("H.CSV").write_bytes(f"\ufeffLengths of May\r\n\r\nLength;Count\r\n{rows}".encode())
     assert "300 examples" in run("prepare texts.jsonl --tokenizer bytes -o out")[1]
-    found = [
-        json.loads(run(f"plan {data} --buckets 4 --json")[1]) for data in ("sizes.npy", "H.CSV", "out", "out/sizes.npy")
-    ]
+    found = [json.loads(run(f"plan {data} --buckets 4 --json")[1]) for data in ("sizes.npy", "H.CSV", "out")]
     assert {(entry["examples"], entry["fill"]) for entry in found} == {(300, found[0]["fill"])}
 
 
@@ -233,6 +231,53 @@ def test_urls_and_options_reach_load_untouched_and_no_credential_is_printed(run,
     assert calls == [(data, {"storage_options": {"key": "secret"}}) for data in (urls[0], urls, urls[0])]
     status, _, errors = run("plan texts.jsonl --storage-options", '{"key": "secret"')
     assert (status, "secret" in errors) == (1, False)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["URL"],
+        ["cache", "URL"],
+        ["cache", "list", "URL"],
+        ["cache", "clear", "URL"],
+        ["cache", "list", "JSON"],
+        ["plan", "URL", "--budget", "URL"],
+        ["plan", "URL", "--budget=JSON"],
+        ["plan", "URL", "--pack", "URL"],
+        ["plan", "URL", "--plot", "URL"],
+        ["plan", "URL", "--chat-template", "URL"],
+        ["plan", "a=URL", "URL"],
+        ["plan", "a=URL", "--weight", "a" * 56 + "=URL"],
+        ["plan", "URL", "--mix"],
+        ["plan", "JSON"],
+        ["plan", "JSON,"],
+        ["show", "texts.jsonl", "--tokenizer", "bytes", "--column", "URL"],
+        ["prepare", "texts.jsonl", "--engine", "JSON", "-o", "URL"],
+    ],
+)
+@pytest.mark.parametrize("url", ["memory://me:opensesame@bucket/a.jsonl", "memory://bucket/a.jsonl?sig=opensesame"])
+def test_no_mistake_prints_a_credential(run, arguments, url):
+    status, output, errors = run(
+        "", *(a.replace("URL", url).replace("JSON", '{"key": "opensesame"}') for a in arguments)
+    )
+    assert (bool(status), "Error" in errors, "Traceback" in errors) == (True, True, False)
+    assert "open" not in output + errors
+
+
+def test_a_traceback_and_the_log_of_a_library_show_no_credential(run, monkeypatch):
+    def load(data, storage_options):
+        print(f"Opening {data}", file=sys.stderr)
+        raise RuntimeError(f"{data} refused {storage_options}")
+
+    monkeypatch.setattr("infeed.cli.inputs.load", load)
+    status, _, errors = run("plan memory://me:opensesame@bucket/a.jsonl --storage-options", '{"key": "swordfish"}')
+    assert (status, "Traceback" in errors, errors.count("memory://bucket/a.jsonl")) == (1, True, 2)
+    assert not ("opensesame" in errors or "swordfish" in errors)
+
+
+def test_a_url_in_the_text_of_an_example_is_shown_as_it_is(run, write):
+    write("links.jsonl", [{"text": "See https://me@example.org/find?q=tea"}])
+    assert "https://me@example.org/find?q=tea" in run("show links.jsonl --tokenizer bytes")[1]
 
 
 def test_data_is_prepared_at_a_url_and_then_planned_and_shown_there(run, tmp_path):

@@ -4,8 +4,10 @@ import functools
 import os
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +15,7 @@ import typer
 from typer import Argument, Option
 
 import infeed
-from infeed.cli import flags
+from infeed.cli.terminal import DiscreetStream, printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 cache = typer.Typer(rich_markup_mode=None)
@@ -24,6 +26,45 @@ _ARGUMENTS = (
     r"\b(oversize|remainder|max_length|max_segments|budget|columns|dims|fixed|sizes|margin|unplanned|optional|per_step"
     r"|on_error|storage_options)="
 )
+
+# The options that several commands take. `inputs.reading_options` turns them into the arguments of `load`.
+Data = Annotated[
+    list[str],
+    Argument(metavar="DATA", help="Files, folders, globs or URLs; FIELD=FILE for each of several aligned files."),
+]
+Tokenizer = Annotated[str | None, Option(metavar="NAME", help='"bytes", a Hugging Face name or a folder.')]
+Eos = Annotated[bool, Option("--eos", help="End each example with the tokenizer's end token.")]
+ChatTemplate = Annotated[
+    Path | None, Option(metavar="FILE", help="A Jinja template to use instead of the tokenizer's.")
+]
+ChatTemplateKwargs = Annotated[
+    str | None, Option(metavar="JSON", help="Variables for the chat template, as an object.")
+]
+EachTurn = Annotated[bool, Option("--each-turn", help="Make an example of each assistant turn.")]
+Split = Annotated[str | None, Option(metavar="NAME", help="Read only the files of this split, such as train.")]
+Tokenize = Annotated[list[str] | None, Option(metavar="FIELD", help="Tokenise this field on its own. Repeatable.")]
+Column = Annotated[
+    list[str] | None, Option(metavar="[FIELD=]COLUMN", help="Keep only this column, as in text=body. Repeatable.")
+]
+Format = Annotated[str | None, Option(metavar="NAME", help="The format, if the file names do not show it.")]
+OnError = Annotated[str, Option(metavar="MODE", help="raise at a bad record, or skip and list it.")]
+StorageOptions = Annotated[str | None, Option(metavar="JSON", help="For the file system of URLs, as an object.")]
+PackLength = Annotated[str | None, Option(metavar="LENGTH", help="Pack rows of this length; 512,1024 for two.")]
+Keep = Annotated[str, Option(metavar="END", help="What truncation keeps: start or end.")]
+Dim = Annotated[list[str] | None, Option(metavar="NAME=FIELD,...", help="Declare a dimension. Repeatable.")]
+Fixed = Annotated[list[str] | None, Option(metavar="FIELD", help="A list of constant length. Repeatable.")]
+Size = Annotated[
+    list[str] | None,
+    Option(metavar="[DIM=]FORMULA", help="Sizes from columns, as in 'audio=duration*16000'. Repeatable."),
+]
+Margin = Annotated[
+    list[str] | None, Option(metavar="[DIM=]N[%]", help="Room beyond the sizes, as in 160 or audio=10%. Repeatable.")
+]
+Unplanned = Annotated[
+    list[str] | None, Option(metavar="FIELD[=LENGTH]", help="Pad this field, but plan without it. Repeatable.")
+]
+Optional = Annotated[list[str] | None, Option(metavar="FIELD", help="A field that examples may lack. Repeatable.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def _check_count(value: int | None) -> int | None:
@@ -51,9 +92,9 @@ def _root(
 
 @app.command()
 def plan(
-    data: flags.Data,
-    tokenizer: flags.Tokenizer = None,
-    pack: flags.PackLength = None,
+    data: Data,
+    tokenizer: Tokenizer = None,
+    pack: PackLength = None,
     buckets: Annotated[int | None, _count("Pad to at most K shapes.", "K")] = None,
     dynamic: Annotated[bool, Option("--dynamic", help="Give each shard a shape of its own.")] = False,
     budget: Annotated[
@@ -66,33 +107,33 @@ def plan(
     shards: Annotated[int, _count("Shards in a step.")] = 1,
     per_step: Annotated[int | None, _count("Random examples in a step, which the policy only arranges.")] = None,
     oversize: Annotated[str, Option(metavar="MODE", help="error, drop, truncate or split.")] = "error",
-    keep: flags.Keep = "start",
+    keep: Keep = "start",
     max_length: Annotated[str | None, Option(metavar="LENGTH", help="Longer examples are oversize.")] = None,
     max_segments: Annotated[int | None, _count("The most examples in a packed row.")] = None,
     remainder: Annotated[str, Option(metavar="MODE", help="pad the last step, or drop it.")] = "pad",
     seed: Annotated[int, Option(metavar="N", help="Of the shuffle.")] = 0,
-    eos: flags.Eos = False,
-    chat_template: flags.ChatTemplate = None,
-    chat_template_kwargs: flags.ChatTemplateKwargs = None,
-    each_turn: flags.EachTurn = False,
-    tokenize: flags.Tokenize = None,
-    column: flags.Column = None,
-    dim: flags.Dim = None,
-    fixed: flags.Fixed = None,
-    size: flags.Size = None,
-    margin: flags.Margin = None,
-    unplanned: flags.Unplanned = None,
-    optional: flags.Optional = None,
-    format: flags.Format = None,
-    split: flags.Split = None,
-    on_error: flags.OnError = "raise",
-    storage_options: flags.StorageOptions = None,
+    eos: Eos = False,
+    chat_template: ChatTemplate = None,
+    chat_template_kwargs: ChatTemplateKwargs = None,
+    each_turn: EachTurn = False,
+    tokenize: Tokenize = None,
+    column: Column = None,
+    dim: Dim = None,
+    fixed: Fixed = None,
+    size: Size = None,
+    margin: Margin = None,
+    unplanned: Unplanned = None,
+    optional: Optional = None,
+    format: Format = None,
+    split: Split = None,
+    on_error: OnError = "raise",
+    storage_options: StorageOptions = None,
     mix: Annotated[bool, Option("--mix", help="DATA is a mixture: NAME=DATA for each source, or a file.")] = False,
     weight: Annotated[list[str] | None, Option(metavar="NAME=W", help="A source's weight. Repeatable.")] = None,
     total: Annotated[str | None, Option(metavar="N", help="The length of a mixture's epoch, such as 1e11.")] = None,
     by: Annotated[str | None, Option(metavar="UNIT", help="What weights and total count: tokens or examples.")] = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the report, as .png, .svg or .pdf.")] = None,
-    json: flags.Json = False,
+    json: Json = False,
 ) -> None:
     """Report on a policy, or compare all four.
 
@@ -124,7 +165,7 @@ def plan(
         from infeed.cli.plot import check_target, draw
 
         check_target(plot)
-    options = flags.reading_options(locals())
+    options = inputs.reading_options(locals())
     if is_mixture:
         options |= {"total": mixtures.number("--total", total, "--total 1e11")} if total else {}
         subject = mixtures.open_mixture(data, weight or [], options | ({"by": by} if by else {}))
@@ -134,90 +175,89 @@ def plan(
     outcomes = settings.outcomes(subject.sizes, subject.mixture)
     if plot:
         draw(plot, subject, settings, outcomes)
-    (report.as_json if json else report.as_text)(subject, settings, outcomes, inputs.tokenizer_of(options))
+    (report.print_json if json else report.print_text)(subject, settings, outcomes, inputs.tokenizer_of(options))
 
 
 @app.command()
 def show(
-    data: flags.Data,
-    tokenizer: flags.Tokenizer = None,
+    data: Data,
+    tokenizer: Tokenizer = None,
     examples: Annotated[int, Option("--examples", "-n", callback=_check_count, metavar="N", help="How many.")] = 3,
     first: Annotated[int, Option(metavar="N", help="The number of the first, from 0.")] = 0,
-    pack: flags.PackLength = None,
+    pack: PackLength = None,
     max_length: Annotated[str | None, Option(metavar="LENGTH", help="Truncate longer examples.")] = None,
-    keep: flags.Keep = "start",
-    eos: flags.Eos = False,
-    chat_template: flags.ChatTemplate = None,
-    chat_template_kwargs: flags.ChatTemplateKwargs = None,
-    each_turn: flags.EachTurn = False,
-    tokenize: flags.Tokenize = None,
-    column: flags.Column = None,
-    dim: flags.Dim = None,
-    fixed: flags.Fixed = None,
-    size: flags.Size = None,
-    margin: flags.Margin = None,
-    unplanned: flags.Unplanned = None,
-    optional: flags.Optional = None,
-    format: flags.Format = None,
-    split: flags.Split = None,
-    on_error: flags.OnError = "raise",
-    storage_options: flags.StorageOptions = None,
+    keep: Keep = "start",
+    eos: Eos = False,
+    chat_template: ChatTemplate = None,
+    chat_template_kwargs: ChatTemplateKwargs = None,
+    each_turn: EachTurn = False,
+    tokenize: Tokenize = None,
+    column: Column = None,
+    dim: Dim = None,
+    fixed: Fixed = None,
+    size: Size = None,
+    margin: Margin = None,
+    unplanned: Unplanned = None,
+    optional: Optional = None,
+    format: Format = None,
+    split: Split = None,
+    on_error: OnError = "raise",
+    storage_options: StorageOptions = None,
 ) -> None:
     """Print a few examples as the model gets them, with their targets, special tokens and cuts."""
     from infeed.cli import inputs
-    from infeed.cli.showing.command import policy_of, print_examples
+    from infeed.cli.show import policy_of, print_examples
 
     policy = policy_of(inputs.lengths("--pack", pack), inputs.lengths("--max-length", max_length), keep)
-    options = flags.reading_options(locals())
+    options = inputs.reading_options(locals())
     print_examples(inputs.paths(data), options, policy, first, examples)
 
 
 @app.command()
 def prepare(
-    data: flags.Data,
+    data: Data,
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="A new, empty or prepared folder or URL.")],
-    tokenizer: flags.Tokenizer = None,
-    eos: flags.Eos = False,
-    chat_template: flags.ChatTemplate = None,
-    chat_template_kwargs: flags.ChatTemplateKwargs = None,
-    each_turn: flags.EachTurn = False,
-    tokenize: flags.Tokenize = None,
-    column: flags.Column = None,
-    dim: flags.Dim = None,
-    fixed: flags.Fixed = None,
-    size: flags.Size = None,
-    margin: flags.Margin = None,
-    unplanned: flags.Unplanned = None,
-    optional: flags.Optional = None,
-    format: flags.Format = None,
-    split: flags.Split = None,
-    on_error: flags.OnError = "raise",
-    storage_options: flags.StorageOptions = None,
+    tokenizer: Tokenizer = None,
+    eos: Eos = False,
+    chat_template: ChatTemplate = None,
+    chat_template_kwargs: ChatTemplateKwargs = None,
+    each_turn: EachTurn = False,
+    tokenize: Tokenize = None,
+    column: Column = None,
+    dim: Dim = None,
+    fixed: Fixed = None,
+    size: Size = None,
+    margin: Margin = None,
+    unplanned: Unplanned = None,
+    optional: Optional = None,
+    format: Format = None,
+    split: Split = None,
+    on_error: OnError = "raise",
+    storage_options: StorageOptions = None,
     engine: Annotated[str | None, Option(metavar="NAME", help="ray spreads the work over a Ray cluster.")] = None,
 ) -> None:
-    """Convert and tokenise data into Arrow shards that open at once. A killed run continues."""
-    from infeed.cli import inputs, store
+    """Convert and tokenise data into Arrow files that open at once. A killed run continues."""
+    from infeed.cli import folders, inputs
     from infeed.sources.prepare import prepare
 
-    options = flags.reading_options(locals())
+    options = inputs.reading_options(locals())
     options |= {"engine": engine} if engine else {}
-    folder = prepare(inputs.paths(data), output, **options)
-    store.print_prepared(folder) if isinstance(folder, Path) else inputs.print_uploaded(folder, options)
+    folders.print_prepared(prepare(inputs.paths(data), output, **options), options)
 
 
 @cache.callback(invoke_without_command=True)
-def _cache(context: typer.Context, json: flags.Json = False) -> None:
+def _cache(context: typer.Context, json: Json = False) -> None:
     """List or clear the cache of converted files."""
     if context.invoked_subcommand is None:
         list_cache(json)
 
 
 @cache.command("list")
-def list_cache(json: flags.Json = False) -> None:
+def list_cache(json: Json = False) -> None:
     """List the entries."""
-    from infeed.cli import store
+    from infeed.cli import folders
 
-    store.print_cache(json)
+    folders.print_cache(json)
 
 
 @cache.command("clear")
@@ -225,9 +265,9 @@ def clear_cache(
     keys: Annotated[list[str] | None, Argument(metavar="KEY", help="As listed. Default: all.")] = None,
 ) -> None:
     """Delete entries. Each is built again when it is next needed."""
-    from infeed.cli import store
+    from infeed.cli import folders
 
-    store.clear_cache(keys or [])
+    folders.clear_cache(keys or [])
 
 
 def _explain(error: Exception) -> str:
@@ -240,20 +280,21 @@ def _explain(error: Exception) -> str:
 
 
 def _tell(kind: str, message: str) -> None:
-    from infeed.cli.terminal import printable
-    from infeed.store.urls import safe_name
-
-    print(f"{kind}: {printable(safe_name(message) if '://' in message else message)}", file=sys.stderr)
+    print(f"{kind}: {printable(message)}", file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 0, with 1 for bad input, or with 2 for bad usage."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as that PyTorch is not installed
     warn = functools.cache(lambda message: _tell("Warning", message))  # Each policy of a comparison may give the same.
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: warn(str(message))
+    errors: Any = DiscreetStream(sys.stderr, sys.argv[1:] if arguments is None else arguments)
+    with redirect_stderr(errors), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: warn(str(message))
+        try:
             app(arguments, prog_name="infeed")
-    except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
-        _tell("Error", _explain(error))
-        raise SystemExit(1) from None
+        except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
+            _tell("Error", _explain(error))
+            raise SystemExit(1) from None
+        except Exception:  # Python would print it only once standard error hides nothing.
+            sys.stderr.write(traceback.format_exc())
+            raise SystemExit(1) from None

@@ -1,8 +1,11 @@
-"""From arguments to sizes: those of any data that `load` takes, bare ones, or a histogram."""
+"""From a command's arguments to its data: anything that `load` takes, bare sizes, or a histogram."""
 
 import glob
+import json
 import os
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
@@ -11,17 +14,17 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.types import Ints
-from infeed.cli.terminal import printable
 from infeed.planning.sizes import MAX_SIZE, as_sizes
 from infeed.readers.delimited import Sheet
 from infeed.readers.find import File, format_of, is_prepared
 from infeed.readers.input import no_examples
 from infeed.readers.names import KNOWN_NAMES
-from infeed.readers.remote import RemotePath, url_of
 from infeed.sources.load import load
 from infeed.sources.mixture import Mixture
 from infeed.sources.source import Source
-from infeed.store.urls import is_url, safe_name
+from infeed.store.credentials import hide_credentials
+from infeed.store.dimensions import KIN, TOKENS
+from infeed.store.urls import Url, is_url
 from infeed.text.hugging_face import open_tokenizer
 from infeed.text.tokenizer import Tokenizer
 
@@ -52,6 +55,68 @@ class _Verbatim:
         return self.text
 
     __str__ = __fspath__
+
+
+def reading_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """From a command's parameters, by name: the arguments of `load` and `prepare` that are not at their defaults."""
+    template = given["chat_template"]
+    options = {
+        "tokenizer": given["tokenizer"],
+        "eos": given["eos"],
+        "chat_template": template and template.read_text("utf-8-sig"),
+        "chat_template_kwargs": _object(
+            "--chat-template-kwargs", given["chat_template_kwargs"], '{"enable_thinking": false}'
+        ),
+        "each_turn": given["each_turn"],
+        "tokenize": given["tokenize"],
+        "columns": {new: old or new for new, old in _by_name(given["column"])},
+        "dims": {name: (fields or name).split(",") for name, fields in _by_name(given["dim"])},
+        "fixed": given["fixed"],
+        "sizes": _sizes(given["size"] or []),
+        "unplanned": {name: _whole(length) if length else None for name, length in _by_name(given["unplanned"])},
+        "optional": given["optional"],
+        "format": given["format"],
+        "split": given["split"],
+        "on_error": given["on_error"] != "raise" and given["on_error"],
+        "storage_options": _object("--storage-options", given["storage_options"], '{"anon": true}'),
+    }
+    margin = _margin(given["margin"] or [])  # 0 takes away that of prepared data.
+    return {name: value for name, value in options.items() if value} | ({} if margin is None else {"margin": margin})
+
+
+def _object(flag: str, text: str | None, example: str) -> dict[str, Any]:
+    """The message leaves out the text, which may hold credentials."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(text or "{}"), dict):
+            return found
+    raise ValueError(f"{flag} takes a JSON object, as in '{example}'.")
+
+
+def _by_name(entries: list[str] | None) -> Iterator[tuple[str, str]]:
+    return ((name, value) for name, _, value in (entry.partition("=") for entry in entries or ()))
+
+
+def _whole(text: str) -> Any:
+    """Any other text is left for `load` to take or refuse."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else text
+
+
+def _margin(entries: list[str]) -> Any:
+    margins = {dim: _whole(amount) for dim, _, amount in (entry.rpartition("=") for entry in entries)}
+    if "" in margins and len(entries) > 1:
+        raise ValueError("Give --margin once for all dimensions, or name each, as in --margin audio=160.")
+    return margins.get("", margins or None)
+
+
+def _sizes(entries: list[str]) -> dict[str, str]:
+    """A dimension without a name gets that of its column, or else "size"."""
+    sizes: dict[str, str] = {}
+    for entry in entries:
+        dim, _, formula = (part.strip() for part in entry.rpartition("="))
+        if (dim := dim or (formula if formula.isidentifier() else "size")) in sizes:
+            raise ValueError(f"--size gives the dimension {dim!r} twice. Name each, as in --size audio=samples.")
+        sizes[dim] = formula
+    return sizes
 
 
 def lengths(flag: str, text: str | None) -> tuple[int, ...] | None:
@@ -105,8 +170,8 @@ def open_subject(arguments: list[str], options: dict[str, Any]) -> Subject:
 def _is_prepared(data: str, storage_options: dict[str, Any] | None) -> bool:
     if not is_url(data):
         return is_prepared(Path(data).expanduser())
-    names_files = glob.has_magic(name := safe_name(data)) or format_of(Path(name))
-    return not names_files and is_prepared(RemotePath.of(url_of(data, storage_options)))
+    names_files = glob.has_magic(name := hide_credentials(data)) or format_of(Path(name))
+    return not names_files and is_prepared(Url(data, storage_options))
 
 
 def _for_load(data: Any, options: dict[str, Any]) -> dict[str, Any]:
@@ -130,18 +195,20 @@ def tokenizer_of(options: dict[str, Any]) -> Tokenizer | None:
     return open_tokenizer(options["tokenizer"]) if "tokenizer" in options else None
 
 
+def has_targets(source: Source) -> bool:
+    """Whether `CausalLM` can take it. A label for each example is a classifier's."""
+    fields = source.schema.fields
+    is_language = len(source.dims) == 1 and TOKENS in fields and not source.schema.objection
+    return is_language and all(
+        fields[name].axes == source.dims for name in fields.keys() & {TOKENS, *KIN} - {"offset_mapping"}
+    )
+
+
 def load_code(data: Any, options: dict[str, Any]) -> str:
     """The call of `load`, with a variable in place of what may hold credentials."""
     used = _for_load(data, options).items()
     given = (f"{name}={name if name == 'storage_options' else repr(value)}" for name, value in used)
     return f"infeed.load({', '.join([repr(_safe(data)), *given])})"
-
-
-def print_uploaded(url: str, options: dict[str, Any]) -> None:
-    """What `infeed prepare` says of an output that is a URL."""
-    access = {name: value for name, value in options.items() if name == "storage_options"}
-    print(printable(f"{safe_name(url)} holds {len(load(url, **access)):,} examples."))
-    print(printable(f"data = {load_code(url, access)}"))
 
 
 def _safe(data: Any) -> Any:
@@ -150,7 +217,7 @@ def _safe(data: Any) -> Any:
         return {name: _safe(entry) for name, entry in data.items()}
     if isinstance(data, list):
         return list(map(_safe, data))
-    return safe_name(text) if "://" in (text := str(data)) else text
+    return hide_credentials(str(data))
 
 
 def _bare_sizes(path: Path, options: dict[str, Any]) -> Ints | None:

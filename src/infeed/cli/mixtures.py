@@ -20,6 +20,7 @@ from infeed.planning.policy import Policy
 from infeed.sources.concat import order_of_dims
 from infeed.sources.mixture import Mixture, mix
 from infeed.sources.source import Source
+from infeed.store.credentials import hide_credentials
 
 _LARGEST_FILE = 1 << 20
 _SAMPLE = 1 << 16  # sizes that the policies' defaults are chosen from
@@ -86,7 +87,7 @@ def number(what: str, text: str, example: str) -> float:
     with suppress(ValueError):
         if math.isfinite(value := float(text)):
             return int(value) if value.is_integer() else value
-    raise ValueError(f"{what!s:.80} needs a number, as in {example}.")
+    raise ValueError(f"{hide_credentials(what):.80} needs a number, as in {example}.")
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -125,10 +126,8 @@ def _checked(table: Any, types: dict[str, Any], needed: str, where: str) -> dict
     table = {key: value for key, value in table.items() if value is not None} if isinstance(table, dict) else {}
     for key, value in table.items():
         if key not in types:
-            close = get_close_matches(key.lower(), types, 1)
-            raise ValueError(
-                f"{where} has the unknown key {key!r:.60}. Write {close[0] if close else 'one of ' + ', '.join(types)}."
-            )
+            (wanted,) = get_close_matches(key.lower(), types, 1) or ["one of " + ", ".join(types)]
+            raise ValueError(f"{where} has the unknown key {hide_credentials(key)!r:.60}. Write {wanted}.")
         if type(value) not in (allowed := types[key] if isinstance(types[key], tuple) else (types[key],)):
             wanted = " or ".join(_KINDS[kind] for kind in allowed if kind in _KINDS)
             raise ValueError(f"{where} has {_KINDS.get(type(value), 'something else')} for {key!r}. Make it {wanted}.")

@@ -68,7 +68,7 @@ def draw(path: Path, subject: Subject, settings: Settings, outcomes: list[Outcom
 
 
 def _label(text: str, longest: int) -> str:
-    text = printable(text).replace("\n", " ")
+    text = printable(text)
     return text if len(text) <= longest else f"...{text[-longest:]}"
 
 
@@ -89,9 +89,9 @@ def _draw_sizes(axes: Any, sizes: Ints, index: int, dim: str, outcomes: list[Out
         edges = np.arange(most, least - width - 1, -width)[::-1] + 0.5
     axes.stairs(np.histogram(sizes, edges)[0], edges, fill=True, color=_CELLS["real"], alpha=0.8)
     for outcome in outcomes:
-        if outcome.name in ("Buckets", "Pack"):
+        if outcome.policy.fixed_shapes:
             lengths = sorted({shape[1 + index] for shape in outcome.shapes})
-            label, style = ("Pack length", "--") if outcome.name == "Pack" else ("Buckets boundaries", "-")
+            label, style = ("Pack length", "--") if outcome.policy.packs else ("Buckets boundaries", "-")
             lines = {"colors": _POLICIES[outcome.name], "linestyles": style, "linewidths": 1.2, "label": label}
             axes.vlines(lengths, 0, 1, transform=axes.get_xaxis_transform(), **lines)
     axes.set(xlabel=_label(dim, 40) + " (log scale)" * bool(heavy_tailed), ylabel="Examples")

@@ -1,23 +1,41 @@
-"""What `infeed plan` prints."""
+"""What `infeed plan` prints: the outcome of each policy, and what a language model would learn from the best."""
 
 import json
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
 
+from infeed.arrays.padding import concatenate
+from infeed.arrays.types import Ints
 from infeed.cli.compare import Outcome, Settings
-from infeed.cli.inputs import Subject
+from infeed.cli.inputs import Subject, has_targets
 from infeed.cli.mixtures import portions
-from infeed.cli.targets import Targets, count_targets, has_targets
-from infeed.cli.terminal import print_table, printable
+from infeed.cli.terminal import print_line, print_table
+from infeed.collate.causal_lm import CausalLM
+from infeed.planning.plan import Plan
 from infeed.sources.mixture import Mixture
+from infeed.sources.source import Source
+from infeed.store.dimensions import TARGETS, TOKENS
 from infeed.text.tokenizer import Tokenizer
 
 _SHAPES_SHOWN = 16
+_CELLS_AT_ONCE = 1 << 24
 
 
-def percent(share: float) -> str:
+@dataclass(frozen=True)
+class Targets:
+    """What `CausalLM` would learn from a plan. The names are keys of the JSON."""
+
+    targets: int
+    target_share: float  # of the tokens that are handed out
+    lost_targets: int
+    examples_without_targets: int
+    replies: int
+    replies_without_stop: int
+
+
+def _percent(share: float) -> str:
     """Never shown as all or nothing unless it is."""
     if 0 < share < 0.00005 or 0.99995 <= share < 1:
         return "<0.01%" if share < 0.5 else ">99.99%"
@@ -38,10 +56,10 @@ def _targets(subject: Subject, settings: Settings, outcome: Outcome, tokenizer: 
     if subject.source is None or subject.source.schema.remote or not has_targets(subject.source):
         return None
     plan = settings.plan(subject.sizes, outcome.policy)
-    return count_targets(subject.source, plan, outcome.report.real_cells, tokenizer)
+    return _count_targets(subject.source, plan, outcome.report.real_cells, tokenizer)
 
 
-def as_json(subject: Subject, settings: Settings, outcomes: list[Outcome], tokenizer: Tokenizer | None) -> None:
+def print_json(subject: Subject, settings: Settings, outcomes: list[Outcome], tokenizer: Tokenizer | None) -> None:
     """The report of the chosen policy. A comparison gives that of the best fill, and all four under "policies"."""
     best = _best(outcomes)
     result, targets = {**_entry(best), "dims": subject.dims}, _targets(subject, settings, best, tokenizer)
@@ -54,7 +72,7 @@ def as_json(subject: Subject, settings: Settings, outcomes: list[Outcome], token
     print(json.dumps(result))
 
 
-def as_text(subject: Subject, settings: Settings, outcomes: list[Outcome], tokenizer: Tokenizer | None) -> None:
+def print_text(subject: Subject, settings: Settings, outcomes: list[Outcome], tokenizer: Tokenizer | None) -> None:
     best = _best(outcomes)
     targets = _targets(subject, settings, best, tokenizer)
     _print_sources(subject.name, subject.mixture, best) if subject.mixture else _print_sizes(subject)
@@ -64,25 +82,26 @@ def as_text(subject: Subject, settings: Settings, outcomes: list[Outcome], token
         _print_targets(targets, f" under {best.name}" * settings.compares)
     print()
     for index, line in enumerate(subject.code):
-        print(printable(line if index else f"data = {line}"))
+        print_line(line if index else f"data = {line}")
     given = "".join(f", {name}={value!r}" for name, value in settings.planning.items())
     for outcome in outcomes:
         print(f"loader = infeed.Loader(data, infeed.{outcome.policy!r}{given})")
 
 
 def _print_sizes(subject: Subject) -> None:
-    print(printable(f"{subject.name}: {len(subject.sizes):,} examples"))
+    print_line(f"{subject.name}: {len(subject.sizes):,} examples")
     for dim, sizes in zip(subject.dims, subject.sizes.T, strict=True):
         median, high = np.percentile(sizes, [50, 99], method="higher")
         spread = f"median {median:,}, 99th percentile {high:,}, largest {sizes.max():,}"
-        print(printable(f"{dim}: {sizes.sum(dtype=np.int64):,} in all; {spread}"))
+        print_line(f"{dim}: {sizes.sum(dtype=np.int64):,} in all; {spread}")
 
 
 def _print_sources(name: str, mixture: Mixture, outcome: Outcome) -> None:
     found = portions(mixture, outcome.policy)
-    print(printable(f"{name}: a mixture of {sum(one.tokens for one in found):,} tokens an epoch") + "\n")
+    print_line(f"{name}: a mixture of {sum(one.tokens for one in found):,} tokens an epoch")
+    print()
     rows = [
-        [p.name, f"{p.examples:,}", f"{p.source_tokens:,}", percent(p.share), f"{p.tokens:,}", f"{p.passes:,.3f}"]
+        [p.name, f"{p.examples:,}", f"{p.source_tokens:,}", _percent(p.share), f"{p.tokens:,}", f"{p.passes:,.3f}"]
         for p in found
     ]
     print_table(["Source", "Examples", "Tokens", f"Share of {mixture.by}", "Tokens an epoch", "Passes"], rows)
@@ -91,7 +110,7 @@ def _print_sources(name: str, mixture: Mixture, outcome: Outcome) -> None:
 
 def _print_targets(targets: Targets, under: str) -> None:
     lines = [
-        (f"Targets{under}", f"{targets.targets:,}, which is {percent(targets.target_share)} of the tokens"),
+        (f"Targets{under}", f"{targets.targets:,}, which is {_percent(targets.target_share)} of the tokens"),
         ("Targets lost", f"{targets.lost_targets:,}" * bool(targets.lost_targets)),
         ("Examples without targets", f"{targets.examples_without_targets:,}"),
         (
@@ -107,16 +126,16 @@ def _print_comparison(outcomes: list[Outcome]) -> None:
     rows = [
         [
             outcome.name,
-            percent(outcome.report.fill),
+            _percent(outcome.report.fill),
             f"{outcome.report.steps:,}",
             f"{outcome.report.shapes:,}",
-            percent(outcome.lost),
+            _percent(outcome.lost),
             f"{outcome.saving(outcomes[0]):.1%}" if index else "",
         ]
         for index, outcome in enumerate(outcomes)
     ]
     print_table(["Policy", "Fill", "Steps", "Shapes", "Truncated or dropped", "Saving over Fixed"], rows)
-    if outcomes[-1].name == "Pack":
+    if outcomes[-1].policy.packs:
         print(f"\nPack takes {_rows(outcomes[-1])}.")
 
 
@@ -124,22 +143,55 @@ def _rows(outcome: Outcome) -> str:
     rows, bound = outcome.report.rows, outcome.report.rows_lower_bound
     if rows == bound:
         return f"{rows:,} rows, which is the lower bound"
-    return f"{rows:,} rows, {rows - bound:,} ({percent(rows / bound - 1)}) over the lower bound of {bound:,}"
+    return f"{rows:,} rows, {rows - bound:,} ({_percent(rows / bound - 1)}) over the lower bound of {bound:,}"
 
 
 def _print_details(outcome: Outcome) -> None:
     report = outcome.report
     shapes = ", ".join("x".join(map(str, shape)) for shape in outcome.shapes)
     lines = {
-        "Fill": percent(report.fill),
+        "Fill": _percent(report.fill),
         "Steps": f"{report.steps:,}",
         "Shapes": f"{report.shapes:,}" + (f": {shapes}" if report.shapes <= _SHAPES_SHOWN else ""),
-        "Packing": _rows(outcome) if outcome.name == "Pack" else "",
+        "Packing": _rows(outcome) if outcome.policy.packs else "",
         "Cells": f"{report.real_cells:,} real, {report.padding_cells:,} padding, {report.filler_cells:,} filler",
         "Truncated": f"{report.truncated:,} examples, losing {report.truncated_cells:,} cells" * bool(report.truncated),
         "Dropped": f"{report.dropped:,} examples, with {report.dropped_cells:,} cells" * bool(report.dropped),
         "Split": f"{report.split:,} examples" * bool(report.split),
-        "Lost": f"{percent(outcome.lost)} of the data" if outcome.lost else "nothing",
+        "Lost": f"{_percent(outcome.lost)} of the data" if outcome.lost else "nothing",
         "Imbalance": f"the slowest shard takes {report.imbalance:.3f} times the mean" * (report.imbalance > 1),
     }
     print_table(["", ""], [line for line in lines.items() if line[1]], left=(0, 1))
+
+
+def _count_targets(source: Source, plan: Plan, tokens: int, tokenizer: Tokenizer | None) -> Targets:
+    report = CausalLM().report(source, plan)
+    replies = _replies(source, plan, tokenizer) if TARGETS in source.schema.fields else (0, 0)
+    share = report.targets / max(1, tokens)
+    return Targets(report.targets, share, report.lost_targets, report.examples_without_targets, *replies)
+
+
+def _replies(source: Source, plan: Plan, tokenizer: Tokenizer | None) -> tuple[int, int]:
+    """How many replies the plan holds, whole or in part, and how many of those end without a special token."""
+    policy = plan.settings.policy
+    stops = list({source.schema.text.eos_id, *(tokenizer.special_ids if tokenizer else ())} - {None})
+    sizes = source.sizes_of(None).astype(np.int64)
+    room = sizes if policy.oversize == "split" else policy.clip(sizes)
+    ids = np.flatnonzero((room == sizes) | (policy.oversize != "drop"))
+    replies = unstopped = 0
+    for some in np.split(ids, np.flatnonzero(np.diff(np.cumsum(sizes[ids, 0]) // _CELLS_AT_ONCE)) + 1):
+        table = source.columns_of(some)
+        (tokens, bounds), (owners, starts, ends) = concatenate(table.ragged(TOKENS)), table.turns()
+        kept = room[some, 0][owners]
+        low = sizes[some, 0][owners] - kept if policy.keep == "end" else 0
+        held = np.minimum(ends, low + kept) > np.maximum(starts, low)
+        last, is_cut = (bounds[owners] + ends - 1)[held], (ends > low + kept)[held]
+        last -= np.isin(tokens[last], _blanks(tokens[last], tokenizer)) & (ends - starts > 1)[held]
+        replies += int(held.sum())
+        unstopped += int((is_cut | ~np.isin(tokens[last], np.array(stops))).sum())
+    return replies, unstopped
+
+
+def _blanks(tokens: Ints, tokenizer: Tokenizer | None) -> list[int]:
+    """The tokens that are white space, which some templates count into a turn after its stop."""
+    return [token for token in np.unique(tokens).tolist() if tokenizer and not tokenizer.decode([token]).strip()]
