@@ -168,7 +168,7 @@ def test_the_cache_is_listed_and_cleared_without_touching_other_files(run, cache
 
 
 def test_progress_goes_to_standard_error(run, monkeypatch):
-    monkeypatch.setattr("infeed.readers.progress._QUIET", 0)
+    monkeypatch.setattr("infeed.readers.reporting._QUIET", 0)
     _, output, errors = run("plan texts.jsonl --tokenizer bytes --dynamic --json")
     assert "Preparing: 100%, 300 examples" in errors
     assert json.loads(output)["examples"] == 300
@@ -272,7 +272,7 @@ def test_a_traceback_and_the_log_of_a_library_show_no_credential(run, monkeypatc
     monkeypatch.setattr("infeed.cli.inputs.load", load)
     status, _, errors = run("plan memory://me:opensesame@bucket/a.jsonl --storage-options", '{"key": "swordfish"}')
     assert (status, "Traceback" in errors, errors.count("memory://bucket/a.jsonl")) == (1, True, 2)
-    assert not ("opensesame" in errors or "swordfish" in errors)
+    assert not any(secret in errors for secret in ("opensesame", "swordfish"))
 
 
 def test_a_url_in_the_text_of_an_example_is_shown_as_it_is(run, write):

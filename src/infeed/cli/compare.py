@@ -16,9 +16,9 @@ from infeed.planning.pack.policy import Pack
 from infeed.planning.plan import Plan, plan
 from infeed.planning.policy import Policy
 from infeed.planning.report import Report
-from infeed.readers.progress import Progress
-from infeed.sources.formula import evaluate
+from infeed.readers.reporting import ProgressLine
 from infeed.sources.mixture import Mixture
+from infeed.sources.sizes import evaluate
 
 _BUDGET = 16384
 _MULTIPLE = 8  # Buckets' default
@@ -202,7 +202,7 @@ class Settings:
         if (self.compares and not self.cost) or self.pack:
             policies.append(self._packed(sizes))
         found: list[Outcome] = []
-        with Progress("Planning") as progress:
+        with ProgressLine("Planning") as progress:
             for policy in policies:
                 progress.update(len(sizes), len(found) / len(policies))
                 found.append(self.outcome(sizes, policy, mixture))

@@ -16,9 +16,10 @@ import numpy as np
 from infeed.arrays.types import Ints
 from infeed.planning.sizes import MAX_SIZE, as_sizes
 from infeed.readers.delimited import Sheet
-from infeed.readers.find import File, format_of, is_prepared
-from infeed.readers.input import no_examples
-from infeed.readers.names import KNOWN_NAMES
+from infeed.readers.find import format_of, is_prepared
+from infeed.readers.input import File
+from infeed.readers.records import KNOWN_NAMES
+from infeed.readers.reporting import no_examples
 from infeed.sources.load import load
 from infeed.sources.mixture import Mixture
 from infeed.sources.source import Source

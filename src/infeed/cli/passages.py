@@ -10,7 +10,7 @@ import numpy as np
 from infeed.arrays.types import Array, Ints
 from infeed.collate.fields import ATTENTION
 from infeed.collate.targets import IGNORED
-from infeed.readers.names import SIDE_IDS
+from infeed.readers.records import SIDE_IDS
 from infeed.store.dimensions import KIN, TARGETS, TOKENS
 
 _MASKS = ("loss_mask", "assistant_masks", "completion_mask")

@@ -23,7 +23,7 @@ from infeed.feed.loader import Loader
 from infeed.planning.fixed import Fixed
 from infeed.planning.pack.policy import Pack
 from infeed.planning.policy import Policy
-from infeed.readers.names import SIDE_IDS
+from infeed.readers.records import SIDE_IDS
 from infeed.sources.source import Source
 from infeed.store.dimensions import TOKENS
 from infeed.text.hugging_face import open_tokenizer

@@ -10,8 +10,8 @@ import numpy as np
 
 from infeed.errors import BadExample
 from infeed.parallel.ordered import ordered_map
-from infeed.readers.blocks import RecordBlock as Records
-from infeed.readers.findings import Findings
+from infeed.readers.records import Records
+from infeed.readers.reporting import Findings
 from infeed.store.dimensions import TOKENS
 from infeed.store.targets import SPANS, span_array
 from infeed.text.pairs import Pairs

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from infeed.readers.blocks import RecordBlock as Records
-from infeed.readers.findings import Findings
+from infeed.readers.records import Records
+from infeed.readers.reporting import Findings
 from infeed.store.dimensions import TOKENS
 from infeed.store.targets import SPANS, span_array
 from infeed.text.messages import is_missing, parsed, plain

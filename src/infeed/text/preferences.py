@@ -13,9 +13,8 @@ import pyarrow as pa
 from infeed.arrays.runs import ranges
 from infeed.arrays.types import Ints
 from infeed.errors import BadExample
-from infeed.readers.blocks import RecordBlock as Records
-from infeed.readers.findings import Findings
-from infeed.readers.names import PROMPT_LENGTH, SIDE_IDS, SIDES
+from infeed.readers.records import PROMPT_LENGTH, SIDE_IDS, SIDES, Records
+from infeed.readers.reporting import Findings
 from infeed.text.chats import Chats
 from infeed.text.messages import bad_chat, is_missing, parsed, plain
 from infeed.text.pairs import Pairs

@@ -10,10 +10,8 @@ import pyarrow as pa
 
 from infeed.arrays.types import Ints
 from infeed.errors import BadExample
-from infeed.readers.blocks import MAX_RECORD, Values
-from infeed.readers.blocks import RecordBlock as Records
-from infeed.readers.findings import Findings
-from infeed.readers.sifting import sift
+from infeed.readers.records import MAX_RECORD, Records, Values
+from infeed.readers.reporting import Findings, sift
 from infeed.store.checksums import checksum
 from infeed.store.dimensions import as_list
 from infeed.text.hugging_face import is_encoding_failure, open_tokenizer

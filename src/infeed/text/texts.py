@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.types import Ints
-from infeed.readers.blocks import RecordBlock as Records
-from infeed.readers.blocks import Values
+from infeed.readers.records import Records, Values
 from infeed.store.dimensions import TOKENS
 from infeed.text.records import Encoded, RecordKind, TextOptions, list_array, texts_of
 from infeed.text.tokenizer import Runs, SpecialTokens, as_runs

@@ -9,10 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from infeed.parallel.ordered import ordered_map
-from infeed.readers.blocks import RecordBlock as Records
-from infeed.readers.findings import Findings, no_examples
-from infeed.readers.names import SIDES, TEXT_NAMES, WORDS, choose_names
-from infeed.readers.progress import Progress
+from infeed.readers.records import SIDES, TEXT_NAMES, WORDS, Records, choose_names
+from infeed.readers.reporting import Findings, ProgressLine, no_examples
 from infeed.store.dimensions import TOKENS
 from infeed.store.targets import SPANS
 from infeed.text.chats import Chats
@@ -164,7 +162,7 @@ class Tokenising:
                 work = partial(_finished, partial(_tokenised, self._kind, self._skips), finish)
                 rendered = stack.enter_context(closing(_rendered(self._kind, blocks)))
                 results = ordered_map(work, rendered, "threads", _THREADS)
-            progress = stack.enter_context(Progress(task))
+            progress = stack.enter_context(ProgressLine(task))
             for result, rows, done in stack.enter_context(closing(results)):
                 yield result
                 progress.update(examples := examples + rows, done)

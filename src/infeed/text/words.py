@@ -10,9 +10,7 @@ import numpy as np
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Ints
 from infeed.errors import BadExample
-from infeed.readers.blocks import RecordBlock as Records
-from infeed.readers.blocks import Values
-from infeed.readers.names import TAGS, WORDS
+from infeed.readers.records import TAGS, WORDS, Records, Values
 from infeed.store.dimensions import TOKENS
 from infeed.text.messages import parsed
 from infeed.text.records import Encoded, TextOptions, bad_record, check_text, first_of, list_array
