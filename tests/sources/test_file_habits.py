@@ -1,4 +1,4 @@
-"""Numbers among words, lines, folders and compression: read rightly, or with a warning that names the cause."""
+"""Numbers among words, lines, folders and compression: read rightly, or with a message that names the cause."""
 
 import gzip
 import json
@@ -15,7 +15,7 @@ import pytest
 from corpora import ARROW_SORTS_KEYS
 
 import infeed
-from infeed.readers.blocks import MAX_RECORD
+from infeed.readers.records import MAX_RECORD
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -28,8 +28,8 @@ def load(data, **options):
     return infeed.load(data, tokenizer="bytes", **options)
 
 
-def sheet(write, cells, delimiter=","):
-    return write("a.csv", f"text{delimiter}y\n" + "".join(f"t{delimiter}{cell}\n" for cell in cells))
+def sheet(write, cells, delimiter=",", name="y"):
+    return write("a.csv", f"text{delimiter}{name}\n" + "".join(f"t{delimiter}{cell}\n" for cell in cells))
 
 
 def test_nan_infinity_and_a_bare_point_are_numbers(write):
@@ -46,11 +46,27 @@ def test_nan_infinity_and_a_bare_point_are_numbers(write):
         (["0.5", "2", "3 rows"], 4, "3 rows"),
     ],
 )
-def test_a_word_among_numbers_is_a_fault_of_its_row(cells, line, held, write):
-    source = load(sheet(write, cells))
-    assert (source[cells.index("0.5")]["y"], source[line - 2]["y"]) == (0.5, held)
-    with pytest.raises(ValueError, match=f"line {line}: field 'y'"):
-        source.column("y")
+def test_a_missing_number_or_a_word_among_labels_is_a_fault_of_its_row(cells, line, held, write):
+    name = "y" if held is None else "label"
+    source = load(sheet(write, cells, name=name))
+    assert (source[cells.index("0.5")][name], source[line - 2][name]) == (0.5, held)
+    with pytest.raises(ValueError, match=f"line {line}: field '{name}'"):
+        source.column(name)
+
+
+@pytest.mark.parametrize(("numbers", "words"), [(1, 50), (19, 30), (20, 30), (30, 30), (500, 1)])
+def test_a_column_with_a_word_is_text_at_any_share_and_in_any_order(numbers, words, write):
+    warnings.filterwarnings("ignore", ".*not a plain number")
+    for order in (1, -1):
+        cells = (["1.50"] * numbers + ["few"] * words)[::order]
+        assert load(sheet(write, cells)).column("y").tolist() == cells
+
+
+@pytest.mark.parametrize("title", ["", "Clips\n", "Made by,Ann\nFrom,radio\n\n"])
+@pytest.mark.parametrize("rows", [1, 2, 60])
+def test_the_header_is_found_without_a_known_name_and_no_row_of_data_is_taken_for_it(title, rows, write):
+    source = infeed.load(write("a.csv", f"{title}path,kind,n\n" + "a.wav,text,3\n" * rows), sizes="n")
+    assert source.sizes.tolist() == [3] * rows
 
 
 @pytest.mark.parametrize(
@@ -67,9 +83,55 @@ def test_names_and_words_are_text_without_a_warning(cells, write):
     assert load(sheet(write, cells)).column("y").tolist() == cells
 
 
-def test_a_last_row_of_totals_is_warned_of(write):
-    with pytest.warns(UserWarning, match="line 4 looks like a row of totals"):
-        assert len(load(write("a.csv", "text,y\na,1\nb,2\nTotal,3\n"))) == 3
+def test_a_last_row_of_totals_is_a_bad_record_and_the_same_word_elsewhere_is_an_example(write):
+    with pytest.warns(UserWarning, match="line 4: looks like a row of totals"):
+        assert texts(load(write("a.csv", "text,y\na,1\nb,2\nTotal,3\n"), on_error="skip")) == ["a", "b"]
+    assert texts(load(write("b.csv", "text,y\nTotal,3\na,1\n"))) == ["Total", "a"]
+    assert texts(load(write("c.csv", "text,y\nsum,noun\ntotal,noun\n"))) == ["sum", "total"]
+    assert texts(load(write("d.csv", "text\ntext\ntotal\n"))) == ["text", "total"]
+
+
+def test_a_data_file_is_read_whatever_it_is_called_and_notes_are_not(write, tmp_path):
+    for name in ("desktop.jsonl", "license.jsonl", "readme.json", "thumbs.jsonl"):
+        write(f"d/{name}", [{"text": name}])
+    for name in ("README.md", "readme.txt", "LICENSE", "license.txt", "requirements.txt", "desktop.ini", "Thumbs.db"):
+        write(f"d/{name}", "not data")
+    for pattern in ("", "/*"):
+        assert texts(load(f"{tmp_path}/d{pattern}")) == [
+            "desktop.jsonl",
+            "license.jsonl",
+            "readme.json",
+            "thumbs.jsonl",
+        ]
+
+
+@pytest.mark.parametrize(
+    ("data", "other", "cause"),
+    [
+        ("corpus.jsonl", "corpus.csv", "same data"),
+        ("corpus.jsonl", "corpus.jsonl.gz", "same data"),
+        ("corpus.jsonl", "notes.txt", "beside records"),
+        ("server.txt", "license.txt", "may be data or a note"),
+        ("0.jsonl", "1.jsonl.7z", "cannot be read as it is"),
+        ("0.jsonl", "1.jsonl.part", "cannot be read as it is"),
+        ("index.json", "shard.00000.mds.zstd", r"format \.mds.*index\.json may only describe"),
+        ("meta.json", "parts/0.npy", r"format \.npy"),
+        ("offsets.jsonl", "0.npy", r"format \.npy"),
+    ],
+)
+def test_a_folder_whose_data_is_in_doubt_is_refused_and_a_list_of_files_settles_it(data, other, cause, write):
+    path = write(f"d/{data}", '"a"')
+    write(f"d/{other}", "1")
+    with pytest.raises(ValueError, match=cause):
+        load(path.parent)
+    assert len(load([path])) == 1
+
+
+def test_what_a_manifest_points_to_is_left_out(write, tmp_path):
+    write("d/manifest.jsonl", [{"text": "a"}])
+    write("d/features/0.npy", "")
+    with pytest.warns(UserWarning, match="Leaving out 1 file"):
+        assert texts(load(tmp_path / "d")) == ["a"]
 
 
 def test_blank_lines_that_shift_examples_are_warned_of(write):
@@ -97,22 +159,24 @@ def test_bare_lists_of_messages_are_chats(write):
 
 
 @pytest.mark.parametrize("pattern", ["", "/*", "/**", "/**/*.jsonl"])
-def test_sparks_unfinished_output_is_passed_over(pattern, write, tmp_path):
-    write("out/part-0.jsonl", [{"text": "done"}])
+def test_sparks_unfinished_output_is_refused_and_its_leavings_are_passed_over(pattern, write, tmp_path):
+    done = write("out/part-0.jsonl", [{"text": "done"}])
     write("out/_temporary/0/part-0.jsonl", [{"text": "failed"}])
-    with pytest.warns(UserWarning, match="no _SUCCESS"):
-        assert texts(load(f"{tmp_path}/out{pattern}")) == ["done"]
+    with pytest.raises(ValueError, match="no _SUCCESS"):
+        load(f"{tmp_path}/out{pattern}")
+    assert texts(load([done])) == ["done"]
     write("out/_SUCCESS", "")
     assert texts(load(f"{tmp_path}/out{pattern}")) == ["done"]
     assert texts(load(f"{tmp_path}/out/_temporary/*")) == ["failed"]
 
 
 @pytest.mark.parametrize("pattern", ["", "/*", "/*/*.jsonl"])
-def test_a_delta_table_is_warned_of(pattern, write, tmp_path):
-    write("table/day=1/part-0.jsonl", [{"text": "a"}])
+def test_a_delta_table_is_refused(pattern, write, tmp_path):
+    part = write("table/day=1/part-0.jsonl", [{"text": "a"}])
     write("table/_delta_log/0.json", [{"add": {}}])
-    with pytest.warns(UserWarning, match="is a Delta table"):
-        assert texts(load(f"{tmp_path}/table{pattern}")) == ["a"]
+    with pytest.raises(ValueError, match="is a Delta table"):
+        load(f"{tmp_path}/table{pattern}")
+    assert texts(load([part])) == ["a"]
 
 
 def test_the_names_of_partitions_are_fields(tmp_path, examples):
@@ -125,14 +189,19 @@ def test_the_names_of_partitions_are_fields(tmp_path, examples):
     assert infeed.load(root)[1]["lang"] == "fr"
 
 
-@pytest.mark.parametrize("name", ["data/{}-00000-of-00001.jsonl", "{}/0.jsonl", "wiki_{}2.jsonl", "split={}/0.jsonl"])
-def test_a_folder_of_splits_is_warned_of_and_split_picks_one(name, write, tmp_path):
+@pytest.mark.parametrize(
+    "name", ["data/{}-00000-of-00001.jsonl", "{}/0.jsonl", "wiki_{}2.jsonl", "split={}/0.jsonl", "{}set.jsonl"]
+)
+def test_a_folder_of_splits_is_refused_and_split_picks_one(name, write, tmp_path):
     for split in ("train", "test", "dev", "contest"):
         write("set/" + name.format(split), [{"text": split}])
-    with pytest.warns(UserWarning, match=r"splits \['train', 'validation', 'test'\].*split='train'"):
-        assert len(load(tmp_path / "set")) == 4
-    for split, text in [("train", "train"), ("test", "test"), ("validation", "dev"), ("contest", "contest")]:
+    with pytest.raises(ValueError, match=r"splits \['train', 'validation', 'test'\].*split='train'"):
+        load(tmp_path / "set")
+    assert len(load(tmp_path / "set", split="*")) == 4
+    for split, text in [("train", "train"), ("test", "test"), ("validation", "dev")]:
         assert texts(load(tmp_path / "set", split=split)) == [text]
+    if "set" not in name:
+        assert texts(load(tmp_path / "set", split="contest")) == ["contest"]
     with pytest.raises(ValueError, match=r"split 'other'. Those found are \['train', "):
         load(tmp_path / "set", split="other")
 
@@ -159,7 +228,7 @@ def test_a_name_that_is_not_utf8_or_has_a_line_break_is_read_and_shown_on_one_li
     stem = os.fsdecode(b"caf\xe9\n")
     sink = pa.BufferOutputStream()
     pq.write_table(pa.table({"text": ["b"]}), sink)
-    write(f"d/{stem}.parquet", sink.getvalue().to_pybytes())
+    write(f"d/{stem}2.parquet", sink.getvalue().to_pybytes())
     write(f"d/{stem}.jsonl", [{"text": "a"}])
     assert texts(load(tmp_path / "d")) == ["a", "b"]
     for extension in ("jsonl", "arrow"):
@@ -174,12 +243,12 @@ def test_an_endless_json_value_is_refused(start, unit, write):
         infeed.load(write("a.json.gz", gzip.compress(start.encode()) + member * 256))
 
 
-# For each, the files and the state after one step that revision 1 saved.
+# For each, the files and the state after one step that the first release saved.
 RELEASED = json.loads((Path(__file__).parents[1] / "fixtures" / "file_states_v1.json").read_text())
 
 
 @pytest.mark.parametrize("name", RELEASED)
-def test_a_released_state_resumes_and_only_corrected_data_has_another_fingerprint(name, write, tmp_path, monkeypatch):
+def test_a_released_state_resumes(name, write, tmp_path, monkeypatch):
     if name == "corrected order of keys" and ARROW_SORTS_KEYS:
         pytest.skip("This pyarrow sorts keys, so under it the release saved no such state.")
     case = RELEASED[name]
@@ -188,10 +257,9 @@ def test_a_released_state_resumes_and_only_corrected_data_has_another_fingerprin
     monkeypatch.chdir(tmp_path)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        source = load(case["data"])
+        source = load(case["data"], split="*" if name == "splits" else None)
         loader = infeed.Loader(source, infeed.Fixed(2))
         loader.load_state_dict(case["state"])
-    is_corrected = name.startswith("corrected")
-    assert (source.schema.revision == 2) == (source.fingerprint != case["state"]["source"]) == is_corrected
+    assert (source.fingerprint != case["state"]["source"]) == name.startswith("corrected")
     rest = [id for ids, _ in loader.with_ids() for id in ids.ravel().tolist() if id >= 0]
     assert sorted(case["seen"] + rest) == list(range(len(source)))

@@ -5,8 +5,11 @@ import csv
 import gzip
 import io
 import json
+import lzma
+import re
 import struct
 import tempfile
+import zipfile
 from pathlib import Path
 
 import datasets
@@ -20,9 +23,9 @@ from hypothesis import strategies as st
 
 import infeed
 from infeed.errors import BadExample
-from infeed.readers.blocks import MAX_RECORD
-from infeed.readers.find import File
-from infeed.readers.json_records import read_json
+from infeed.readers.formats import FORMATS, Files
+from infeed.readers.input import File, Format, ReadOptions
+from infeed.readers.records import MAX_RECORD, Records
 
 RECORDS = [
     {"id": "007", "text": 'Héllo, "you"; two\nlines', "label": 1, "score": 0.5},
@@ -51,6 +54,13 @@ def serialised(save, records=RECORDS, **options):
     return sink.getvalue().to_pybytes()
 
 
+def zipped(members):
+    with zipfile.ZipFile(out := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return out.getvalue()
+
+
 CSV, JSONL = delimited(), "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 PARQUET, ARROW = serialised(pq.write_table), serialised(pa.feather.write_feather, compression="uncompressed")
 SAVED = {
@@ -65,7 +75,13 @@ SAVED = {
     "two-members.JSONL.GZ": gzip.compress(JSONL[:50].encode()) + gzip.compress(JSONL[50:].encode()),
     "a.jsonl.zst": pa.compress(JSONL.encode(), "zstd", asbytes=True),
     "a.jsonl.bz2": bz2.compress(JSONL.encode()),
+    "a.jsonl.xz": lzma.compress(JSONL.encode()),
+    "a.jsonl.lzma": lzma.compress(JSONL.encode(), lzma.FORMAT_ALONE),
+    "a.jsonl.lz4": pa.compress(JSONL.encode(), "lz4", asbytes=True),
+    "a.csv.zip": zipped({"a.csv": CSV, "__MACOSX/._a.csv": "x"}),
+    "a.parquet.zip": zipped({"a.parquet": PARQUET}),
     "a.csv": CSV,
+    "joined.csv": delimited(RECORDS[:1]) + "\ufeff" + delimited(RECORDS[1:]),
     "excel.CSV": "\ufeff" + CSV.replace("\n", "\r\n") + ",,,\r\n",
     "semicolons.csv": delimited(delimiter=";"),
     "decimal-comma.csv": "sep=;\n" + delimited(delimiter=";").replace(".", ","),
@@ -163,8 +179,67 @@ def test_folders_and_globs_are_sorted_and_lists_keep_their_order(write, tmp_path
     write("data/more.xyz", "1")
     with pytest.warns(UserWarning, match=r"Leaving out 1 file.*more\.xyz"):
         order(tmp_path / "data")
+    assert order(f"{tmp_path}/data/{{c,a}}.jsonl") == [3, 0]
+    assert order([write("{a,b}.jsonl", [[4]]), write("{.jsonl", [[5]])]) == [4, 5]
+
+
+@pytest.mark.parametrize("count", [1, 2, 100])
+def test_strings_are_all_paths_or_all_texts_and_a_mix_names_the_remedies(count, write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("my data/a.txt", "abc")
+    texts, paths = ["See either/or in notes.txt"] * count, ["my data/*.txt"] * count
+    assert infeed.load(texts, tokenizer="bytes").sizes.tolist() == [26] * count
+    assert infeed.load([*paths, "my data"], tokenizer="bytes").sizes.tolist() == [3] * (count + 1)
+    for mix in ([*texts, "notes.txt"], [*paths, "typo.jsnol"], ["hello", *paths]):
+        with pytest.raises(ValueError, match=r'looks like a path.*Path objects.*\{"text": text\}'):
+            infeed.load(mix, tokenizer="bytes")
+        assert len(infeed.load([{"text": text} for text in mix], tokenizer="bytes")) == len(mix)
     with pytest.raises(FileNotFoundError, match=r"typo\.jsnol"):
-        infeed.load(["typo.jsnol", str(paths[0])], tokenizer="bytes")
+        infeed.load([*paths, Path("typo.jsnol")], tokenizer="bytes")
+
+
+def test_a_new_format_is_a_reader_and_an_entry_in_the_table(write, tmp_path, cache_folder, monkeypatch):
+    def table(file, options=None):
+        stored, stream = file.open()
+        with stored:
+            return pa.table({"input_ids": [list(word) for word in stream.read().split()]})
+
+    def read(file, reading):
+        words = table(file)
+        yield Records({"input_ids": words["input_ids"]}, len(words), file.row)
+
+    write("toys/a.toy", "ab c")
+    write("toys/b.TOY.gz", gzip.compress(b"def"))
+    monkeypatch.setitem(FORMATS, "toy", Format((".toy",), read, table))
+    assert infeed.load(tmp_path / "toys").sizes.tolist() == [2, 1, 3]
+    assert not list(cache_folder.iterdir())
+    monkeypatch.setitem(FORMATS, "toy", Format((".toy",), read))
+    assert infeed.load([f"{tmp_path}/toys/*.toy"], columns={"x": "input_ids"})[1]["x"].tolist() == [99]
+    assert len(infeed.load(infeed.prepare(write("plain", "a b"), tmp_path / "out", format="toy"))) == 2
+    for data, options in [
+        (tmp_path / "plain", {}),
+        (tmp_path / "plain", {"format": "x"}),
+        (write("e/_", "").parent, {}),
+    ]:
+        with pytest.raises(ValueError, match=r"(one of|extensions are) .*toy"):
+            infeed.load(data, **options)
+
+
+def test_a_flat_file_of_ids_is_told_from_megatrons_and_the_remedy_works(write):
+    path = write("train.bin", np.array([1, 2, 50256, 3, 50256], "<u2").tobytes())
+    for data in (path, path.parent):
+        with pytest.raises(FileNotFoundError, match=r"no train\.idx.*nanoGPT") as caught:
+            infeed.load(data)
+    setup, call = re.search(r"(ids = .*), then (.*)\.$", str(caught.value)).groups()
+    exec(f"{setup}; source = {call}", names := {"np": np, "infeed": infeed, "path": path})
+    assert [example["input_ids"].tolist() for example in names["source"]] == [[1, 2, 50256], [3, 50256]]
+
+
+def test_fairseqs_index_is_read_as_megatrons_is(write):
+    write("a.bin", np.concatenate(IDS).astype("<u2").tobytes())
+    index = megatron(IDS)
+    source = infeed.load(write("a.idx", index[:26] + index[34 : 34 + 12 * len(IDS)]))
+    assert [example["input_ids"].tolist() for example in source] == IDS
 
 
 def test_arrow_and_megatron_open_in_place(write, tmp_path, cache_folder):
@@ -219,6 +294,15 @@ BROKEN = {
     "utf16le.csv": ("input_ids\n1\n".encode("utf-16-le"), r"line 1 is not UTF-8"),
     "cut.jsonl.gz": (gzip.compress(GOOD.encode() * 99)[:-6], r"line \d+ cannot be read.*cut off"),
     "cut.txt.zst": (pa.compress(b"1 2\n" * 99, "zstd", asbytes=True)[:-3], r"line \d+ cannot be read.*cut off"),
+    "cut.txt.xz": (lzma.compress(b"1 2\n" * 99)[:-9], r"line \d+ cannot be read.*cut off"),
+    "cut.csv.zip": (zipped({"a.csv": CSV})[:-9], r"cannot be unpacked"),
+    "two.csv.zip": (zipped({"a.csv": CSV, "b.csv": CSV}), r"holds 2 files.*Unzip"),
+    "fence.jsonl": (f"```jsonl\n{GOOD}```\n", r"line 1 is a Markdown code fence"),
+    "late-fence.jsonl": (f"{GOOD}```\n", r"line 2 is a Markdown code fence"),
+    "fence.json": (f"Here it is:\n\n```json\n[{GOOD}]\n```\n", r"line 3 is a Markdown code fence"),
+    "fence.csv": ("~~~csv\ninput_ids\n1\n~~~\n", r"line 1 is a Markdown code fence"),
+    "packed.json": (b"\x1f\x8b\x08\x08\n", r"line 1 is not UTF-8.*compressed"),
+    "a.npy": ("1", r"format \.npy, which has no reader"),
     "large.txt": ("1\n\n2 2147483648\n", r"line 3 has '2147483648', which is too large for a token id of int32"),
     "negative.txt": ("1\n-2\n", r"line 2 has '-2', which is negative"),
     "words.txt": ("hello\n", r"line 1 has 'hello'.*pass tokenizer="),
@@ -227,6 +311,7 @@ BROKEN = {
     "twice.csv": ("input_ids,x,X\n1,1,1\n", r"line 1 is the header, and two columns share a name"),
     "blank.csv": ("input_ids,x\n1,1\n2,\n", r"line 3: field 'x' has a null"),
     "thousands.csv": ("input_ids;x\n1;5\n2;1,234\n", r"line 3: column 'x' has '1,234'.*more than one way"),
+    "totals.csv": ("x,input_ids\na,1\nTotal,1\n", r"line 3 looks like a row of totals.*Remove it"),
     "stray.csv": ("input_ids,x\n" + "1,0.5\n" * 30 + "1,#DIV/0!\n", r"line 32: field 'x' has a null"),
     "header.csv": ("input_ids,x\n", r"has no examples"),
     "empty.jsonl": ("", r"has no examples"),
@@ -284,12 +369,15 @@ JSON_VALUES = st.recursive(
 @settings(suppress_health_check=list(HealthCheck))
 @given(st.lists(JSON_VALUES, min_size=1, max_size=6), st.sampled_from([None, 0, 2]), st.booleans(), st.integers(1, 40))
 def test_fuzz_a_json_array_reads_as_the_json_module_reads_it(monkeypatch, write, values, indent, escape, window):
-    monkeypatch.setattr("infeed.readers.json_records.BLOCK_BYTES", window)
+    monkeypatch.setattr("infeed.readers.json_records.BYTES_AT_ONCE", window)
     text = json.dumps([{"x": value} for value in values], indent=indent, ensure_ascii=escape)
-    (block,) = read_json(File(write("a.json", text), "json"))
-    assert block.values("x") == values
+
+    def read(text):
+        return list(Files([File(write("a.json", text), "json")], ReadOptions()).read())
+
+    assert read(text)[0].values("x") == values
     with pytest.raises(ValueError, match=r"a\.json, line \d+"):
-        list(read_json(File(write("a.json", text[: 1 + window * 7 % (len(text) - 1)]), "json")))
+        read(text[: 1 + window * 7 % (len(text) - 1)])
 
 
 @given(

@@ -4,11 +4,12 @@ import os
 import shutil
 import struct
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -16,31 +17,28 @@ import pyarrow.parquet as pq
 
 from infeed.arrays.paging import mapped
 from infeed.arrays.runs import starts_of
-from infeed.errors import Place
-from infeed.readers.blocks import BLOCK_BYTES, BLOCK_ROWS, RecordBlock, arrow_blocks, shifted
-from infeed.readers.find import DAMAGE, AnyPath, File, tokens_file
-from infeed.readers.names import choose_names
-from infeed.readers.remote import Unreadable
+from infeed.readers.input import DAMAGE, File, Format, Reading, ReadOptions
+from infeed.readers.records import BYTES_AT_ONCE, ROWS_AT_ONCE, Records, choose_names, shifted, table_records
 from infeed.store.dimensions import TOKENS
+from infeed.store.errors import StoreError
+from infeed.store.urls import Location
 
-_MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, document bounds
+_Batches: TypeAlias = Iterator[tuple[pa.RecordBatch, float]]  # each with the share of the file that has been read
+
+_MEGATRON_HEADER = struct.Struct("<9sQBQ")  # magic, version, dtype, sequences; then the number of document bounds
 _MEGATRON_DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
-
-
-def row_of(file: File) -> Place:
-    name = str(file)
-    return lambda index: f"{name}, row {index}"
 
 
 @contextmanager
 def _copied(stream: Any) -> Iterator[Path]:
+    """A temporary file with the bytes of `stream`."""
     with stream, tempfile.NamedTemporaryFile() as copy:
         shutil.copyfileobj(stream, copy)
         copy.flush()
         yield Path(copy.name)
 
 
-def _mapped(path: AnyPath) -> pa.Buffer:
+def _mapped(path: Location) -> pa.Buffer:
     if not isinstance(path, Path):
         with _copied(path.open()) as copy:
             return mapped(copy)
@@ -48,10 +46,10 @@ def _mapped(path: AnyPath) -> pa.Buffer:
 
 
 @contextmanager
-def _reading(file: File) -> Iterator[None]:
+def _naming_damage(file: File) -> Iterator[None]:
     try:
         yield
-    except (FileNotFoundError, PermissionError, Unreadable):
+    except (FileNotFoundError, PermissionError, StoreError):
         raise
     except (pa.ArrowException, UnicodeDecodeError, *DAMAGE) as error:
         raise ValueError(
@@ -89,15 +87,10 @@ def _batches(content: pa.Buffer) -> Iterator[pa.RecordBatch]:
         yield batch
 
 
-def open_in_place(file: File) -> pa.Table | None:
-    """The file as a table over its own bytes, or None if it must be converted first."""
-    if not isinstance(file.path, Path):
+def _open_arrow(file: File, options: ReadOptions) -> pa.Table | None:
+    if options.skips or file.compression or not isinstance(file.path, Path):
         return None
-    if file.format == "megatron":
-        return _megatron(file)
-    if file.format != "arrow" or file.compression:
-        return None
-    with _reading(file):
+    with _naming_damage(file):
         content, batches = _mapped(file.path), []
         for batch in _batches(content):
             buffers = [buffer for column in batch.columns for buffer in column.buffers() if buffer and buffer.size > 64]
@@ -107,39 +100,61 @@ def open_in_place(file: File) -> pa.Table | None:
         return pa.Table.from_batches(batches) if batches else pa.table({})
 
 
-def read_binary(file: File, columns: Mapping[str, str] | None) -> Iterator[RecordBlock]:
-    if file.format == "megatron":
-        yield from arrow_blocks(_megatron(file), None, row_of(file))
-        return
-    with _reading(file), _uncompressed(file) as path:
+def _read_batches(batches: Callable[..., _Batches], file: File, reading: Reading) -> Iterator[Records]:
+    """The records of a format that Arrow reads. `batches` takes the file, its plain local copy and `columns=`."""
+    columns = reading.options.columns
+    columns = columns and {new: old for new, old in columns.items() if old not in file.partition}
+    with _naming_damage(file), _uncompressed(file) as path:
         first = 0
-        for batch, done in _parquet(file, path, columns) if file.format == "parquet" else _arrow(path):
-            choose_names(batch.schema.names, columns, row_of(file))
+        for batch, done in batches(file, path, columns):
+            choose_names(batch.schema.names, columns, file.row)
             batch.validate(full=True)
-            for block in arrow_blocks(pa.table(batch), None, shifted(row_of(file), first)):
-                yield replace(block, done=done)
+            for records in table_records(pa.table(batch), None, shifted(file.row, first)):
+                yield replace(records, done=done)
             first += batch.num_rows
 
 
-def _arrow(path: Path) -> Iterator[tuple[pa.RecordBatch, float]]:
+def _arrow(file: File, path: Path, columns: Mapping[str, str] | None) -> _Batches:
     content, read = _mapped(path), 0
     for batch in _batches(content):
         read += batch.nbytes
         yield batch, min(1.0, read / content.size)
 
 
-def _parquet(file: File, path: Path, columns: Mapping[str, str] | None) -> Iterator[tuple[pa.RecordBatch, float]]:
-    options = {"buffer_size": BLOCK_BYTES, "pre_buffer": False, "page_checksum_verification": True}
+def _parquet(file: File, path: Path, columns: Mapping[str, str] | None) -> _Batches:
+    options = {"buffer_size": BYTES_AT_ONCE, "pre_buffer": False, "page_checksum_verification": True}
     with pa.OSFile(os.fsencode(path)) as stored, pq.ParquetFile(stored, **options) as reader:
         metadata, read = reader.metadata, 0
-        names = choose_names(reader.schema_arrow.names, columns, row_of(file)).values()
+        names = choose_names(reader.schema_arrow.names, columns, file.row).values()
         # pandas saves the index of a filtered frame as a column, which is no part of the examples.
         wanted = [name for name in dict.fromkeys(names) if columns or not name.startswith("__index_level_")]
         size = sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
-        rows = max(1, min(BLOCK_ROWS, BLOCK_BYTES * metadata.num_rows // max(1, size)))
+        rows = max(1, min(ROWS_AT_ONCE, BYTES_AT_ONCE * metadata.num_rows // max(1, size)))
         for batch in reader.iter_batches(rows, columns=wanted, use_threads=False):
             read += batch.num_rows
             yield batch, read / metadata.num_rows
+
+
+ARROW = Format((".arrow", ".arrows", ".feather", ".ipc"), partial(_read_batches, _arrow), _open_arrow)
+PARQUET = Format((".parquet", ".pq", ".parq"), partial(_read_batches, _parquet))
+
+
+def _halves(path: Location) -> list[Location]:
+    """The `.idx` and the `.bin` file of a Megatron dataset, given either."""
+    index, data = (
+        next((one for one in (path.with_suffix(suffix), path.with_suffix(suffix.upper())) if one.exists()), None)
+        for suffix in (".idx", ".bin")
+    )
+    if data is None:
+        raise FileNotFoundError(f"{path} is half of a Megatron dataset, and {path.with_suffix('.bin')} is missing.")
+    if index is None:
+        raise FileNotFoundError(
+            f"{data} has no {data.stem}.idx beside it. If it is of a Megatron dataset, fetch that file too. More "
+            "likely it is a flat file of token ids, as nanoGPT writes, which says neither their type nor where "
+            'documents end. Cut it at its end token: with GPT-2\'s, ids = np.memmap(path, np.uint16, "r"), then '
+            "infeed.load(np.split(ids, np.flatnonzero(ids[:-1] == 50256) + 1))."
+        )
+    return [index, data]
 
 
 def _megatron(file: File) -> pa.Table:
@@ -148,20 +163,34 @@ def _megatron(file: File) -> pa.Table:
     def fault(cause: str) -> ValueError:
         return ValueError(f"{file} {cause}. Fetch or write both files of the dataset again.")
 
-    index, tokens = _mapped(file.path), _mapped(tokens_file(file))
+    data = _halves(file.path)[1]
+    index, tokens = _mapped(file.path), _mapped(data)
     header = index[: _MEGATRON_HEADER.size].to_pybytes().ljust(_MEGATRON_HEADER.size, b"\0")
-    magic, version, code, count, bounds = _MEGATRON_HEADER.unpack(header)
+    magic, version, code, count = _MEGATRON_HEADER.unpack(header)
     if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_DTYPES:
         raise fault("is not version 1 of Megatron's memory-mapped index")
-    if index.size < _MEGATRON_HEADER.size + 12 * count + 8 * bounds:
-        raise fault(f"is cut off: it is too short for its {count:,} sequences")
+    if index.size != (first := _MEGATRON_HEADER.size) + 12 * count:  # Else it is fairseq's, which has no documents.
+        bounds, first = int.from_bytes(index[first : first + 8].to_pybytes(), "little"), first + 8
+        if index.size < first + 12 * count + 8 * bounds:
+            raise fault(f"is cut off: it is too short for its {count:,} sequences")
     dtype = np.dtype(_MEGATRON_DTYPES[code])
-    lengths = np.frombuffer(index, "<i4", count, _MEGATRON_HEADER.size)
-    pointers = np.frombuffer(index, "<i8", count, _MEGATRON_HEADER.size + 4 * count)
+    lengths = np.frombuffer(index, "<i4", count, first)
+    pointers = np.frombuffer(index, "<i8", count, first + 4 * count)
     starts = starts_of(lengths)
     if (odd := (lengths < 0) | (pointers != starts[:-1] * dtype.itemsize)).any():
         raise fault(f"is damaged: sequence {odd.argmax()} has a negative length, or does not follow the one before")
     if starts[-1] * dtype.itemsize != tokens.size:
-        raise fault(f"describes {starts[-1] * dtype.itemsize:,} bytes, but {tokens_file(file)} has {tokens.size:,}")
+        raise fault(f"describes {starts[-1] * dtype.itemsize:,} bytes, but {data} has {tokens.size:,}")
     values = pa.Array.from_buffers(pa.from_numpy_dtype(dtype), starts[-1], [None, tokens])
     return pa.table({TOKENS: pa.LargeListArray.from_arrays(starts, values)})
+
+
+def _read_megatron(file: File, _: Reading) -> Iterator[Records]:
+    return table_records(_megatron(file), None, file.row)
+
+
+def _open_megatron(file: File, _: ReadOptions) -> pa.Table | None:
+    return _megatron(file) if isinstance(file.path, Path) else None
+
+
+MEGATRON = Format((".idx", ".bin"), _read_megatron, _open_megatron, _halves)

@@ -1,28 +1,70 @@
-"""CSV and TSV. The `csv` module splits the cells; here we find the header and the dialect."""
+"""CSV and TSV: finding the header and the delimiter, and telling columns of numbers from columns of text."""
 
 import csv
-import math
 import re
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
 
-from infeed.readers.blocks import BLOCK_BYTES, MAX_RECORD, TOO_LONG, RecordBlock
-from infeed.readers.cells import Parse, Spellings
-from infeed.readers.find import File
-from infeed.readers.findings import Findings
-from infeed.readers.lines import Lines, note_carriage_returns, record_blocks, with_ids
-from infeed.readers.names import plain_name
-from infeed.store.dimensions import KIN
-from infeed.store.schemas import MAX_FIELDS
+from infeed.readers.input import File, Format, Reading
+from infeed.readers.lines import FENCE, FENCED, Lines, is_utf8, with_ids
+from infeed.readers.records import BYTES_AT_ONCE, KNOWN_NAMES, MAX_RECORD, TEXT_NAMES, TOO_LONG, Records, plain_name
+from infeed.readers.reporting import Findings
+from infeed.store.arrow_types import MAX_FIELDS
+from infeed.store.dimensions import KIN, TOKENS
 from infeed.store.table import Record
+from infeed.store.urls import Location
 
-_SAMPLE = 40  # rows among which the header is sought
-_TOO_WIDE = f"has more than the limit of {MAX_FIELDS:,} different columns. Put such values in one column, as a list"
+SHEETS = ("csv", "tsv")  # the names of these formats
+
+_Parse: TypeAlias = Callable[[str], Any]
+
+_TOP = 41  # The header and the row below it are among the first so many rows.
 _TOTAL = re.compile(r"\s*(grand )?totals?:?\s*", re.IGNORECASE)
 _LIST_MARKS = str.maketrans("[],", "   ")
+_ALWAYS_NUMBERS = KIN | {"label"}
+
+# Numbers as programs write them. "007" and "+44" are names, and so is a run of digits too long for int64.
+_WHOLE = "(?:0|[1-9][0-9]{0,17})"
+_GROUPED = r"[1-9][0-9]{0,2}(?:[,.'\s][0-9]{3})+(?:[.,][0-9]+)?"
+_UNSIGNED = rf"(?:{_GROUPED}|{_WHOLE}(?:[.,][0-9]+)?)"
+_SIGN = "[%$€£¥]"
+_SPELLING = re.compile(
+    rf"(?P<whole>-?{_WHOLE})"
+    rf"|(?P<point>-?{_WHOLE}(?:\.[0-9]+(?:[eE][-+]?[0-9]+)?|[eE][-+][0-9]+)|[-+]?\.[0-9]+|\+{_WHOLE}\.[0-9]+)"
+    r"|(?P<comma_or_thousands>-?[1-9][0-9]{0,2},[0-9]{3})"
+    rf"|(?P<comma>-?{_WHOLE},[0-9]+)"
+    rf"|(?P<local>[-\u2212]?{_UNSIGNED}-?|\({_UNSIGNED}\))"
+    r"|(?P<special>(?i:[-+]?(?:nan|inf|infinity)))"
+    r"|(?P<missing>(?i:n/?a|n\.a\.|null|none|nil|<na>|\\N|[-\u2013\u2014?.]+|#[a-z/0]+[!?]?))"
+    rf"|(?P<amount>-?{_SIGN}\s?-?{_UNSIGNED}|-?{_UNSIGNED}\s?{_SIGN})"
+    r"|(?P<name>\+?[0-9]+)"
+)
+_UNCLEAR = ("local", "comma_or_thousands", "comma")  # numbers that can be read in more than one way
+_NUMBERS = ("whole", "point", *_UNCLEAR)
+_WORDS = ("text", "amount", "list")
+
+
+def _spelling(cell: str) -> str:
+    return str(match.lastgroup) if (match := _SPELLING.fullmatch(cell)) else "text"
+
+
+def _with_comma(cell: str) -> float:
+    return float(cell.replace(",", "."))
+
+
+def as_number(text: str) -> float | None:
+    """What a text means where one number is asked for. None if it is no number, or is one like "1,234"."""
+    spelling = _spelling(text := text.strip())
+    return int(text) if spelling == "whole" else _with_comma(text) if spelling in ("point", "comma") else None
+
+
+def _has_number(cells: list[str]) -> bool:
+    return any(_spelling(cell.strip()) in _NUMBERS for cell in cells)
 
 
 @dataclass(frozen=True)
@@ -33,13 +75,29 @@ class _Dialect:
     spaced: bool = False  # whether a space follows each delimiter
 
 
+class _Row(NamedTuple):
+    line: int  # its first
+    cells: list[str]
+
+
 def _rows(lines: Lines, dialect: _Dialect) -> Iterator[tuple[int, list[str]]]:
     """The rows from the header on that are not blank, each with its first line."""
+    start, size, is_over = max(1, dialect.header), 0, False
+
+    def text() -> Iterator[str]:
+        nonlocal size, is_over
+        for line in lines:
+            if lines.number >= dialect.header:
+                if (size := size + len(line)) > MAX_RECORD:
+                    raise lines.fault(TOO_LONG, line=start)
+                yield line
+        is_over = True
+
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    text = (line for line in lines if lines.number >= dialect.header)
     quote = '"' if dialect.quoted else None
-    start = max(1, dialect.header)
-    rows = csv.reader(text, delimiter=dialect.delimiter, quotechar=quote, skipinitialspace=dialect.spaced, strict=True)
+    rows = csv.reader(
+        text(), delimiter=dialect.delimiter, quotechar=quote, skipinitialspace=dialect.spaced, strict=True
+    )
     while True:
         try:
             if (row := next(rows, None)) is None:
@@ -47,142 +105,264 @@ def _rows(lines: Lines, dialect: _Dialect) -> Iterator[tuple[int, list[str]]]:
             if any(map(str.strip, row)):
                 yield start, row
         except csv.Error as error:
-            cause = (
-                f"has broken quoting ({error}). Close the quote, and double the quotes inside a quoted cell; if the "
-                "file is cut off, fetch it again"
+            cause = f"has broken quoting ({error})"
+            remedy = (
+                "Close the quote, and double the quotes inside a quoted cell; if the file is cut off, fetch it again."
             )
             # Over several lines, there is no telling how many records an open quote has swallowed.
-            if "expected after" not in str(error) or not dialect.header < start == lines.number:
-                raise lines.fault(TOO_LONG if "limit" in str(error) else cause, start) from None
-            lines.reject("broken quoting", cause)
-        start = lines.number + 1
+            if is_over or not dialect.header < start == lines.number:
+                raise lines.fault(cause, remedy, start) from None
+            lines.reject("broken quoting", cause, remedy)
+        start, size = lines.number + 1, 0
 
 
-def _find_header(opened: Callable[[], Lines], format: str, expected: Collection[str]) -> _Dialect:
-    """The header is the first row that names an expected column; failing that, the first full row."""
-    best, best_score = _Dialect(","), (False, False, False, 0)
-    for delimiter in "\t,;|" if format == "tsv" else ",;\t|":
-        sample: list[tuple[int, list[str]]] = []
-        size = 0
-        with suppress(ValueError):  # Another delimiter may do better. If none does, reading reports the fault.
-            for line, row in islice(_rows(opened(), _Dialect(delimiter, quoted=delimiter != "\t")), _SAMPLE):
-                sample.append((line, row[: MAX_FIELDS + 1]))
-                if (size := size + len(row) + sum(map(len, row))) > 4 * BLOCK_BYTES and len(sample) > 1:
-                    break
-        if not sample:
-            continue
-        width = Counter(len(row) for _, row in reversed(sample)).most_common(1)[0][0]
-        known = [(n, row) for n, row in sample if any(plain_name(cell.strip('"')) in expected for cell in row)]
-        filled = [sum(bool(cell.strip()) for cell in row) for _, row in sample]
-        full = [
-            r for r, cells in zip(sample, filled, strict=True) if len(r[1]) == width and cells >= min(2, max(filled))
-        ]
-        line, row = (known or full or sample)[0]
-        score = (True, bool(known), len(row) == width and width > 1, len(row))
-        if score > best_score:
-            spaced = len(row) > 1 and all(cell.startswith(" ") for cell in row[1:])
-            best, best_score = _Dialect(delimiter, header=line, spaced=spaced), score
-    return best
+def _top_rows(file: File, delimiter: str) -> list[_Row]:
+    found, size = [], 0
+    with suppress(ValueError):  # Another delimiter may do better. If none does, reading reports the fault.
+        for line, row in islice(_rows(Lines(file, Findings()), _Dialect(delimiter, delimiter != "\t")), _TOP):
+            found.append(_Row(line, row[: MAX_FIELDS + 1]))
+            if (size := size + len(row) + sum(map(len, row))) > 4 * BYTES_AT_ONCE and len(found) > 1:
+                break
+    return found
 
 
-class Sheet:
+def _header_among(rows: list[_Row], expected: Collection[str]) -> tuple[_Row, bool, bool]:
+    """The header; whether it names an expected column; and whether it heads a table of several columns.
+
+    It is the first row that names an expected column, unless that is a row of data, with numbers. Failing that, it is
+    the first row of a table: of several filled rows of one width. A table of names above numbers goes before any other.
+    """
+    tables = defaultdict[int, list[_Row]](list)
+    for row in rows:
+        if len(row.cells) in tables or sum(bool(cell.strip()) for cell in row.cells) > 1:
+            tables[len(row.cells)].append(row)
+    for row in rows:
+        table = tables.get(len(row.cells), [row])
+        is_data = table[0].line < row.line and not _has_number(table[0].cells) and _has_number(row.cells)
+        if not is_data and any(plain_name(cell.strip('"')) in expected for cell in row.cells):
+            return row, True, table[-1] is not row
+    whole = [table for table in tables.values() if len(table) > 1]
+    numeric = [one for one in whole if not _has_number(one[0].cells) and any(_has_number(row.cells) for row in one)]
+    return (numeric or whole or [rows])[0][0], False, bool(whole)
+
+
+def _find_dialect(file: File, expected: Collection[str]) -> _Dialect:
+    """The delimiter is the one that gives the most telling header, and of those the widest."""
+    best, best_score = _Dialect(","), (False, False, 0)
+    for delimiter in "\t,;|" if file.format == "tsv" else ",;\t|":
+        if rows := _top_rows(file, delimiter):
+            (line, cells), is_named, is_table = _header_among(rows, expected)
+            for fence in (row for row in rows if row.line <= line and FENCE.match(row.cells[0])):
+                raise Lines(file).fault(*FENCED, fence.line)
+            if (score := (is_named, is_table, len(cells))) > best_score:
+                spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+                best, best_score = _Dialect(delimiter, header=line, spaced=spaced), score
+    header = next(_rows(Lines(file, Findings()), replace(best, quoted=best.delimiter != "\t")), (0, []))
+    if len(header[1]) > MAX_FIELDS:
+        cause = f"has more than the limit of {MAX_FIELDS:,} different columns"
+        raise Lines(file).fault(cause, "Put such values in one column, as a list.", header[0])
+    return replace(best, quoted=_has_quoting(file, best)) if best.delimiter == "\t" else best
+
+
+def _has_quoting(file: File, dialect: _Dialect) -> bool:
+    """Spreadsheets quote cells in TSV, but in most TSV a quote is a character like any other.
+
+    A file has quoting if that spoils no row, and either mends one or shows in the header or in a doubled quote.
+    """
+
+    def rows(quoted: bool, skipped: Findings) -> Iterator[tuple[int, list[str]]]:
+        return _rows(Lines(file, skipped), replace(dialect, quoted=quoted))
+
+    opens = shows = False
+    width, spoilt = 0, set[int]()  # the lines that are not a whole row without quoting
+    for line, row in rows(False, Findings()):
+        if len(row) != (width := width or len(row)):
+            spoilt.add(line)
+        for cell in row:
+            if cell.startswith('"'):
+                opens = True
+                shows |= line == dialect.header or '""' in cell or (len(row) == 1 and cell[-1] != '"')
+    if not opens:
+        return False
+    broken = Findings()
+    try:
+        widths = ((line, len(row)) for line, row in rows(True, broken))
+        width = next(widths)[1]
+        still = {line for line, cells in widths if cells != width}
+    except ValueError:
+        return False
+    faults = len(still) + broken.left_out
+    return still <= spoilt and (faults < len(spoilt) or (shows and faults == len(spoilt)))
+
+
+class _Sheet:
     """One file, whose header is sought among the `expected` names."""
 
-    def __init__(self, file: File, expected: Collection[str], skipped: Findings | None = None) -> None:
-        self._file, self._skipped = file, skipped
-        self._dialect = _find_header(self._preview, file.format, expected)
-        line, header = next(
-            _rows(self._preview(), replace(self._dialect, quoted=self._dialect.delimiter != "\t")), (0, [])
-        )
-        if len(header) > MAX_FIELDS:
-            raise Lines(file).fault(_TOO_WIDE, line)
-        if self._dialect.delimiter == "\t":
-            self._dialect = replace(self._dialect, quoted=self._has_quoting())
+    def __init__(self, file: File, expected: Collection[str]) -> None:
+        self.file, self.dialect = file, _find_dialect(file, expected)
 
-    def _preview(self) -> Lines:
-        """For the readings before the last, which alone counts the bad records."""
-        return Lines(self._file, self._skipped and Findings())
+    def records(self, lines: Lines) -> Iterator[tuple[int, int, Record]]:
+        """The cells of each example as text, with its line and size."""
+        held = None  # The last row waits, since it may be one of totals.
+        for found in self._rows(lines):
+            if held:
+                yield held
+            held = found
+        if held and not _are_totals(list(held[2].values())):
+            yield held
+        elif held:
+            remedy = "Remove it; if it is an example, move it up from the end of the file."
+            lines.reject("totals", "looks like a row of totals", remedy, held[0])
 
-    def survey(self, spellings: Spellings, notes: Findings) -> None:
-        """Read the file once, to note how the cells of each column are spelt."""
-        lines = self._preview()
-        record: Record = {}
-        line = 0
-        for line, _, record in self._records(lines):
-            spellings.note(record, self._file, line, decimal_comma=self._dialect.delimiter == ";")
-        if len(record) > 1 and _TOTAL.fullmatch(next(iter(record.values()))):
-            notes.remark(
-                "last row",
-                f"{self._file}, line {line} looks like a row of totals, and is read as an example. If it is none, "
-                "remove it.",
-            )
-        if len(record) == 1:  # With more columns, a row that is cut in two is an error.
-            note_carriage_returns(notes, lines)
-
-    def _has_quoting(self) -> bool:
-        """Spreadsheets quote cells in TSV, but in most TSV a quote is a character like any other."""
-
-        def faults(quoted: bool) -> float:
-            """How many rows would be skipped."""
-            try:
-                lines = self._preview()
-                widths = Counter(len(row) for _, row in _rows(lines, replace(self._dialect, quoted=quoted)))
-            except ValueError:
-                return math.inf
-            odd = widths.total() - max(widths.values(), default=0) + (lines.skipped.left_out if lines.skipped else 0)
-            return odd if self._skipped or not odd else math.inf
-
-        opening = shows_quoting = False
-        for line, row in _rows(self._preview(), replace(self._dialect, quoted=False)):
-            for cell in row:
-                if cell.startswith('"'):
-                    opening = True
-                    shows_quoting |= line == self._dialect.header or '""' in cell or (len(row) == 1 and cell[-1] != '"')
-        if not opening or (if_quoted := faults(quoted=True)) == math.inf:
-            return False
-        return (shows_quoting and not if_quoted) or if_quoted < faults(quoted=False) + shows_quoting
-
-    def _records(self, lines: Lines) -> Iterator[tuple[int, int, Record]]:
-        rows = _rows(lines, self._dialect)
+    def _rows(self, lines: Lines) -> Iterator[tuple[int, int, Record]]:
+        rows = _rows(lines, self.dialect)
         line, header = next(rows, (0, []))
-        if not lines.is_text("".join(header), line):
-            raise lines.fault("is the header, and is not UTF-8 text. Save the file as UTF-8", line)
+        if not is_utf8("".join(header)):
+            raise lines.fault("is not UTF-8 text", "Save the file as UTF-8.", line)
         names = [plain_name(cell) or f"unnamed_{i}" for i, cell in enumerate(header)]
         if len(set(names)) < len(names):
-            raise lines.fault(f"is the header, and two columns share a name in {header}. Rename one", line)
+            raise lines.fault(f"is the header, and two columns share a name in {header}", "Rename one.", line)
         named = max((i + 1 for i, cell in enumerate(header) if cell.strip()), default=0)
         for number, row in rows:
+            # Files that were joined repeat their header. In a single column, the same word may well be an example.
+            if named > 1 and row == header:
+                continue
             if len(row) < named or any(map(str.strip, row[len(names) :])):
-                lines.reject(
-                    "number of cells",
-                    f"has {len(row)} cell(s), but the header on line {line} has {len(names)}. Quote cells that hold "
-                    f"{self._dialect.delimiter!r} or a line break; if the file is cut off, fetch it again",
-                    number,
-                    is_cut=len(row) < named,
+                cause = f"has {len(row)} cell(s), but the header on line {line} has {len(names)}"
+                remedy = (
+                    f"Quote cells that hold {self.dialect.delimiter!r} or a line break; if the file is cut off, fetch "
+                    "it again."
                 )
-                continue
-            if lines.skipped and not lines.is_text("".join(row), number):
-                continue
-            row += [""] * (len(names) - len(row))
-            if (size := sum(map(len, row))) > MAX_RECORD:
-                raise lines.fault(TOO_LONG, number)
-            yield number, size, dict(zip(names, row, strict=False))
+                lines.reject("number of cells", cause, remedy, number, is_cut=len(row) < named)
+            elif lines.is_text(text := "".join(row), number):
+                row += [""] * (len(names) - len(row))
+                yield number, len(text), dict(zip(names, row, strict=False))
 
-    def blocks(self, types: Mapping[str, Parse], textual: Collection[str], ids: str) -> Iterator[RecordBlock]:
-        """Columns in `textual` stay text, and the column `ids` holds lists."""
-        lines = Lines(self._file, self._skipped)
-        for block in record_blocks(lines, self._records(lines)):
-            for name in list(block.columns):
-                cells, kind = block.values(name), types.get(name, str)
-                if name in textual:
-                    continue
-                if name.startswith("unnamed_") and name not in types:
-                    del block.columns[name]
-                elif name == ids or (name in KIN and kind is str and ids in block.columns):
-                    block.columns[name] = [cell.translate(_LIST_MARKS) for cell in cells]
-                    block = with_ids(block, name, block.place, self._skipped, least=0 if name == ids else -(2**31))
-                    if not block.rows:
-                        break
-                elif kind is not str:
-                    block.columns[name] = [kind(cell) if cell.strip() else None for cell in cells]
-            yield block
+    def cells(self, skipped: Findings | None = None) -> Iterator[Records]:
+        lines = Lines(self.file, skipped)
+        for held, numbers in lines.gathered(self.records(lines)):
+            yield Records.of(held, lines.place(numbers), lines.done)
+
+
+def _are_totals(cells: list[str]) -> bool:
+    """Whether a row has the word "Total", then numbers, and no other word."""
+    first, *rest = [cell.strip() for cell in cells if cell.strip()]
+    return bool(_TOTAL.fullmatch(first) and rest) and all(_spelling(cell) != "text" for cell in rest)
+
+
+class Sheet(_Sheet):  # MOVED
+    def blocks(self, *_: Any) -> Iterator[Records]: return self.cells()  # fmt: skip  # MOVED
+
+
+def text_cells(path: Location, format: str, expected: Collection[str]) -> Iterator[Records]:
+    """The records of a file in one of the `SHEETS` formats, with every cell as text."""
+    return _Sheet(File(path, format), expected).cells()
+
+
+class _Column:
+    """How the cells of one column are spelt, over all files."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.firsts: dict[str, tuple[File, int, str]] = {}  # the first cell of each spelling
+
+    def count(self, *spellings: str) -> int:
+        return sum(self.counts[spelling] for spelling in spellings)
+
+    def _first(self, name: str, *spellings: str) -> str:
+        file, line, cell = next(self.firsts[spelling] for spelling in spellings if spelling in self.firsts)
+        return f"{file}, line {line}: column {name!r} has {cell!r:.40}"
+
+    def parser(self, name: str, is_picked: bool, findings: Findings) -> _Parse:
+        """A column is numeric if it has a number and no word, and else it is text, as it was written.
+
+        In a column whose name says that it holds numbers, a word is a fault of its own row instead.
+        """
+        numbers, words = self.count(*_NUMBERS), self.count(*_WORDS)
+        if self.count("name"):
+            return str
+        if self.count("list") or not numbers or (words and name not in _ALWAYS_NUMBERS):
+            # Only the warning goes by a share, so that a title such as 1984 does not bring one.
+            if words > 0 and self.count("text") <= numbers + self.count("amount", "list"):
+                is_list = "list" in self.firsts
+                which = "may be a list or a number with a decimal comma" if is_list else "is not a plain number"
+                remedy = "It is read as text. If it holds numbers, write them as in -1234.5."
+                findings.remark(name, f"{self._first(name, 'list', *_WORDS)}, which {which}. {remedy}")
+            return str
+        parse: _Parse = float if self.count("point", "special") else int
+        odd: tuple[str, ...] = _WORDS
+        if self.count("comma") and not self.count("point", "local"):
+            parse = _with_comma
+        elif self.count(*_UNCLEAR):
+            told = f"{self._first(name, *_UNCLEAR)}, a number that can be read in more than one way"
+            remedy = "Write numbers as in -1234.5, or leave the column out with columns= (--column)."
+            if is_picked or name in KIN:
+                raise ValueError(f"{told}. {remedy}")
+            findings.remark(name, f"{told}, so it stays text. {remedy}")
+            odd += _UNCLEAR
+        return partial(_among_numbers, parse, odd) if self.count("missing", *odd) else parse
+
+
+def _among_numbers(parse: _Parse, odd: tuple[str, ...], cell: str) -> Any:
+    """A mark for a missing value is None, and an `odd` spelling stays as it is: a fault for the batch that needs it."""
+    spelling = _spelling(cell.strip())
+    return None if spelling == "missing" else cell if spelling in odd else parse(cell)
+
+
+class _Survey:
+    """A first pass over all the sheets, which settles the type of each column."""
+
+    def __init__(self, reading: Reading) -> None:
+        expected = reading.picked or reading.tokenised or KNOWN_NAMES
+        self.sheets = {file: _Sheet(file, expected) for file in reading.files if file.format in SHEETS}
+        texts = TEXT_NAMES if reading.options.has_tokenizer else ["text"]
+        self.texts = reading.tokenised.union(map(reading.stored_name, texts))  # which stay text, whatever they hold
+        self.columns = defaultdict[str, _Column](_Column)  # the others, unless they are blank throughout
+        for sheet in self.sheets.values():
+            self._look_at(sheet, reading)
+        self.ids = reading.stored_name(TOKENS)
+        self.lists = {self.ids}  # the columns whose cells hold lists of whole numbers
+        if self.ids in self.columns:
+            beside = KIN.intersection(self.columns)
+            self.lists.update(name for name in beside if self.columns[name].firsts.keys() - {"whole", "point"})
+        self.parsers = {
+            name: column.parser(name, bool(reading.picked), reading.findings)
+            for name, column in self.columns.items()
+            if name not in self.lists and (name in reading.picked or not reading.picked)
+        }
+
+    def _look_at(self, sheet: _Sheet, reading: Reading) -> None:
+        lines = Lines(sheet.file, reading.skipped and Findings())  # The second pass counts the bad records.
+        comma = "comma" if sheet.dialect.delimiter == ";" else "list"
+        record: Record = {}
+        for line, _, record in sheet.records(lines):
+            for name, cell in record.items():
+                if name not in self.texts and (cell := cell.strip()):
+                    column = self.columns[name]
+                    spelling = comma if (spelling := _spelling(cell)) == "comma" else spelling
+                    if spelling not in column.firsts:
+                        column.firsts[spelling] = sheet.file, line, cell
+                    column.counts[spelling] += 1
+        if len(record) == 1:  # With more columns, a row that is cut in two is an error.
+            lines.note_carriage_returns(reading.findings)
+
+
+def _read_sheet(file: File, reading: Reading) -> Iterator[Records]:
+    survey = reading.once(_Survey)
+    for records in survey.sheets[file].cells(reading.skipped):
+        for name in [name for name in records.columns if name not in survey.texts]:
+            cells, parse = records.values(name), survey.parsers.get(name, str)
+            if name.startswith("unnamed_") and name not in survey.parsers:
+                del records.columns[name]
+            elif name == survey.ids or (name in KIN and parse is str and survey.ids in records.columns):
+                records.columns[name] = [cell.translate(_LIST_MARKS) for cell in cells]
+                least = 0 if name == survey.ids else -(2**31)
+                if not (records := with_ids(records, name, records.place, reading.skipped, least)[0]).rows:
+                    break
+            elif parse is not str:
+                records.columns[name] = [parse(cell) if cell.strip() else None for cell in cells]
+        yield records
+
+
+CSV = Format((".csv",), _read_sheet)
+TSV = Format((".tsv", ".tab"), _read_sheet)

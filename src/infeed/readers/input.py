@@ -90,7 +90,6 @@ class File:
     path: Location
     format: str  # the name of a `Format`
     partition: dict[str, Any] = field(default_factory=dict, compare=False)  # fields in the names of its folders
-    is_corrected: bool = field(default=False, compare=False)
 
     @property
     def compression(self) -> str | None:
@@ -121,6 +120,10 @@ class File:
         except (zipfile.BadZipFile, RuntimeError) as error:  # The second is for passwords and unknown methods.
             raise ValueError(f"{self} cannot be unpacked ({error!s:.100}). Fetch it again, or unzip it.") from None
         raise ValueError(f"{self} holds {len(names):,} files, and not one. Unzip it, and load the folder.")
+
+    def row(self, index: int) -> str:
+        """Names a row of a file that has no lines."""
+        return f"{self}, row {index}"
 
     def __str__(self) -> str:
         """A name may hold line breaks, or bytes that are not UTF-8."""

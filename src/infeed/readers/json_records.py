@@ -9,13 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from infeed.readers.blocks import BLOCK_BYTES, MAX_RECORD, TOO_DEEP, TOO_LONG, RecordBlock
-from infeed.readers.find import File
-from infeed.readers.findings import Findings
-from infeed.readers.lines import Lines, record_blocks
-from infeed.readers.names import plain_name
+from infeed.readers.input import File, Format, Reading
+from infeed.readers.lines import FENCE, FENCED, NOT_UTF8, Lines, is_utf8
+from infeed.readers.records import BYTES_AT_ONCE, KNOWN_NAMES, MAX_RECORD, TOO_DEEP, TOO_LONG, Records, plain_name
+from infeed.store.arrow_types import is_sparse
 from infeed.store.from_python import as_record
-from infeed.store.json_text import is_sparse
 from infeed.store.table import Record
 
 _SPACE = re.compile(r"[ \t\n\ufeff]*")
@@ -25,33 +23,35 @@ _MANY_FIELDS = 128
 _RARE = "rare_fields"
 _DECODER = json.JSONDecoder()
 _LONGEST_WORD = 16  # A fault this near the end of the text read so far may be a word or an escape cut in two.
+_MEND = "Mend or remove it; if the file is cut off, fetch it again."
 
 
-def read_json(file: File, kept: Collection[str] = (), skipped: Findings | None = None) -> Iterator[RecordBlock]:
-    """Either format under either name, except that lines which are lists of numbers need the name `.jsonl`.
-
-    The fields in `kept` stay fields, however rare they are.
-    """
-    lines = Lines(file, skipped)
-    starts_as_array = _Scanner(Lines(file, skipped)).starts_array_of_records()
-    by_line = _has_lists_on_lines(file, skipped) if starts_as_array else file.format == "jsonl"
+def _read_json(file: File, reading: Reading) -> Iterator[Records]:
+    """Either format under either name, except that lines which are lists of numbers need the name `.jsonl`."""
+    lines, asked = Lines(file, reading.skipped), KNOWN_NAMES | reading.picked | reading.tokenised
+    by_line = _has_lists_on_lines(file) if _Scanner(Lines(file)).starts_array_of_records() else file.format == "jsonl"
     values = _by_line(lines) if by_line else _Scanner(lines).values()
-    records = ((line, size, record) for line, size, value in values if (record := _record(value, lines, line)))
-    return record_blocks(lines, records, lambda some: _with_rare_fields_apart(some, kept))
+    found = ((line, size, record) for line, size, value in values if (record := _record(value, lines, line)))
+    for held, numbers in lines.gathered(found):
+        yield Records.of(_with_rare_fields_apart(held, asked), lines.place(numbers), lines.done)
 
 
-def _has_lists_on_lines(file: File, skipped: Findings | None) -> bool:
+JSON = Format((".json",), _read_json)
+JSON_LINES = Format((".jsonl", ".ndjson", ".jsonlines"), _read_json)
+
+
+def _has_lists_on_lines(file: File) -> bool:
     """Whether the first line is a whole list, such as a chat, and another list follows."""
-    lines = filter(None, map(str.strip, Lines(file, skipped).pieces(BLOCK_BYTES)))
+    lines = filter(None, map(str.strip, Lines(file).pieces(BYTES_AT_ONCE)))
     return next(lines).endswith("]") and next(lines, "").startswith("[")
 
 
-def _with_rare_fields_apart(records: list[Record], kept: Collection[str]) -> list[Record]:
-    """If a column for each key would be nearly all empty, those that few records have go into one dict."""
+def _with_rare_fields_apart(records: list[Record], asked: Collection[str]) -> list[Record]:
+    """If a column for each key would be nearly all empty, the rare ones that nobody `asked` for go into one dict."""
     counts = Counter(chain.from_iterable(records))
     if len(counts) <= _MANY_FIELDS or not is_sparse(len(counts) * len(records), counts.total()):
         return records
-    rare = {key for key, count in counts.items() if 8 * count < len(records) and plain_name(key) not in kept}
+    rare = {key for key, count in counts.items() if 8 * count < len(records) and plain_name(key) not in asked}
     rare.add(_RARE)
     return [
         {key: value for key, value in record.items() if key not in rare}
@@ -72,46 +72,65 @@ def _record(value: Any, lines: Lines, line: int) -> Record | None:
     if isinstance(value, dict) and value:
         return value
     if not isinstance(value, list | str):
-        lines.reject(
-            "no record", f'holds {json.dumps(value):.40}, not a record such as {{"text": ...}}. Remove it', line
-        )
+        cause = f'holds {json.dumps(value):.40}, not a record such as {{"text": ...}}'
+        lines.reject("no record", cause, "Remove it.", line)
         return None
     return as_record(value)
 
 
-def _malformed(error: Exception) -> str:
+def _malformed(error: Exception) -> tuple[str, str]:
+    """The cause and the remedy."""
     if isinstance(error, RecursionError):
-        return TOO_DEEP
+        return TOO_DEEP, "Or remove it."
+    # The module's words for some faults end in "at", and go on to a position in our window, not in the file.
     cause = (
         error.msg.removesuffix(" at").removesuffix(" starting") if isinstance(error, json.JSONDecodeError) else error
     )
-    return f"is not valid JSON ({cause!s:.80}). Mend or remove it; if the file is cut off, fetch it again"
+    return f"is not valid JSON ({cause!s:.80})", _MEND
+
+
+def _refuse_fence(file: File) -> None:
+    """For a file that is not JSON. The fault may show first in a sentence above the fence."""
+    lines = Lines(file)
+    if found := FENCE.search(start := lines.start()):
+        raise lines.fault(*FENCED, start.count("\n", 0, found.start()) + 1) from None
 
 
 def _by_line(lines: Lines) -> Iterator[tuple[int, int, Any]]:
+    """Each value, with its line and size."""
     for line in lines:
-        if line.strip():
-            try:
-                value = _DECODER.decode(line)
-            except (ValueError, RecursionError) as error:
-                is_open = not lines.is_ended and line.lstrip().startswith(("{", "[")) and not _closes(line)
-                lines.reject("not JSON", _malformed(error), is_cut=is_open)
-                continue
+        if not line.strip():
+            continue
+        try:
+            value = _DECODER.decode(line)
+        except (ValueError, RecursionError) as error:
+            is_open = not lines.is_ended and line.lstrip().startswith(("{", "[")) and not _closes(line)
+            if lines.skipped is None:
+                _refuse_fence(lines.file)
+            if FENCE.match(line):
+                lines.reject("fence", *FENCED)
+            elif is_open or lines.is_text(line):
+                lines.reject("not JSON", *_malformed(error), is_cut=is_open)
+        else:
             if lines.is_text(line):
                 yield lines.number, len(line), value
 
 
 class _Scanner:
-    """Finds where values start in a window on the text, and leaves each value to the `json` module."""
+    """Finds where values start in a window on the text, and leaves each value to the `json` module.
+
+    ijson would do the same, but it reads a lone surrogate as "?" without a word, refuses NaN and whole numbers of
+    more than 63 bits, and takes quadratic time over a long string. An array must give what its entries give as lines.
+    """
 
     def __init__(self, lines: Lines) -> None:
-        self._lines, self._pieces = lines, lines.pieces(max(1, BLOCK_BYTES // 16), by_line=False)
+        self._lines, self._pieces = lines, lines.pieces(max(1, BYTES_AT_ONCE // 16), by_line=False)
         self._text, self._at, self._line = "", 0, 1
 
     def _read_more(self, least: int = 0) -> bool:
         """So many characters, or else double the unread text. False at the end of the file."""
         parts = [self._text[self._at :]]
-        wanted = least or max(BLOCK_BYTES // 16, len(parts[0]))
+        wanted = least or max(BYTES_AT_ONCE // 16, len(parts[0]))
         for piece in self._pieces:
             parts.append(piece)
             if (wanted := wanted - len(piece)) <= 0:
@@ -119,16 +138,23 @@ class _Scanner:
         self._text, self._at = "".join(parts), 0
         return len(parts) > 1
 
+    def _too_long(self) -> ValueError:
+        return self._lines.fault(TOO_LONG, line=self._line)
+
     def _read_rest_of_value(self) -> bool:
         """Parsing a long value again at each doubling would take many seconds to find it past the limit."""
         if (unread := len(self._text) - self._at) > MAX_RECORD:
-            raise self._lines.fault(TOO_LONG, self._line) from None
-        if unread < BLOCK_BYTES:
+            raise self._too_long() from None
+        if unread < BYTES_AT_ONCE:
             return self._read_more()
         found = self._read_more(MAX_RECORD + 1 - unread)
         if len(self._text) > MAX_RECORD and not _closes(self._text):
-            raise self._lines.fault(TOO_LONG, self._line) from None
+            raise self._too_long() from None
         return found
+
+    def _may_be_cut(self, at: int) -> bool:
+        """Whether a fault at this place may be due to the end of the window."""
+        return len(self._text) - at < _LONGEST_WORD or (self._text[at] == '"' and not _closes(self._text[at:]))
 
     def _move_to(self, at: int) -> None:
         self._line += self._text.count("\n", self._at, at)
@@ -147,6 +173,13 @@ class _Scanner:
             self._at += 1
         return found
 
+    def _fault(self, cause: str, remedy: str, line: int) -> ValueError:
+        """Unless the text has a plainer fault, which led to this one."""
+        _refuse_fence(self._lines.file)
+        if not is_utf8(self._text[self._at : self._at + _LONGEST_WORD]):
+            cause, remedy = NOT_UTF8
+        return self._lines.fault(cause, remedy, line)
+
     def _value(self) -> list[tuple[int, int, Any]]:
         """The next value, unless it is rejected."""
         self._peek()
@@ -156,14 +189,13 @@ class _Scanner:
                 break
             except json.JSONDecodeError as error:
                 line = self._line + self._text.count("\n", self._at, error.pos)
-                cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < _LONGEST_WORD
-                if not (cut and self._read_rest_of_value()):
-                    raise self._lines.fault(_malformed(error), line) from None
+                if not (self._may_be_cut(error.pos) and self._read_rest_of_value()):
+                    raise self._fault(*_malformed(error), line) from None
             except (ValueError, RecursionError) as error:
-                raise self._lines.fault(_malformed(error), self._line) from None
+                raise self._fault(*_malformed(error), self._line) from None
         found = self._line, end - self._at, value
         if end - self._at > MAX_RECORD:
-            raise self._lines.fault(TOO_LONG, self._line)
+            raise self._too_long()
         is_text = self._lines.is_text(self._text[self._at : end], self._line)
         self._move_to(end)
         return [found] if is_text else []
@@ -180,7 +212,7 @@ class _Scanner:
         while not self._take("]"):
             yield from self._value()
             if not self._take(",") and self._peek() != "]":
-                cause = "lacks the comma or ] after an entry. Mend it; if the file is cut off, fetch it again"
-                raise self._lines.fault(cause, self._line)
+                remedy = "Mend it; if the file is cut off, fetch it again."
+                raise self._fault("lacks the comma or ] after an entry", remedy, self._line)
         if self._peek():
-            raise self._lines.fault("follows the end of the array. Remove it, or put a record on each line", self._line)
+            raise self._fault("follows the end of the array", "Remove it, or put a record on each line.", self._line)

@@ -14,10 +14,9 @@ import pyarrow as pa
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.errors import BadExample, Place
+from infeed.store.arrow_types import MAX_FIELDS, TOO_WIDE, as_json, is_json, is_sparse, with_used
 from infeed.store.dimensions import ALWAYS_USED, KIN, TOKENS
 from infeed.store.from_arrow import measure, plain_types
-from infeed.store.json_text import as_json, is_json, is_sparse
-from infeed.store.schemas import MAX_FIELDS, TOO_WIDE, with_used
 from infeed.store.table import Record
 from infeed.store.targets import with_targets
 

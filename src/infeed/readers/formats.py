@@ -1,0 +1,177 @@
+"""The table of formats, and several files as one input: one after another, or side by side."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate
+from pathlib import PurePath
+
+import pyarrow as pa
+import xxhash
+
+from infeed.readers.binary import ARROW, MEGATRON, PARQUET
+from infeed.readers.delimited import CSV, TSV
+from infeed.readers.input import COMPRESSIONS, File, Format, Input, Reading, ReadOptions, TableInput, pick
+from infeed.readers.json_records import JSON, JSON_LINES
+from infeed.readers.lines import IDS, TEXT, read_aligned
+from infeed.readers.records import Records, plain_name
+from infeed.readers.reporting import no_examples
+from infeed.readers.tars import Archive, read_samples, read_tar, stamp_of
+from infeed.store.arrow_types import Unfit, merge_schemas, widen, with_used
+from infeed.store.urls import Location, Url
+
+# By the names that `format=` takes. Finding files, reading them and all messages go by this table.
+FORMATS = {
+    "arrow": ARROW,
+    "csv": CSV,
+    "ids": IDS,
+    "json": JSON,
+    "jsonl": JSON_LINES,
+    "megatron": MEGATRON,
+    "parquet": PARQUET,
+    "tar": Format((".tar", ".tgz"), read_tar),
+    "text": TEXT,
+    "tsv": TSV,
+}
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """A file's name without its extension, and that extension in lower case. That of a compression is passed over."""
+    stem, dot, extension = name.rpartition(".")
+    if dot + extension.lower() in COMPRESSIONS:
+        stem, dot, extension = stem.rpartition(".")
+    return (stem, dot + extension.lower()) if stem else (name, "")
+
+
+def format_of(path: PurePath | Location | str) -> str | None:
+    """The format that a file's name shows."""
+    suffix = split_name(path if isinstance(path, str) else path.name)[1]
+    return next((name for name, format in FORMATS.items() if suffix in format.suffixes), None)
+
+
+class Files(Input):
+    """The records of each file in turn."""
+
+    lies_in_files = True
+
+    def __init__(self, files: list[File], options: ReadOptions) -> None:
+        more = f" and {len(files) - 1} more" if len(files) > 1 else ""
+        super().__init__(f"{files[0]}{more}", options)
+        self.files = files
+
+    def digest(self) -> str:
+        hasher = xxhash.xxh3_128()
+        for file in self.files:
+            if self.options.skips:  # The list of bad records names the file.
+                hasher.update(str(file).encode())
+            if file.partition:
+                hasher.update(ascii(file.partition).encode())
+            for path in FORMATS[file.format].parts(file.path):
+                stamp = path.stamp() if isinstance(path, Url) else None
+                hasher.update(f"/{file.format}/{file.compression}/{path.stat().st_size}/{stamp or ''}".encode())
+                if stamp:
+                    continue
+                with path.open("rb") as stored:
+                    while content := stored.read(1 << 20):
+                        hasher.update(content)
+        return str(hasher.hexdigest())
+
+    def _start(self) -> Reading:
+        reading = Reading(self.files, self.options)
+        self.findings = reading.findings
+        return reading
+
+    def _read(self, file: File, reading: Reading) -> Iterator[Records]:
+        return FORMATS[file.format].read(file, reading)
+
+    def read(self) -> Iterator[Records]:
+        reading, sizes = self._start(), [file.path.stat().st_size + 1 for file in self.files]
+        total = sum(sizes)
+        for file, size, end in zip(self.files, sizes, accumulate(sizes), strict=True):
+            for records in self._finished(self._read(file, reading), file, reading):
+                yield replace(records, done=(end - size + records.done * size) / total)
+
+    def _finished(self, found: Iterator[Records], file: File, reading: Reading) -> Iterator[Records]:
+        """What a file's reader has `found`, with the fields of its partition, and as `columns=` names them."""
+        columns, before, is_empty = self.options.columns, reading.findings.left_out, True
+        partition = {} if self.aligned else file.partition
+        added = {name: value for name, value in partition.items() if not columns or name in columns.values()}
+        for records in (records for records in found if records.rows):
+            is_empty = False
+            if self.options.skips:  # A later record that lacks a column is a bad one, and no fault of `columns=`.
+                added = dict.fromkeys(name for name in records.columns if plain_name(name) in reading.picked) | added
+            lacking = {name: [value] * records.rows for name, value in added.items() if name not in records.columns}
+            yield replace(records, columns=records.columns | lacking).named(columns, self.options.irregular)
+        if is_empty and (count := reading.findings.left_out - before):
+            raise ValueError(
+                f"None of the {count:,} record(s) of {file} can be read as {file.format}. Check its format, or leave "
+                f"it out. The bad records so far:{reading.findings.by_cause()}"
+            )
+
+    def in_place(self) -> TableInput | None:
+        found, schema = [], None
+        for file in self.files:
+            opened = FORMATS[file.format].in_place
+            if opened is None or file.partition or (table := opened(file, self.options)) is None:
+                return None
+            if table.num_rows:
+                table = pick(table, self.options.columns, file.row)
+                schema = merge_schemas(schema, with_used(table, self.options.columns or ()).schema, str(file))
+                found.append((file, table))
+        if not found:
+            raise no_examples(self.name)
+        firsts = [0, *accumulate(table.num_rows for _, table in found)]
+
+        def place(index: int) -> str:
+            at = bisect_right(firsts, index) - 1
+            return found[at][0].row(index - firsts[at])
+
+        try:
+            joined = pa.concat_tables([widen(table, schema, str(file)) for file, table in found])
+        except Unfit:
+            return None
+        return TableInput(joined, None, replace(self.options, columns=None), place)
+
+
+class Tars(Files):
+    """Tar files as their index, which has the address of each member among `archives` in place of its bytes."""
+
+    @cached_property
+    def archives(self) -> list[Archive]:
+        return [Archive.of(file) for file in self.files]
+
+    def digest(self) -> str:
+        described = [(str(file) * self.options.skips, file.partition, stamp_of(file)) for file in self.files]
+        return str(xxhash.xxh3_128_hexdigest(ascii(described).encode()))
+
+    @cached_property
+    def _numbers(self) -> dict[File, int]:
+        return {file: number for number, file in enumerate(self.files)}
+
+    def _read(self, file: File, reading: Reading) -> Iterator[Records]:
+        number = self._numbers[file]
+        return read_samples(self.archives[number], number, reading.options, reading.findings)
+
+
+class Aligned(Files):
+    """Line `i` of each field's files makes example `i`."""
+
+    aligned = True
+
+    def __init__(self, fields: Mapping[str, list[File]], options: ReadOptions) -> None:
+        if len({len(files) for files in fields.values()}) > 1:
+            counts = {name: len(files) for name, files in fields.items()}
+            raise ValueError(f"Aligned fields need the same number of files, but have {counts}.")
+        super().__init__([file for files in fields.values() for file in files], options)
+        self._fields = fields
+
+    def digest(self) -> str:
+        return f"{list(self._fields)}{super().digest()}"
+
+    def read(self) -> Iterator[Records]:
+        reading, sets = self._start(), list(zip(*self._fields.values(), strict=True))
+        for number, files in enumerate(sets):
+            found = read_aligned(dict(zip(self._fields, files, strict=True)), reading)
+            for records in self._finished(found, files[0], reading):
+                yield replace(records, done=(number + records.done) / len(sets))
