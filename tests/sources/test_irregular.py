@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
-from corpora import ARROW_SORTS_KEYS, OnDemand
+from corpora import OnDemand
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -93,8 +93,7 @@ def test_fuzz_whatever_a_field_holds_the_text_is_read(kind, opened, values):
 @pytest.mark.parametrize("later", [0.5, "a", [1], {"a": 1}, True])
 def test_types_that_clash_between_blocks_keep_their_values(later, opened):
     for values in ([2**60 + 1] * 9 + [later] * 3, [later] * 3 + [2**60 + 1] * 9):
-        expected = list(map(float, values)) if later == 0.5 else values
-        assert [np.array(example["x"]).tolist() for example in opened("file", records_with(values))] == expected
+        assert [np.array(example["x"]).tolist() for example in opened("file", records_with(values))] == values
 
 
 def test_a_list_that_turns_out_irregular_late_is_no_dimension():
@@ -163,4 +162,3 @@ def test_the_order_of_nested_keys_is_not_in_the_fingerprint(write):
     one, other = ([{"input_ids": [1], "x": [{"m": dict.fromkeys(keys, 1)}]}] for keys in ("ab", "ba"))
     sources = [infeed.load(data) for data in (one, other, write("1.jsonl", one), write("2.jsonl", other))]
     assert len({source.fingerprint for source in sources}) == 1
-    assert [source.schema.revision for source in sources] == [1, 2, 1, 1 if ARROW_SORTS_KEYS else 2]

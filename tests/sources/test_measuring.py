@@ -16,8 +16,6 @@ import pyarrow as pa
 import pytest
 
 import infeed
-from infeed.parallel import spreading
-from infeed.readers import progress
 
 SIZES = [1 + n * 7 % 50 for n in range(400)]
 
@@ -66,21 +64,19 @@ def manifest(request, tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    """Any work proves long."""
-    monkeypatch.setattr(spreading, "_TRIAL", 0)
-    monkeypatch.setattr(spreading, "_WORTH", 0)
-    monkeypatch.setattr(spreading, "_MOST_WORKERS", 2)
-    monkeypatch.setattr(progress, "_QUIET", 0)
+    """A few hundred examples count as many."""
+    monkeypatch.setattr("infeed.sources.measuring._MANY", 256)
+    monkeypatch.setattr("infeed.readers.reporting._QUIET", 0)
 
 
-def test_quick_work_reads_each_example_once_and_starts_no_process(dataset):
+def test_few_examples_are_read_once_and_start_no_process(dataset):
     assert infeed.load(dataset).sizes[:, 0].tolist() == SIZES
     assert dataset.readers() == [str(os.getpid())] * len(SIZES)
 
 
-def test_long_work_moves_to_processes_and_shows_its_progress(dataset, impatient, capsys):
+def test_many_examples_go_to_processes_and_show_their_progress(dataset, impatient, capsys):
     found = infeed.load(dataset)
-    assert len(set(dataset.readers())) == 3
+    assert len(set(dataset.readers())) > 2
     assert "Measuring: " in capsys.readouterr().err
     expected = infeed.load(dataset, sizes=infeed.measure(workers=0))
     assert (found.dims, found.fingerprint) == (expected.dims, expected.fingerprint)
@@ -179,8 +175,9 @@ def test_another_file_is_never_overwritten(dataset, tmp_path):
     assert path.read_text() == "mine"
 
 
-def test_sizes_kept_in_version_1_are_read(dataset, tmp_path):
-    kept = shutil.copy(Path(__file__).parents[1] / "fixtures" / "kept_v1.sizes", tmp_path)
+@pytest.mark.parametrize("version", [1, 2])
+def test_sizes_kept_in_each_version_are_read(dataset, tmp_path, version):
+    kept = shutil.copy(Path(__file__).parents[1] / "fixtures" / f"kept_v{version}.sizes", tmp_path)
     assert infeed.load(dataset, sizes=infeed.measure(keep=kept)).sizes[:, 0].tolist() == SIZES
     assert len(dataset.readers()) == 64
 

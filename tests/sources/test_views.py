@@ -290,3 +290,121 @@ def test_labels_of_their_own_length_load_for_seq2seq_and_for_nothing_that_takes_
     assert_same_items(loaded, direct)
     with pytest.raises(ValueError, match="Example 70 has 70 entries in 'labels' but 71 in 'input_ids'"):
         Loader(source, Fixed(9), collate=CausalLM())
+
+
+CHAINS = {
+    "appended": lambda data, part, i: infeed.concat([data, part]),
+    "prepended": lambda data, part, i: infeed.concat([part, data]),
+    "assigned": lambda data, part, i: data.assign(turn=np.full(len(data), i))[::-1].group_by("turn"),
+    "latest": lambda data, part, i: infeed.concat([data, part])[-7:],
+    "mixed": lambda data, part, i: infeed.concat([data[::-1].assign(turn=np.full(len(data), i)), part])[:9],
+    "rotated": lambda data, part, i: infeed.concat([data[1:], data[:1]]),
+}
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+def test_a_chain_of_views_and_concats_may_be_very_long(chain):
+    def made(concat, data, part):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(infeed, "concat", concat)
+            for i in range(400):
+                data = CHAINS[chain](data, part, i)
+        return data
+
+    class Plain(list):
+        def __getitem__(self, index):
+            return Plain(list.__getitem__(self, index))
+
+        assign = group_by = lambda self, *_, **__: self
+
+    first, part = (infeed.load(rows, tokenizer="bytes") for rows in (PAIRS[:5], PAIRS[5:6]))
+    data = made(infeed.concat, first, part)
+    numbers = made(lambda parts: Plain(itertools.chain(*parts)), Plain(range(5)), Plain([5]))
+    copy = pickle.loads(pickle.dumps(data))
+    assert [example["number"] for example in copy] == data.column("number").tolist() == numbers
+    assert (copy.fingerprint, copy.input_fingerprint) == (data.fingerprint, data.input_fingerprint)
+    assert learnt(data) == responses(numbers)
+    loader = Loader(data, Pack(64), collate=CausalLM(keep="number"), shuffle="blocks")
+    assert sorted(index for ids, _ in loader.with_ids() for index in ids[ids >= 0]) == list(range(len(data)))
+    json.dumps(loader.state_dict())
+
+
+def test_a_concat_within_a_concat_keeps_each_parts_order_of_dimensions():
+    inner = infeed.concat([[{"b": [3], "a": [4, 4, 4]}], [{"a": [1], "b": [2, 2]}]])
+    joined = infeed.concat([[{"a": [5] * 4, "b": []}], inner[::-1].assign(x=[7, 8])])
+    assert joined.sizes.tolist() == joined.fetch(np.arange(3)).sizes.tolist() == [[4, 0], [1, 2], [3, 1]]
+    assert (joined.summary.totals.tolist(), joined[2]["x"]) == ([8, 3], 8)
+
+
+@pytest.mark.parametrize(
+    ("large", "other"),
+    [(np.int64(2**53 + 1), 0.5), (np.uint64(2**63 + 1), -1), (np.uint64(2**53 + 1), np.float32(1)), (2**62 + 1, 1j)],
+    ids=str,
+)
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize("how", ["concat", "mix", "one list", "on demand", "transformed", "stream", "assigned"])
+def test_no_promotion_of_types_changes_a_number(large, other, listed, how):
+    rows = [{"input_ids": [1], "key": np.array([key]) if listed else key} for key in (other, large)]
+    options = {"transform": lambda example, rng: example} if how == "transformed" else {}
+    make = {
+        "concat": lambda: infeed.concat([rows[:1], rows[1:]]),
+        "mix": lambda: infeed.mix({"a": rows[:1], "b": rows[1:]}),
+        "on demand": lambda: infeed.load(OnDemand(rows), fixed=["key"] if listed else []),
+        "stream": lambda: infeed.stream(rows, window=1),
+        "assigned": lambda: infeed.load([[1], [1]]).assign(key=[row["key"] for row in rows]),
+    }
+    make |= {"one list": lambda: rows, "transformed": make["concat"]}
+    with pytest.raises(ValueError, match=rf"Example \d+.*'key' holds {large}, which does not fit"):
+        list(Loader(make[how](), Fixed(2), shuffle=False, **options))
+
+
+def test_numbers_widen_where_nothing_is_lost():
+    def keys(data):
+        return next(iter(Loader(data, Fixed(2), shuffle=False)))["input_ids"][:, 0]
+
+    unsigned = [[np.array([2**53 + 1], np.uint64)], [[-1]]]
+    assert keys(infeed.concat(unsigned)).tolist() == keys([*unsigned[0], *unsigned[1]]).tolist() == [2**53 + 1, -1]
+    assert keys([[2**64 - 1], [1]]).tolist() == [2**64 - 1, 1]
+    assert keys(infeed.concat([[[2**53]], [[0.5]]])).tolist() == [2**53, 0.5]
+    with pytest.raises(ValueError, match=f"Example 1: field 'input_ids' holds {2**53 + 1}"):
+        infeed.load([[1.0], [2**53 + 1, 0.5]])
+    assert infeed.load(OnDemand([{"x": [1], "key": key} for key in (2**53 + 1, 0.5)])).column("key")[0] == 2**53 + 1
+
+
+def test_texts_with_and_without_end_tokens_are_not_joined():
+    smol = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    ended, open_ = (infeed.load(["a", "b"], tokenizer=smol, eos=eos) for eos in (True, False))
+    turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
+    chats = infeed.load([{"messages": turns}], tokenizer=smol)
+    for join in (infeed.concat, lambda parts: infeed.mix(dict(zip("ab", parts, strict=True)))):
+        for parts in ([ended, open_], [infeed.concat([chats, open_])[:2], ended]):
+            with pytest.raises(ValueError, match=r"end with the end token.*eos=True"):
+                join(parts)
+    assert [len(infeed.concat([chats, texts, [[1]]])) for texts in (ended, open_)] == [4, 4]
+
+
+def test_an_empty_view_of_a_dataset_still_shows_its_fields():
+    empty = infeed.concat([infeed.load(OnDemand([{"input_ids": [1], "y": 2}]), sizes=[1])] * 2)[:0]
+    assert (empty.dims, list(empty.first_example())) == (("input_ids",), ["input_ids", "y"])
+
+
+@pytest.mark.parametrize("holder", [list, OnDemand])
+def test_the_input_fingerprint_follows_what_was_read_and_not_the_tokens(holder, monkeypatch):
+    def view(rows=PAIRS, **options):
+        return infeed.concat([infeed.load(holder(rows), tokenizer="bytes", **options)[::2]] * 2)
+
+    before = view()
+    others = [view(tokenize=["prompt"]), view([*PAIRS[:-1], PAIRS[-1] | {"response": "a32"}]), view()[::-1]]
+    others += [view([*PAIRS[:-1], PAIRS[-1] | {"number": 0}])] * (holder is list)
+    assert len({one.input_fingerprint for one in [before, *others]}) == 1 + len(others)
+    tokenised = infeed.sources.sequences._tokenised
+
+    def corrected(tokenising):
+        table, *rest = tokenised(tokenising)
+        longer = pa.array([[*ids, 0] for ids in table["input_ids"].to_pylist()])
+        return table.set_column(table.column_names.index("input_ids"), "input_ids", longer), *rest
+
+    monkeypatch.setattr("infeed.sources.sequences._tokenised", corrected)
+    assert view().fingerprint != before.fingerprint
+    assert view().input_fingerprint == before.input_fingerprint
+    assert before.reloaded(infeed.sources.load.open_source).fingerprint == view().fingerprint

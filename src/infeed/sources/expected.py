@@ -14,8 +14,7 @@ import numpy as np
 
 from infeed.arrays.types import Ints
 from infeed.errors import BadExample, Place, example_number
-from infeed.readers.findings import Findings
-from infeed.readers.sifting import sift
+from infeed.readers.reporting import Findings, sift
 from infeed.sources.schema import Schema, settle
 from infeed.store.column import Measured, Objects, Spans
 from infeed.store.dimensions import ALWAYS_USED, INNER_MASK, TARGETS, Dimensions

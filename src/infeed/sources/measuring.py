@@ -16,9 +16,9 @@ from filelock import FileLock
 
 from infeed.arrays.types import Array, Ints, whole
 from infeed.errors import BadExample, example_number
-from infeed.parallel.spreading import spread
+from infeed.parallel.ordered import checked_map
 from infeed.planning.sizes import as_sizes
-from infeed.readers.progress import Progress
+from infeed.readers.reporting import ProgressLine
 from infeed.sources.schema import Schema, with_labels_apart
 from infeed.store.checksums import checksum
 from infeed.store.dimensions import INNER_MASK, Dimensions
@@ -28,6 +28,7 @@ from infeed.store.unfolding import unfold_and_bind
 from infeed.store.urls import is_url
 
 _AT_ONCE = 64  # examples in a task, and in the check of kept sizes
+_MANY = 1 << 14  # examples from which measuring goes to processes, unless `workers` says otherwise
 _MOST_WORKERS = 256
 _HEADS = (b"infeed sizes 1\n", b"infeed sizes 2\n")
 
@@ -107,8 +108,8 @@ class Measuring:
             return ids, read(ids) if digest else None
 
         task, parts = partial(_task, work, None if digest else read), []
-        results = spread(task, argument, -(-count // _AT_ONCE), _are_alike, self.workers)
-        with Progress("Measuring") as progress, closing(results):
+        results = checked_map(task, argument, -(-count // _AT_ONCE), _are_alike, self.workers, _MANY // _AT_ONCE)
+        with ProgressLine("Measuring") as progress, closing(results):
             for part in results:
                 parts.append(part)
                 progress.update(done := min(count, len(parts) * _AT_ONCE), done / count)
@@ -165,13 +166,14 @@ def measure(
     keep: str | os.PathLike[str] | None = None,
     workers: int | None = None,
 ) -> Measuring:
-    """For `sizes=`: measure each example once, in parallel if that takes long.
+    """For `sizes=`: measure each example once, in parallel if there are many.
 
     Args:
         function: From an example to its size, a tuple of sizes, or a dict of them by dimension. It may open a file.
             By default the sizes are those of the example's own fields.
         keep: A file that holds the sizes for the next run. They are measured again if the data no longer matches.
-        workers: Processes to start. By default one for each core, up to 8, once the work proves long. 0 starts none.
+        workers: Processes to start. By default there is one for each core if the examples are many. Give a number for
+            few that are slow to read, or 0 to start none.
     """
     if not (function is None or callable(function)):
         raise TypeError(f"measure takes a function of an example; got {function!r:.60}. A file is given as keep=.")

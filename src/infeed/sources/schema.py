@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from infeed.errors import Place, example_number
-from infeed.readers.findings import Skipped
+from infeed.readers.reporting import Skipped
 from infeed.store.column import Measured
 from infeed.store.dimensions import KIN, TARGETS, TOKENS, Dimensions
 from infeed.store.from_python import is_untyped, measure_records

@@ -13,9 +13,8 @@ import xxhash
 
 from infeed.arrays.types import Array, Ints
 from infeed.errors import Place, example_number
-from infeed.readers.blocks import RecordBlock, shifted
-from infeed.readers.findings import Findings, no_examples
-from infeed.readers.names import choose_names
+from infeed.readers.records import Records, choose_names, shifted
+from infeed.readers.reporting import Findings, no_examples
 from infeed.readers.sequences import check_sequence, read_many, text_blocks
 from infeed.readers.tables import by_position
 from infeed.sources.expected import Columns, ExpectedSchema
@@ -150,7 +149,7 @@ def _opened(data: Any, options: Options) -> Source:
     return _on_demand(data, columns, made, options, schema)
 
 
-def _digested(blocks: Iterator[RecordBlock], hasher: xxhash.xxh3_128) -> Iterator[RecordBlock]:
+def _digested(blocks: Iterator[Records], hasher: xxhash.xxh3_128) -> Iterator[Records]:
     """Hands on each block once the hasher has seen all of it. The data may change later, or be costly to read again."""
     for block in blocks:
         for name in block.columns:

@@ -17,7 +17,7 @@ import numpy as np
 from infeed.arrays.padding import pad_and_stack
 from infeed.arrays.types import Array, Ints
 from infeed.errors import example_number
-from infeed.readers.findings import Skipped
+from infeed.readers.reporting import Skipped
 from infeed.sources.schema import End, Schema
 from infeed.sources.views import Change, as_ids, held_out_ids
 from infeed.store.fingerprint import derived, digest, table_digests
@@ -79,7 +79,12 @@ class Source(ABC):
     @cached_property
     def block_starts(self) -> Ints:
         """The first example of each block, and last the number of examples."""
-        return self._folded(lambda source, parents: source._block_starts(parents))
+        return self._folded(lambda source, parents: source._block_starts(parents), lambda one: one._keeps_blocks)
+
+    @property
+    def _keeps_blocks(self) -> bool:
+        """Whether its blocks follow from those of its parents."""
+        return True
 
     def _block_starts(self, parents: list[Ints]) -> Ints:
         if "block_starts" in vars(type(self)):  # TEMP
@@ -343,12 +348,15 @@ class View(Source):
             Summary(totals + len(self) * margin.cells, margin.widened(largest).astype(np.int64)) if margin else summary
         )
 
+    @property
+    def _keeps_blocks(self) -> bool:
+        """It does if it keeps its parent's order."""
+        return (ids := self._change.ids) is None or not (ids[1:] < ids[:-1]).any()
+
     def _block_starts(self, parents: list[Ints]) -> Ints:
-        """A view that keeps its parent's order keeps its blocks."""
-        if (ids := self._change.ids) is None:
-            return parents[0]
-        is_shuffled = (ids[1:] < ids[:-1]).any()
-        return even_blocks(len(self), self.summary) if is_shuffled else np.unique(np.searchsorted(ids, parents[0]))
+        if not parents:
+            return super()._block_starts(parents)
+        return parents[0] if self._change.ids is None else np.unique(np.searchsorted(self._change.ids, parents[0]))
 
     def fetch(self, ids: Ints | None) -> Source:
         if ids is None:

@@ -9,7 +9,8 @@ import numpy as np
 
 from infeed.arrays.types import Array, Ints
 from infeed.errors import Place
-from infeed.readers.input import Input, no_examples
+from infeed.readers.input import Input
+from infeed.readers.reporting import no_examples
 from infeed.readers.sequences import read_many
 from infeed.sources.measuring import Examples
 from infeed.sources.options import Options

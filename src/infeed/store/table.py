@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -13,13 +14,16 @@ from infeed.arrays.padding import concatenate
 from infeed.arrays.ragged import Ragged
 from infeed.arrays.types import Array, Ints
 from infeed.errors import BadExample, Place, example_number, naming
-from infeed.store.column import Column, Faults, Measured, Objects, Spans
+from infeed.store.column import Column, Faults, Measured, Objects, Spans, field_fault
 from infeed.store.dimensions import TARGETS, TOKENS, Dimensions
 from infeed.store.numbers import UNKNOWN, Numbers
 from infeed.store.targets import Turns, turn_numbers
 
 Record: TypeAlias = dict[str, Any]
 T_co = TypeVar("T_co", covariant=True)
+
+_LABELS = ("label", "labels")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")  # Codes such as "007" and "+44" are names.
 
 
 class Summary(NamedTuple):
@@ -217,11 +221,18 @@ class Table:
             )
         return Ragged(flat.addresses, sizes, field.cell, field.dtype, flat.owner, flat.paged)
 
-    def objects(self, name: str) -> tuple[Array, Any]:
-        """The values of a field that is not numeric, and what stands for filler in it."""
+    def objects(self, name: str, for_batch: bool = False) -> tuple[Array, Any]:
+        """The values of a field that is not numeric, and what stands for filler in it.
+
+        A label that is a number in quotes is refused `for_batch`, where it would pass as text that no loss can use.
+        """
         values = self.columns[name].values
         assert isinstance(values, Objects)
-        return values.take(self._rows(name)), values.blank
+        taken = values.take(self._rows(name))
+        for index, value in enumerate(taken if for_batch and name in _LABELS else ()):
+            if isinstance(value, str) and _NUMBER.fullmatch(value):
+                raise _quoted_label(name, value).at(self.place(index), index)
+        return taken, values.blank
 
     def turns(self) -> Turns:
         """Where the field of targets has its turns."""
@@ -257,6 +268,14 @@ class Table:
             whole = copy.deepcopy(column.values.take(column.stored(np.array([index])))[0])
             example = {name if key in parts else key: whole if key in parts else one for key, one in example.items()}
         return example
+
+
+def _quoted_label(name: str, value: str) -> BadExample:
+    remedy = (
+        f"Write it as a number, or convert the field: data.assign({name}=data.column({name!r}).astype("
+        f"{'float' if '.' in value else 'int'})). To keep it as text, give it another name with columns="
+    )
+    return field_fault(name, "a number in quotes", f"is {value!r:.40}, which is text and not a number", remedy)
 
 
 def typed_fields(fields: Mapping[str, Field]) -> dict[str, Field]:
