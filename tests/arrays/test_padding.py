@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infeed.arrays.padding import CopyMap, fill_value, mask, pad, pad_and_stack
-from infeed.arrays.ragged import Ragged
+from infeed.arrays.padding import CopyMap, Ragged, fill_value, mask, pad, pad_and_stack
 
 
 @given(

@@ -20,10 +20,10 @@ def reference(shard, data, packed, pad, side):
             segments[row, at : at + size], positions[row, at : at + size] = slot + 1, range(size)
             at += size
     ids = shard.ids if packed else shard.ids[:, 0]
-    item = {"input_ids": values, "label": np.maximum(ids, 0), "example_mask": ids >= 0}
+    batch = {"input_ids": values, "label": np.maximum(ids, 0), "example_mask": ids >= 0}
     if not packed:
-        return item | {"attention_mask": segments > 0}
-    return item | {
+        return batch | {"attention_mask": segments > 0}
+    return batch | {
         "input_ids_segment_ids": segments.astype(np.int32),
         "input_ids_positions": positions.astype(np.int32),
     }
@@ -36,34 +36,34 @@ def reference(shard, data, packed, pad, side):
     st.sampled_from(["left", "right"]),
     st.sampled_from(["arrow", "list", "lazy"]),
 )
-def test_items_equal_a_plain_reference(policy, sizes, pad, side, kind):
+def test_batches_equal_a_plain_reference(policy, sizes, pad, side, kind):
     data = examples(sizes)
     source = pa.Table.from_batches(pa.Table.from_pylist(data).to_batches(7)) if kind == "arrow" else data
     source = infeed.load(source, sizes=sizes if kind == "lazy" else None)
     loader = Loader(source, policy, collate=Arrays(pad, side), shards=2, prefetch=0)
     shards = [shard for step in loader.plan for shard in step]
     assert len(loader) == len(shards)
-    for shard, (ids, item) in zip(shards, loader.with_ids(), strict=True):
+    for shard, (ids, batch) in zip(shards, loader.with_ids(), strict=True):
         expected = reference(shard, data, isinstance(policy, Pack), pad, side)
-        assert list(item) == list(expected)
+        assert list(batch) == list(expected)
         assert (ids.ravel() == shard.ids.ravel()).all()
-        for key, array in item.items():
+        for key, array in batch.items():
             np.testing.assert_array_equal(array, expected[key], strict=True)
 
 
 def only_item(data, policy, **options):
-    (item,) = Loader(data, policy, shuffle=False, **options)
-    return item
+    (batch,) = Loader(data, policy, shuffle=False, **options)
+    return batch
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "uint64", "float16", "float32", "complex128"])
 def test_features_keep_their_dtype_and_trailing_axes(dtype):
     data = [{"audio": np.ones((frames, 3), dtype), "name": f"clip {frames}"} for frames in (2, 0)]
-    item = only_item(data, Fixed(3))
-    assert item["audio"].dtype == dtype
-    assert item["audio"].shape == (3, 2, 3)
-    assert (item["audio"].all(axis=2) == item["audio_mask"]).all()
-    assert item["name"].tolist() == ["clip 2", "clip 0", ""]
+    batch = only_item(data, Fixed(3))
+    assert batch["audio"].dtype == dtype
+    assert batch["audio"].shape == (3, 2, 3)
+    assert (batch["audio"].all(axis=2) == batch["audio_mask"]).all()
+    assert batch["name"].tolist() == ["clip 2", "clip 0", ""]
 
 
 def test_masks_come_from_sizes_but_what_the_data_masks_stays_masked():
@@ -73,8 +73,8 @@ def test_masks_come_from_sizes_but_what_the_data_masks_stays_masked():
 
 def test_each_field_can_have_its_own_padding():
     data = [{"input_ids": np.ones(n, np.uint16), "labels": [5] * n} for n in (2, 1)]
-    item = only_item(data, Fixed(2), collate=Arrays(pad={"labels": -100}))
-    assert (item["input_ids"][1].tolist(), item["labels"][1].tolist()) == ([1, 0], [5, -100])
+    batch = only_item(data, Fixed(2), collate=Arrays(pad={"labels": -100}))
+    assert (batch["input_ids"][1].tolist(), batch["labels"][1].tolist()) == ([1, 0], [5, -100])
     for pad, message in ((-100, "cannot be stored in 'input_ids'"), ({"label": 1}, "pad names")):
         with pytest.raises(ValueError, match=message):
             only_item(data, Fixed(2), collate=Arrays(pad))
@@ -82,11 +82,11 @@ def test_each_field_can_have_its_own_padding():
 
 def test_pairs_are_padded_and_packed_along_each_dimension():
     data = [{"source": [1] * a, "target": [2.0] * b} for a, b in ((3, 1), (1, 2))]
-    item = only_item(data, Fixed(2))
-    assert item["source_mask"].sum(axis=1).tolist() == [3, 1]
-    assert item["target"].tolist() == [[2, 0], [2, 2]]
-    item = only_item(data, Pack((5, 4)))
-    lengths = [[(item[f"{dim}_segment_ids"] == s).sum() for dim in ("source", "target")] for s in (1, 2)]
+    batch = only_item(data, Fixed(2))
+    assert batch["source_mask"].sum(axis=1).tolist() == [3, 1]
+    assert batch["target"].tolist() == [[2, 0], [2, 2]]
+    batch = only_item(data, Pack((5, 4)))
+    lengths = [[(batch[f"{dim}_segment_ids"] == s).sum() for dim in ("source", "target")] for s in (1, 2)]
     assert sorted(lengths) == [[1, 2], [3, 1]]
 
 
@@ -101,10 +101,10 @@ def test_images_are_padded_and_cropped_along_both_axes(side, channels_first):
     else:
         source = infeed.load([{"image": image} for image in images], dims={"height": "image:0", "width": "image:1"})
     policy = Buckets(300, 3, 2, max_length=(10, 8), cost=lambda h, w: h * w, oversize="truncate")
-    for ids, item in Loader(source, policy, collate=Arrays(side=side)).with_ids():
+    for ids, batch in Loader(source, policy, collate=Arrays(side=side)).with_ids():
         for row, i in enumerate(ids[ids >= 0]):
-            padded = item["image"][row].transpose(1, 2, 0) if channels_first else item["image"][row]
-            assert (padded[item["height_mask"][row]][:, item["width_mask"][row]] == images[i][:10, :8]).all()
+            padded = batch["image"][row].transpose(1, 2, 0) if channels_first else batch["image"][row]
+            assert (padded[batch["height_mask"][row]][:, batch["width_mask"][row]] == images[i][:10, :8]).all()
             assert np.count_nonzero(padded) == images[i][:10, :8].size
 
 
@@ -115,9 +115,9 @@ def test_adjacency_matrices_pack_along_the_diagonal():
 
 @pytest.mark.parametrize("policy", policies(8, oversize="split"), ids=name_of)
 def test_declared_sizes_are_upper_bounds_and_masks_follow_actual_lengths(policy):
-    items = list(Loader(infeed.load(examples([3, 0, 9]), sizes=[20, 4, 9]), policy))
-    masks = [item.get("attention_mask", item.get("input_ids_segment_ids")) > 0 for item in items]
-    assert all((mask == (item["input_ids"] > 0)).all() for mask, item in zip(masks, items, strict=True))
+    batches = list(Loader(infeed.load(examples([3, 0, 9]), sizes=[20, 4, 9]), policy))
+    masks = [batch.get("attention_mask", batch.get("input_ids_segment_ids")) > 0 for batch in batches]
+    assert all((mask == (batch["input_ids"] > 0)).all() for mask, batch in zip(masks, batches, strict=True))
     assert sum(mask.sum() for mask in masks) == 12
 
 

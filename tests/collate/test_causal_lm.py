@@ -1,5 +1,6 @@
 """CausalLM against a token-by-token oracle. Token j of example i is 1000 * i + j + 1."""
 
+import errno
 import warnings
 from collections import Counter
 
@@ -41,8 +42,8 @@ def marked(marks, field="labels"):
     return data
 
 
-def learnt(items):
-    return sorted(label for item in items for label in item["labels"].ravel().tolist() if label != -100)
+def learnt(batches):
+    return sorted(label for batch in batches for label in batch["labels"].ravel().tolist() if label != -100)
 
 
 def text_of(tokens):
@@ -50,16 +51,16 @@ def text_of(tokens):
 
 
 def steps_of(source, policy, collate, ranks, accumulation, **options):
-    """Every step's items, from a loader for each rank."""
+    """Every step's batches, from a loader for each rank."""
     shards = [Shards(ranks * accumulation, rank=rank, world_size=ranks) for rank in range(ranks)]
-    items = [list(Loader(source, policy, collate=collate, shards=own, prefetch=0, **options)) for own in shards]
-    starts = range(0, len(items[0]), accumulation)
-    return [[item for own in items for item in own[start : start + accumulation]] for start in starts]
+    batches = [list(Loader(source, policy, collate=collate, shards=own, prefetch=0, **options)) for own in shards]
+    starts = range(0, len(batches[0]), accumulation)
+    return [[batch for own in batches for batch in own[start : start + accumulation]] for start in starts]
 
 
 def assert_counts_are_right(steps):
     for step in steps:
-        assert {int(item["num_items_in_batch"]) for item in step} == {max(1, len(learnt(step)))}
+        assert {int(batch["num_items_in_batch"]) for batch in step} == {max(1, len(learnt(step)))}
 
 
 @given(
@@ -85,16 +86,16 @@ def test_exactly_the_marked_tokens_are_targets_and_every_rank_knows_how_many(
     source, policy = infeed.load(Lazy(data) if lazy else data), policies(8, oversize=oversize)[kind]
     collate = CausalLM(train_on, flat=flat)
     steps = steps_of(source, policy, collate, 2, 2)
-    assert learnt(item for step in steps for item in step) == expected
+    assert learnt(batch for step in steps for batch in step) == expected
     assert_counts_are_right(steps)
     assert collate.report(source, infeed.plan(source.sizes, policy)).targets == len(expected)
 
 
 def test_a_packed_item_restarts_positions_and_has_no_mask_or_cache():
     data = [{"input_ids": np.array(ids, np.uint8), "weight": 2.0} for ids in ([1, 2, 3], [1, 2, 3])]
-    (item,) = Loader(data, Pack(7), collate=CausalLM(pad=300, segment_ids=True, keep="weight"), shuffle=False)
-    assert item.pop("use_cache") is False
-    assert {key: value.tolist() for key, value in item.items()} == {
+    (batch,) = Loader(data, Pack(7), collate=CausalLM(pad=300, segment_ids=True, keep="weight"), shuffle=False)
+    assert batch.pop("use_cache") is False
+    assert {key: value.tolist() for key, value in batch.items()} == {
         "input_ids": [[1, 2, 3, 1, 2, 3, 300]],
         "labels": [[-100, 2, 3, -100, 2, 3, -100]],
         "position_ids": [[0, 1, 2, 0, 1, 2, 0]],
@@ -102,20 +103,20 @@ def test_a_packed_item_restarts_positions_and_has_no_mask_or_cache():
         "weight": [[2.0, 2.0]],
         "num_items_in_batch": 4,
     }
-    assert {item[key].dtype for key in ("input_ids", "labels", "position_ids")} == {np.dtype(np.int64)}
+    assert {batch[key].dtype for key in ("input_ids", "labels", "position_ids")} == {np.dtype(np.int64)}
 
 
 def test_an_end_token_that_is_also_the_pad_token_is_learnt():
-    (item,) = Loader([[5, 9], [6, 7, 9]], infeed.Fixed(3), collate=CausalLM(pad=9), shuffle=False)
-    assert item["labels"].tolist() == [[-100, 9, -100], [-100, 7, 9], [-100] * 3]
-    assert item["attention_mask"].tolist() == [[1, 1, 0], [1, 1, 1], [0, 0, 0]]
+    (batch,) = Loader([[5, 9], [6, 7, 9]], infeed.Fixed(3), collate=CausalLM(pad=9), shuffle=False)
+    assert batch["labels"].tolist() == [[-100, 9, -100], [-100, 7, 9], [-100] * 3]
+    assert batch["attention_mask"].tolist() == [[1, 1, 0], [1, 1, 1], [0, 0, 0]]
 
 
 @pytest.mark.parametrize("policy", policies(64), ids=name_of)
 @pytest.mark.parametrize(("train_on", "letters"), [("assistant", "BBDDDFHHJLLLL"), ("last", "DDDFLLLL")])
 def test_a_chat_teaches_the_assistants_turns_through_a_template_without_markers(policy, train_on, letters):
     steps = steps_of(infeed.load(CHATS, tokenizer="bytes", chat_template=TEMPLATE), policy, CausalLM(train_on), 2, 1)
-    assert [c for c in text_of(learnt(item for step in steps for item in step)) if c not in "au"] == list(letters)
+    assert [c for c in text_of(learnt(batch for step in steps for batch in step)) if c not in "au"] == list(letters)
     assert_counts_are_right(steps)
 
 
@@ -127,7 +128,7 @@ def test_only_the_response_counts_unless_all_is_asked_for_and_plain_text_counts_
     texts = infeed.load(kind([{"text": "abc"}]), tokenizer="bytes")
     for source, train_on, letters in [(pairs, "assistant", "DEG"), (pairs, "all", "DEGbc"), (texts, "last", "bc")]:
         steps = steps_of(source, Pack(5), CausalLM(train_on), 1, 2)
-        assert text_of(learnt(item for step in steps for item in step)) == letters
+        assert text_of(learnt(batch for step in steps for batch in step)) == letters
         assert_counts_are_right(steps)
 
 
@@ -154,16 +155,16 @@ def test_the_end_token_that_truncation_keeps_does_not_teach_stopping_early():
     source = infeed.load(["one two three four five", "six seven"], tokenizer="openai-community/gpt2", eos=True)
     long, short = (example["input_ids"].tolist() for example in source)
     (step,) = steps_of(source, Pack(4, oversize="truncate"), CausalLM(), 2, 1)
-    assert [[*long[:3], long[-1]]] in [item["input_ids"].tolist() for item in step]
+    assert [[*long[:3], long[-1]]] in [batch["input_ids"].tolist() for batch in step]
     assert learnt(step) == sorted(long[1:3] + short[1:])
     assert_counts_are_right([step])
 
 
 def test_padding_that_came_with_the_data_is_never_learnt_or_attended():
     right, left = ({"input_ids": [1, 2, 3, 4], "attention_mask": mask} for mask in ([1, 1, 0, 0], [0, 1, 1, 1]))
-    (item,) = Loader([right, left], infeed.Fixed(2), collate=CausalLM(), shuffle=False)
-    assert item["labels"].tolist() == [[-100, 2, -100, -100], [-100, -100, 3, 4]]
-    assert item["attention_mask"].tolist() == [[1, 1, 0, 0], [0, 1, 1, 1]]
+    (batch,) = Loader([right, left], infeed.Fixed(2), collate=CausalLM(), shuffle=False)
+    assert batch["labels"].tolist() == [[-100, 2, -100, -100], [-100, -100, 3, 4]]
+    assert batch["attention_mask"].tolist() == [[1, 1, 0, 0], [0, 1, 1, 1]]
     assert learnt(Loader([right, right], Pack(8), collate=CausalLM())) == [2, 2]
     with pytest.raises(ValueError, match="Example 1 has an attention_mask that hides"):
         list(Loader([right, left], Pack(8), collate=CausalLM()))
@@ -172,28 +173,28 @@ def test_padding_that_came_with_the_data_is_never_learnt_or_attended():
 def test_the_flat_form_has_no_padding_and_bounds_every_example():
     data = marked([[1] * 3, [], [1] * 5, [1]])
     loader = Loader(data, infeed.Fixed(4), collate=CausalLM(flat=True), shards=8, shuffle=False)
-    assert [item["cu_seq_lens_q"].tolist() for item in loader] == [[0, 3], [0, 1], [0, 5], *[[0, 1]] * 5]
-    (item,) = Loader(data, infeed.Fixed(4), collate=CausalLM(flat=True, segment_ids=True), shuffle=False)
-    assert item["position_ids"].tolist() == [[0, 1, 2, 0, 1, 2, 3, 4, 0]]
-    assert item["segment_ids"].tolist() == [[1, 1, 1, 2, 2, 2, 2, 2, 3]]
+    assert [batch["cu_seq_lens_q"].tolist() for batch in loader] == [[0, 3], [0, 1], [0, 5], *[[0, 1]] * 5]
+    (batch,) = Loader(data, infeed.Fixed(4), collate=CausalLM(flat=True, segment_ids=True), shuffle=False)
+    assert batch["position_ids"].tolist() == [[0, 1, 2, 0, 1, 2, 3, 4, 0]]
+    assert batch["segment_ids"].tolist() == [[1, 1, 1, 2, 2, 2, 2, 2, 3]]
     for side in "qk":
-        np.testing.assert_array_equal(item[f"cu_seq_lens_{side}"], np.array([0, 3, 8, 9], np.int32), strict=True)
-        assert (type(item[f"max_length_{side}"]), item[f"max_length_{side}"]) == (int, 5)
-    assert "attention_mask" not in item
+        np.testing.assert_array_equal(batch[f"cu_seq_lens_{side}"], np.array([0, 3, 8, 9], np.int32), strict=True)
+        assert (type(batch[f"max_length_{side}"]), batch[f"max_length_{side}"]) == (int, 5)
+    assert "attention_mask" not in batch
 
 
 @pytest.mark.parametrize("stack", [False, True])
 def test_joined_shards_count_the_whole_step(stack):
     data = marked([[1] * size for size in range(1, 30)])
-    items = list(Loader(data, Pack(32), collate=CausalLM(), shards=Shards(4, devices=2, stack=stack)))
-    for step in zip(items[::2], items[1::2], strict=True):
-        assert {int(count) for item in step for count in item["num_items_in_batch"].ravel()} == {len(learnt(step))}
+    batches = list(Loader(data, Pack(32), collate=CausalLM(), shards=Shards(4, devices=2, stack=stack)))
+    for step in zip(batches[::2], batches[1::2], strict=True):
+        assert {int(count) for batch in step for count in batch["num_items_in_batch"].ravel()} == {len(learnt(step))}
 
 
 def test_a_stream_counts_its_steps_too():
     data = marked([[j % 3 for j in range(i % 17)] for i in range(200)])
     steps = steps_of(infeed.stream(lambda: iter(data), window=50), Pack(32), CausalLM(), 2, 2)
-    assert learnt(item for step in steps for item in step) == learnt(data)
+    assert learnt(batch for step in steps for batch in step) == learnt(data)
     assert_counts_are_right(steps)
 
 
@@ -228,10 +229,10 @@ def test_a_rank_reads_only_its_own_examples_if_sizes_are_enough():
 
 
 @pytest.mark.parametrize("policy", policies(8), ids=name_of)
-def test_specs_describe_the_items(policy):
+def test_specs_describe_the_batches(policy):
     loader = Loader(marked([[1, 0, 1]] * 9), policy, collate=CausalLM(), shards=2)
-    specs = [{key: (spec.shape, spec.dtype) for key, spec in item.items()} for item in loader.specs()]
-    assert all({key: (np.shape(a), np.asarray(a).dtype) for key, a in item.items()} in specs for item in loader)
+    specs = [{key: (spec.shape, spec.dtype) for key, spec in batch.items()} for batch in loader.specs()]
+    assert all({key: (np.shape(a), np.asarray(a).dtype) for key, a in batch.items()} in specs for batch in loader)
 
 
 @pytest.mark.parametrize(
@@ -266,3 +267,70 @@ def test_masks_of_zeros_do_not_pass_silently():
 def test_train_on_is_checked():
     with pytest.raises(ValueError, match="train_on must be one of"):
         CausalLM("user")
+
+
+def responses(count):
+    return infeed.load([{"prompt": "q" * (9 + 5 * i), "response": "aa"} for i in range(count)], tokenizer="bytes")
+
+
+def texts(count):
+    return infeed.load(["t" * (4 + i) for i in range(count)], tokenizer="bytes")
+
+
+ON_DEMAND = {
+    "responses": lambda: Lazy(responses(3)),
+    "declared sizes": lambda: infeed.load(Lazy(responses(3)), sizes={"input_ids": responses(3).sizes}),
+    "texts, then responses": lambda: Lazy([*texts(5), *responses(2)]),
+    "a concat": lambda: infeed.concat([Lazy(texts(5)), responses(2)]),
+    "a mixture": lambda: infeed.mix({"a": Lazy(texts(5)), "b": responses(2)}),
+}
+
+
+@pytest.mark.parametrize("make", ON_DEMAND.values(), ids=ON_DEMAND)
+@pytest.mark.parametrize("policy", [infeed.Fixed(1), Pack(96)], ids=name_of)
+def test_shards_without_responses_count_those_of_the_others(make, policy):
+    assert_counts_are_right(steps_of(make(), policy, CausalLM(), 4, 4))
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+@pytest.mark.parametrize("keep", ["start", "end"])
+def test_data_that_is_read_on_demand_can_be_truncated_in_windows(shuffle, keep):
+    data = marked([[1] * (1 + i % 30) for i in range(50)])
+    for source, copies in [(Lazy(data), 1), (infeed.mix({"a": Lazy(data), "b": data}), 2)]:
+        loader = Loader(source, Pack(16, oversize="truncate", keep=keep), collate=CausalLM(), shuffle=shuffle)
+        kept = [one["input_ids"][:16] if keep == "start" else one["input_ids"][-16:] for one in data]
+        assert learnt(loader) == sorted(copies * [id for ids in kept for id in ids[1:].tolist()])
+
+
+def test_a_failing_disk_does_not_lower_the_count_of_a_step():
+    class Failing(Lazy):
+        def __getitem__(self, index):
+            if index == 1 and not self.read[1]:
+                self.read[1] += 1
+                raise OSError(errno.EIO, "failed")
+            return super().__getitem__(index)
+
+    source = infeed.load(Failing(marked([[0, 1, 1]] * 2)), sizes={"input_ids": [3, 3]})
+    loader = Loader(source, infeed.Fixed(1), collate=CausalLM(), shards=Shards(rank=0, world_size=2), shuffle=False)
+    with pytest.raises(OSError, match="failed"):
+        list(loader)
+    assert [batch["num_items_in_batch"] for batch in loader] == [4]
+
+
+@pytest.mark.parametrize("form", [list, pa.Table.from_pylist, Lazy], ids=["list", "table", "on demand"])
+@pytest.mark.parametrize("train_on", ["assistant", "all"])
+def test_the_result_of_a_tool_is_not_learnt(form, train_on):
+    data = [{"input_ids": [1, 2, 3, 4, 5], "completion_mask": [0, 0, 1, 1, 1], "tool_mask": [1, 1, 1, 0, 1]}] * 3
+    steps = steps_of(form(data), Pack(10), CausalLM(train_on), 2, 2)
+    assert set(learnt(steps[0])) == ({2, 3, 5} if train_on == "all" else {3, 5})
+    assert_counts_are_right(steps)
+
+
+@pytest.mark.parametrize("name", ["loss_mask", "tool_mask", "completion_mask", "assistant_masks"])
+@pytest.mark.parametrize("weight", [0.5, 2, -1, np.nan])
+def test_a_weight_in_a_mask_is_refused_unless_the_batch_keeps_it(name, weight):
+    data = [{"input_ids": [1, 2, 3], name: [0, 1, last]} for last in (1, weight)]
+    with pytest.raises(ValueError, match=rf"Example 1 has the weight .* in '{name}'.*keep='{name}'"):
+        list(Loader(data, Pack(8), collate=CausalLM()))
+    (batch,) = Loader(data, infeed.Fixed(2), collate=CausalLM(keep=name), shuffle=False)
+    np.testing.assert_array_equal(batch[name], [[0, 1, 1], [0, 1, weight]])

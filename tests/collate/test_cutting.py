@@ -30,8 +30,8 @@ def test_shifted_labels_are_the_plain_ones_a_place_earlier(policy, flat):
 def test_a_model_of_transformers_does_not_shift_them_again():
     config = transformers.LlamaConfig(vocab_size=256, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
     model, data = transformers.LlamaForCausalLM(config), infeed.load(PAIRS, tokenizer="bytes")
-    items = (next(iter(Loader(data, Fixed(9), collate=CausalLM(shift=on), to="torch"))) for on in (False, True))
-    torch.testing.assert_close(*(model(**item).loss for item in items))
+    batches = (next(iter(Loader(data, Fixed(9), collate=CausalLM(shift=on), to="torch"))) for on in (False, True))
+    torch.testing.assert_close(*(model(**batch).loss for batch in batches))
 
 
 @pytest.mark.parametrize("policy", policies(8, oversize="truncate", keep="end"), ids=name_of)
@@ -42,15 +42,15 @@ def test_keeping_the_end_gives_what_the_ends_alone_would(policy):
         found, expected = (list(Loader(one, policy, collate=collate, shards=2)) for one in (data, ends))
         np.testing.assert_equal(found, expected)
     plan = Loader(data, policy).plan
-    assert CausalLM().report(data, plan).targets == sum((item["labels"] != -100).sum() for item in found)
+    assert CausalLM().report(data, plan).targets == sum((batch["labels"] != -100).sum() for batch in found)
 
 
 def test_the_end_of_a_text_keeps_its_start_token_which_predicts_nothing(roberta):
     data = infeed.load(["one two three four five six"] * 2, tokenizer=roberta)
-    item, _ = Loader(data, Fixed(1, max_length=5, oversize="truncate", keep="end"), collate=CausalLM(), shards=2)
-    assert roberta.decode(item["input_ids"][0]) == "<s> four five six</s>"
-    assert roberta.decode(item["labels"][item["labels"] >= 0]) == " five six</s>"
-    assert item["num_items_in_batch"] == 6
+    batch, _ = Loader(data, Fixed(1, max_length=5, oversize="truncate", keep="end"), collate=CausalLM(), shards=2)
+    assert roberta.decode(batch["input_ids"][0]) == "<s> four five six</s>"
+    assert roberta.decode(batch["labels"][batch["labels"] >= 0]) == " five six</s>"
+    assert batch["num_items_in_batch"] == 6
 
 
 @pytest.mark.parametrize("keep", ["start", "end"])
@@ -58,15 +58,15 @@ def test_seq2seq_counts_the_labels_of_truncated_text_as_they_are(roberta, keep):
     data = infeed.load(
         [{"source": "a b", "target": "c d e f g h"}] * 2, tokenizer=roberta, tokenize=["source", "target"]
     )
-    item, _ = Loader(data, Fixed(1, max_length=5, oversize="truncate", keep=keep), collate=Seq2Seq(), shards=2)
-    assert item["num_items_in_batch"] == 10
+    batch, _ = Loader(data, Fixed(1, max_length=5, oversize="truncate", keep=keep), collate=Seq2Seq(), shards=2)
+    assert batch["num_items_in_batch"] == 10
 
 
 def test_the_default_collate_pads_ids_with_the_tokenizers_pad_id_and_nothing_else(roberta):
     data = infeed.load([{"text": "a", "other": [5]}, {"text": "a b", "other": [5, 5]}], tokenizer=roberta)[:]
     for collate, pad in ((None, 1), (Arrays(pad=0), 0), (Arrays(pad={"other": 0}), 0)):
-        (item,) = Loader(data, Fixed(2), collate=collate, shuffle=False)
-        assert (item["input_ids"][0, -1], item["other"][0, -1]) == (pad, 0)
+        (batch,) = Loader(data, Fixed(2), collate=collate, shuffle=False)
+        assert (batch["input_ids"][0, -1], batch["other"][0, -1]) == (pad, 0)
 
 
 @pytest.mark.parametrize("collate", [Arrays(), Arrays(side="left"), CausalLM(), CausalLM(flat=True)], ids=repr)
@@ -74,19 +74,19 @@ def test_the_default_collate_pads_ids_with_the_tokenizers_pad_id_and_nothing_els
 def test_map_gives_each_example_the_outputs_of_its_own_tokens(policy, collate):
     data = examples(heavy_tailed(60) // 2)
     found = Loader(data, policy, collate=collate, to="torch").map(
-        lambda item: item["input_ids"][..., None], per_token=True
+        lambda batch: batch["input_ids"][..., None], per_token=True
     )
     np.testing.assert_equal(found, [example["input_ids"][:, None] for example in data])
 
 
 def test_map_tells_tokens_from_packed_examples_by_shape_or_asks():
     data = examples([5, 2, 7, 3, 4])
-    found = Loader(data, infeed.Pack(12, rows=2)).map(lambda item: (item["label"], item["input_ids"]))
+    found = Loader(data, infeed.Pack(12, rows=2)).map(lambda batch: (batch["label"], batch["input_ids"]))
     np.testing.assert_equal(found, [(example["label"], example["input_ids"]) for example in data])
     square = Loader(data, infeed.Pack(12, max_segments=12))
     with pytest.raises(ValueError, match="per_token=True or per_token=False"):
-        square.map(lambda item: item["label"])
-    assert square.map(lambda item: item["label"], per_token=False) == list(range(5))
+        square.map(lambda batch: batch["label"])
+    assert square.map(lambda batch: batch["label"], per_token=False) == list(range(5))
 
 
 def test_rollouts_keep_bfloat16_fields_for_each_token():
@@ -94,4 +94,8 @@ def test_rollouts_keep_bfloat16_fields_for_each_token():
     data = infeed.load(rollouts, dims={"tokens": ["input_ids", "advantage"]})
     loader = Loader(data, infeed.Pack(8), per_step=3, to="torch")
     assert next(iter(loader))["advantage"].dtype == torch.bfloat16
-    assert [output.tolist() for output in loader.map(lambda item: item["advantage"])] == [[0.25], [0.5] * 2, [1.25] * 5]
+    assert [output.tolist() for output in loader.map(lambda batch: batch["advantage"])] == [
+        [0.25],
+        [0.5] * 2,
+        [1.25] * 5,
+    ]

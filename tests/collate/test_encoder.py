@@ -30,8 +30,8 @@ def hidden(data, policy, collate, **options):
     return [(ids.tolist(), labels.tolist()) for ids, labels in found]
 
 
-def listed(items):
-    return [{key: value.tolist() for key, value in item.items()} for item in items]
+def listed(batches):
+    return [{key: value.tolist() for key, value in batch.items()} for batch in batches]
 
 
 def test_a_share_of_each_examples_ordinary_tokens_is_hidden(data, masking):
@@ -46,10 +46,10 @@ def test_a_share_of_each_examples_ordinary_tokens_is_hidden(data, masking):
 
 def test_every_place_is_as_likely_and_a_tenth_each_stays_or_is_replaced(masking):
     tokenizer = tokenizer_of(BERT)
-    (item,) = Loader([[101, *range(2000, 2020), 102]] * 4000, infeed.Fixed(4000), collate=masking)
-    chosen = item["labels"] != -100
+    (batch,) = Loader([[101, *range(2000, 2020), 102]] * 4000, infeed.Fixed(4000), collate=masking)
+    chosen = batch["labels"] != -100
     np.testing.assert_allclose(chosen.mean(axis=0)[1:-1], 0.15, atol=0.02)
-    shown, meant = item["input_ids"][chosen], item["labels"][chosen]
+    shown, meant = batch["input_ids"][chosen], batch["labels"][chosen]
     others = shown[(shown != meant) & (shown != tokenizer.mask_token_id)]
     assert [(shown == meant).mean(), len(others) / len(shown)] == pytest.approx([0.1, 0.1], abs=0.01)
     assert len(set(others)) > 0.9 * len(others)
@@ -78,9 +78,9 @@ def test_a_resumed_run_hides_the_same_tokens(data, masking, form):
 
     loader, resumed = make(), make()
     list(loader)
-    next(items := iter(loader))
+    next(batches := iter(loader))
     resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
-    assert listed(resumed) == listed(items) != []
+    assert listed(resumed) == listed(batches) != []
 
 
 def examples_of(job):
@@ -102,17 +102,17 @@ def test_every_rank_knows_the_labels_of_the_whole_step(masking, job, cut, kind):
     collate = masking if job in ("masked", "pairs") else Encoder()
     ranks = [Loader(data, policy, collate=collate, shards=infeed.Shards(rank=r, world_size=3)) for r in range(3)]
     for step in zip(*ranks, strict=True):
-        counts = np.array([(item["labels"] != -100).sum() for item in step])
-        assert [item["num_items_in_batch"] for item in step] == [max(counts.sum(), 1)] * 3
-        np.testing.assert_allclose([item["loss_weight"][0] for item in step], counts / max(counts.sum(), 1), 1e-6)
+        counts = np.array([(batch["labels"] != -100).sum() for batch in step])
+        assert [batch["num_items_in_batch"] for batch in step] == [max(counts.sum(), 1)] * 3
+        np.testing.assert_allclose([batch["loss_weight"][0] for batch in step], counts / max(counts.sum(), 1), 1e-6)
 
 
 def test_specs_hold_for_packed_items(data, masking):
     loader = Loader(data, infeed.Pack(128, rows=2), collate=masking)
     (specs,) = loader.specs()
     assert list(specs) == ["input_ids", "position_ids", "labels", "num_items_in_batch", "loss_weight"]
-    for item in loader:
-        assert all((item[key].shape, item[key].dtype) == (spec.shape, spec.dtype) for key, spec in specs.items())
+    for batch in loader:
+        assert all((batch[key].shape, batch[key].dtype) == (spec.shape, spec.dtype) for key, spec in specs.items())
 
 
 @pytest.mark.parametrize(
@@ -121,8 +121,8 @@ def test_specs_hold_for_packed_items(data, masking):
 )
 def test_an_examples_label_has_the_type_that_its_loss_takes(label, dtype, rows):
     data = infeed.load([{"input_ids": [5, 6], "y": label}], fixed=["y"])
-    (item,) = Loader(data, infeed.Buckets(16, shapes=[(2, 8)]), collate=Encoder(labels="y"))
-    assert (item["labels"].dtype, item["labels"].tolist()) == (dtype, rows)
+    (batch,) = Loader(data, infeed.Buckets(16, shapes=[(2, 8)]), collate=Encoder(labels="y"))
+    assert (batch["labels"].dtype, batch["labels"].tolist()) == (dtype, rows)
 
 
 @pytest.mark.parametrize(

@@ -55,24 +55,24 @@ def loader_of(tmp_path):
     return make
 
 
-def places(item):
+def places(batch):
     """Each example's id, and its index into arrays with a value for each example."""
-    return [(int(item["id"][at]), at) for at in map(tuple, np.argwhere(item["example_mask"]))]
+    return [(int(batch["id"][at]), at) for at in map(tuple, np.argwhere(batch["example_mask"]))]
 
 
-def own(item, dim, at):
+def own(batch, dim, at):
     """The index of an example's entries along `dim`."""
     if len(at) == 2:
-        return at[0], item[f"{dim}_segment_ids"][at[0]] == at[1] + 1
-    return at[0], item[f"{dim}_mask"][at[0]]
+        return at[0], batch[f"{dim}_segment_ids"][at[0]] == at[1] + 1
+    return at[0], batch[f"{dim}_mask"][at[0]]
 
 
 def check(loader, records, read):
-    """`read(item, at)` gives the fields that the records must have."""
+    """`read(batch, at)` gives the fields that the records must have."""
     seen = []
-    for item in loader:
-        for id, at in places(item):
-            found = read(item, at)
+    for batch in loader:
+        for id, at in places(batch):
+            found = read(batch, at)
             assert found == {name: records[id].get(name) for name in found}
             seen.append(id)
     assert sorted(seen) == list(range(len(records)))
@@ -89,8 +89,8 @@ OBJECTS = {"dims": {"objects": ["boxes", "classes"]}, "unplanned": ["objects"]}
 @pytest.mark.parametrize("policy", POLICIES, ids=name_of)
 @pytest.mark.parametrize("kind", KINDS)
 def test_unplanned_fields_arrive_whole(kind, policy, loader_of):
-    def read(item, at):
-        return {name: item[name][own(item, "objects", at)].tolist() for name in ("boxes", "classes")}
+    def read(batch, at):
+        return {name: batch[name][own(batch, "objects", at)].tolist() for name in ("boxes", "classes")}
 
     side = "left" if kind == "list" else "right"
     check(loader_of(kind, BOXES, policy, OBJECTS, collate=infeed.Arrays(side=side), shards=2), BOXES, read)
@@ -106,13 +106,13 @@ def test_an_unplanned_field_does_not_change_the_plan(policy):
 
 @pytest.mark.parametrize("policy", POLICIES, ids=name_of)
 def test_an_unplanned_length_is_the_longest_or_a_power_of_two_or_as_stated(policy):
-    for item in Loader(infeed.load(BOXES, **OBJECTS), policy):
-        real = item["objects_segment_ids"] > 0 if isinstance(policy, Pack) else item["objects_mask"]
+    for batch in Loader(infeed.load(BOXES, **OBJECTS), policy):
+        real = batch["objects_segment_ids"] > 0 if isinstance(policy, Pack) else batch["objects_mask"]
         longest = max(1, real.sum(axis=1).max())
         rounded = next(length for length in (8, 16, 32, 64, 128) if length >= longest)
         assert real.shape[1] == (rounded if isinstance(policy, Buckets | Pack) else longest)
     stated = Loader(infeed.load(BOXES, dims=OBJECTS["dims"], unplanned={"boxes": 90}), policy)
-    assert {item["boxes"].shape[1:] for item in stated} == {(90, 4)}
+    assert {batch["boxes"].shape[1:] for batch in stated} == {(90, 4)}
 
 
 def test_shapes_are_known_ahead_only_with_a_stated_length():
@@ -120,7 +120,7 @@ def test_shapes_are_known_ahead_only_with_a_stated_length():
     with pytest.raises(ValueError, match=r"unplanned=\{'objects': "):
         Loader(infeed.load(BOXES, **OBJECTS), policy).specs()
     loader = Loader(infeed.load(BOXES, dims=OBJECTS["dims"], unplanned={"objects": 20}), policy, to="jax")
-    assert {spec["boxes"].shape for spec in loader.specs()} == {item["boxes"].shape for item in loader}
+    assert {spec["boxes"].shape for spec in loader.specs()} == {batch["boxes"].shape for batch in loader}
 
 
 def test_an_example_past_a_stated_length_is_named():
@@ -133,9 +133,9 @@ def test_an_example_past_a_stated_length_is_named():
 
 @pytest.mark.parametrize("oversize", ["truncate", "split"])
 def test_cutting_an_example_leaves_its_unplanned_fields_whole(oversize):
-    for item in Loader(infeed.load(BOXES, **OBJECTS), Pack(8, oversize=oversize)):
-        for id, at in places(item):
-            assert item["boxes"][own(item, "objects", at)].tolist() == BOXES[id]["boxes"]
+    for batch in Loader(infeed.load(BOXES, **OBJECTS), Pack(8, oversize=oversize)):
+        for id, at in places(batch):
+            assert batch["boxes"][own(batch, "objects", at)].tolist() == BOXES[id]["boxes"]
 
 
 @pytest.mark.parametrize("kind", ["list", "file", "demand"])
@@ -144,11 +144,11 @@ def test_unplanned_labels_count_in_their_step(kind, loader_of):
     collate = infeed.Seq2Seq(keep="id")
     loader = loader_of(kind, records, Dynamic(64), {"unplanned": "labels"}, collate=collate, shards=3)
     for step in loader.steps():
-        ids = [id for item in step for id, _ in places(item)]
-        assert {int(item["num_items_in_batch"]) for item in step} == {sum(len(records[id]["labels"]) for id in ids)}
-        for item in step:
-            for id, at in places(item):
-                assert item["labels"][at][item["labels"][at] != -100].tolist() == records[id]["labels"]
+        ids = [id for batch in step for id, _ in places(batch)]
+        assert {int(batch["num_items_in_batch"]) for batch in step} == {sum(len(records[id]["labels"]) for id in ids)}
+        for batch in step:
+            for id, at in places(batch):
+                assert batch["labels"][at][batch["labels"][at] != -100].tolist() == records[id]["labels"]
 
 
 def test_a_transcript_that_a_transform_makes_needs_no_size():
@@ -156,8 +156,8 @@ def test_a_transcript_that_a_transform_makes_needs_no_size():
         return {"audio": np.ones(example["frames"], np.float32), "labels": list(example["text"].encode())}
 
     data = infeed.load([{"frames": 30, "text": "ab"}, {"frames": 40, "text": "c"}], sizes={"audio": "frames"})
-    (item,) = Loader(data, Fixed(2), collate=infeed.Seq2Seq(), transform=read, shuffle=False)
-    assert item["labels"].tolist() == [[97, 98], [99, -100]]
+    (batch,) = Loader(data, Fixed(2), collate=infeed.Seq2Seq(), transform=read, shuffle=False)
+    assert batch["labels"].tolist() == [[97, 98], [99, -100]]
     with pytest.raises(ValueError, match=r"Seq2Seq\(count=False\)"):
         list(Loader(data, Fixed(1), collate=infeed.Seq2Seq(), transform=read, shards=2))
 
@@ -165,9 +165,9 @@ def test_a_transcript_that_a_transform_makes_needs_no_size():
 @pytest.mark.parametrize("flat", [False, True])
 def test_a_kept_field_brings_its_mask(flat):
     data = infeed.load(BOXES, **OBJECTS)
-    for item in Loader(data, Fixed(4), collate=infeed.CausalLM(keep=["id", "boxes"], flat=flat)):
-        for row, id in enumerate(item["id"]):
-            assert item["boxes"][row][item["objects_mask"][row]].tolist() == BOXES[id]["boxes"]
+    for batch in Loader(data, Fixed(4), collate=infeed.CausalLM(keep=["id", "boxes"], flat=flat)):
+        for row, id in enumerate(batch["id"]):
+            assert batch["boxes"][row][batch["objects_mask"][row]].tolist() == BOXES[id]["boxes"]
 
 
 @pytest.mark.parametrize(
@@ -201,11 +201,11 @@ OPTIONAL = {"optional": ["score", "note", "tags", "point", "late"], "fixed": ["p
 @pytest.mark.parametrize("policy", POLICIES[1::2], ids=name_of)
 @pytest.mark.parametrize("kind", KINDS)
 def test_optional_fields_have_a_mask(kind, policy, loader_of):
-    def read(item, at):
-        found = {name: item[name][at] if item[f"{name}_mask"][at] else None for name in ("score", "note", "late")}
-        found["point"] = item["point"][at].tolist() if item["point_mask"][at] else None
-        assert item["score_mask"][at] or item["score"][at] == 0
-        return found | {"tags": item["tags"][own(item, "tags", at)].tolist() if item["tags_present"][at] else None}
+    def read(batch, at):
+        found = {name: batch[name][at] if batch[f"{name}_mask"][at] else None for name in ("score", "note", "late")}
+        found["point"] = batch["point"][at].tolist() if batch["point_mask"][at] else None
+        assert batch["score_mask"][at] or batch["score"][at] == 0
+        return found | {"tags": batch["tags"][own(batch, "tags", at)].tolist() if batch["tags_present"][at] else None}
 
     records = [{"late": None} | record for record in SOME] if kind == "table" else SOME
     check(loader_of(kind, records, policy, OPTIONAL), records, read)
@@ -215,16 +215,16 @@ def test_optional_fields_have_a_mask(kind, policy, loader_of):
 def test_an_optional_list_may_share_the_dimension_of_the_tokens(kind, loader_of):
     records = [{"input_ids": [1, 2, 3], "tags": None}, {"input_ids": [4, 5], "tags": [7, 8]}]
     options = {"optional": "tags", "dims": {"input_ids": ["input_ids", "tags"]}, "columns": ["input_ids", "tags"]}
-    (item,) = loader_of(kind, records, Fixed(2), options, collate=infeed.Arrays({"tags": -1}), shuffle=False)
-    assert item["tags"].tolist() == [[-1, -1, -1], [7, 8, -1]]
-    assert item["tags_present"].tolist() == [False, True]
+    (batch,) = loader_of(kind, records, Fixed(2), options, collate=infeed.Arrays({"tags": -1}), shuffle=False)
+    assert batch["tags"].tolist() == [[-1, -1, -1], [7, 8, -1]]
+    assert batch["tags_present"].tolist() == [False, True]
 
 
 def test_a_field_that_only_one_part_has_may_be_optional():
     labelled = infeed.load([{"input_ids": [1], "y": 2, "tags": [3, 4]}], optional=["y", "tags"], unplanned="tags")
-    (item,) = Loader(infeed.concat([[[3]], labelled]), Fixed(2), shuffle=False)
-    assert (item["y"].tolist(), item["y_mask"].tolist()) == ([0, 2], [False, True])
-    assert (item["tags"].tolist(), item["tags_present"].tolist()) == ([[0, 0], [3, 4]], [False, True])
+    (batch,) = Loader(infeed.concat([[[3]], labelled]), Fixed(2), shuffle=False)
+    assert (batch["y"].tolist(), batch["y_mask"].tolist()) == ([0, 2], [False, True])
+    assert (batch["tags"].tolist(), batch["tags_present"].tolist()) == ([[0, 0], [3, 4]], [False, True])
     with pytest.raises(ValueError, match=r"Example 1 .*field 'y'"):
         list(Loader(infeed.concat([labelled, [{"input_ids": [1], "y": "two"}]]), Fixed(2)))
 
@@ -246,17 +246,17 @@ NESTED = made(
 @pytest.mark.parametrize("policy", POLICIES[1::2], ids=name_of)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_dict_gives_a_field_for_each_entry(kind, policy, loader_of):
-    def read(item, at):
-        tags = item["target.more.tags"][own(item, "target.more.tags", at)].tolist()
-        return {"target": {"area": item["target.area"][at], "name": item["target.name"][at], "more": {"tags": tags}}}
+    def read(batch, at):
+        tags = batch["target.more.tags"][own(batch, "target.more.tags", at)].tolist()
+        return {"target": {"area": batch["target.area"][at], "name": batch["target.name"][at], "more": {"tags": tags}}}
 
     check(loader_of(kind, NESTED, policy, {"unplanned": "target"}), NESTED, read)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_list_of_dicts_gives_lists_that_share_a_dimension(kind, loader_of):
-    def read(item, at):
-        boxes, kinds = (item[f"found.{key}"][own(item, "found", at)].tolist() for key in ("box", "kind"))
+    def read(batch, at):
+        boxes, kinds = (batch[f"found.{key}"][own(batch, "found", at)].tolist() for key in ("box", "kind"))
         return {"found": [{"box": box, "kind": kind} for box, kind in zip(boxes, kinds, strict=True)]}
 
     records = made(lambda i, rng: {"found": [{"box": numbers(rng, 4), "kind": n} for n in range(i % 4)]})
@@ -264,8 +264,8 @@ def test_a_list_of_dicts_gives_lists_that_share_a_dimension(kind, loader_of):
 
 
 def test_a_dict_beside_other_lists_passes_whole_unless_it_is_named():
-    (item,) = Loader(NESTED[:2], Fixed(2), shuffle=False)
-    assert item["target"].tolist() == [record["target"] for record in NESTED[:2]]
+    (batch,) = Loader(NESTED[:2], Fixed(2), shuffle=False)
+    assert batch["target"].tolist() == [record["target"] for record in NESTED[:2]]
 
 
 @pytest.mark.parametrize("kind", ["list", "table", "file", "prepared", "demand", "stream"])
@@ -279,9 +279,9 @@ def test_dicts_are_planned_by_their_lists_if_there_are_no_others(kind, loader_of
         assert loader.source.dims == ("query.input_ids", "passage.input_ids")
         assert loader.source[4]["query"] == records[4]["query"]
 
-    def read(item, at):
+    def read(batch, at):
         return {
-            side: {name: item[f"{side}.{name}"][own(item, f"{side}.input_ids", at)].tolist() for name in text(0)}
+            side: {name: batch[f"{side}.{name}"][own(batch, f"{side}.input_ids", at)].tolist() for name in text(0)}
             for side in ("query", "passage")
         }
 
@@ -296,7 +296,7 @@ def test_a_transform_and_a_function_get_dicts_as_they_were():
         return example
 
     for _ in range(2):
-        assert Loader(data, Fixed(8), transform=doubled).map(lambda item: item["target.area"])[:3] == [0, 0.5, 1]
+        assert Loader(data, Fixed(8), transform=doubled).map(lambda batch: batch["target.area"])[:3] == [0, 0.5, 1]
     list(Loader(pickle.loads(pickle.dumps(data[3:5])), Fixed(2), collate=seen.extend, shuffle=False))
     assert [example["target"] for example in seen] == [record["target"] for record in NESTED[3:5]]
 
@@ -305,8 +305,8 @@ def test_an_entry_that_a_dict_lacks_is_named_or_masked():
     records = [{"input_ids": [1], "meta": meta} for meta in ({"a": 1, "b": 2}, {"a": 3}, None)]
     with pytest.raises(ValueError, match=r"Example 1: field 'meta.b'"):
         list(Loader(infeed.load(records[:2], unplanned="meta"), Fixed(3)))
-    (item,) = Loader(infeed.load(records, unplanned="meta", optional="meta"), Fixed(3), shuffle=False)
-    assert [item[f"meta.{key}_mask"].tolist() for key in "ab"] == [[True, True, False], [True, False, False]]
+    (batch,) = Loader(infeed.load(records, unplanned="meta", optional="meta"), Fixed(3), shuffle=False)
+    assert [batch[f"meta.{key}_mask"].tolist() for key in "ab"] == [[True, True, False], [True, False, False]]
 
 
 # Lists of lists
@@ -314,8 +314,10 @@ def test_an_entry_that_a_dict_lacks_is_named_or_masked():
 WORDS = made(lambda i, rng: {"words": [numbers(rng, int(n)) for n in rng.integers(0, 6, rng.integers(0, 5))]})
 
 
-def lists_in(item, name, index):
-    return [row[real].tolist() for row, real in zip(item[name][index], item[f"{name}_inner_mask"][index], strict=True)]
+def lists_in(batch, name, index):
+    return [
+        row[real].tolist() for row, real in zip(batch[name][index], batch[f"{name}_inner_mask"][index], strict=True)
+    ]
 
 
 @pytest.mark.parametrize("policy", POLICIES[1::2], ids=name_of)
@@ -324,8 +326,8 @@ def test_lists_of_lists_are_padded_at_both_levels(kind, policy, loader_of):
     side = "left" if kind == "list" else "right"
     options, collate = {"unplanned": ["words", "words:1"]}, infeed.Arrays({"words": -1}, side)
     loader = loader_of(kind, WORDS, policy, options, collate=collate)
-    check(loader, WORDS, lambda item, at: {"words": lists_in(item, "words", own(item, "words", at))})
-    assert all(((item["words"] == -1) == ~item["words_inner_mask"]).all() for item in loader)
+    check(loader, WORDS, lambda batch, at: {"words": lists_in(batch, "words", own(batch, "words", at))})
+    assert all(((batch["words"] == -1) == ~batch["words_inner_mask"]).all() for batch in loader)
 
 
 @settings(max_examples=40)
@@ -335,14 +337,14 @@ def test_any_lists_of_lists_come_back(documents):
     data = infeed.load(records, unplanned="doc:1")
     assert data.sizes.tolist() == list(map(len, documents))
     assert [list(map(list, example["doc"])) for example in data] == documents
-    check(Loader(data, Pack(4)), records, lambda item, at: {"doc": lists_in(item, "doc", own(item, "doc", at))})
+    check(Loader(data, Pack(4)), records, lambda batch, at: {"doc": lists_in(batch, "doc", own(batch, "doc", at))})
 
 
 @pytest.mark.parametrize("kind", ["list", "table", "file", "prepared", "demand", "stream"])
 def test_lists_of_lists_need_no_option_where_most_examples_have_them(kind, loader_of):
     records = [{"id": i, "doc": [[[i, 1]] * (1 + (i + n) % 3) for n in range(1 + i % 4)]} for i in range(80)]
     loader = loader_of(kind, records, Dynamic(16), {})
-    check(loader, records, lambda item, at: {"doc": lists_in(item, "doc", own(item, "doc", at))})
+    check(loader, records, lambda batch, at: {"doc": lists_in(batch, "doc", own(batch, "doc", at))})
 
 
 @pytest.mark.parametrize("kind", ["list", "table", "file", "prepared", "demand", "stream"])
@@ -354,9 +356,9 @@ def test_tokens_may_be_lists_of_lists(kind, options, loader_of):
         for i, ids in enumerate(choices)
     ]
 
-    def read(item, at):
-        assert np.array_equal(item["attention_mask"], item["input_ids_inner_mask"])
-        return {"input_ids": lists_in(item, "input_ids", own(item, "input_ids", at)), "labels": item["labels"][at]}
+    def read(batch, at):
+        assert np.array_equal(batch["attention_mask"], batch["input_ids_inner_mask"])
+        return {"input_ids": lists_in(batch, "input_ids", own(batch, "input_ids", at)), "labels": batch["labels"][at]}
 
     check(loader_of(kind, records, Fixed(3), options), records, read)
 
@@ -375,14 +377,8 @@ def test_both_levels_can_be_planned():
     records = [{"doc": [[1, 2, 3], [4]]}, {"doc": [[5], [6], [7, 8]]}]
     data = infeed.load(records, dims={"sentences": ["doc"], "tokens": ["doc:1"]})
     assert data.sizes.tolist() == [[2, 3], [3, 2]]
-    (item,) = Loader(data, Buckets(None, [(2, 2, 2)], oversize="truncate"), shuffle=False)
-    assert [lists_in(item, "doc", row) for row in range(2)] == [[[1, 2], [4]], [[5], [6]]]
-
-
-def test_one_short_frame_is_still_damage():
-    clips = [{"frames": [[0.0, 0.0], [0.0] * (1 if i == 3 else 2)]} for i in range(5)]
-    with pytest.raises(ValueError, match=r"Example 3: field 'frames' has inner lists.*unplanned=\['frames:1'\]"):
-        infeed.load(clips)
+    (batch,) = Loader(data, Buckets(None, [(2, 2, 2)], oversize="truncate"), shuffle=False)
+    assert [lists_in(batch, "doc", row) for row in range(2)] == [[[1, 2], [4]], [[5], [6]]]
 
 
 # Sparse
@@ -405,18 +401,18 @@ DENSE = [
 def test_sparse_fields_share_a_batch_and_convert_back(kind, form, policy, loader_of):
     records = made(lambda i, rng: {"x": FORMS[form](DENSE[i])})
     options, seen = {"unplanned": "x"} if "scipy" in form else {}, []
-    for item in loader_of(kind, records, policy, options, shards=2):
-        dense, each = item["x"].to_dense(), item["x"].split(item["x_shape"])
-        assert np.array_equal(item["x"].to_torch().to_dense(), dense)
-        assert not dense[~item["example_mask"]].any()
-        for id, at in places(item):
+    for batch in loader_of(kind, records, policy, options, shards=2):
+        dense, each = batch["x"].to_dense(), batch["x"].split(batch["x_shape"])
+        assert np.array_equal(batch["x"].to_torch().to_dense(), dense)
+        assert not dense[~batch["example_mask"]].any()
+        for id, at in places(batch):
             assert np.array_equal(dense[at][tuple(map(slice, DENSE[id].shape))], DENSE[id])
-            one = each[np.ravel_multi_index(at, item["example_mask"].shape)]
+            one = each[np.ravel_multi_index(at, batch["example_mask"].shape)]
             assert np.array_equal(one.to_scipy().toarray(), DENSE[id])
             assert id == 0 or len(one.values) == np.count_nonzero(DENSE[id])
             seen.append(id)
         if isinstance(policy, Buckets | Pack):
-            assert len(item["x"].values).bit_count() == 1
+            assert len(batch["x"].values).bit_count() == 1
     assert sorted(seen) == list(range(40))
 
 
@@ -425,16 +421,16 @@ def test_sparse_fields_alone_are_planned_by_their_entries_and_reach_a_device(to)
     data = infeed.load([{"x": scipy.sparse.csr_array(dense)} for dense in DENSE[1:4]])
     assert data.sizes.tolist() == [np.count_nonzero(dense) for dense in DENSE[1:4]]
     assert np.array_equal(data[1]["x"].toarray(), DENSE[2])
-    (item,) = Loader(data, Fixed(3), shuffle=False, to=to, workers=1, processes=True)
-    assert isinstance(item["x"].values, torch.Tensor if to == "torch" else jax.Array)
-    assert [one.to_dense().tolist() for one in item["x"].split(item["x_shape"])] == [d.tolist() for d in DENSE[1:4]]
+    (batch,) = Loader(data, Fixed(3), shuffle=False, to=to, workers=1, processes=True)
+    assert isinstance(batch["x"].values, torch.Tensor if to == "torch" else jax.Array)
+    assert [one.to_dense().tolist() for one in batch["x"].split(batch["x_shape"])] == [d.tolist() for d in DENSE[1:4]]
 
 
 def test_a_sparse_field_may_be_optional_and_kept():
     records = [{"input_ids": [1, 2], "x": x} for x in (None, FORMS["torch"](DENSE[1]))]
-    (item,) = Loader(infeed.load(records, optional="x"), Fixed(2), collate=infeed.CausalLM(keep="x"), shuffle=False)
-    assert item["x_mask"].tolist() == [False, True]
-    assert np.array_equal(item["x"].to_dense(), [0 * DENSE[1], DENSE[1]])
+    (batch,) = Loader(infeed.load(records, optional="x"), Fixed(2), collate=infeed.CausalLM(keep="x"), shuffle=False)
+    assert batch["x_mask"].tolist() == [False, True]
+    assert np.array_equal(batch["x"].to_dense(), [0 * DENSE[1], DENSE[1]])
 
 
 def test_what_a_sparse_field_cannot_do_is_refused():
@@ -455,7 +451,7 @@ def test_such_fields_resume(kind, loader_of):
     records = [a | b | c | d for a, b, c, d in zip(BOXES, SOME, NESTED, WORDS, strict=True)]
     options = OBJECTS | OPTIONAL | {"unplanned": ["objects", "tags", "target", "words", "words:1"]}
     first, second = (loader_of(kind, records, Dynamic(64), options) for _ in range(2))
-    items = iter(first)
-    next(items), next(items)
+    batches = iter(first)
+    next(batches), next(batches)
     second.load_state_dict(json.loads(json.dumps(first.state_dict())))
-    np.testing.assert_equal(list(second), list(items))
+    np.testing.assert_equal(list(second), list(batches))

@@ -39,7 +39,7 @@ def as_tuple(arrays):
     )
 
 
-def assert_is_jraphs_union(item, members):
+def assert_is_jraphs_union(batch, members):
     singles = [
         as_tuple(
             graph
@@ -48,18 +48,18 @@ def assert_is_jraphs_union(item, members):
         )._replace(globals=np.array([graph["label"]]))
         for graph in members
     ]
-    found = as_tuple(item)
+    found = as_tuple(batch)
     if singles:
         singles = [one._replace(n_node=np.array(one.n_node), n_edge=np.array(one.n_edge)) for one in singles]
-        expected = jraph.pad_with_graphs(jraph.batch_np(singles), len(item["x"]), len(found.edges), len(found.n_node))
+        expected = jraph.pad_with_graphs(jraph.batch_np(singles), len(batch["x"]), len(found.edges), len(found.n_node))
         np.testing.assert_equal(found._asdict(), expected._asdict())
     # jraph's own masks would compile anew for every shape.
     for mask, real in [("node", "x"), ("edge", "edges")]:
         count = sum(len(graph[real]) for graph in members)
-        np.testing.assert_array_equal(item[f"{mask}_mask"], np.arange(len(item[f"{mask}_mask"])) < count)
-    np.testing.assert_array_equal(item["graph_mask"], np.arange(len(found.n_node)) < len(members))
-    np.testing.assert_array_equal(item["label_mask"], item["graph_mask"])
-    np.testing.assert_array_equal(item["graph_ids"], np.repeat(np.arange(len(found.n_node)), found.n_node))
+        np.testing.assert_array_equal(batch[f"{mask}_mask"], np.arange(len(batch[f"{mask}_mask"])) < count)
+    np.testing.assert_array_equal(batch["graph_mask"], np.arange(len(found.n_node)) < len(members))
+    np.testing.assert_array_equal(batch["label_mask"], batch["graph_mask"])
+    np.testing.assert_array_equal(batch["graph_ids"], np.repeat(np.arange(len(found.n_node)), found.n_node))
     assert found.n_node[len(members)] > 0
 
 
@@ -70,14 +70,14 @@ POLICIES = [Pack((9, 11)), Pack((20, 30), max_segments=3), Pack((10, 12), rows=2
 def test_each_devices_shard_is_what_jraph_makes_of_its_graphs(count, seed, policy, devices):
     data, seen = graphs(count, seed), []
     shards = Shards(2 * devices, devices=devices, stack=True)
-    items = list(Loader(infeed.load(data, dims=JOINED), policy, collate=Graphs(), shards=shards).with_ids())
-    for n, (ids, item) in enumerate(items):
+    batches = list(Loader(infeed.load(data, dims=JOINED), policy, collate=Graphs(), shards=shards).with_ids())
+    for n, (ids, batch) in enumerate(batches):
         for device, own in enumerate(ids):
             seen += own[own >= 0].tolist()
             assert_is_jraphs_union(
-                {key: array[device] for key, array in item.items()}, [data[i] for i in own[own >= 0]]
+                {key: array[device] for key, array in batch.items()}, [data[i] for i in own[own >= 0]]
             )
-        assert item["num_items_in_batch"][0] == sum((ids >= 0).sum() for ids, _ in items[n - n % 2 :][:2])
+        assert batch["num_items_in_batch"][0] == sum((ids >= 0).sum() for ids, _ in batches[n - n % 2 :][:2])
     assert sorted(seen) == list(range(count))
 
 
@@ -86,9 +86,9 @@ def test_under_a_sharding_each_device_holds_a_whole_union():
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:4], "data"), jax.sharding.PartitionSpec("data"))
     for graph in data:
         graph["edge_weight"] = graph["edge_weight"].astype(np.float32)
-    for ids, item in Loader(infeed.load(data, dims=JOINED), Pack((16, 24)), collate=Graphs(), to=sharding).with_ids():
+    for ids, batch in Loader(infeed.load(data, dims=JOINED), Pack((16, 24)), collate=Graphs(), to=sharding).with_ids():
         for device, own in enumerate(ids):
-            held = {key: np.asarray(array.addressable_shards[device].data) for key, array in item.items()}
+            held = {key: np.asarray(array.addressable_shards[device].data) for key, array in batch.items()}
             assert_is_jraphs_union(held, [data[i] for i in own[own >= 0]])
 
 
@@ -96,11 +96,11 @@ def test_the_spare_node_and_graph_are_inside_the_shapes_asked_for():
     loader = Loader(infeed.load(graphs(60), dims=JOINED), Pack((16, 24), max_segments=4), collate=Graphs())
     assert loader.plan.shapes == ((1, 16, 24),)
     assert loader.specs()[0]["x"].shape == (16, 2)
-    for ids, item in loader.with_ids():
-        assert (len(item["x"]), len(item["senders"]), len(item["n_node"])) == (16, 24, 4)
-        np.testing.assert_array_equal(item["label"], ids[0] + 1)
-        np.testing.assert_array_equal(jraph.get_graph_padding_mask(as_tuple(item)), item["graph_mask"])
-    assert loader.map(lambda item: item["label"]) == list(range(1, 61))
+    for ids, batch in loader.with_ids():
+        assert (len(batch["x"]), len(batch["senders"]), len(batch["n_node"])) == (16, 24, 4)
+        np.testing.assert_array_equal(batch["label"], ids[0] + 1)
+        np.testing.assert_array_equal(jraph.get_graph_padding_mask(as_tuple(batch)), batch["graph_mask"])
+    assert loader.map(lambda batch: batch["label"]) == list(range(1, 61))
     with pytest.raises(ValueError, match=r"Example 0 .* one node is spare"):
         Loader([{"x": [0] * 8, "edges": [[0, 1]]}], Pack((8, 8)), collate=Graphs())
 
@@ -108,26 +108,26 @@ def test_the_spare_node_and_graph_are_inside_the_shapes_asked_for():
 def test_shapes_hold_after_a_restore_on_other_shards_and_in_a_stream():
     data = graphs(90)
     first, second = (Loader(infeed.load(data, dims=JOINED), Pack((16, 24)), collate=Graphs(), shards=n) for n in (1, 3))
-    items = [next(iter(first))]
+    batches = [next(iter(first))]
     second.load_state_dict(json.loads(json.dumps(first.state_dict())))
     streamed = Loader(infeed.stream(lambda: iter(data), window=20, dims=JOINED), Pack((16, 24)), collate=Graphs())
-    for epoch in ([*items, *second], list(streamed)):
-        assert len({(len(item["x"]), len(item["n_node"])) for item in epoch}) == 1
-        assert sorted(label for item in epoch for label in item["label"][item["graph_mask"]]) == list(range(1, 91))
+    for epoch in ([*batches, *second], list(streamed)):
+        assert len({(len(batch["x"]), len(batch["n_node"])) for batch in epoch}) == 1
+        assert sorted(label for batch in epoch for label in batch["label"][batch["graph_mask"]]) == list(range(1, 91))
 
 
 @pytest.mark.parametrize("policy", [Pack((10, 12), rows=2), infeed.Dynamic(40), infeed.Fixed(4)], ids=repr)
 def test_the_pyg_form_has_no_padding(policy):
     data = graphs(25)
-    for ids, item in Loader(infeed.load(data, dims=JOINED), policy, collate=Graphs("pyg"), shards=4).with_ids():
+    for ids, batch in Loader(infeed.load(data, dims=JOINED), policy, collate=Graphs("pyg"), shards=4).with_ids():
         members = [data[i] for i in ids[ids >= 0]]
-        assert (item["num_graphs"], item["num_nodes"]) == (len(members), sum(len(graph["x"]) for graph in members))
-        assert item["label"].tolist() == [graph["label"] for graph in members]
-        assert item["edge_index"].shape == (2, sum(len(graph["edges"]) for graph in members))
+        assert (batch["num_graphs"], batch["num_nodes"]) == (len(members), sum(len(graph["x"]) for graph in members))
+        assert batch["label"].tolist() == [graph["label"] for graph in members]
+        assert batch["edge_index"].shape == (2, sum(len(graph["edges"]) for graph in members))
         for n, graph in enumerate(members):
-            np.testing.assert_array_equal(item["x"][item["batch"] == n], graph["x"])
-            own = item["batch"][item["edge_index"][0]] == n
-            np.testing.assert_array_equal(item["edge_index"][:, own].T - item["ptr"][n], graph["edges"])
+            np.testing.assert_array_equal(batch["x"][batch["batch"] == n], graph["x"])
+            own = batch["batch"][batch["edge_index"][0]] == n
+            np.testing.assert_array_equal(batch["edge_index"][:, own].T - batch["ptr"][n], graph["edges"])
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int32, np.int64])
@@ -141,22 +141,22 @@ def test_the_pyg_form_has_no_padding(policy):
 )
 def test_edges_come_in_the_usual_layouts_and_any_integers(layout, options, dtype):
     data = [{"x": np.zeros(200), **layout(np.array(pairs, dtype))} for pairs in ([[0, 199]], [[1, 2], [199, 3]])]
-    (item,) = Loader(infeed.load(data, **options), infeed.Fixed(2), collate=Graphs("pyg"), shuffle=False)
-    assert item["edge_index"].tolist() == [[0, 201, 399], [199, 202, 203]]
+    (batch,) = Loader(infeed.load(data, **options), infeed.Fixed(2), collate=Graphs("pyg"), shuffle=False)
+    assert batch["edge_index"].tolist() == [[0, 201, 399], [199, 202, 203]]
 
 
 def test_graphs_without_features_or_edges_keep_their_nodes():
     data = [{"edges": [], "name": "a"}, {"edges": [], "name": "b"}]
     source = infeed.load(data, sizes={"nodes": [2, 3], "edges": [0, 0]})
-    (item,) = Loader(source, infeed.Fixed(2), collate=Graphs(), shuffle=False)
-    assert (item["n_node"].tolist(), item["name"].tolist()) == ([2, 3, 2], ["a", "b", ""])
+    (batch,) = Loader(source, infeed.Fixed(2), collate=Graphs(), shuffle=False)
+    assert (batch["n_node"].tolist(), batch["name"].tolist()) == ([2, 3, 2], ["a", "b", ""])
 
 
 def test_missing_labels_are_masked_and_finite():
     data = [{"x": [0.0], "edges": [[0, 0]], "y": y} for y in ([1.0, np.nan], [np.nan, 0.5])]
-    (item,) = Loader(infeed.load(data, fixed=["y"]), infeed.Fixed(2), collate=Graphs(), shuffle=False)
-    assert item["y"].tolist() == [[1, 0], [0, 0.5], [0, 0]]
-    assert item["y_mask"].tolist() == [[True, False], [False, True], [False, False]]
+    (batch,) = Loader(infeed.load(data, fixed=["y"]), infeed.Fixed(2), collate=Graphs(), shuffle=False)
+    assert batch["y"].tolist() == [[1, 0], [0, 0.5], [0, 0]]
+    assert batch["y_mask"].tolist() == [[True, False], [False, True], [False, False]]
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,7 @@ def test_settings_that_would_break_graphs_are_refused():
 )
 def test_map_gives_each_graph_its_own_output(policy, convention, shards):
     loader = Loader(infeed.load(graphs(31), dims=JOINED), policy, collate=Graphs(convention), shards=shards)
-    assert loader.map(lambda item: item["label"]) == list(range(1, 32))
+    assert loader.map(lambda batch: batch["label"]) == list(range(1, 32))
 
 
 def test_pyg_joins_and_renumbers_as_pytorch_geometric_does():

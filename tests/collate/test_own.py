@@ -30,10 +30,10 @@ def bert():
 
 def assert_as_a_dataloader_gives(loader, dataset, collate):
     seen = []
-    for ids, item in loader.with_ids():
+    for ids, batch in loader.with_ids():
         expected = collate([dataset[i] for i in ids.tolist()])
-        assert type(item) is type(expected)
-        torch.testing.assert_close(dict(item), dict(expected))
+        assert type(batch) is type(expected)
+        torch.testing.assert_close(dict(batch), dict(expected))
         seen += ids.tolist()
     assert sorted(seen) == list(range(len(dataset)))
 
@@ -75,8 +75,8 @@ def test_examples_come_as_the_dataset_returned_them_also_through_views():
     rows = [(torch.ones(n), {"deep": {"number": i}}) for i, n in enumerate(SIZES)]
     for source in (infeed.load(rows), infeed.load(OnDemand(rows))):
         view = infeed.concat([source[20:], source[:20]])
-        for ids, item in Loader(view, Dynamic(64), collate=list).with_ids():
-            assert all(example is rows[(i + 20) % 40] for i, example in zip(ids, item, strict=True))
+        for ids, batch in Loader(view, Dynamic(64), collate=list).with_ids():
+            assert all(example is rows[(i + 20) % 40] for i, example in zip(ids, batch, strict=True))
 
 
 class Batched(OnDemand):
@@ -108,7 +108,7 @@ def test_a_datasets_transform_that_pads_still_sees_one_example_at_a_time():
         return {"input_ids": [ids + [0] * (longest - len(ids)) for ids in batch["input_ids"]]}
 
     loader = Loader(datasets.Dataset.from_list(TEXTS).with_transform(padded), Fixed(8))
-    assert loader.map(lambda item: item["attention_mask"].sum(axis=1)) == SIZES.tolist()
+    assert loader.map(lambda batch: batch["attention_mask"].sum(axis=1)) == SIZES.tolist()
 
 
 @given(st.sampled_from([Fixed(4), Dynamic(100), Pack(100), Pack(50, rows=2)]), st.integers(1, 5), st.integers(20, 40))
@@ -121,21 +121,21 @@ def test_no_rank_gets_an_empty_list_and_a_resume_gives_each_example_once(policy,
     for rank in range(ranks):
         loader, resumed = make(rank), make(rank)
         planned = [sorted(step[rank].ids[step[rank].ids >= 0]) for step in loader.plan]
-        items = [next(iter(loader))]
+        batches = [next(iter(loader))]
         resumed.load_state_dict(loader.state_dict())
-        items += resumed if resumed.epoch == 0 else []
-        assert all(items)
-        assert list(map(sorted, items)) == planned
-        seen += itertools.chain(*items)
+        batches += resumed if resumed.epoch == 0 else []
+        assert all(batches)
+        assert list(map(sorted, batches)) == planned
+        seen += itertools.chain(*batches)
     assert sorted(seen) == list(range(count))
 
 
 @pytest.mark.parametrize("count", [17, 33, 40])
 @pytest.mark.parametrize("policy", [Fixed(4), Dynamic(100), Pack(100)], ids=name_of)
 def test_the_end_of_a_stream_leaves_no_shard_empty(policy, count):
-    items = list(Loader(infeed.stream(TEXTS[:count], window=16), policy, collate=list, shards=4))
-    assert all(items)
-    assert sorted(itertools.chain(*items), key=str) == sorted(TEXTS[:count], key=str)
+    batches = list(Loader(infeed.stream(TEXTS[:count], window=16), policy, collate=list, shards=4))
+    assert all(batches)
+    assert sorted(itertools.chain(*batches), key=str) == sorted(TEXTS[:count], key=str)
 
 
 def test_a_dataset_that_was_not_measured_resumes_under_a_policy_that_needs_sizes():
@@ -172,7 +172,7 @@ def test_map_transforms_and_filler_work_with_a_function():
 
     loader = Loader(range(12), Fixed(4), collate=np.array, transform=halve, on_error="filler")
     with pytest.warns(UserWarning, match="Example 5 became filler"):
-        assert loader.map(lambda item: item) == [None if n == 5 else n / 2 for n in range(12)]
+        assert loader.map(lambda batch: batch) == [None if n == 5 else n / 2 for n in range(12)]
     with pytest.raises(ValueError, match="Example 5 cannot be read"):
         list(Loader(range(12), Fixed(1), collate=np.array, transform=halve, on_error="filler"))
 
@@ -184,10 +184,10 @@ def test_an_error_in_the_function_names_its_examples_and_comes_in_its_turn(error
             raise error
         return numbers
 
-    items = iter(Loader(range(12), Fixed(2), collate=collate, shuffle=False))
-    assert len(list(itertools.islice(items, 4))) == 4
+    batches = iter(Loader(range(12), Fixed(2), collate=collate, shuffle=False))
+    assert len(list(itertools.islice(batches, 4))) == 4
     with pytest.raises(raised, match=r"examples \[8, 9\]"):
-        next(items)
+        next(batches)
 
 
 @pytest.mark.parametrize(
@@ -217,7 +217,7 @@ def test_a_subclass_gets_all_that_the_built_in_ones_do(policy):
     expected = Loader(data, policy, collate=infeed.Arrays(pad=-1), shards=shards)
     found = Loader(data, policy, collate=Own(), shards=shards)
     assert found.specs() == [{key: specs[key] for key in data[0]} for specs in expected.specs()]
-    assert_same_items(list(found), [{key: item[key] for key in data[0]} for item in expected])
+    assert_same_items(list(found), [{key: batch[key] for key in data[0]} for batch in expected])
 
 
 def test_a_subclass_that_does_not_split_its_arrays_is_told():
@@ -225,5 +225,5 @@ def test_a_subclass_that_does_not_split_its_arrays_is_told():
         def collate(self, block):
             return {"ids": block.field("input_ids")}
 
-    with pytest.raises(ValueError, match=r"values of 'ids' for 1 items. Use block.split"):
+    with pytest.raises(ValueError, match=r"values of 'ids' for 1 batches. Use block.split"):
         list(Loader(TEXTS, Fixed(2), collate=Flat()))

@@ -33,12 +33,12 @@ def pairs(count):
     ]
 
 
-def sides_of(item):
+def sides_of(batch):
     """Each pair as the prompts and answers that the model gets."""
     ids, labels, segments = (
-        np.asarray(item[k]).reshape(-1, item[k].shape[-1]) for k in ("input_ids", "labels", "segment_ids")
+        np.asarray(batch[k]).reshape(-1, batch[k].shape[-1]) for k in ("input_ids", "labels", "segment_ids")
     )
-    mask = np.asarray(item["example_mask"]).reshape(len(ids) // 2, -1)
+    mask = np.asarray(batch["example_mask"]).reshape(len(ids) // 2, -1)
     return [
         tuple(
             bytes(ids[r][(segments[r] == slot + 1) & ((labels[r] != -100) == is_answer)].tolist()).decode()
@@ -59,9 +59,9 @@ def test_each_pair_comes_once_and_whole_and_a_step_counts_its_pairs(policy, per_
     rows, found = pairs(37), []
     data = infeed.load(rows, tokenizer="bytes")
     for step in infeed.Loader(data, policy, collate=infeed.Preference(), shards=2, per_step=per_step).steps():
-        seen = [pair for item in step for pair in sides_of(item)]
-        assert {int(item["num_items_in_batch"]) for item in step} == {len(seen)}
-        assert all(item["input_ids"].size <= (getattr(policy, "budget", None) or np.inf) for item in step)
+        seen = [pair for batch in step for pair in sides_of(batch)]
+        assert {int(batch["num_items_in_batch"]) for batch in step} == {len(seen)}
+        assert all(batch["input_ids"].size <= (getattr(policy, "budget", None) or np.inf) for batch in step)
         found += seen
     assert sorted(found) == expected(rows)
 
@@ -71,11 +71,11 @@ def test_each_pair_comes_once_and_whole_and_a_step_counts_its_pairs(policy, per_
 def test_each_device_gets_both_sides_of_its_pairs(policy, stack):
     rows, found = pairs(21), []
     data, shards = infeed.load(rows, tokenizer="bytes"), infeed.Shards(devices=4, stack=stack)
-    for item in infeed.Loader(data, policy, collate=infeed.Preference(), shards=shards):
+    for batch in infeed.Loader(data, policy, collate=infeed.Preference(), shards=shards):
         for device in range(4):
-            found += sides_of({key: np.split(value, 4)[device] for key, value in item.items() if np.ndim(value)})
-        chosen, _ = answer_logps(torch.zeros(*item["labels"].shape, 256), item)
-        assert ((chosen < 0).numpy() == item["example_mask"]).all()
+            found += sides_of({key: np.split(value, 4)[device] for key, value in batch.items() if np.ndim(value)})
+        chosen, _ = answer_logps(torch.zeros(*batch["labels"].shape, 256), batch)
+        assert ((chosen < 0).numpy() == batch["example_mask"]).all()
     assert sorted(found) == expected(rows)
 
 
@@ -85,7 +85,7 @@ def test_pairs_can_be_mixed_and_streamed(policy):
     parts = {"a": infeed.load(rows[:10], tokenizer="bytes"), "b": infeed.load(rows[10:], tokenizer="bytes")}
     for data in (infeed.mix(parts), infeed.stream(lambda: iter(rows), tokenizer="bytes")):
         loader = infeed.Loader(data, policy, collate=infeed.Preference())
-        assert sorted(pair for item in loader for pair in sides_of(item)) == expected(rows)
+        assert sorted(pair for batch in loader for pair in sides_of(batch)) == expected(rows)
 
 
 def test_truncation_tells_of_the_answers_that_it_cuts():
@@ -176,7 +176,7 @@ def test_sums_that_map_gives_come_back_beside_their_pairs(policy):
 
 def test_an_output_for_each_token_of_packed_pairs_has_both_sides():
     data = infeed.load(pairs(12), tokenizer="bytes")
-    found = infeed.Loader(data, infeed.Pack(64), collate=infeed.Preference()).map(lambda item: item["input_ids"])
+    found = infeed.Loader(data, infeed.Pack(64), collate=infeed.Preference()).map(lambda batch: batch["input_ids"])
     assert [row.tolist() for row in found] == [[*pair["chosen_ids"], *pair["rejected_ids"]] for pair in data]
 
 

@@ -18,8 +18,8 @@ def pairs(count):
 
 def test_filler_rows_are_valid_inputs_without_labels():
     data = [{"source": [1, 2, 3], "target": [4]}, {"source": [5], "target": [6, 7]}]
-    (item,) = Loader(data, Fixed(3), collate=Seq2Seq(pad=9, decoder_start=8), shuffle=False)
-    assert {key: value.tolist() for key, value in item.items()} == {
+    (batch,) = Loader(data, Fixed(3), collate=Seq2Seq(pad=9, decoder_start=8), shuffle=False)
+    assert {key: value.tolist() for key, value in batch.items()} == {
         "input_ids": [[1, 2, 3], [5, 9, 9], [9, 9, 9]],
         "attention_mask": [[1, 1, 1], [1, 0, 0], [1, 1, 1]],
         "labels": [[4, -100], [6, 7], [-100, -100]],
@@ -35,16 +35,16 @@ def test_the_weights_of_a_step_are_its_shards_shares_of_the_labels(policy):
     source = infeed.load(pairs(41), dims=APART)
     ranks = [Loader(source, policy, collate=Seq2Seq(), shards=Shards(rank=rank, world_size=3)) for rank in range(3)]
     for step in zip(*ranks, strict=True):
-        counts = [(item["labels"] != -100).sum() for item in step]
-        assert {int(item["num_items_in_batch"]) for item in step} == {max(1, sum(counts))}
-        np.testing.assert_allclose([item["loss_weight"][0] * max(1, sum(counts)) for item in step], counts, rtol=1e-6)
+        counts = [(batch["labels"] != -100).sum() for batch in step]
+        assert {int(batch["num_items_in_batch"]) for batch in step} == {max(1, sum(counts))}
+        np.testing.assert_allclose([batch["loss_weight"][0] * max(1, sum(counts)) for batch in step], counts, rtol=1e-6)
 
 
 def test_each_stacked_device_has_its_own_weight():
     shards = Shards(devices=2, stack=True)
-    for item in Loader(infeed.load(pairs(21), dims=APART), Fixed(4), collate=Seq2Seq(), shards=shards):
-        counts = (item["labels"] != -100).sum(axis=(1, 2))
-        np.testing.assert_allclose(item["loss_weight"][:, 0], counts / counts.sum(), rtol=1e-6)
+    for batch in Loader(infeed.load(pairs(21), dims=APART), Fixed(4), collate=Seq2Seq(), shards=shards):
+        counts = (batch["labels"] != -100).sum(axis=(1, 2))
+        np.testing.assert_allclose(batch["loss_weight"][:, 0], counts / counts.sum(), rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -57,9 +57,9 @@ def test_each_stacked_device_has_its_own_weight():
     ],
 )
 def test_the_inputs_get_the_name_that_models_take(example, options, key):
-    (item,) = Loader([example], Fixed(1), collate=Seq2Seq(**options))
-    assert (item[key].shape[:2], item["attention_mask"].shape, item["labels"].tolist()) == ((1, 3), (1, 3), [[4]])
-    assert item[key].dtype == (np.int64 if key == "input_ids" else np.float32)
+    (batch,) = Loader([example], Fixed(1), collate=Seq2Seq(**options))
+    assert (batch[key].shape[:2], batch["attention_mask"].shape, batch["labels"].tolist()) == ((1, 3), (1, 3), [[4]])
+    assert batch[key].dtype == (np.int64 if key == "input_ids" else np.float32)
 
 
 def test_audio_may_come_from_a_transform_within_its_declared_size():
@@ -68,11 +68,11 @@ def test_audio_may_come_from_a_transform_within_its_declared_size():
 
     data = [{"path": f"{i}.wav", "labels": [1] * (i % 4)} for i in range(10)]
     source = infeed.load(data, sizes={"audio": [8] * 10, "labels": [i % 4 for i in range(10)]})
-    items = list(Loader(source, Fixed(3), collate=Seq2Seq(), transform=read, shards=2))
-    assert sum(item["num_items_in_batch"] for item in items[::2]) == sum(i % 4 for i in range(10))
-    for item in items:
-        real = item["example_mask"]
-        np.testing.assert_array_equal(item["attention_mask"][real], item["input_values"][real])
+    batches = list(Loader(source, Fixed(3), collate=Seq2Seq(), transform=read, shards=2))
+    assert sum(batch["num_items_in_batch"] for batch in batches[::2]) == sum(i % 4 for i in range(10))
+    for batch in batches:
+        real = batch["example_mask"]
+        np.testing.assert_array_equal(batch["attention_mask"][real], batch["input_values"][real])
 
 
 def test_a_transform_that_changes_the_number_of_labels_is_refused_across_shards():

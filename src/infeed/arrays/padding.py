@@ -1,17 +1,16 @@
-"""The one padding routine: copy ragged arrays to their places in a new array and fill the gaps."""
+"""Arrays of different sizes, and the one routine that pads them: it copies each to its place and fills the gaps."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
 from infeed.arrays.kernels import address_of, copy_bytes, int64, kernel, prefetch
-from infeed.arrays.memory import empty
 from infeed.arrays.paging import request
-from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 
@@ -21,6 +20,52 @@ _LINE = 64  # bytes in a cache line
 _LONG = 2048  # bytes from which the C library copies faster than a loop
 _FILLER = 1 << 13  # bytes that gaps are copied from
 _WINDOW = np.arange(2 * _LINE) < _LINE
+_LARGE = 1 << 16  # bytes from which an array's memory comes from Arrow
+
+
+def empty(shape: tuple[int, ...], dtype: Any) -> Array:
+    """`np.empty` for the arrays of batches.
+
+    The C library gives large blocks back to the system as soon as they are freed, and faulting their pages in again
+    takes longer than filling them. Arrow's allocator keeps them for a while.
+    """
+    size = int(math.prod(shape)) * np.dtype(dtype).itemsize
+    return np.empty(shape, dtype) if size < _LARGE else np.ndarray(shape, dtype, pa.allocate_buffer(size))
+
+
+@dataclass(slots=True)
+class Ragged:
+    """`m` C-contiguous arrays of one dtype. Array `i` has the shape `(*sizes[i], *cell)`."""
+
+    addresses: Ints  # [m]
+    sizes: Ints  # [m, r], r >= 1: the leading axes, which may differ between arrays
+    cell: tuple[int, ...]  # the trailing axes, which all share
+    dtype: np.dtype[Any]
+    owner: object  # keeps the memory alive
+    paged: bool = False  # whether it is likely to be out on disk, and so worth a request before it is read
+
+    @property
+    def cell_bytes(self) -> int:
+        return math.prod(self.cell) * self.dtype.itemsize
+
+    @classmethod
+    def over(cls, values: Array, sizes: Ints, cell: tuple[int, ...] = ()) -> Self:
+        """The arrays that lie one after another in `values`."""
+        values = np.ascontiguousarray(values)
+        starts = starts_of(sizes.prod(axis=1) * math.prod(cell))
+        if starts[-1] != values.size or sizes.min(initial=0) < 0:
+            raise ValueError(f"The sizes describe {starts[-1]} values, but there are {values.size}.")
+        return cls(address_of(values) + starts[:-1] * values.itemsize, sizes, cell, values.dtype, values)
+
+    @classmethod
+    def of(cls, arrays: Sequence[Array]) -> Self:
+        """A copy of one or more `arrays` of one rank, in their common dtype. Scalars get the size 1."""
+        sizes = np.array([array.shape or (1,) for array in arrays], np.int64)
+        return cls.over(np.concatenate(arrays, axis=None), sizes)
+
+    def parts(self, skips: Ints, lengths: Ints) -> Self:
+        """Of arrays with one ragged axis: `lengths[i]` cells of array `i`, after its first `skips[i]`."""
+        return replace(self, addresses=self.addresses + skips * self.cell_bytes, sizes=lengths[:, None])
 
 
 @dataclass(slots=True)

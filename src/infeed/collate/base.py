@@ -1,7 +1,7 @@
-"""What a collate is."""
+"""What a collate is: a subclass of `Collate`, or a function such as a DataLoader's `collate_fn`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import repeat
 from typing import Any, ClassVar, TypeAlias
 
@@ -11,7 +11,8 @@ from infeed.planning.policy import Policy
 from infeed.sources.source import Source
 
 Batch: TypeAlias = dict[str, Any]
-Batches: TypeAlias = Mapping[str, Sequence[Any]]  # for each key, its value in each item of a block
+Batches: TypeAlias = Mapping[str, Sequence[Any]]  # for each key, its value in each batch of a block
+CollateFunction: TypeAlias = Callable[[list[Any]], Any]
 
 
 class Collate(ABC):
@@ -22,33 +23,56 @@ class Collate(ABC):
 
     @abstractmethod
     def collate(self, block: Block) -> Batches:
-        """For each key, a list with its value in each item of `block`, as `block.split` gives.
+        """For each key, a list with its value in each batch of `block`, as `block.split` gives.
 
-        An array's first axis runs through the item's shards, which have equal shares of it. This may run on two threads
-        at once or in a worker process, and how many items a block has varies. So keep no state, and draw random
-        numbers only from `block.seeds()`.
+        An array's first axis runs through the batch's shards, which have equal shares of it. This may run on two
+        threads at once or in a worker process, and how many batches a block has varies. So keep no state, and draw
+        random numbers only from `block.seeds()`.
         """
 
     def policy_for(self, policy: Policy, source: Source) -> Policy:
-        """The policy to plan with, in place of the user's. Raise if the two cannot work with this collate."""
+        """The policy to plan with, in place of the user's. Raise if the two cannot work with this collate.
+
+        It is asked for each window of a mixture or a stream, and `source` may have no examples.
+        """
         return policy
 
     def output_ids(self, ids: Ints, shards: int, stacked: bool) -> Ints:
-        """For `Loader.map`: arrange the `ids` of an item of so many shards as a model's outputs are arranged."""
+        """For `Loader.map`: arrange the `ids` of a batch of so many shards as a model's outputs are arranged."""
         return ids
 
     def output_cells(self, block: Block) -> list[Array]:
-        """Likewise for outputs with an entry for each token: each item's piece at each of those places, or -1."""
+        """Likewise for outputs with an entry for each token: each batch's piece at each of those places, or -1."""
         return block.owners(block.main_dim)
 
 
 def as_batches(arrays: Batches, count: int | None = None) -> list[Batch]:
-    """Turn each key's values for all the items into each item's values for all the keys."""
+    """Turn each key's values for all the batches into each batch's values for all the keys."""
     count = len(next(iter(arrays.values()))) if count is None else count
-    items = list(map(dict.copy, repeat(dict.fromkeys(arrays), count)))  # each at full size
+    batches = list(map(dict.copy, repeat(dict.fromkeys(arrays), count)))  # each at full size
     for key, values in arrays.items():
         if len(values) != count:
-            raise ValueError(f"The collate gave {len(values)} values of {key!r} for {count} items. Use block.split.")
-        for item, value in zip(items, values, strict=True):
-            item[key] = value
-    return items
+            raise ValueError(f"The collate gave {len(values)} values of {key!r} for {count} batches. Use block.split.")
+        for batch, value in zip(batches, values, strict=True):
+            batch[key] = value
+    return batches
+
+
+def check_function_can(policy: Policy, joins_shards: bool) -> None:
+    """A function gets whole examples and decides the shapes itself, so raise for a request that needs otherwise."""
+    instead = "or use a built-in collate or a subclass of infeed.Collate"
+    if policy.fixed_shapes and not policy.packs:
+        raise ValueError(
+            f"{type(policy).__name__} promises a few fixed shapes, but a collate function pads as it likes. Use "
+            f"Dynamic, which groups by size as well, {instead}."
+        )
+    if policy.oversize in ("truncate", "split"):
+        raise ValueError(
+            f'oversize="{policy.oversize}" cuts examples, but a collate function gets them whole. Cut them in the '
+            f'dataset, pass oversize="drop", {instead}.'
+        )
+    if joins_shards:
+        raise ValueError(
+            "A collate function gives each shard its own shape, so the shards of several devices cannot be joined or "
+            f"stacked. Run a process for each device, {instead}."
+        )

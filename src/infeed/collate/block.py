@@ -1,6 +1,6 @@
-"""A block: consecutive items whose arrays are built together, so that the Python work is shared among them.
+"""A block: consecutive batches whose arrays are built together, so that the Python work is shared among them.
 
-A block's array for a field is flat: item after item, row after row. `Block.split` cuts it into the items' arrays.
+A block's array for a field is flat: batch after batch, row after row. `Block.split` cuts it into the batches' arrays.
 """
 
 import math
@@ -12,15 +12,15 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from infeed.arrays.kernels import address_of, index, kernel
-from infeed.arrays.memory import cut, empty
-from infeed.arrays.padding import CopyMap, mask, pad
-from infeed.arrays.ragged import Ragged
+from infeed.arrays.padding import CopyMap, Ragged, empty, mask, pad
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.collate.framing import Framing
-from infeed.collate.unplanned import inner_dims, widened
+from infeed.collate.truncation import Truncation
+from infeed.collate.unplanned import UnplannedLengths, inner_dims
+from infeed.errors import BadExample
 from infeed.planning.layout import Layout, PlannedPieces, check_cells
-from infeed.sources.margin import exceeded
+from infeed.sources.schema import Schema
+from infeed.sources.sizes import too_large
 from infeed.sources.source import Source
 from infeed.store.numbers import UNKNOWN
 from infeed.store.table import Table
@@ -31,6 +31,7 @@ Axes: TypeAlias = tuple[str | int, ...]  # the ragged axes of an array; () for o
 
 @kernel
 def _number_segments(out: Ints, targets: Ints, lengths: Ints, slots: Ints) -> None:
+    """Write `slots[i] + 1` to the `lengths[i]` cells from `targets[i]`, and 0 to the gaps."""
     done = 0
     for i in range(len(targets) + 1):
         gap = out[done : targets[i] if i < len(targets) else len(out)]
@@ -45,14 +46,27 @@ def _number_segments(out: Ints, targets: Ints, lengths: Ints, slots: Ints) -> No
 
 @kernel
 def _row_origins(shapes: Ints, row_cells: Ints, counts: Ints, rows: Ints, starts: Ints, origins: Ints) -> None:
-    """Find the first cell of each item, and of each piece's row. `rows` count on through the items."""
+    """Find the first cell of each batch, and of each piece's row. `rows` count on through the batches."""
     done = rows_before = starts[0] = 0
-    for item in range(len(counts)):
-        start, width, height = starts[item], row_cells[item], shapes[item, 0]
-        for piece in range(done, done + counts[item]):
+    for batch in range(len(counts)):
+        start, width, height = starts[batch], row_cells[batch], shapes[batch, 0]
+        for piece in range(done, done + counts[batch]):
             origins[index(piece)] = start + (rows[index(piece)] - rows_before) * width
-        starts[item + 1] = start + height * width
-        done, rows_before = done + counts[item], rows_before + height
+        starts[batch + 1] = start + height * width
+        done, rows_before = done + counts[batch], rows_before + height
+
+
+def _views(flat: Array, starts: Ints, shapes: Ints) -> list[Array]:
+    """Views of the consecutive parts of contiguous `flat` along its first axis, which becomes their `shapes`."""
+    count, cell = len(shapes), flat.shape[1:]
+    axes = shapes.T.tolist() + [[size] * count for size in cell]  # A list for each part would wake the collector.
+    if all(sizes.count(sizes[0]) == count for sizes in axes):
+        return list(flat.reshape(count, *(sizes[0] for sizes in axes)))
+    if flat.dtype.hasobject:
+        return list(map(np.reshape, np.split(flat, starts[1:-1]), zip(*axes, strict=True)))
+    # One call for each view takes half the time of slicing and reshaping.
+    dtype, offsets = flat.dtype, (starts[:-1] * (math.prod(cell) * flat.itemsize)).tolist()
+    return [np.ndarray(shape, dtype, flat, at) for shape, at in zip(zip(*axes, strict=True), offsets, strict=True)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,20 +74,20 @@ class _Grid:
     """Where the pieces go in arrays with given ragged axes."""
 
     places: CopyMap
-    starts: Ints  # of each item
-    shapes: Ints  # of each item
-    largest: int  # the cells of the largest item
+    starts: Ints  # of each batch
+    shapes: Ints  # of each batch
+    largest: int  # the cells of the largest batch
 
 
 class Block:
-    """Some consecutive items, which are `m` pieces of examples, with their data. What a `Collate` is given.
+    """Some consecutive batches, which are `m` pieces of examples, with their data. What a `Collate` is given.
 
     Attributes:
         fields: The `.dtype` and `.axes` of each field. An axis is the name of a dimension, or a size.
         dims: The names of the dimensions. Those that are `unplanned` come last.
         packed: Whether a row may hold several pieces.
         lengths: `[m, k]`: how much of each piece there is, which is less than planned if its size was generous.
-        counts: `[items]`: the pieces in each.
+        counts: `[batches]`: the pieces in each.
         text: The tokenizer's `.pad_id` and `.eos_id`, or None for each.
     """
 
@@ -84,23 +98,26 @@ class Block:
         joined: int,
         pieces: PlannedPieces,
         source: Source,
-        read: Table | None,
-        rounds: bool,
+        table: Table,
+        schema: Schema | None,
+        unplanned_lengths: UnplannedLengths,
         seeds: Callable[[], Ints],
     ) -> None:
-        """`pieces` are those of `shards`, of which `joined` make an item. `read` has a row for each, if the examples
-        were read one by one. Otherwise they are taken from the source's columns. `rounds` is for few shapes."""
-        self.source, self.joined, self.rounds, self.is_stored = source, joined, rounds, read is None
-        self.table = source.columns_of(pieces.ids) if read is None else read
-        self.fields, self.dims, self.text = self.table.fields, self.table.dims, source.schema.text
+        """`pieces` are those of `shards`, of which `joined` make a batch. `table` has the example of each piece.
+
+        It is what reading and transforming gave, and has this `schema`. Without one, it is the source's own columns.
+        """
+        self.source, self.joined, self.table, self.is_stored = source, joined, table, schema is None
+        self.has_targets = source.schema.has_targets or bool(schema and schema.has_targets)  # in any example
+        self.fields, self.dims, self.text = table.fields, table.dims, source.schema.text
         self._layout, self._shards, self._planned = layout, shards, pieces.sizes.shape[1]
-        self.unplanned = self.dims[self._planned :]
+        self.unplanned, self.unplanned_lengths = self.dims[self._planned :], unplanned_lengths
         if self.unplanned:
-            pieces = widened(pieces, self.table, source.schema.dimensions, joined, rounds)
+            pieces = unplanned_lengths.added_to(pieces, table, joined)
         self.pieces = pieces
         self._seeds = seeds
         self.packed = pieces.slots is not None
-        self.shapes = pieces.shapes[::joined].copy()  # [items, 1 + k]
+        self.shapes = pieces.shapes[::joined].copy()  # [batches, 1 + k]
         self.shapes[:, 0] *= joined
         self.counts = pieces.counts.reshape(-1, joined).sum(axis=1)
         self.lengths = self.whole = pieces.sizes  # `whole` are the sizes of the examples that the pieces are from.
@@ -110,9 +127,9 @@ class Block:
             taken = self.whole if pieces.offsets is None else np.maximum(self.whole - pieces.offsets, 0)
             self.lengths = np.minimum(taken, pieces.sizes)
         self.keeps_end = oversized.keeps_end  # whether it is their start that truncated examples lose
-        self._framing = None
+        self._truncation = None
         if oversized.truncated and (self.text.opening or self.text.closing):
-            self._framing = Framing(source, self.table, pieces.ids, self.lengths, self.keeps_end)
+            self._truncation = Truncation(source, self.table, pieces.ids, self.lengths, self.keeps_end)
         self._grids: dict[tuple[Axes, Side], _Grid] = {}
 
     def _checked_sizes(self) -> Ints:
@@ -121,8 +138,17 @@ class Block:
             declared = np.hstack([declared, self.pieces.sizes[:, self._planned :]])
         if (actual > declared).any():
             i, d = np.argwhere(actual > declared)[0]
-            raise exceeded(self.place(int(i)), self.source, d, self.dims[d], int(actual[i, d]), int(declared[i, d]))
+            place, schema = self.place(int(i)), self.source.schema
+            raise too_large(place, schema, d, self.dims[d], int(actual[i, d]), int(declared[i, d]))
         return np.where(actual == UNKNOWN, declared, actual)
+
+    def bad_example(self, piece: int, kind: str, cause: str, remedy: str) -> BadExample:
+        """The error for the example that a piece is from. `cause` starts with a verb."""
+        return BadExample(self.place(piece), kind, cause, remedy, joint=" ")
+
+    def present(self, name: str) -> Array | None:
+        """bool `[m]`: the pieces that have a field, if it is optional."""
+        return self.table.present(name) if self.source.schema.dimensions.is_optional(name) else None
 
     def place(self, piece: int) -> str:
         """The example that a piece is from, for a message."""
@@ -136,8 +162,8 @@ class Block:
         return len(self.shapes)
 
     @cached_property
-    def items(self) -> Ints:
-        """[m]: the item of each piece."""
+    def batch_of(self) -> Ints:
+        """[m]: the batch of each piece."""
         return np.arange(len(self)).repeat(self.counts)
 
     @cached_property
@@ -150,13 +176,15 @@ class Block:
         return self._outer(running - np.maximum.accumulate(running * opens[:, None], axis=0))
 
     def _outer(self, corners: Ints) -> Ints:
+        """`corners` with 0 along the inner dimensions, where the pieces of a row do not follow each other."""
         return corners * ~inner_dims(self.table, self._planned) if self.unplanned else corners
 
     def _corners(self, side: Side) -> Ints | None:
+        """[m, k]: where each piece starts in its row, or None if all start at 0."""
         if side == "right":
             return self.before if self.packed else None
         last = np.searchsorted(self.pieces.rows, self.pieces.rows, side="right") - 1
-        return self._outer(self.shapes[self.items, 1:] - (self.before + self.lengths)[last] + self.before)
+        return self._outer(self.shapes[self.batch_of, 1:] - (self.before + self.lengths)[last] + self.before)
 
     def _grid(self, axes: Axes, side: Side) -> _Grid:
         if (axes, side) in self._grids:
@@ -172,7 +200,7 @@ class Block:
         check_cells(largest := int((row_cells * self.shapes[:, 0]).max()), "A batch")
         starts, origins = np.empty(len(self) + 1, np.int64), np.empty(len(self.lengths), np.int64)
         _row_origins(self.shapes, row_cells, self.counts, self.pieces.rows, starts, origins)
-        places = CopyMap(int(starts[-1]), origins, frames[self.items] if len(axes) > 1 else None, extents, corners)
+        places = CopyMap(int(starts[-1]), origins, frames[self.batch_of] if len(axes) > 1 else None, extents, corners)
         shapes = np.concatenate([self.shapes[:, :1], frames], 1) if axes or self.packed else self.shapes[:, :1]
         grid = self._grids[axes, side] = _Grid(places, starts, shapes, largest)
         return grid
@@ -183,14 +211,14 @@ class Block:
         return places.origins if places.corners is None else places.origins + places.corners[:, 0]
 
     def split(self, flat: Array, axes: str | Axes = (), side: Side = "right") -> list[Array]:
-        """Each item's `[rows, *axes, ...]`; for no axes `[rows, ...]`, or if packed `[rows, segments, ...]`."""
+        """Each batch's `[rows, *axes, ...]`; for no axes `[rows, ...]`, or if packed `[rows, segments, ...]`."""
         grid = self._grid((axes,) if isinstance(axes, str) else axes, side)
         if len(flat) != grid.places.cells:
             raise ValueError(
-                f"The array has {len(flat)} entries, but the items have {grid.places.cells} along {axes!r}."
+                f"The array has {len(flat)} entries, but the batches have {grid.places.cells} along {axes!r}."
             )
         flat = np.ascontiguousarray(flat)
-        return cut(flat, grid.starts, grid.shapes)
+        return _views(flat, grid.starts, grid.shapes)
 
     def ragged(self, name: str) -> Ragged:
         """A numeric field's values, of the whole examples that the pieces are from."""
@@ -211,9 +239,9 @@ class Block:
             places = replace(places, skips=table.along(field.ragged, self.whole - self.lengths, 0))
         whole, places = (self.whole, places) if pieces is None else (self.whole[pieces], places.only(pieces))
         flat = pad(table.ragged(name, whole), places, fill)
-        if self._framing and len(field.ragged) == 1:
+        if self._truncation and len(field.ragged) == 1:
             pieces = np.arange(len(self.lengths)) if pieces is None else pieces
-            self._framing.mend(flat, name, self.starts(field.ragged, side), pieces)
+            self._truncation.mend(flat, name, self.starts(field.ragged, side), pieces)
         return flat
 
     def each(self, values: Array, fill: Any, pieces: Ints | None = None) -> Array:
@@ -247,8 +275,12 @@ class Block:
         tokens = self.source.schema.dimensions.of_tokens
         return tokens if tokens in self.dims else self.dims[0]
 
+    def piece_at(self, dim: str, cell: int) -> int:
+        """The piece that has this cell of a flat array along `dim`."""
+        return int(np.searchsorted(self.starts((dim,)), cell, side="right")) - 1
+
     def owners(self, dim: str, side: Side = "right") -> list[Array]:
-        """Each item's `[rows, length]`: the piece that each cell is of, or -1."""
+        """Each batch's `[rows, length]`: the piece that each cell is of, or -1."""
         lengths, flat = self.lengths[:, self.dims.index(dim)], np.full(self._grid((dim,), side).places.cells, -1)
         flat[ranges(self.starts((dim,), side), lengths)] = np.arange(len(lengths)).repeat(lengths)
         return self.split(flat, dim, side)
@@ -263,16 +295,16 @@ class Block:
 
     @cached_property
     def _steps(self) -> Ints:
-        """[items]: the step of each."""
+        """[batches]: the step of each."""
         return np.searchsorted(self._layout.steps, self._shards[:: self.joined], side="right") - 1
 
     @property
     def is_whole_steps(self) -> bool:
-        """Whether each item is all of its step, so that no other item or rank shares its loss."""
+        """Whether each batch is all of its step, so that no other batch or rank shares its loss."""
         return bool((self._layout.steps[self._steps + 1] - self._layout.steps[self._steps] == self.joined).all())
 
     def step_sums(self, weigh: Callable[[PlannedPieces], Ints]) -> Ints:
-        """[items]: the total of `weigh`, a count for each piece, over the whole step of each item, on all ranks."""
+        """[batches]: the total of `weigh`, a count for each piece, over the whole step of each batch, on all ranks."""
         bounds = self._layout.steps[self._steps[0] : self._steps[-1] + 2]
         pieces = self._layout.take(np.arange(bounds[0], bounds[-1]))
         totals = np.diff(starts_of(weigh(pieces))[starts_of(pieces.counts)[bounds - bounds[0]]])

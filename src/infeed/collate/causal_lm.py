@@ -7,25 +7,22 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from infeed.arrays.kernels import address_of
-from infeed.arrays.padding import CopyMap, pad
-from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import starts_of
-from infeed.arrays.types import Array, Ints, whole
-from infeed.collate.base import Batches, Collate, as_batches
+from infeed.arrays.types import Array
+from infeed.collate.base import Batches, as_batches
 from infeed.collate.block import Block
-from infeed.collate.fields import ATTENTION, attention_mask, pad_token, token_field
-from infeed.collate.passing import kept_fields
-from infeed.collate.targets import IGNORED, Rule, Runs
+from infeed.collate.targets import ATTENTION, TargetRule
+from infeed.collate.tokens import TokenCollate, boundaries, token_field, without_cache
 from infeed.planning.plan import Plan
 from infeed.planning.policy import UNFIT, Policy
 from infeed.sources.source import Source
-from infeed.store.dimensions import TOKENS, as_list
+from infeed.store.dimensions import TARGETS, TOKENS
 
 TrainOn: TypeAlias = Literal["assistant", "last", "all"]
 
-_ALWAYS = ("labels", "loss_mask", ATTENTION)
-_TURNS = ("assistant_masks", "completion_mask")
+# Fields that mark the targets. TRL's tool_mask is 0 on what a tool returned, which the model does not write.
+_ALWAYS = ("labels", "loss_mask", "tool_mask", ATTENTION)
+_TURNS = ("assistant_masks", "completion_mask")  # unless all tokens are learnt
 _SAMPLE = 256  # examples looked at to see whether there are targets at all
 
 
@@ -40,15 +37,15 @@ class TargetReport:
 
 
 @dataclass(frozen=True)
-class CausalLM(Collate):
-    """Arrays for which `model(**item)` is right, padded or packed: no attention or target crosses a boundary.
+class CausalLM(TokenCollate):
+    """Arrays for which `model(**batch)` is right, padded or packed: no attention or target crosses a boundary.
 
-    Every item has `input_ids`, `labels` (unshifted; -100 where nothing is learnt) and `num_items_in_batch`, the
+    Every batch has `input_ids`, `labels` (unshifted; -100 where nothing is learnt) and `num_items_in_batch`, the
     targets in its whole step. Padded, it adds `attention_mask`; packed, `position_ids` and `use_cache=False`.
 
     Args:
         train_on: Every response or assistant's turn, only the `"last"`, or `"all"` tokens. Plain text counts whole.
-            The data's own `labels`, `loss_mask` and `attention_mask` always hold.
+            The data's own `labels`, `loss_mask`, `tool_mask` and `attention_mask` always hold.
         pad: The id on padding. By default the tokenizer's pad token, else its end token, else 0.
         shift: Put each label at the token that predicts it, for loops that do not shift. They come under the key
             `shift_labels` too, which tells the models of Transformers not to shift again.
@@ -70,9 +67,7 @@ class CausalLM(Collate):
     def __post_init__(self) -> None:
         if self.train_on not in get_args(TrainOn):
             raise ValueError(f"train_on must be one of {get_args(TrainOn)}, got {self.train_on!r}.")
-        if self.pad is not None:
-            whole("pad", self.pad, 0)
-        object.__setattr__(self, "keep", tuple(as_list(self.keep)))
+        super().__post_init__()
 
     def report(self, source: Source, plan: Plan) -> TargetReport:
         """Count the targets that `plan` keeps of `source` and those it loses, before any transform."""
@@ -90,18 +85,16 @@ class CausalLM(Collate):
         idle = (kept == 0) & (np.bincount(ids, minlength=len(source)) > 0)
         return TargetReport(int(kept.sum()), int(had.sum() - kept.sum()), int(idle.sum()), int((had[idle] > 0).sum()))
 
-    def _rule(self, dim: str, keeps_end: bool) -> Rule:
+    def _rule(self, dim: str, keeps_end: bool) -> TargetRule:
         turns, last = self.train_on != "all", self.train_on == "last"
         marks = _ALWAYS + _TURNS if turns else _ALWAYS
-        return Rule(dim, marks, turns=turns, last=last, context=1, framed=True, keeps_end=keeps_end)
+        return TargetRule(dim, marks, turns=turns, last=last, context=1, framed=True, keeps_end=keeps_end)
 
     def policy_for(self, policy: Policy, source: Source) -> Policy:
-        dim = source.schema.dimensions.of_tokens
-        if (
-            source.schema.complete
-            and dim in source.dims
-            and any(dim in field.axes for field in source.schema.fields.values())
-        ):
+        schema, dim = source.schema, source.schema.dimensions.of_tokens
+        if not len(source):
+            return policy
+        if schema.complete and dim in source.dims and any(dim in field.axes for field in schema.fields.values()):
             _warn_if_nothing_is_marked(self._rule(dim, False), source)
         if policy.oversize == "truncate" and dim in source.dims:
             _warn_of_emptied(self._rule(dim, policy.keep == "end"), source, policy)
@@ -118,42 +111,33 @@ class CausalLM(Collate):
                 f"CausalLM needs the field {TOKENS!r}, but the fields are {list(fields)}. For text, pass tokenizer= "
                 f"to load; for ids under another name, columns={{{TOKENS!r}: ...}}."
             )
-        pad_id = pad_token(block, self.pad)
-        tokens = token_field(block, TOKENS, pad_id)
-        dim = str(fields[TOKENS].axes[0])
+        tokens = token_field(block, TOKENS, self._pad_id(block))
+        dim, joined = str(fields[TOKENS].axes[0]), block.packed or self.flat
         rule, starts = self._rule(dim, block.keeps_end), block.starts((dim,))
         runs = rule.runs(block.table, rule.parts_of(block))
-        given = token_field(block, "labels", 0) if "labels" in fields else tokens
-        flat = {TOKENS: tokens, "labels": _labels(given, starts, runs, self.shift)}
+        _check_no_weights(block, dim, [name for name in rule.marks if name not in ("labels", ATTENTION, *self.keep)])
         _check_positions(block, dim)
-        joined = block.packed or self.flat
-        if joined:
-            _check_nothing_hidden(block, dim)
-            flat["position_ids"] = block.positions(dim, dtype=np.int64)
-        else:
-            flat[ATTENTION] = attention_mask(block, dim)
-        if self.segment_ids:
-            flat["segment_ids"] = block.segment_ids(dim)
-        arrays: dict[str, Sequence[Any]] = {name: block.split(array, (dim,)) for name, array in flat.items()}
-        arrays |= kept_fields(block, self.keep, arrays)
+        given = token_field(block, "labels", 0) if "labels" in fields else tokens
+        flat = {TOKENS: tokens, "labels": runs.labels(given, starts, self.shift)}
+        flat |= boundaries(block, dim, joined=joined, causal=True, segment_ids=self.segment_ids)
+        arrays = self._with_kept(block, {name: block.split(array, dim) for name, array in flat.items()})
         if self.flat:
             arrays = _flattened(block, dim, arrays)
         if self.shift:
             arrays["shift_labels"] = arrays["labels"]
         if self.count:
-            arrays["num_items_in_batch"] = list(
-                rule.step_totals(block, runs.counts(len(starts)), "CausalLM", read=True)
-            )
-        if joined:  # Transformers tells examples apart by their positions only if there is no cache and no mask.
-            arrays["use_cache"] = [False] * len(block)
-        return arrays
+            totals = rule.step_totals(block, runs.counts(len(starts)), "CausalLM", read=True)
+            arrays["num_items_in_batch"] = list(totals)
+        return {**arrays, **without_cache(block)} if joined else arrays
 
 
 def _fields_of(source: Source) -> Container[str]:
-    return source.schema.fields if source.schema.complete else source[0]
+    """If examples are read on demand, only reading one shows them."""
+    schema = source.schema
+    return schema.fields if schema.complete else {*source.first_example(), *[TARGETS] * schema.has_targets}
 
 
-def _warn_if_nothing_is_marked(rule: Rule, source: Source) -> None:
+def _warn_if_nothing_is_marked(rule: TargetRule, source: Source) -> None:
     d, ids = source.dims.index(rule.dim), np.arange(0, len(source), 1 + len(source) // _SAMPLE)
     sizes = source.columns_of(ids).sizes[:, d]
     if (sizes > 1).any() and not rule.count(source, d, ids, None, sizes).any():
@@ -165,7 +149,7 @@ def _warn_if_nothing_is_marked(rule: Rule, source: Source) -> None:
         )
 
 
-def _warn_of_emptied(rule: Rule, source: Source, policy: Policy) -> None:
+def _warn_of_emptied(rule: TargetRule, source: Source, policy: Policy) -> None:
     d, read = source.dims.index(rule.dim), _fields_of(source)
     sizes, room = source.sizes_of(None)[:, d], policy.clip(source.sizes_of(None).astype(np.int64))[:, d]
     cut = np.flatnonzero((room < sizes) & (room != UNFIT))
@@ -180,16 +164,20 @@ def _warn_of_emptied(rule: Rule, source: Source, policy: Policy) -> None:
         )
 
 
-def _labels(values: Array, starts: Ints, runs: Runs, shift: bool) -> Array:
-    """`values` in the runs of targets, or one place earlier, and -100 elsewhere."""
-    runs = Runs(*(column[runs.lengths > 0] for column in runs)) if shift else runs
-    at, lengths = starts[runs.parts] + runs.starts, runs.lengths[:, None]
-    ragged = Ragged(address_of(values) + at * values.itemsize, lengths, (), values.dtype, values)
-    return pad(ragged, CopyMap(len(values), at - shift, lengths, lengths), IGNORED)
-
-
-def _owner(block: Block, dim: str, cell: int) -> str:
-    return block.place(int(np.searchsorted(block.starts((dim,)), cell, side="right")) - 1)
+def _check_no_weights(block: Block, dim: str, masks: list[str]) -> None:
+    """A label is a target or it is none, so any other weight than 0 or 1 would be lost."""
+    for name in masks:
+        if name in block.fields and block.fields[name].dtype != bool:
+            values = block.field(name)
+            is_weight = (values != 0) & (values != 1)
+            if is_weight.any():
+                cell = int(is_weight.argmax())
+                raise block.bad_example(
+                    block.piece_at(dim, cell),
+                    f"a weight in {name!r}",
+                    f"has the weight {values[cell]} in {name!r}, but labels can only say whether a token is learnt",
+                    f"Give it only 0 and 1, or pass CausalLM(keep={name!r}) and weigh the tokens in your own loss.",
+                )
 
 
 def _check_positions(block: Block, dim: str) -> None:
@@ -197,25 +185,16 @@ def _check_positions(block: Block, dim: str) -> None:
     if field and field.axes == (dim,):
         jumps = (np.diff(block.field("position_ids").astype(np.int64)) != 1) & (block.positions(dim)[1:] > 0)
         if jumps.any():
-            raise ValueError(
-                f"{_owner(block, dim, int(jumps.argmax()))} has position_ids that do not count up, so it is packed or "
-                "padded already. Load the separate examples, or leave the field out with columns=."
-            )
-
-
-def _check_nothing_hidden(block: Block, dim: str) -> None:
-    """Masked tokens at an example's end are harmless, since nothing before them attends to them."""
-    if ATTENTION in block.fields:
-        mask = block.field(ATTENTION) != 0
-        if (hidden := mask[1:] & ~mask[:-1] & (block.positions(dim)[1:] > 0)).any():
-            raise ValueError(
-                f"{_owner(block, dim, int(hidden.argmax()))} has an attention_mask that hides tokens from later ones, "
-                "which a packed row cannot express. Tokenise without padding, or use Dynamic or Buckets."
+            raise block.bad_example(
+                block.piece_at(dim, int(jumps.argmax())),
+                "position_ids that do not count up",
+                "has position_ids that do not count up, so it is packed or padded already",
+                "Load the separate examples, or leave the field out with columns=.",
             )
 
 
 def _flattened(block: Block, dim: str, arrays: dict[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
-    """Each item as one row without padding. One that has no token gets a padding token, as models need one."""
+    """Each batch as one row without padding. One that has no token gets a padding token, as models need one."""
     if block.joined > 1:
         raise ValueError(
             "flat=True gives each shard its own shape, so it cannot join the shards of several devices. Run a "
@@ -224,15 +203,15 @@ def _flattened(block: Block, dim: str, arrays: dict[str, Sequence[Any]]) -> dict
     fields, lengths = block.fields, block.lengths[:, block.dims.index(dim)]
     along = {"labels", "position_ids", "segment_ids", *(name for name in fields if fields[name].ragged == (dim,))}
     each = np.split(lengths, np.cumsum(block.pieces.counts)[:-1])
-    items = []
-    for item, real, sizes in zip(as_batches(arrays), block.split(block.mask(dim), (dim,)), each, strict=True):
+    batches = []
+    for batch, real, sizes in zip(as_batches(arrays), block.split(block.mask(dim), (dim,)), each, strict=True):
         sizes = sizes[sizes > 0]
         if not len(sizes):
             real[0, 0], sizes = True, np.ones(1, np.int64)
-        item |= {name: array[real][None] for name, array in item.items() if name in along}
-        if "segment_ids" in item:
-            item["segment_ids"] = np.cumsum(item["position_ids"] == 0, axis=1, dtype=np.int32)
+        batch |= {name: array[real][None] for name, array in batch.items() if name in along}
+        if "segment_ids" in batch:
+            batch["segment_ids"] = np.cumsum(batch["position_ids"] == 0, axis=1, dtype=np.int32)
         for side in "qk":
-            item |= {f"cu_seq_lens_{side}": starts_of(sizes).astype(np.int32), f"max_length_{side}": int(sizes.max())}
-        items.append(item)
-    return {key: [item[key] for item in items] for key in items[0]}
+            batch |= {f"cu_seq_lens_{side}": starts_of(sizes).astype(np.int32), f"max_length_{side}": int(sizes.max())}
+        batches.append(batch)
+    return {key: [batch[key] for batch in batches] for key in batches[0]}

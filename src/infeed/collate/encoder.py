@@ -7,17 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from infeed.arrays.kernels import index, kernel
+from infeed.arrays.padding import concatenate
+from infeed.arrays.random import below
 from infeed.arrays.runs import starts_of
-from infeed.arrays.types import Array, Ints, whole
-from infeed.collate.base import Batches, Collate
+from infeed.arrays.types import Array, Ints
+from infeed.collate.base import Batches
 from infeed.collate.block import Block
-from infeed.collate.fields import ATTENTION, attention_mask, pad_token, token_field
-from infeed.collate.masking import Masking
-from infeed.collate.passing import kept_fields
-from infeed.collate.targets import IGNORED, Rule
+from infeed.collate.targets import IGNORED, Parts, Runs, TargetRule, examples_in_step, loss_weights
+from infeed.collate.tokens import TokenCollate, encoder_inputs, token_field
 from infeed.planning.policy import Policy
 from infeed.sources.source import Source
-from infeed.store.dimensions import KIN, TOKENS, as_list
+from infeed.store.dimensions import KIN, TOKENS
+from infeed.store.table import Table
 from infeed.text.hugging_face import open_tokenizer
 from infeed.text.texts import TYPES
 from infeed.text.tokenizer import Vocabulary
@@ -27,10 +29,10 @@ _PAD_INSTEAD = "Pad instead, with Dynamic or Buckets."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Encoder(Collate):
+class Encoder(TokenCollate):
     """Arrays for BERT and its kin: to predict hidden tokens, to tag tokens, to classify texts or to embed them.
 
-    An item has `input_ids`, `token_type_ids` if the data does, and `labels` if it does or there is a `mask`. Padded, it
+    A batch has `input_ids`, `token_type_ids` if the data does, and `labels` if it does or there is a `mask`. Padded, it
     adds `attention_mask` and `example_mask`; packed, `position_ids`. `num_items_in_batch` counts the labelled tokens of
     its whole step, or else the examples, and `loss_weight` is each shard's share of them.
 
@@ -64,9 +66,7 @@ class Encoder(Collate):
             raise ValueError("mask and tokenizer go together, as in Encoder(mask=0.15, tokenizer=name).")
         if self.mask and self.labels:
             raise ValueError("With mask, the hidden tokens are the labels. Leave out labels=.")
-        if self.pad is not None:
-            whole("pad", self.pad, 0)
-        object.__setattr__(self, "keep", tuple(as_list(self.keep)))
+        super().__post_init__()
         if self.mask:
             object.__setattr__(self, "_vocabulary", open_tokenizer(self.tokenizer).for_masking())
 
@@ -93,20 +93,11 @@ class Encoder(Collate):
         return texts
 
     def _inputs(self, block: Block, name: str, tokens: Array) -> dict[str, list[Array]]:
-        dim, flat = str(block.fields[name].axes[0]), {TOKENS: tokens}
+        dim = str(block.fields[name].axes[0])
+        arrays = {TOKENS: block.split(tokens, dim)}
         if name == TOKENS and TYPES in block.fields:
-            flat[TYPES] = token_field(block, TYPES, 0)
-        if block.packed:
-            _check_nothing_hidden(block, dim)
-            flat["position_ids"] = block.positions(dim, dtype=np.int64)
-        else:
-            flat[ATTENTION] = attention_mask(block, dim)
-        if self.segment_ids:
-            flat["segment_ids"] = block.segment_ids(dim)
-        arrays = {key: block.split(array, dim) for key, array in flat.items()}
-        for mask in arrays.get(ATTENTION, ()):  # Models fail on an empty input.
-            mask[~mask.any(axis=1)] = 1
-        return arrays
+            arrays[TYPES] = block.split(token_field(block, TYPES, 0), dim)
+        return arrays | encoder_inputs(block, dim, segment_ids=self.segment_ids)
 
     def _label_field(self, block: Block) -> str | None:
         if self.labels and self.labels not in block.fields:
@@ -117,19 +108,19 @@ class Encoder(Collate):
         return block.owners(str(block.fields[self._texts(block)[0]].axes[0]))
 
     def collate(self, block: Block) -> Batches:
-        texts, pad_id = self._texts(block), pad_token(block, self.pad)
+        texts, pad_id = self._texts(block), self._pad_id(block)
         tokens = {name: token_field(block, name, pad_id) for name in texts}
         dim, name = str(block.fields[texts[0]].axes[0]), self._label_field(block)
-        rule: Rule | None = None  # of the tokens that count, if not examples
+        rule: TargetRule | None = None  # of the tokens that count, if not examples
         labels, own = None, np.ones(len(block.lengths), np.int64)
         if self._vocabulary:
-            rule = masking = Masking(
+            rule = masking = _Masking(
                 dim, (TOKENS,), framed=True, keeps_end=block.keeps_end, share=self.mask, vocabulary=self._vocabulary
             )
             own = rule.runs(block.table, rule.parts_of(block)).lengths
             labels = block.split(masking.hide(block, tokens[TOKENS], own), dim)
         elif name and block.fields[name].ragged:
-            rule = Rule(dim, (name,), labels=name, framed=True, keeps_end=block.keeps_end)
+            rule = TargetRule(dim, (name,), labels=name, framed=True, keeps_end=block.keeps_end)
             own = rule.runs(block.table, rule.parts_of(block)).counts(len(own))
             labels = block.split(token_field(block, name, IGNORED), dim)
         elif name:
@@ -144,8 +135,9 @@ class Encoder(Collate):
         if not block.packed:
             arrays["example_mask"] = block.split(block.example_mask())
         if self.count:
-            arrays |= _weights(block, own, rule)
-        return arrays | kept_fields(block, self.keep, arrays)
+            totals = rule.step_totals(block, own, "Encoder", read=True) if rule else examples_in_step(block)
+            arrays |= loss_weights(block, own, totals)
+        return self._with_kept(block, arrays)
 
 
 def _example_labels(block: Block, name: str) -> Array:
@@ -163,19 +155,53 @@ def _example_labels(block: Block, name: str) -> Array:
     return np.where(block.example_mask(), block.field(name).astype(np.int64), IGNORED)
 
 
-def _weights(block: Block, own: Ints, rule: Rule | None) -> dict[str, Sequence[Any]]:
-    if rule:
-        totals = rule.step_totals(block, own, "Encoder", read=True)
-    else:
-        totals = np.maximum(block.step_sums(lambda pieces: np.ones(len(pieces.ids), np.int64)), 1)
-    shards = np.diff(starts_of(own)[starts_of(block.pieces.counts)]).reshape(len(block), block.joined)
-    return {"num_items_in_batch": list(totals), "loss_weight": list((shards / totals[:, None]).astype(np.float32))}
+@kernel
+def _hide(tokens: Ints, labels: Ints, cells: Ints, pieces: Ints, ordinary: Ints, mask_id: int) -> None:
+    """Each line of `pieces` is a key, a first draw, a run of `cells`, and how many of those to choose.
+
+    As in BERT, eight in ten of the chosen become the mask token, one becomes a random token, and one stays.
+    """
+    for piece in range(len(pieces)):
+        key, draw, first, end, wanted = pieces[piece]
+        for at in range(first, end):
+            draw += 3
+            if below(key, draw, end - at) < wanted:
+                wanted -= 1
+                cell, tenth = index(cells[at]), below(key, draw + 1, 10)
+                labels[cell] = tokens[cell]
+                if tenth < 8:
+                    tokens[cell] = mask_id
+                elif tenth == 8:
+                    tokens[cell] = ordinary[index(below(key, draw + 2, len(ordinary)))]
 
 
-def _check_nothing_hidden(block: Block, dim: str) -> None:
-    if ATTENTION in block.fields and (hidden := block.mask(dim) & (attention_mask(block, dim) == 0)).any():
-        piece = int(np.searchsorted(block.starts((dim,)), hidden.argmax(), side="right")) - 1
-        raise ValueError(
-            f"{block.place(piece)} has an attention_mask that hides tokens, which a packed row cannot express. "
-            "Tokenise without padding, or use Dynamic or Buckets."
-        )
+@dataclass(frozen=True, kw_only=True)
+class _Masking(TargetRule):
+    """`share` of each piece's ordinary tokens are targets, and at least one.
+
+    How many follows from the tokens alone, so every rank can count a step's targets without drawing them.
+    """
+
+    share: float
+    vocabulary: Vocabulary
+
+    def runs(self, table: Table, parts: Parts) -> Runs:
+        """One for each part, which tells only how many targets it has."""
+        ids, starts = concatenate(table.ragged(TOKENS).parts(parts.offsets, parts.kept))
+        ordinary = np.diff(starts_of(self._is_ordinary(ids))[starts])
+        counts = np.minimum(np.maximum(np.rint(self.share * ordinary).astype(np.int64), 1), ordinary)
+        return Runs(np.arange(len(counts)), np.zeros_like(counts), counts)
+
+    def _is_ordinary(self, ids: Ints) -> Array:
+        return np.isin(ids, self.vocabulary.specials, invert=True)
+
+    def hide(self, block: Block, tokens: Ints, counts: Ints) -> Ints:
+        """Change the flat `tokens` of `block` in place, `counts` of each piece, and return their labels."""
+        cells = np.flatnonzero(self._is_ordinary(tokens) & block.mask(self.dim))
+        starts, offsets = block.starts((self.dim,)), block.pieces.offsets
+        firsts, ends = np.searchsorted(cells, [starts, starts + block.lengths[:, block.dims.index(self.dim)]])
+        draws = np.zeros_like(firsts) if offsets is None else 3 * offsets[:, 0]
+        labels, vocabulary = np.full(len(tokens), IGNORED, np.int64), self.vocabulary
+        pieces = np.stack([block.seeds(), draws, firsts, ends, counts], axis=1)
+        _hide(tokens, labels, cells, pieces, vocabulary.ordinary, vocabulary.mask_id)
+        return labels

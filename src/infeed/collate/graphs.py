@@ -6,20 +6,22 @@ from typing import Any, Literal
 
 import numpy as np
 
-from infeed.arrays.memory import empty
+from infeed.arrays.kernels import index, kernel
+from infeed.arrays.padding import empty
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.collate.base import Batches, Collate
 from infeed.collate.block import Block
-from infeed.collate.edges import ENDS, edge_fields, renumber
-from infeed.collate.joins import Joined, Joiner
-from infeed.collate.unions import Axis, jraph_arrays
+from infeed.collate.targets import examples_in_step
+from infeed.collate.unions import Axis, Joined, Joiner, join_edges
 from infeed.collate.unplanned import inner_dims
 from infeed.planning.policy import Policy
 from infeed.readers.geometric import NODES
 from infeed.sources.source import Source
 from infeed.store.dimensions import as_list
 
+_ENDS = ("senders", "receivers")
+_PAIRS = ("edge_index", "edges")
 _LABELS = ("label", "labels", "y")
 
 
@@ -53,7 +55,7 @@ class Graphs(Collate):
             object.__setattr__(self, "labels", tuple(as_list(self.labels)))
 
     def _of_edges(self, name: str) -> bool:
-        return name.startswith("edge") or name in (*ENDS, self.edges)
+        return name.startswith("edge") or name in (*_ENDS, self.edges)
 
     def _edge_dims(self, dims: Sequence[str], source: Source) -> set[str]:
         members = source.schema.dimensions.declared
@@ -83,15 +85,19 @@ class Graphs(Collate):
         return by_shard if stacked else by_shard.ravel()
 
     def _axis(self, block: Block, dims: list[str], spare: int, times: int = 1) -> Axis:
+        """The one axis of these dimensions. If padded, it has `spare` more entries, and `times` the planned room."""
         pieces, columns = block.pieces, [block.dims.index(dim) for dim in dims]
         sizes = block.lengths[:, columns[0]]
         for dim, d in zip(dims[1:], columns[1:], strict=True):
             if (odd := block.lengths[:, d] != sizes).any():
                 i = int(odd.argmax())
-                raise ValueError(
-                    f"{block.place(i)} has {sizes[i]} entries in {dims[0]!r} but {block.lengths[i, d]} in {dim!r}, "
-                    "and Graphs takes both for nodes or both for edges. Say which is which, with dims={'nodes': "
-                    "[...], 'edges': [...]}, and name the lists that belong to a whole graph in fixed=."
+                raise block.bad_example(
+                    i,
+                    f"different lengths in {dims[0]!r} and {dim!r}",
+                    f"has {sizes[i]} entries in {dims[0]!r} but {block.lengths[i, d]} in {dim!r}, and Graphs takes "
+                    "both for nodes or both for edges",
+                    "Say which is which, with dims={'nodes': [...], 'edges': [...]}, and name the lists that belong to "
+                    "a whole graph in fixed=.",
                 )
         if self.convention == "pyg":
             return Axis.lined_up(sizes, pieces.counts, np.zeros_like(pieces.counts))
@@ -127,7 +133,7 @@ class Graphs(Collate):
                 'Graphs("pyg") gives each shard its own shape, so it cannot join the shards of several devices. Run '
                 'a process for each device, or use Graphs("jraph").'
             )
-        fields, pairs = block.fields, edge_fields(block, self.edges)
+        fields, pairs = block.fields, _edge_fields(block, self.edges)
         along, nodes, edges, graphs = self._axes(block)
         labels = [name for name in _LABELS if name in fields] if self.labels is None else self.labels
         if unknown := [name for name in labels if name not in fields]:
@@ -136,13 +142,13 @@ class Graphs(Collate):
         flat = {name: joiner.field(name) for name in fields if name not in (*pairs, NODES)}
         _check_node_count(block, flat, nodes, graphs)
         ends = empty((2, edges.bounds[-1]), np.int32 if self.convention == "jraph" else np.int64)
-        renumber(block, pairs, ends, edges.starts, nodes.within, nodes.sizes)
+        join_edges(block, pairs, ends, edges, nodes)
         masked = (name for name in flat if name in labels or flat[name].present is not None)
         made = {f"{name}_mask": flat[name].known(name in labels) for name in masked}
         if self.convention == "jraph":
             for dim in block.unplanned:
                 made.setdefault(f"{dim}_mask", Joined(along[dim].mask(), along[dim]))
-            made |= {name: Joined(*array) for name, array in jraph_arrays(nodes, edges, graphs, ends).items()}
+            made |= _jraph_arrays(nodes, edges, graphs, ends)
             others = {}
         else:
             flat.pop("num_nodes", None)
@@ -152,12 +158,28 @@ class Graphs(Collate):
             raise ValueError(
                 f"The field {min(taken)!r} has the name of an array that Graphs adds. Rename it: columns=."
             )
-        items = {name: one.split(block.joined) for name, one in (flat | made).items()}
-        if block.is_whole_steps:
-            totals = block.counts.astype(np.int64)
-        else:
-            totals = block.step_sums(lambda pieces: np.ones_like(pieces.ids))
-        return {**items, **others, "num_items_in_batch": list(np.maximum(totals, 1))}
+        arrays = {name: one.split(block.joined) for name, one in (flat | made).items()}
+        return {**arrays, **others, "num_items_in_batch": list(examples_in_step(block))}
+
+
+def _edge_fields(block: Block, given: str | None) -> tuple[str, ...]:
+    """The one field of node pairs, or the two of their ends."""
+    fields = block.fields
+    choices = [(given,)] if given else [_ENDS, *((name,) for name in _PAIRS)]
+    names = next((names for names in choices if all(name in fields for name in names)), ())
+    forms = [[None if isinstance(axis, str) else axis for axis in fields[name].axes] for name in names]
+    if forms in ([[None]], [[None, 0]]) and not block.table.ragged(names[0]).sizes.any():
+        return names  # Empty lists show neither their width nor their dtype.
+    if forms not in ([[None], [None]], [[None, 2]], [[2, None]]):
+        found = {name: list(field.axes) for name, field in fields.items()}
+        raise ValueError(
+            f"Graphs finds no edges among the fields and axes {found}. It takes pairs [e, 2] in 'edges' or in the "
+            "field that edges= names; 'senders' and 'receivers'; or 'edge_index' [2, e], loaded with "
+            "dims={'edges': ['edge_index:1']} and fixed=['edge_index']."
+        )
+    if wrong := [name for name in names if fields[name].dtype.kind not in "iu"]:
+        raise ValueError(f"{wrong[0]!r} is {fields[wrong[0]].dtype}. Store node numbers as integers.")
+    return names
 
 
 def _check_node_count(block: Block, flat: dict[str, Joined], nodes: Axis, graphs: Axis) -> None:
@@ -165,9 +187,12 @@ def _check_node_count(block: Block, flat: dict[str, Joined], nodes: Axis, graphs
         return
     if (odd := found.values[graphs.starts].ravel() != nodes.sizes).any():
         i = int(odd.argmax())
-        raise ValueError(
-            f"{block.place(i)} has num_nodes={found.values[graphs.starts[i]]}, but {nodes.sizes[i]} entries along its "
-            "dimension of nodes. Mend the example, or its declared size."
+        raise block.bad_example(
+            i,
+            "a wrong num_nodes",
+            f"has num_nodes={found.values[graphs.starts[i]]}, but {nodes.sizes[i]} entries along its dimension of "
+            "nodes",
+            "Mend the example, or its declared size.",
         )
 
 
@@ -177,4 +202,40 @@ def _pyg_values(nodes: Axis, edges: Axis, graphs: Axis, ends: Array) -> dict[str
         "ptr": [starts_of(sizes) for sizes in graphs.split(nodes.sizes, 1)],
         "num_nodes": nodes.used.tolist(),
         "num_graphs": graphs.used.tolist(),
+    }
+
+
+@kernel
+def _describe(nodes: Axis, edges: Axis, graphs: Axis, n_node: Ints, n_edge: Ints, graph_ids: Ints, ends: Ints) -> None:
+    """The place after a shard's last graph owns its padding, and the padding edges loop on the first padding node."""
+    for piece in range(len(graphs.starts)):
+        n_node[graphs.starts[piece]], n_edge[graphs.starts[piece]] = nodes.sizes[piece], edges.sizes[piece]
+    for shard in range(len(graphs.used)):
+        first, node = graphs.bounds[shard], nodes.bounds[shard]
+        spare, real_end = first + graphs.used[shard], edges.bounds[shard] + edges.used[shard]
+        n_node[spare] = nodes.bounds[shard + 1] - node - nodes.used[shard]
+        n_edge[spare] = edges.bounds[shard + 1] - real_end
+        for edge in range(real_end, edges.bounds[shard + 1]):
+            ends[0, edge] = ends[1, edge] = nodes.used[shard]
+        for graph in range(first, spare + 1):
+            for at in range(n_node[graph]):
+                graph_ids[index(node + at)] = graph - first
+            node += n_node[graph]
+
+
+def _jraph_arrays(nodes: Axis, edges: Axis, graphs: Axis, ends: Array) -> dict[str, Joined]:
+    """The arrays that describe jraph's graphs. Completes `ends`, the senders and receivers, with the padding edges."""
+    assert (graphs.used < graphs.room).all(), "Planning leaves a place for the spare graph."
+    n_node, n_edge = np.zeros((2, graphs.bounds[-1]), np.int32)
+    graph_ids = empty((nodes.bounds[-1],), np.int32)
+    _describe(nodes, edges, graphs, n_node, n_edge, graph_ids, ends)
+    return {
+        "senders": Joined(ends[0], edges),
+        "receivers": Joined(ends[1], edges),
+        "n_node": Joined(n_node, graphs),
+        "n_edge": Joined(n_edge, graphs),
+        "graph_ids": Joined(graph_ids, nodes),
+        "node_mask": Joined(nodes.mask(), nodes),
+        "edge_mask": Joined(edges.mask(), edges),
+        "graph_mask": Joined(graphs.real(), graphs),
     }

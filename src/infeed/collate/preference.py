@@ -2,24 +2,20 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from infeed.arrays.runs import ranges
-from infeed.arrays.types import Array, Ints, whole
-from infeed.collate.base import Batches, Collate
+from infeed.arrays.types import Array, Ints
+from infeed.collate.base import Batches
 from infeed.collate.block import Block
-from infeed.collate.fields import ATTENTION, as_int64, pad_token, token_field
-from infeed.collate.passing import kept_fields
-from infeed.collate.targets import IGNORED
-from infeed.planning.buckets.policy import Buckets
-from infeed.planning.pack.policy import Pack
-from infeed.planning.policy import UNFIT, Budgeted, Policy
-from infeed.readers.names import PROMPT_LENGTH, SIDE_IDS
+from infeed.collate.targets import IGNORED, Runs, examples_in_step
+from infeed.collate.tokens import TokenCollate, as_int64, boundaries, token_field, without_cache
+from infeed.planning.policy import UNFIT, Policy
+from infeed.readers.records import PROMPT_LENGTH, SIDE_IDS
 from infeed.sources.source import Source
-from infeed.store.dimensions import TOKENS, as_list
+from infeed.store.dimensions import TOKENS
 
 
 def two_rows(chosen: Ints, rejected: Ints) -> Ints:
@@ -28,10 +24,10 @@ def two_rows(chosen: Ints, rejected: Ints) -> Ints:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Preference(Collate):
+class Preference(TokenCollate):
     """Pairs for DPO, its kin and reward models. Each planned row becomes two: the chosen sides, then the rejected.
 
-    An item has `input_ids`, `labels` (the answers, unshifted; -100 elsewhere), `segment_ids` (each token's pair in its
+    A batch has `input_ids`, `labels` (the answers, unshifted; -100 elsewhere), `segment_ids` (each token's pair in its
     row, from 1; 0 on padding), `example_mask` (a place for each pair) and `num_items_in_batch`, the pairs in its whole
     step. Padded, it adds `attention_mask`; packed, `position_ids` and `use_cache=False`.
 
@@ -43,11 +39,6 @@ class Preference(Collate):
     pad: int | None = None
     keep: str | Sequence[str] = ()
 
-    def __post_init__(self) -> None:
-        if self.pad is not None:
-            whole("pad", self.pad, 0)
-        object.__setattr__(self, "keep", tuple(as_list(self.keep)))
-
     def policy_for(self, policy: Policy, source: Source) -> Policy:
         if sorted(source.dims) != sorted(SIDE_IDS):
             raise ValueError(
@@ -56,12 +47,7 @@ class Preference(Collate):
             )
         if policy.oversize == "split":
             raise ValueError('A part of a pair is no pair. Use oversize="truncate" or "drop" with Preference.')
-        if isinstance(policy, Pack) and isinstance(policy.length, int):
-            policy = replace(policy, length=(policy.length,) * 2)
-        if isinstance(policy, Buckets) and not isinstance(policy.shapes, int) and len(policy.shapes[0]) == 2:
-            policy = replace(policy, shapes=[(rows, length, length) for rows, length in policy.shapes])
-        if isinstance(policy, Budgeted) and policy.cost is None:
-            policy = replace(policy, cost=two_rows)
+        policy = policy.with_dimensions(len(SIDE_IDS), two_rows)
         if policy.oversize == "truncate":
             _warn_of_cut_answers(policy, source)
         return policy
@@ -70,17 +56,17 @@ class Preference(Collate):
         return _paired(block.owners(SIDE_IDS[0]), block.owners(SIDE_IDS[1]), -1)
 
     def collate(self, block: Block) -> Batches:
-        pad_id = pad_token(block, self.pad)
+        pad_id = self._pad_id(block)
         chosen, rejected = (_side(block, side, pad_id) for side in SIDE_IDS)
         fills = {TOKENS: pad_id, "labels": IGNORED}
         arrays: dict[str, Sequence[Any]] = {
             name: _paired(chosen[name], rejected[name], fills.get(name, 0)) for name in chosen
         }
         arrays["example_mask"] = block.split(block.example_mask())
-        arrays["num_items_in_batch"] = list(block.step_sums(lambda pieces: np.ones(len(pieces.ids), np.int64)))
-        if block.packed:  # Transformers tells examples apart by their positions only if there is no cache and no mask.
-            arrays["use_cache"] = [False] * len(block)
-        return arrays | kept_fields(block, self.keep, arrays)
+        arrays["num_items_in_batch"] = list(examples_in_step(block))
+        if block.packed:
+            arrays |= without_cache(block)
+        return self._with_kept(block, arrays)
 
 
 def _prompt_lengths(block: Block, sizes: Ints) -> Ints:
@@ -93,36 +79,35 @@ def _prompt_lengths(block: Block, sizes: Ints) -> Ints:
     lengths = as_int64(block.field(PROMPT_LENGTH))[block.starts(())]
     if (wrong := (lengths < 0) | (lengths > sizes)).any():
         i = int(wrong.argmax())
-        raise ValueError(
-            f"{block.place(i)} has the {PROMPT_LENGTH} {lengths[i]}, and a side of {sizes[i]} tokens. Each side "
-            "must begin with the prompt."
+        raise block.bad_example(
+            i,
+            f"a {PROMPT_LENGTH} outside its sides",
+            f"has the {PROMPT_LENGTH} {lengths[i]}, and a side of {sizes[i]} tokens",
+            "Each side must begin with the prompt.",
         )
     return lengths
 
 
 def _side(block: Block, side: str, pad_id: int) -> dict[str, list[Array]]:
+    """Each batch's arrays for the chosen or the rejected side."""
     tokens, d = token_field(block, side, pad_id), block.dims.index(side)
     kept, sizes = block.lengths[:, d], block.whole[:, d]
     # Nothing predicts a first token, so it is never a target.
-    first = np.maximum(_prompt_lengths(block, sizes) - (sizes - kept) * block.keeps_end, 1)
-    answers, labels = ranges(block.starts((side,)) + first, np.maximum(kept - first, 0)), np.full_like(tokens, IGNORED)
-    labels[answers] = tokens[answers]
-    flat = {TOKENS: tokens, "labels": labels, "segment_ids": block.segment_ids(side)}
-    if block.packed:
-        flat["position_ids"] = block.positions(side, dtype=np.int64)
-    else:
-        flat[ATTENTION] = as_int64(block.mask(side))
+    first = np.minimum(np.maximum(_prompt_lengths(block, sizes) - (sizes - kept) * block.keeps_end, 1), kept)
+    answers = Runs(np.arange(len(kept)), first, kept - first)
+    flat = {TOKENS: tokens, "labels": answers.labels(tokens, block.starts((side,)))}
+    flat |= boundaries(block, side, joined=block.packed, causal=True, segment_ids=True)
     return {name: block.split(array, side) for name, array in flat.items()}
 
 
 def _paired(chosen: list[Array], rejected: list[Array], fill: int) -> list[Array]:
-    """Each item's rows in turns, so that a pair stays together however the first axis is shared among devices."""
-    items = []
+    """Each batch's rows in turns, so that a pair stays together however the first axis is shared among devices."""
+    batches = []
     for one, other in zip(chosen, rejected, strict=True):
         both = np.full((2 * len(one), max(one.shape[1], other.shape[1])), fill, one.dtype)
         both[0::2, : one.shape[1]], both[1::2, : other.shape[1]] = one, other
-        items.append(both)
-    return items
+        batches.append(both)
+    return batches
 
 
 def _warn_of_cut_answers(policy: Policy, source: Source) -> None:

@@ -8,15 +8,13 @@ import numpy as np
 
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, whole
-from infeed.collate.base import Batches, Collate
+from infeed.collate.base import Batches
 from infeed.collate.block import Block
-from infeed.collate.fields import ATTENTION, attention_mask, pad_token, token_field
-from infeed.collate.passing import kept_fields
-from infeed.collate.targets import IGNORED, Rule
-from infeed.planning.pack.policy import Pack
+from infeed.collate.targets import IGNORED, TargetRule, loss_weights
+from infeed.collate.tokens import TokenCollate, encoder_inputs, token_field
 from infeed.planning.policy import Policy
 from infeed.sources.source import Source
-from infeed.store.dimensions import KIN, TOKENS, as_list
+from infeed.store.dimensions import KIN, TOKENS
 from infeed.store.table import Field
 
 _INPUTS = (TOKENS, "input_values", "input_features")
@@ -24,10 +22,10 @@ _LABELS = ("labels", "target", "targets", "target_ids", "tgt")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seq2Seq(Collate):
+class Seq2Seq(TokenCollate):
     """Arrays for encoder-decoder models such as T5, and for CTC.
 
-    An item has the inputs (`input_ids` for tokens, `input_values` for a waveform, else `input_features`),
+    A batch has the inputs (`input_ids` for tokens, `input_values` for a waveform, else `input_features`),
     `attention_mask`, `labels` (-100 on padding), `example_mask`, `num_items_in_batch` (the labels in its whole step)
     and `loss_weight` (each shard's share of them). A filler row is a whole row of padding, unmasked because some
     models fail on an empty input, and has no labels.
@@ -51,13 +49,12 @@ class Seq2Seq(Collate):
     apart = ("labels",)
 
     def __post_init__(self) -> None:
-        for name in ("pad", "decoder_start"):
-            if getattr(self, name) is not None:
-                whole(name, getattr(self, name), 0)
-        object.__setattr__(self, "keep", tuple(as_list(self.keep)))
+        super().__post_init__()
+        if self.decoder_start is not None:
+            whole("decoder_start", self.decoder_start, 0)
 
     def policy_for(self, policy: Policy, source: Source) -> Policy:
-        if isinstance(policy, Pack):
+        if policy.packs:
             raise ValueError(
                 "Seq2Seq cannot pack: encoders and cross-attention would leak between the examples of a row. Use "
                 "Dynamic or Buckets. For a model of your own that masks by segment, Arrays() gives the segment ids."
@@ -99,19 +96,14 @@ class Seq2Seq(Collate):
         if values.dtype == np.float64:  # which is what Python's floats and JSON give, and no model takes
             values = values.astype(np.float32)
         arrays: dict[str, Sequence[Any]] = {key: block.split(values, field.ragged)}
-        for dim in dims:
-            masks = block.split(attention_mask(block, dim), (dim,))
-            for mask in masks:
-                mask[~mask.any(axis=1)] = 1
-            arrays[ATTENTION] = masks
-        return arrays
+        return arrays | encoder_inputs(block, dims[0]) if dims else arrays
 
     def output_cells(self, block: Block) -> list[Array]:
         return block.owners(str(block.fields[self._roles(block.fields)[1]].axes[0]))
 
     def collate(self, block: Block) -> Batches:
         inputs, name = self._roles(block.fields)
-        pad_id = pad_token(block, self.pad)
+        pad_id = self._pad_id(block)
         arrays = self._inputs(block, inputs, pad_id)
         labels = token_field(block, name, IGNORED)
         dim = str(block.fields[name].axes[0])
@@ -122,11 +114,10 @@ class Seq2Seq(Collate):
         if self.count:
             before, starts = starts_of(labels != IGNORED), block.starts((dim,))
             own = before[starts + block.lengths[:, block.dims.index(dim)]] - before[starts]
-            totals = Rule(dim, (name,), labels=name, keeps_end=block.keeps_end).step_totals(block, own, "Seq2Seq")
-            shards = np.diff(starts_of(own)[starts_of(block.pieces.counts)]).reshape(len(block), block.joined)
-            arrays["num_items_in_batch"] = list(totals)
-            arrays["loss_weight"] = list((shards / totals[:, None]).astype(np.float32))
-        return arrays | kept_fields(block, self.keep, arrays)
+            rule = TargetRule(dim, (name,), labels=name, keeps_end=block.keeps_end)
+            totals = rule.step_totals(block, own, "Seq2Seq")
+            arrays |= loss_weights(block, own, totals)
+        return self._with_kept(block, arrays)
 
 
 def _shifted(labels: Array, start: int, pad_id: int) -> Array:

@@ -4,28 +4,30 @@ Ranks do not talk to each other, so each counts the other ranks' targets from th
 come out as the others will have counted them.
 """
 
-from collections.abc import Callable, Container
-from contextlib import suppress
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from infeed.arrays.padding import concatenate
+from infeed.arrays.kernels import address_of
+from infeed.arrays.padding import CopyMap, Ragged, concatenate, pad
 from infeed.arrays.runs import starts_of
-from infeed.arrays.types import Ints
+from infeed.arrays.types import Array, Ints
 from infeed.collate.block import Block
-from infeed.collate.fields import ATTENTION
+from infeed.errors import BadExample
 from infeed.planning.layout import PlannedPieces
 from infeed.sources.schema import End
 from infeed.sources.source import Source
 from infeed.store.dimensions import TARGETS
+from infeed.store.errors import is_outage
 from infeed.store.numbers import UNKNOWN
 from infeed.store.table import Table
 from infeed.store.targets import Turns
 from infeed.store.unfolding import table_from_records
 
+ATTENTION = "attention_mask"
 IGNORED = -100  # the label of a token that is no target
 
 _CELLS_AT_ONCE = 1 << 22
@@ -33,7 +35,10 @@ _ANY_LENGTH = 1 << 31
 
 
 class Parts(NamedTuple):
-    """Part `i` is `kept[i]` tokens from `offsets[i]` of an example that has `whole[i]`, after `shifts[i]` others."""
+    """The tokens of some pieces. Part `i` is `kept[i]` tokens from `offsets[i]` of an example that has `whole[i]`.
+
+    In its piece it comes after `shifts[i]` special tokens, which truncation has moved there.
+    """
 
     offsets: Ints
     kept: Ints
@@ -54,9 +59,19 @@ class Runs(NamedTuple):
     def counts(self, parts: int) -> Ints:
         return np.bincount(self.parts, self.lengths, parts).astype(np.int64)
 
+    def labels(self, values: Array, starts: Ints, shift: bool = False) -> Array:
+        """The flat `values` in the runs and -100 elsewhere, given where each part `starts`.
+
+        With `shift`, each label lies one place earlier, at the token that predicts it.
+        """
+        runs = Runs(*(column[self.lengths > 0] for column in self)) if shift else self
+        at, lengths = starts[runs.parts] + runs.starts, runs.lengths[:, None]
+        ragged = Ragged(address_of(values) + at * values.itemsize, lengths, (), values.dtype, values)
+        return pad(ragged, CopyMap(len(values), at - shift, lengths, lengths), IGNORED)
+
 
 @dataclass(frozen=True)
-class Rule:
+class TargetRule:
     """What makes a token a target.
 
     Args:
@@ -113,9 +128,8 @@ class Rule:
                     f"{name!r} must have one entry for each token. Put it in the tokens' dimension, "
                     f"dims={{{self.dim!r}: [..., {name!r}]}}, or leave it out with columns=."
                 )
-            whole = table.ragged(name)
-            part = replace(whole, addresses=whole.addresses + skips * whole.cell_bytes, sizes=lengths[:, None])
-            passes = concatenate(part)[0] != (IGNORED if name == self.labels else 0)
+            values = concatenate(table.ragged(name).parts(skips, lengths))[0]
+            passes = values != (IGNORED if name == self.labels else 0)
             marked &= passes
             if name == ATTENTION:  # A masked token predicts nothing.
                 marked[1:] &= passes[:-1]
@@ -135,6 +149,7 @@ class Rule:
         return owners, starts + shift, ends + shift
 
     def _parts(self, source: Source, ids: Ints, offsets: Ints | None, room: Ints, whole: Ints) -> Parts:
+        """Of pieces with `room` for so many tokens, whose examples `ids` have `whole` tokens."""
         starts = np.zeros(len(ids), np.int64) if offsets is None else np.minimum(offsets[:, 0], whole)
         kept, moved = np.minimum(room, whole - starts), np.zeros_like(starts)
         end: End = "opening" if self.keeps_end else "closing"
@@ -165,40 +180,51 @@ class Rule:
             sizes = source.sizes_of(ids)
             whole = sizes[:, d] if d < sizes.shape[1] else 0 * room  # Of an unplanned one, only reading tells.
         parts = self._parts(source, ids, offsets, room, whole)
-        must_read = not schema.complete and any(name not in schema.fields for name in self._reads(fields))
-        if not must_read and set(self._reads(schema.fields)) <= {TARGETS}:
+        if not schema.complete and any(name not in schema.fields for name in self._reads(fields)):
+            return self._remembered(source, ids, parts, lambda some: self._read(source, ids, offsets, room, some))
+        if set(self._reads(schema.fields)) <= {TARGETS}:
             return self.runs(table, parts).counts(len(ids))
+        return self._remembered(source, ids, parts, lambda some: self._scan(table.select(some), parts.take(some)))
+
+    def _remembered(self, source: Source, ids: Ints, parts: Parts, count: Callable[[Ints], Ints]) -> Ints:
+        """The targets of `parts`. `count` is asked for those of them that are cut, or were never counted before."""
         known = _KNOWN.setdefault(source, {})
         if self not in known:
             known[self] = np.full(len(source), UNKNOWN, np.int32)
-        uncut = parts.kept == whole
+        uncut = parts.kept == parts.whole
         counts = np.where(uncut, known[self][ids], UNKNOWN).astype(np.int64)
-        missing = np.flatnonzero(counts == UNKNOWN)
-        if must_read:
-            for i in missing:
-                one = slice(i, i + 1)
-                counts[i] = self._read_and_count(source, ids[one], None if offsets is None else offsets[one], room[one])
-        elif len(missing):
-            rounds = np.cumsum((whole if self.last else parts.kept)[missing]) // _CELLS_AT_ONCE
-            for some in np.split(missing, np.flatnonzero(np.diff(rounds)) + 1):
-                counts[some] = self.runs(table.select(some), parts.take(some)).counts(len(some))
+        if len(missing := np.flatnonzero(counts == UNKNOWN)):
+            counts[missing] = count(missing)
         known[self][ids[uncut]] = counts[uncut]
+        return np.maximum(counts, 0)
+
+    def _scan(self, table: Table, parts: Parts) -> Ints:
+        """The targets that stored fields mark, counted in rounds so that the memory stays small."""
+        rounds = np.cumsum(parts.whole if self.last else parts.kept) // _CELLS_AT_ONCE
+        each = np.split(np.arange(len(table)), np.flatnonzero(np.diff(rounds)) + 1)
+        return np.concatenate([self.runs(table.select(some), parts.take(some)).counts(len(some)) for some in each])
+
+    def _read(self, source: Source, ids: Ints, offsets: Ints | None, room: Ints, chosen: Ints) -> Ints:
+        """The targets of the `chosen` pieces, by reading their examples. UNKNOWN for an example that is at fault."""
+        counts, dimensions = np.full(len(chosen), UNKNOWN), replace(source.schema.dimensions, names=None)
+        for at, one in enumerate(chosen[:, None]):
+            try:
+                table = table_from_records([source[ids[one][0]]], dimensions)
+                whole = table.sizes[:, table.dims.index(self.dim)]
+                parts = self._parts(source, ids[one], None if offsets is None else offsets[one], room[one], whole)
+                counts[at] = self.runs(table, parts).lengths.sum()
+            except Exception as error:  # The rank that has the example reports it, or makes filler of it.
+                if is_outage(error):
+                    raise
         return counts
 
-    def _read_and_count(self, source: Source, ids: Ints, offsets: Ints | None, room: Ints) -> int:
-        with suppress(Exception):  # The rank that owns the example reports it, or makes filler of it.
-            table = table_from_records([source[ids[0]]], replace(source.schema.dimensions, names=None))
-            parts = self._parts(source, ids, offsets, room, table.sizes[:, table.dims.index(self.dim)])
-            return int(self.runs(table, parts).lengths.sum())
-        return 0
-
     def step_totals(self, block: Block, own: Ints, collate: str, read: bool = False) -> Ints:
-        """[items]: the targets in each item's step, and at least 1. `own` is the count for each piece of `block`.
+        """[batches]: the targets in each batch's step, and at least 1. `own` is the count for each piece of `block`.
 
         Unless they may be `read`, examples that are not held in columns are taken to be targets throughout.
         """
         d, is_unplanned = block.dims.index(self.dim), self.dim in block.unplanned
-        fields = block.fields if read or is_unplanned else ()
+        fields = _fields_of(block) if read or is_unplanned else ()
 
         def expected(pieces: PlannedPieces) -> Ints:
             if is_unplanned:
@@ -206,35 +232,56 @@ class Rule:
             return self.count(block.source, d, pieces.ids, pieces.offsets, pieces.sizes[:, d], fields)
 
         if block.is_whole_steps:
-            return np.maximum(np.bincount(block.items, own, len(block)).astype(np.int64), 1)
+            return np.maximum(np.bincount(block.batch_of, own, len(block)).astype(np.int64), 1)
         if not block.is_stored:
-            _check_counts(block, own, expected, collate)
+            _check_counts(block, own, expected(block.pieces), collate)
         return np.maximum(block.step_sums(expected), 1)
 
 
 # The targets of whole examples, for the rules that have to read marks to find them.
-_KNOWN: WeakKeyDictionary[Source, dict[Rule, Ints]] = WeakKeyDictionary()
+_KNOWN: WeakKeyDictionary[Source, dict[TargetRule, Ints]] = WeakKeyDictionary()
+
+
+def _fields_of(block: Block) -> Container[str]:
+    """Those of the examples of a step. Plain text and filler have no turns, where the other shards may."""
+    return {*block.fields, TARGETS} if block.has_targets else block.fields
 
 
 def _known_turns(table: Table) -> Turns:
     turns = table.turns()
     if (lost := turns.starts < 0).any():
         owner, before, after = (int(column[lost.argmax()]) for column in turns)
-        raise ValueError(
-            f"{table.place(owner)} has {after} tokens after its transform and {~before} before, so it is no longer "
-            f'known which are the response. Cut or extend {TARGETS!r} alike, return "labels" too, or pass '
-            'train_on="all".'
+        raise BadExample(
+            table.place(owner),
+            "targets that do not fit the tokens",
+            f"has {after} tokens after its transform and {~before} before, so it is no longer known which are the "
+            "response",
+            f'Cut or extend {TARGETS!r} alike, return "labels" too, or pass train_on="all".',
+            joint=" ",
         )
     return turns
 
 
-def _check_counts(block: Block, own: Ints, expected: Callable[[PlannedPieces], Ints], collate: str) -> None:
-    counted = expected(block.pieces)
+def _check_counts(block: Block, own: Ints, counted: Ints, collate: str) -> None:
     if (odd := own != counted).any():
         i = int(odd.argmax())
-        raise ValueError(
-            f"{block.place(i)} has {own[i]} targets, but the other shards of its step count on the {counted[i]} that "
-            "the source shows, so num_items_in_batch would be wrong. Declare exact sizes and keep the number of "
-            f"targets in a transform, or pass {collate}(count=False) and count the step's labels yourself, as "
-            "infeed's Trainer does."
+        raise block.bad_example(
+            i,
+            "another number of targets than the source shows",
+            f"has {own[i]} targets, but the other shards of its step count on the {counted[i]} that the source shows, "
+            "so num_items_in_batch would be wrong",
+            f"Declare exact sizes and keep the number of targets in a transform, or pass {collate}(count=False) and "
+            "count the step's labels yourself, as infeed's Trainer does.",
         )
+
+
+def examples_in_step(block: Block) -> Ints:
+    """[batches]: the pieces in each batch's step, and at least 1."""
+    totals = block.counts if block.is_whole_steps else block.step_sums(lambda pieces: np.ones_like(pieces.ids))
+    return np.maximum(totals.astype(np.int64), 1)
+
+
+def loss_weights(block: Block, own: Ints, totals: Ints) -> dict[str, Sequence[Any]]:
+    """The `totals` of each batch's step, and each shard's share of them. `own` is what each piece adds to them."""
+    shards = np.diff(starts_of(own)[starts_of(block.pieces.counts)]).reshape(len(block), block.joined)
+    return {"num_items_in_batch": list(totals), "loss_weight": list((shards / totals[:, None]).astype(np.float32))}

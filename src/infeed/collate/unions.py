@@ -1,15 +1,24 @@
-"""Where the nodes, edges and graphs of disjoint unions lie, and jraph's description of that."""
+"""Disjoint unions of graphs: where their nodes, edges and graphs lie, and joining fields and edges along those axes."""
 
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from infeed.arrays.kernels import index, kernel
-from infeed.arrays.memory import empty
-from infeed.arrays.padding import mask
-from infeed.arrays.runs import starts_of
+from infeed.arrays.kernels import kernel, prefetch, read_int32, read_int64
+from infeed.arrays.padding import CopyMap, Ragged, concatenate, mask, pad
+from infeed.arrays.paging import request
+from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.collate.block import Block
+from infeed.planning.layout import check_cells
+from infeed.readers.geometric import NODES, holds_nodes
+
+_AHEAD = 8  # graphs between asking for memory and reading it
 
 
 class Axis(NamedTuple):
@@ -51,7 +60,7 @@ class Axis(NamedTuple):
         return mask(int(self.bounds[-1]), self.starts[pieces], self.sizes[pieces])
 
     def split(self, flat: Array, joined: int) -> list[Array]:
-        """Each item's part of `flat`."""
+        """Each batch's part of `flat`."""
         room = self.room.tolist()
         if room.count(room[0]) == len(room):
             return list(flat.reshape(len(room) // joined, joined * room[0], *flat.shape[1:]))
@@ -70,37 +79,148 @@ def _line_up(axis: Axis, counts: Ints, room: Ints) -> None:
         done += counts[shard]
 
 
+class Joined(NamedTuple):
+    """A field of all the shards of a block."""
+
+    values: Array  # `axis` comes first
+    axis: Axis
+    turned: bool = False  # whether batches have `axis` last
+    present: Array | None = None  # [m]: the pieces that have the field, if it is optional
+
+    def split(self, joined: int) -> list[Array]:
+        parts = self.axis.split(self.values, joined)
+        return [np.ascontiguousarray(np.moveaxis(part, 0, -1)) for part in parts] if self.turned else parts
+
+    def known(self, is_label: bool) -> "Joined":
+        """Where there is a value. A label's NaN is replaced, since even a masked NaN spoils a gradient."""
+        values, known = self.values, self.axis.real(slice(None) if self.present is None else self.present)
+        if is_label:
+            known = np.broadcast_to(_along(known, values), values.shape).copy()
+            if values.dtype.kind == "f":
+                known &= ~np.isnan(values)
+                values[~known] = 0
+        return self._replace(values=known)
+
+
+def _along(entries: Array, values: Array) -> Array:
+    return entries.reshape(-1, *[1] * (values.ndim - 1))
+
+
+class Joiner:
+    """Joins the fields of a block's graphs, each along its axis of the unions.
+
+    `along` has the axis of each dimension. Unless the unions are `padded`, they are laid out as in PyTorch Geometric.
+    """
+
+    def __init__(self, block: Block, padded: bool, along: Mapping[str, Axis], nodes: Axis, graphs: Axis) -> None:
+        self._block, self._padded, self._along, self._nodes, self._graphs = block, padded, along, nodes, graphs
+        self._is_pyg = (NODES, 0) in block.source.schema.dimensions.declared
+
+    def field(self, name: str) -> Joined:
+        field = self._block.fields[name]
+        dims = [axis for axis in field.axes if isinstance(axis, str)]
+        is_last = len(field.ragged) > 1
+        if is_last and (len(dims) > 1 or field.cell):
+            raise ValueError(f"{name!r} has the axes {list(field.axes)}. Put its nodes or its edges first.")
+        joined = self._gathered(name, self._along[dims[0]] if dims else self._graphs, is_last)
+        has_nodes = holds_nodes(name) if self._is_pyg or is_last else name.endswith("_index") and not self._padded
+        if has_nodes and field.dtype.kind in ("iuf" if self._is_pyg else "iu"):
+            joined = self._renumbered(name, joined)
+        return joined if dims or not field.axes else self._of_graphs(joined, has_nodes)
+
+    def _gathered(self, name: str, axis: Axis, is_last: bool) -> Joined:
+        """The field with `axis` first and zeros on padding. `is_last` says that examples have that axis last."""
+        block, field, cells = self._block, self._block.fields[name], int(axis.bounds[-1])
+        present = block.present(name)
+        some = slice(None) if present is None else np.flatnonzero(present)
+        table, starts = block.table if isinstance(some, slice) else block.table.select(some), axis.starts[some]
+        if field.dtype.hasobject:
+            objects, blank = table.objects(name)
+            values = np.full(cells, blank, object)
+            values[starts] = objects
+            return Joined(values, axis, present=present)
+        ragged = table.ragged(name, block.whole[some])
+        leading = list(map(int, field.ragged[:-1]))
+        lines = math.prod(leading)
+        check_cells(lines * int(axis.room.max()) * ragged.cell_bytes // field.dtype.itemsize, f"The array of {name!r}")
+        if not is_last:
+            return Joined(pad(ragged, CopyMap(cells, starts, None, ragged.sizes)), axis, present=present)
+        lengths, line = np.tile(ragged.sizes[:, -1], lines), np.arange(lines).repeat(len(starts))
+        addresses = np.tile(ragged.addresses, lines) + line * lengths * ragged.cell_bytes
+        ragged = replace(ragged, addresses=addresses, sizes=lengths[:, None])
+        values = pad(ragged, CopyMap(lines * cells, np.tile(starts, lines) + line * cells, None, ragged.sizes))
+        values = np.moveaxis(values.reshape(*leading, cells), -1, 0)
+        return Joined(np.ascontiguousarray(values) if self._padded else values, axis, not self._padded, present)
+
+    def _renumbered(self, name: str, joined: Joined) -> Joined:
+        """Node numbers count inside the shard. Those of padding are the spare node's."""
+        values, axis, nodes = joined.values, joined.axis, self._nodes
+        firsts, counts = (each.repeat(axis.sizes) for each in (nodes.within, nodes.sizes))
+        real = ranges(axis.starts, axis.sizes) if self._padded else slice(None)
+        if joined.present is None and ((values[real] < 0) | (values[real] >= _along(counts, values))).any():
+            warnings.warn(
+                f"{name!r} is renumbered like edge_index, as in PyTorch Geometric, but holds numbers that are not "
+                "nodes of their graph. If it means something else, rename it: columns=.",
+                stacklevel=2,
+            )
+        shifts = nodes.used.repeat(axis.room)
+        shifts[real] = firsts
+        dtype = values.dtype if values.dtype.kind == "f" else np.int32 if self._padded else np.int64
+        return joined._replace(values=values.astype(dtype) + _along(shifts, values).astype(dtype))
+
+    def _of_graphs(self, joined: Joined, has_nodes: bool) -> Joined:
+        """A graph's `[1, ...]` becomes one row. PyTorch Geometric joins its `[k, ...]` into k rows."""
+        turned = self._is_pyg and has_nodes
+        values = np.moveaxis(joined.values, -1, 1) if turned else joined.values
+        if values.shape[1] == 1 and (self._is_pyg or not self._padded):
+            return joined._replace(values=values[:, 0], turned=turned and not self._padded)
+        if self._padded or not self._is_pyg:
+            return joined._replace(values=values)
+        graphs, each = self._graphs, values.shape[1]
+        axis = Axis.lined_up(graphs.sizes * each, graphs.used, graphs.used * each)
+        return Joined(values.reshape(len(values) * each, *values.shape[2:]), axis, turned, joined.present)
+
+
 @kernel
-def _describe(nodes: Axis, edges: Axis, graphs: Axis, n_node: Ints, n_edge: Ints, graph_ids: Ints, ends: Ints) -> None:
-    """The place after a shard's last graph owns its padding, and the padding edges loop on the first padding node."""
-    for piece in range(len(graphs.starts)):
-        n_node[graphs.starts[piece]], n_edge[graphs.starts[piece]] = nodes.sizes[piece], edges.sizes[piece]
-    for shard in range(len(graphs.used)):
-        first, node = graphs.bounds[shard], nodes.bounds[shard]
-        spare, real_end = first + graphs.used[shard], edges.bounds[shard] + edges.used[shard]
-        n_node[spare] = nodes.bounds[shard + 1] - node - nodes.used[shard]
-        n_edge[spare] = edges.bounds[shard + 1] - real_end
-        for edge in range(real_end, edges.bounds[shard + 1]):
-            ends[0, edge] = ends[1, edge] = nodes.used[shard]
-        for graph in range(first, spare + 1):
-            for at in range(n_node[graph]):
-                graph_ids[index(node + at)] = graph - first
-            node += n_node[graph]
+def _renumber(out: Ints, sources: Ints, width: int, stride: int, starts: Ints, counts: Ints, nodes: Ints) -> int:
+    """Copy each graph's edges to `out[:, starts[graph]:]`, shifted. Returns a graph with a stray edge, or -1.
+
+    `sources` is `[2, graphs]`: the addresses of the first sender and receiver, which have `width` bytes. The next
+    lie `stride` bytes on. `nodes` is `[2, graphs]`: the new number of each graph's first node, and how many it has.
+    """
+    for graph in range(len(starts)):
+        if graph + _AHEAD < len(starts):
+            for line in range(0, 512, 64):
+                prefetch(sources[0, graph + _AHEAD] + line)
+        start, end = starts[graph], starts[graph] + counts[graph]
+        senders, receivers, one, other = out[0, start:end], out[1, start:end], sources[0, graph], sources[1, graph]
+        first, limit, stray = nodes[0, graph], np.uint64(nodes[1, graph]), False
+        for at in range(len(senders)):
+            sender = read_int64(one + at * stride) if width == 8 else read_int32(one + at * stride)
+            receiver = read_int64(other + at * stride) if width == 8 else read_int32(other + at * stride)
+            stray |= bool(max(np.uint64(sender), np.uint64(receiver)) >= limit)  # as is a negative one
+            senders[at], receivers[at] = first + sender, first + receiver
+        if stray:
+            return graph
+    return -1
 
 
-def jraph_arrays(nodes: Axis, edges: Axis, graphs: Axis, ends: Array) -> dict[str, tuple[Array, Axis]]:
-    """jraph's arrays, each with its axis. Completes `ends`, the senders and receivers, with the padding edges."""
-    assert (graphs.used < graphs.room).all(), "Planning leaves a place for the spare graph."
-    n_node, n_edge = np.zeros((2, graphs.bounds[-1]), np.int32)
-    graph_ids = empty((nodes.bounds[-1],), np.int32)
-    _describe(nodes, edges, graphs, n_node, n_edge, graph_ids, ends)
-    return {
-        "senders": (ends[0], edges),
-        "receivers": (ends[1], edges),
-        "n_node": (n_node, graphs),
-        "n_edge": (n_edge, graphs),
-        "graph_ids": (graph_ids, nodes),
-        "node_mask": (nodes.mask(), nodes),
-        "edge_mask": (edges.mask(), edges),
-        "graph_mask": (graphs.real(), graphs),
-    }
+def join_edges(block: Block, names: tuple[str, ...], out: Array, edges: Axis, nodes: Axis) -> None:
+    """Write the edges in the fields `names` to `out`, `[2, edges]`, with the numbers that nodes have in their union."""
+    given = [block.ragged(name) for name in names]
+    if given[0].dtype not in (np.int32, np.int64) or given[0].dtype != given[-1].dtype:
+        given = [Ragged.over(concatenate(one)[0].astype(np.int64), one.sizes, one.cell) for one in given]
+    for one in given:
+        if one.paged:
+            request(one.addresses, one.sizes.prod(axis=1) * one.cell_bytes)
+    pairs = given[0]
+    counts, width = np.ascontiguousarray(pairs.sizes[:, -1], np.int64), pairs.dtype.itemsize
+    receivers = given[1].addresses if len(given) == 2 else pairs.addresses + width * (1 if pairs.cell else counts)
+    sources, numbering = np.stack([pairs.addresses, receivers]), np.stack([nodes.within, nodes.sizes])
+    if (i := _renumber(out, sources, width, pairs.cell_bytes, edges.starts, counts, numbering)) >= 0:
+        raise block.bad_example(
+            i,
+            "an edge to a node that is not there",
+            f"has {nodes.sizes[i]} nodes, but an edge to a node outside 0 to {nodes.sizes[i] - 1}",
+            "Number each graph's nodes from 0.",
+        )

@@ -1,10 +1,9 @@
-"""Making this process's items of a window. A pure function, which runs on any thread or in a worker process."""
+"""Making this process's batches of a window. A pure function, which runs on any thread or in a worker process."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,80 +11,84 @@ import numpy as np
 from infeed.arrays.random import derive
 from infeed.arrays.sparse import Sparse
 from infeed.arrays.types import Array, Ints
-from infeed.collate.base import Batch, Collate, as_batches
+from infeed.collate.base import Batch, Collate, CollateFunction, as_batches
 from infeed.collate.block import Block
-from infeed.collate.function import CollateFunction
+from infeed.collate.unplanned import UnplannedLengths
+from infeed.errors import Place
 from infeed.feed.generators import seeded
+from infeed.feed.ranks import RankSlice
 from infeed.feed.reading import ExampleReader, FailedExample, Wanted, renamed
-from infeed.feed.sample import Sample, take_sample
-from infeed.feed.shards import RankSlice
-from infeed.feed.window import naming_by
-from infeed.parallel.buffer import Closed
-from infeed.parallel.worker import portable
+from infeed.parallel.processes import portable
+from infeed.parallel.threads import Closed
 from infeed.planning.layout import Layout, PlannedPieces
+from infeed.sources.mixture import example_name
+from infeed.sources.schema import Schema, conform, infer, shows_types
 from infeed.sources.source import Source
+from infeed.store.table import Record, place_among
+
+_FOR_TYPES = 256  # examples that are read at most to find the type of a field that the first batch leaves empty
+_FOR_SHAPES = 16  # examples that must agree before shapes are promised for a list that has no stated length
+
+# What comes with each batch: its examples' ids, or those and the id that each token of an output belongs to.
+Tracking: TypeAlias = Literal["ids", "cells"] | None
 
 
-class Schedule(NamedTuple):
-    """What it takes to build a window's items, beside its source."""
+@dataclass(frozen=True)
+class Schedule:
+    """What it takes to build a window's batches, beside its source."""
 
     layout: Layout
     epoch: int
     ids: Ints | None  # what the user calls each example of the source, if not its index
     passes: Ints | None  # over its source, of each example, if that is not the epoch
     names: tuple[str, ...] = ()  # of a mixture's sources
+    # By a number of the source's first examples, the lengths that they share. Filled in when a batch needs it.
+    usual_lengths: dict[int, dict[str, int]] = field(default_factory=dict, init=False, compare=False)
 
-    def named(self, examples: Ints) -> Ints:
+    def ids_of(self, examples: Ints) -> Ints:
         return examples if self.ids is None else self.ids[examples]
 
-    def seeds(self, seed: int, examples: Ints) -> Ints:
-        passes = [self.epoch] * len(examples) if self.passes is None else self.passes[examples].tolist()
-        each = zip(passes, self.named(examples).tolist(), strict=True)
-        return np.array([derive("block", seed, *one) for one in each], np.int64)
+    def place_of(self, examples: Ints) -> Place:
+        """Names each of `examples` as the user knows it."""
+        return place_among(partial(example_name, names=self.names), self.ids_of(examples))
 
-
-def _in_turn(reads: list[Callable[[], list[Any]]]) -> list[list[Any]]:
-    return [read() for read in reads]
-
-
-def _need_lengths(block: Block, what: str) -> None:
-    if free := [dim for dim in block.unplanned if not block.source.schema.dimensions.length_of(dim)]:
-        raise ValueError(f"{what} need a length for each unplanned dimension. State it: unplanned={{{free[0]!r}: 64}}.")
+    def wanted(self, examples: Ints) -> Wanted:
+        passes = None if self.passes is None else self.passes[examples].tolist()
+        return Wanted(self.epoch, examples.tolist(), self.ids_of(examples).tolist(), passes, self.names)
 
 
 def _go_on() -> None:
     """Nothing cancels the work."""
 
 
-# What comes with each item: its examples' ids, or those and the id that each token of an output belongs to.
-Tracking: TypeAlias = Literal["ids", "cells"] | None
+def _in_turn(reads: list[Callable[[], list[Any]]]) -> list[list[Any]]:
+    return [read() for read in reads]
 
 
 class BuildRequest(NamedTuple):
-    """A request for the items from `first` up to `end`."""
+    """A request for the batches from `first` up to `end`."""
 
     first: int
     end: int
     tracking: Tracking = None
-    schema: Sample | None = None  # of the examples that are read one by one, once the first have settled it
+    schema: Schema | None = None  # of the examples that are read one by one, once the first have settled it
     check: Callable[[], None] = _go_on  # raises to cancel
-    parts: int = 1  # to read an item's examples in
+    parts: int = 1  # to read a batch's examples in
     run: Callable[[Any], Any] = _in_turn  # does those reads, and gives their results in order
-    sample: Sample | None = None  # MOVED
+    sample: Schema | None = None  # MOVED
 
 
 @dataclass(slots=True)
 class BuiltBatches:
-    """Consecutive items. If there is an `error`, it is that of the item after them."""
+    """Consecutive batches. If there is an `error`, it is that of the batch after them."""
 
     first: int
-    schema: Sample | None
+    schema: Schema | None
     batches: list[Any] = field(default_factory=list)
-    tracks: list[Any] = field(default_factory=list)  # for each item, as ordered
-    failed: dict[int, list[FailedExample]] = field(default_factory=dict)  # by the place in `items`
+    tracks: list[Any] = field(default_factory=list)  # for each batch, what `tracking` asked for
+    failed: dict[int, list[FailedExample]] = field(default_factory=dict)  # by the place in `batches`
     error: Exception | None = None
     pieces: int = 0
-    seconds: float = 0.0  # that it took
 
     sample = property(lambda self: self.schema)  # MOVED
     items = property(lambda self: self.batches, lambda self, value: setattr(self, "batches", value))  # MOVED
@@ -98,186 +101,248 @@ Bundle = BuiltBatches  # MOVED
 
 @dataclass(frozen=True)
 class BatchBuilder:
+    """Builds any of this process's batches, given their window.
+
+    Args:
+        stack: Whether the shards of a batch lie along a new leading axis.
+        fixed_shapes: Whether the policy promises few shapes.
+    """
+
     rank_slice: RankSlice
     stack: bool
     collate: Collate | CollateFunction
     reader: ExampleReader
-    rounds: bool  # whether the policy promises few shapes
+    fixed_shapes: bool
 
     def gathers(self, source: Source) -> bool:
-        """Whether kernels can take the items from the source's columns, with no example read on its own."""
+        """Whether kernels can take the batches from the source's columns, with no example read on its own."""
         return source.schema.complete and not self.reader.raw and self.reader.transform is None
 
-    def build(self, source: Source, schedule: Schedule, order: BuildRequest) -> BuiltBatches:
-        order.check()
-        bundle, start = BuiltBatches(order.first, order.schema or order.sample), time.perf_counter()
+    def build(self, source: Source, schedule: Schedule, request: BuildRequest) -> BuiltBatches:
+        request.check()
+        built = BuiltBatches(request.first, request.schema or request.sample)
+        reading = _Reading(self, source, schedule, request, built)
         try:
-            if self.reader.raw:
-                self._by_function(source, schedule, order, bundle)
+            if isinstance(self.collate, Collate):
+                _Collating(reading, self.collate).add_all()
             else:
-                self._by_kernels(source, schedule, order, bundle)
+                _call_function(reading, self.collate)
         except Closed:
             raise
         except Exception as error:
-            bundle.error = portable(error) if self.reader.in_process else error
-        bundle.seconds = max(1e-9, time.perf_counter() - start)
-        return bundle
-
-    def _read(self, source: Source, schedule: Schedule, examples: Ints, order: BuildRequest) -> list[Any]:
-        def read(some: Ints) -> list[Any]:
-            listed = some.tolist()
-            ids = listed if schedule.ids is None else schedule.ids[some].tolist()
-            passes = None if schedule.passes is None else schedule.passes[some].tolist()
-            return self.reader.read(source, Wanted(schedule.epoch, listed, ids, passes), order.check)
-
-        if (parts := min(order.parts, len(examples))) <= 1:
-            return read(examples)
-        return list(chain.from_iterable(order.run([partial(read, some) for some in np.array_split(examples, parts)])))
-
-    def _readable(self, results: list[Any], bundle: BuiltBatches, item: int) -> Array | None:
-        """Which of an item's results are examples, or None if all are."""
-        if not self.reader.as_filler or not (lost := [result for result in results if type(result) is FailedExample]):
-            return None
-        bundle.failed[item - bundle.first] = lost
-        return np.array([type(result) is not FailedExample for result in results])
-
-    def _by_function(self, source: Source, schedule: Schedule, order: BuildRequest, bundle: BuiltBatches) -> None:
-        layout, function = schedule.layout, self.collate
-        assert not isinstance(function, Collate)
-        for item, shard in enumerate(self.rank_slice.shards(order.first, order.end).tolist(), order.first):
-            examples = layout.order[layout.firsts[shard] : layout.ends[shard]]
-            results, ids = self._read(source, schedule, examples, order), schedule.named(examples).astype(np.int64)
-            if (kept := self._readable(results, bundle, item)) is not None:
-                if not kept.any():
-                    raise ValueError(
-                        f"Example {results[0].id} cannot be read ({results[0].error}), nor can any other of its batch, "
-                        "and a collate function cannot make a batch of filler. Mend or remove it."
-                    )
-                results, ids = [results[i] for i in np.flatnonzero(kept)], ids[kept]
-            try:
-                if self.reader.in_process:
-                    key = derive("collate", self.reader.seed, schedule.epoch, *ids[[0, -1]].tolist())
-                    bundle.batches.append(seeded(key, partial(function, results)))
-                else:
-                    bundle.batches.append(function(results))
-            except Exception as error:
-                told = f"The collate function failed on the examples {ids.tolist()!s:.200}"
-                raise renamed(error, f"{told} with {type(error).__name__}: {error}") from error
-            bundle.tracks.append((ids, None) if order.tracking == "cells" else ids)
-            bundle.pieces += len(ids)
-
-    def _by_kernels(self, source: Source, schedule: Schedule, order: BuildRequest, bundle: BuiltBatches) -> None:
-        """All items in one block. If that fails, one by one, so that an error comes in its item's turn."""
-        read: list[list[Any]] = []
-        end, error = order.end, None
-        if not self.gathers(source):
-            layout, own = schedule.layout, len(self.rank_slice.own)
-            shards = self.rank_slice.shards(order.first, order.end)
-            examples = layout.pieces.origins(layout.held_by(shards))[0]
-            ends = np.cumsum(layout.ends[shards] - layout.firsts[shards])[own - 1 :: own].tolist()
-            try:
-                for start, stop in zip([0, *ends], ends, strict=False):
-                    read.append(self._read(source, schedule, examples[start:stop], order))
-            except Exception as failure:
-                end, error = order.first + len(read), failure
-        try:
-            if end > order.first:
-                self._add(source, schedule, order._replace(end=end), read, bundle)
-        except Exception:
-            if end == order.first + 1:
-                raise
-            for at, item in enumerate(range(order.first, end)):
-                self._add(source, schedule, order._replace(first=item, end=item + 1), read[at : at + 1], bundle)
-        if error:
-            raise error
-
-    def _add(
-        self, source: Source, schedule: Schedule, order: BuildRequest, read: list[list[Any]], bundle: BuiltBatches
-    ) -> None:
-        """`read` has the results for each item, unless the source's columns serve."""
-        shards = self.rank_slice.shards(order.first, order.end)
-        pieces, records = schedule.layout.take(shards), list(chain.from_iterable(read))
-        masks = [self._readable(results, bundle, item) for item, results in enumerate(read, order.first)]
-        if any(mask is not None for mask in masks):
-            kept = np.array([type(record) is not FailedExample for record in records])
-            pieces, records = pieces.only(kept), [records[i] for i in np.flatnonzero(kept)]
-        block = self._block(source, schedule, shards, pieces, records, bundle)
-        with naming_by(schedule.ids if block.is_stored else None):
-            items = self._items(block)
-        if order.tracking:
-            bundle.tracks += self._tracks(block, schedule.named(pieces.ids), order.tracking)
-        bundle.batches += items
-        bundle.pieces += len(pieces.ids)
-
-    def _tracks(self, block: Block, ids: Ints, tracking: Tracking) -> list[Any]:
-        assert isinstance(self.collate, Collate)
-        tracks = [block.split(block.each(ids, -1))]
-        if tracking == "cells":
-            tracks.append([np.append(ids, -1)[cells] for cells in self.collate.output_cells(block)])
-        tracks = [list(map(self._stacked, track)) for track in tracks] if self.stack else tracks
-        return list(zip(*tracks, strict=True)) if tracking == "cells" else tracks[0]
-
-    def blanks(
-        self, source: Source, schedule: Schedule, shapes: list[tuple[int, ...]], schema: Sample | None
-    ) -> BuiltBatches:
-        built = BuiltBatches(0, schema)
-        built.batches = [self.blank(source, schedule, shape, built) for shape in shapes]
+            built.error = portable(error) if self.reader.in_process else error
         return built
 
-    def blank(self, source: Source, schedule: Schedule, shape: tuple[int, ...], bundle: BuiltBatches) -> Batch:
-        """An item of this shard shape that is all filler."""
-        shards = self.rank_slice.shards(0, 1)
-        pieces = schedule.layout.take(shards)
+    def blanks(
+        self, source: Source, schedule: Schedule, shapes: list[tuple[int, ...]], schema: Schema | None
+    ) -> BuiltBatches:
+        """For each shard shape, a batch that is all filler."""
+        assert isinstance(self.collate, Collate)
+        built = BuiltBatches(0, schema)
+        collating = _Collating(_Reading(self, source, schedule, BuildRequest(0, 1), built), self.collate)
+        built.batches = list(map(collating.blank, shapes))
+        return built
+
+    def blank(self, source: Source, schedule: Schedule, shape: tuple[int, ...], built: BuiltBatches) -> Any:  # MOVED
+        return self.blanks(source, schedule, [shape], built.schema).batches[0]
+
+
+class _Reading(NamedTuple):
+    """The work on one request, up to where the examples are at hand."""
+
+    builder: BatchBuilder
+    source: Source
+    schedule: Schedule
+    request: BuildRequest
+    built: BuiltBatches
+
+    def read(self, examples: Ints) -> list[Any]:
+        """Each example after its transform, or a FailedExample."""
+
+        def read(some: Ints) -> list[Any]:
+            return self.builder.reader.read(self.source, self.schedule.wanted(some), self.request.check)
+
+        if (parts := min(self.request.parts, len(examples))) <= 1:
+            return read(examples)
+        reads = [partial(read, some) for some in np.array_split(examples, parts)]
+        return list(chain.from_iterable(self.request.run(reads)))
+
+    def batch(self, number: int) -> tuple[Ints, list[Any]]:
+        """The examples of a batch, and what reading them gives. Those that failed are noted."""
+        layout = self.schedule.layout
+        examples = layout.pieces.origins(layout.held_by(self.builder.rank_slice.shards(number, number + 1)))[0]
+        results = self.read(examples)
+        if self.builder.reader.as_filler and (failed := [one for one in results if type(one) is FailedExample]):
+            self.built.failed[number - self.built.first] = failed
+        return examples, results
+
+    def first_examples(self) -> Iterator[tuple[int, Record]]:
+        """The source's first examples that can be read, each with its index. They are the same on every rank."""
+        for example in range(min(len(self.source), _FOR_TYPES)):
+            (result,) = self.read(np.array([example]))
+            if type(result) is not FailedExample:
+                yield example, result
+
+
+def _without_failed(results: list[Any]) -> tuple[Array, list[Any]]:
+    """A mask of the results that are examples, and those."""
+    is_example = np.array([type(result) is not FailedExample for result in results], bool)
+    return is_example, [results[i] for i in np.flatnonzero(is_example)]
+
+
+def _call_function(reading: _Reading, function: CollateFunction) -> None:
+    """Add the requested batches, each of which is what a collate function returns for its examples."""
+    builder, _, schedule, request, built = reading
+    for number in range(request.first, request.end):
+        examples, results = reading.batch(number)
+        if failed := built.failed.get(number - built.first):
+            is_example, results = _without_failed(results)
+            if not results:
+                raise ValueError(
+                    f"{schedule.place_of(examples)(0)} cannot be read ({failed[0].error}), nor can any other of its "
+                    "batch, and a collate function cannot make a batch of filler. Mend or remove it."
+                )
+            examples = examples[is_example]
+        ids = schedule.ids_of(examples).astype(np.int64)
+        try:
+            if builder.reader.in_process:
+                key = derive("collate", builder.reader.seed, schedule.epoch, *ids[[0, -1]].tolist())
+                built.batches.append(seeded(key, partial(function, results)))
+            else:
+                built.batches.append(function(results))
+        except Exception as error:
+            told = f"The collate function failed on the examples {ids.tolist()!s:.200}"
+            raise renamed(error, f"{told} with {type(error).__name__}: {error}") from error
+        built.tracks.append((ids, None) if request.tracking == "cells" else ids)
+        built.pieces += len(ids)
+
+
+class _Collating:
+    """The work on one request for a `Collate`, which gets several batches at once, as a block."""
+
+    def __init__(self, reading: _Reading, collate: Collate) -> None:
+        self._builder, self._source, self._schedule, self._request, self._built = reading
+        self._reading, self._collate = reading, collate
+        self._gathers = self._builder.gathers(self._source)
+
+    def add_all(self) -> None:
+        """Add the requested batches, up to the first that fails, so that an error comes in its batch's turn."""
+        first, end = self._request.first, self._request.end
+        results: list[list[Any]] = []  # for each batch
+        failure = None
+        try:
+            for number in () if self._gathers else range(first, end):
+                results.append(self._reading.batch(number)[1])
+        except Exception as error:
+            end, failure = first + len(results), error
+        try:
+            if end > first:
+                self._add(first, end, results)
+        except Exception:
+            if end == first + 1:
+                raise
+            for at, number in enumerate(range(first, end)):
+                self._add(number, number + 1, results[at : at + 1])
+        if failure:
+            raise failure
+
+    def _add(self, first: int, end: int, results: list[list[Any]]) -> None:
+        """Add these batches as one block. `results` has the examples of each, unless they are gathered."""
+        rank_slice, built = self._builder.rank_slice, self._built
+        shards = rank_slice.shards(first, end)
+        pieces, records = self._schedule.layout.take(shards), list(chain.from_iterable(results))
+        if built.failed:
+            is_example, records = _without_failed(records)
+            pieces = pieces.only(is_example)
+        shares_arrays = rank_slice.same_shape and len(rank_slice.own) < rank_slice.width
+        block = self._block(shards, pieces, records, "Processes that share an array" if shares_arrays else None)
+        batches = self._batches(block)
+        if self._request.tracking:
+            built.tracks += self._tracks(block)
+        built.batches += batches
+        built.pieces += len(pieces.ids)
+
+    def blank(self, shape: tuple[int, ...]) -> Batch:
+        """A batch of this shard shape that is all filler."""
+        shards = self._builder.rank_slice.shards(0, 1)
+        pieces = self._schedule.layout.take(shards)
         pieces = replace(pieces.only(np.zeros(len(pieces.ids), bool)), shapes=np.tile(shape, (len(shards), 1)))
-        block = self._block(source, schedule, shards, pieces, [], bundle)
-        _need_lengths(block, "Shapes that are known ahead")
-        return self._items(block)[0]
+        return self._batches(self._block(shards, pieces, [], "Shapes that are known ahead"))[0]
 
-    def _block(
-        self,
-        source: Source,
-        schedule: Schedule,
-        shards: Ints,
-        pieces: PlannedPieces,
-        records: list[Any],
-        bundle: BuiltBatches,
-    ) -> Block:
-        assert isinstance(self.collate, Collate)
-        table = None
-        if not self.gathers(source):
+    def _block(self, shards: Ints, pieces: PlannedPieces, records: list[Record], ahead: str | None) -> Block:
+        """`ahead` is what needs the lengths of unplanned dimensions to be known beforehand, if anything does."""
+        builder, source, schedule, dimensions = (
+            self._builder,
+            self._source,
+            self._schedule,
+            self._source.schema.dimensions,
+        )
+        if self._gathers:
+            schema, table = None, source.columns_of(pieces.ids)
+            dimensions.check_named(table.fields | dict.fromkeys(table.dims))
+            if schedule.ids is not None:
+                table.place = schedule.place_of(pieces.ids)
+        else:
+            schema = self._built.schema = self._built.schema or self._inferred(pieces.ids, records)
+            table = conform(records, schema, schedule.place_of(pieces.ids), borrow=True)
+        usual = partial(self._usual_length, _FOR_SHAPES if ahead else 1)
+        lengths = UnplannedLengths(dimensions, builder.fixed_shapes, ahead, usual)
+        seeds = partial(self._seeds, pieces.ids)
+        return Block(
+            schedule.layout, shards, len(builder.rank_slice.own), pieces, source, table, schema, lengths, seeds
+        )
 
-            def probe(example: int) -> tuple[int, Any]:
-                one = np.array([example])
-                return int(schedule.named(one)[0]), self._read(source, schedule, one, BuildRequest(0, 0))[0]
+    def _inferred(self, examples: Ints, records: list[Record]) -> Schema:
+        """The schema of all examples, from these. If they do not show every field's type, more are read."""
+        seen, records, more = examples.tolist(), list(records), self._reading.first_examples()
+        while not shows_types(records, self._source.schema) and (one := next(more, None)):
+            seen.append(one[0])
+            records.append(one[1])
+        if not records:
+            raise ValueError('No example could be read, so the fields are unknown. on_error="raise" shows why.')
+        known = replace(self._source.schema, skipped=())  # The schema goes to a worker with every request.
+        return infer(records, known, self._schedule.place_of(np.array(seen)), apart=self._collate.apart)
 
-            ids = schedule.named(pieces.ids)
-            bundle.schema = bundle.schema or take_sample(source, records, ids.tolist(), probe, self.collate.apart)
-            table = bundle.schema.table(records, ids)
-        own, seeds = len(self.rank_slice.own), partial(schedule.seeds, self.reader.seed, pieces.ids)
-        block = Block(schedule.layout, shards, own, pieces, source, table, self.rounds, seeds)
-        if block.is_stored:  # Else a transform may have made or dropped any field.
-            source.schema.dimensions.check_named(block.fields | dict.fromkeys(block.dims))
-        if block.unplanned and self.rank_slice.same_shape and own < self.rank_slice.width:
-            _need_lengths(block, "Processes that share an array")
-        return block
+    def _usual_length(self, count: int, dim: str) -> int | None:
+        """The length of a list that only reading shows, if the window's first `count` examples agree on one."""
+        schema, known = self._built.schema, self._schedule.usual_lengths
+        is_asked_for = self._source.schema.dimensions.is_unplanned(dim) or dim in self._collate.apart
+        if self._gathers or schema is None or is_asked_for or dim not in schema.fields:
+            return None
+        if count not in known:
+            first = dict(islice(self._reading.first_examples(), count))
+            table = conform(list(first.values()), schema, self._schedule.place_of(np.array(list(first), np.int64)))
+            found = zip(table.dims, map(set, table.sizes.T.tolist()), strict=True)
+            known[count] = {name: max(sizes.pop(), 0) for name, sizes in found if len(sizes) == 1}
+        return known[count].get(dim)
 
-    def _items(self, block: Block) -> list[Batch]:
-        assert isinstance(self.collate, Collate)
-        items = as_batches(self.collate.collate(block), len(block))
-        for key, value in items[0].items() if self.stack or self.rank_slice.same_shape else ():
+    def _seeds(self, examples: Ints) -> Ints:
+        wanted, seed = self._schedule.wanted(examples), self._builder.reader.seed
+        return np.array([wanted.key("block", seed, at) for at in range(len(examples))], np.int64)
+
+    def _batches(self, block: Block) -> list[Batch]:
+        batches, stack = as_batches(self._collate.collate(block), len(block)), self._builder.stack
+        for key, value in batches[0].items() if stack or self._builder.rank_slice.same_shape else ():
             if isinstance(value, Sparse):
                 raise ValueError(
                     f"{key!r} is sparse, so devices cannot share it by rows. Make it dense in a transform."
                 )
-        return [{key: self._stacked(value) for key, value in item.items()} for item in items] if self.stack else items
+        return [{key: self._stacked(value) for key, value in one.items()} for one in batches] if stack else batches
+
+    def _tracks(self, block: Block) -> list[Any]:
+        """What `tracking` asks for, for each batch of the block."""
+        ids, with_cells = self._schedule.ids_of(block.pieces.ids), self._request.tracking == "cells"
+        tracks = [block.split(block.each(ids, -1))]
+        if with_cells:
+            tracks.append([np.append(ids, -1)[cells] for cells in self._collate.output_cells(block)])
+        tracks = [list(map(self._stacked, track)) for track in tracks] if self._builder.stack else tracks
+        return list(zip(*tracks, strict=True)) if with_cells else tracks[0]
 
     def _stacked(self, value: Any) -> Any:
-        devices = len(self.rank_slice.own)
+        """An array with a leading axis of devices. Each device gets its own copy of a scalar."""
         if not isinstance(value, np.ndarray | np.generic):
             return value
-        value = np.asarray(value)
-        return (
-            value.reshape(devices, value.shape[0] // devices, *value.shape[1:])
-            if value.ndim
-            else np.full(devices, value)
-        )
+        array, devices = np.asarray(value), len(self._builder.rank_slice.own)
+        if not array.ndim:
+            return np.full(devices, array)
+        return array.reshape(devices, len(array) // devices, *array.shape[1:])

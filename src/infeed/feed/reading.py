@@ -8,14 +8,18 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from infeed.arrays.random import derive
-from infeed.feed.generators import seeded
-from infeed.parallel.buffer import Closed
+from infeed.feed.generators import each_seeded
+from infeed.parallel.threads import Closed
+from infeed.sources.mixture import example_name
 from infeed.sources.source import Source
-from infeed.store.cache import Damaged
 from infeed.store.dimensions import TARGETS, TOKENS
+from infeed.store.errors import StoreError, is_outage
 from infeed.store.from_python import as_record
 
 Transform: TypeAlias = Callable[[Any, np.random.Generator], Any]
+
+_MEND = 'Mend it, or pass on_error="filler" to count such examples and go on.'
+_TRY_AGAIN = "That is a failure of the disk or the machine, so no example is left out for it. Iterate again to go on."
 
 
 class FailedExample(NamedTuple):
@@ -36,9 +40,11 @@ class Wanted(NamedTuple):
     examples: list[int]
     ids: list[int]
     passes: list[int] | None  # A mixture may give an example in several passes of one epoch.
+    names: tuple[str, ...] = ()  # of a mixture's sources
 
     def one(self, at: int) -> "Wanted":
-        return Wanted(self.epoch, [self.examples[at]], [self.ids[at]], self.passes and [self.passes[at]])
+        passes = self.passes and [self.passes[at]]
+        return Wanted(self.epoch, [self.examples[at]], [self.ids[at]], passes, self.names)
 
     def key(self, purpose: str, seed: int, at: int) -> int:
         """A random number for one of the examples, which is the same on every rank and in every worker."""
@@ -58,7 +64,8 @@ def renamed(error: Exception, message: str) -> Exception:
 
 @dataclass(frozen=True)
 class ExampleReader:
-    """
+    """Reads examples and applies the `transform`, with a generator that follows from `seed` and the example.
+
     Args:
         as_filler: Whether an example that fails gives a FailedExample, instead of raising.
         raw: Whether examples stay as the dataset returns them, for a collate function, instead of becoming dicts.
@@ -74,8 +81,12 @@ class ExampleReader:
     def read(self, source: Source, wanted: Wanted, check: Callable[[], None]) -> list[Any]:
         if not self.in_process:
             return self._read(source, wanted, check)
-        each = (wanted.one(at) for at in range(len(wanted.ids)))
-        return [seeded(one.key("globals", self.seed, 0), partial(self._read, source, one, check))[0] for one in each]
+        return each_seeded(
+            len(wanted.ids),
+            partial(wanted.key, "globals", self.seed),
+            partial(self._read, source, wanted, check),
+            lambda at: self._read(source, wanted.one(at), check)[0],
+        )
 
     def _read(self, source: Source, wanted: Wanted, check: Callable[[], None]) -> list[Any]:
         results: list[Any] = []
@@ -93,13 +104,16 @@ class ExampleReader:
                     results.append(example)
                 if len(results) < len(examples):
                     raise StopIteration  # as the dataset must have
-            except (Closed, Damaged):
+            except (Closed, StoreError):
                 raise
             except Exception as error:
                 id, cause = wanted.ids[len(results)], f"{type(error).__name__}: {error}"
-                if not self.as_filler:
-                    remedy = 'Mend it, or pass on_error="filler" to count such examples and go on.'
-                    raise renamed(error, f"{stage} example {id} failed with {cause}. {remedy}") from error
+                if is_outage(error) or not self.as_filler:
+                    remedy = _TRY_AGAIN if is_outage(error) else _MEND
+                    name = example_name(id, wanted.names)
+                    raise renamed(
+                        error, f"{stage} {name[0].lower()}{name[1:]} failed with {cause}. {remedy}"
+                    ) from error
                 results.append(FailedExample(wanted.epoch, id, cause))
         return results
 

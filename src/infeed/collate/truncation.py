@@ -1,0 +1,91 @@
+"""Truncating tokenised text as its tokenizer would: special tokens stay, and a pair's longer text is cut first."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from infeed.arrays.padding import Ragged, concatenate
+from infeed.arrays.runs import ranges
+from infeed.arrays.types import Array, Ints
+from infeed.readers.records import SIDE_IDS
+from infeed.sources.schema import End
+from infeed.sources.source import Source
+from infeed.store.dimensions import TOKENS
+from infeed.store.table import Table
+from infeed.text.tokenising import TextInfo
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """The `m` pieces of a block, some of which have lost their end, or with `keeps_end` their start.
+
+    They are from the examples `ids`, for each of which `table` has a row. `lengths`, `[m, k]`, is how much is kept.
+    """
+
+    source: Source
+    table: Table
+    ids: Ints
+    lengths: Ints
+    keeps_end: bool
+
+    @cached_property
+    def _texts(self) -> set[tuple[str | int, ...]]:
+        """The axes of the texts that were tokenised. Labels that are apart only by their lengths are the user's."""
+        schema = self.source.schema
+        names = {TOKENS, *schema.dimensions.separate} - {*SIDE_IDS, schema.objection and "labels"}
+        return {field.ragged for name, field in self.table.fields.items() if name in names and field.dtype.kind in "iu"}
+
+    def mend(self, flat: Array, name: str, starts: Ints, pieces: Ints) -> None:
+        """`flat` has the field `name` of `pieces` at their `starts`, each simply cut. Make that a tokenizer's cut."""
+        text, fields, axes = self.source.schema.text, self.table.fields, self.table.fields[name].ragged
+        end: End = "opening" if self.keeps_end else "closing"
+        has_specials = getattr(text, end) and axes in self._texts
+        has_pairs = text.between and text.closing and TOKENS in fields and axes == fields[TOKENS].ragged
+        if not (has_specials or has_pairs):
+            return
+        kept, whole = (self.table.along(axes, sizes)[:, 0] for sizes in (self.lengths, self.table.sizes))
+        if not len(cut := pieces[kept[pieces] < whole[pieces]]):
+            return
+        table, starts, kept = self.table.select(cut), starts[cut], kept[cut]
+        values = table.ragged(name)
+        if has_specials:
+            self._restore(flat, values, starts, kept, self.source.specials_of(self.ids[cut], end))
+        if has_pairs:
+            pairs, places = _kept_of_pairs(table.ragged(TOKENS), kept, text, self.keeps_end)
+            flat[ranges(starts[pairs], kept[pairs])] = concatenate(values)[0][places]
+
+    def _restore(self, flat: Array, values: Ragged, starts: Ints, kept: Ints, counts: Ints) -> None:
+        """Give each the `counts` special tokens that the whole one had where it was cut."""
+        counts = np.where(kept > counts, counts, 0)
+        if self.keeps_end:
+            flat[ranges(starts, counts)] = concatenate(values.parts(np.zeros_like(counts), counts))[0]
+        else:
+            specials = values.parts(values.sizes[:, 0] - counts, counts)
+            flat[ranges(starts + kept - counts, counts)] = concatenate(specials)[0]
+
+
+def _kept_of_pairs(tokens: Ragged, lengths: Ints, text: TextInfo, keeps_end: bool) -> tuple[Ints, Ints]:
+    """Which of these examples are pairs of texts, and the places of the `lengths` tokens that each of those keeps.
+
+    Places count on through all the examples. The first text ends at the token that also closes the second.
+    """
+    ids, starts = concatenate(tokens)
+    firsts, closings = starts[:-1] + text.opening, starts[1:] - text.closing
+    separators = np.flatnonzero(ids == ids[closings].repeat(np.diff(starts)))
+    seams = np.append(separators, len(ids))[np.searchsorted(separators, firsts)]
+    room = lengths - text.opening - text.between - text.closing
+    pairs = np.flatnonzero((seams + text.between <= closings) & (room > 0))
+    firsts, seams, closings, room = firsts[pairs], seams[pairs], closings[pairs], room[pairs]
+    seconds = seams + text.between
+    first, second = seams - firsts, closings - seconds
+    shorter = np.minimum(np.minimum(first, second), room // 2)
+    of_first = np.where(first <= second, shorter, room - shorter)
+    runs = [
+        (firsts - text.opening, text.opening),
+        (seams - of_first if keeps_end else firsts, of_first),
+        (seams, text.between),
+        (closings - (room - of_first) if keeps_end else seconds, room - of_first),
+        (closings, text.closing),
+    ]
+    return pairs, ranges(*(np.stack(np.broadcast_arrays(*column), 1).ravel() for column in zip(*runs, strict=True)))
