@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import infeed
-from infeed.store.prepared import read_manifest, sealed
+from infeed.store.manifest import read_manifest, sealed
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RECORDS = [
@@ -33,14 +33,14 @@ RECORDS = [
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    """The same data in blocks of three examples, with and without its index."""
+    """The same data in blocks of three examples, opened by its index and opened whole."""
     root = tmp_path_factory.mktemp("lazy")
     (root / "a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in RECORDS))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("infeed.readers.lines.BLOCK_ROWS", 3)
         indexed = infeed.prepare(root / "a.jsonl", root / "indexed", tokenizer="bytes")
     plain, manifest = shutil.copytree(indexed, root / "plain"), read_manifest(indexed / "infeed.json")
-    del manifest["index"]
+    manifest["binding"] = None
     (plain / "infeed.json").write_bytes(sealed(manifest))
     return indexed, plain
 
@@ -58,26 +58,26 @@ def test_the_index_tells_what_opening_everything_would(folders, examples):
 
 @settings(max_examples=25)
 @given(ids=st.lists(st.integers(0, 39)), which=st.integers(0, 1), prefix=st.sampled_from(["", "file://"]))
-def test_an_excerpt_has_the_examples_of_a_selection(folders, examples, ids, which, prefix):
+def test_a_fetch_has_the_examples_of_a_selection(folders, examples, ids, which, prefix):
     source, ids = infeed.load(f"{prefix}{folders[which]}"), np.array(ids, np.int64)
-    expected, excerpt = infeed.load(folders[1]).select(ids), source.excerpt(ids)
+    expected, fetched = infeed.load(folders[1]).select(ids), source.fetch(ids)
     np.testing.assert_array_equal(source.sizes_of(ids), expected.sizes_of(None))
-    np.testing.assert_array_equal(excerpt.sizes, expected.sizes)
-    assert examples(excerpt) == examples(pickle.loads(pickle.dumps(excerpt))) == examples(expected)
+    np.testing.assert_array_equal(fetched.sizes, expected.sizes)
+    assert examples(fetched) == examples(pickle.loads(pickle.dumps(fetched))) == examples(expected)
 
 
 @pytest.mark.parametrize(("name", "row"), [("url", 4), ("score", 11), ("rank", 13)])
 def test_a_faulty_value_is_refused_only_where_it_is_used(folders, name, row):
     source = infeed.load(folders[0])
-    assert source.excerpt(np.array([20, 1])).column(name).tolist() == [RECORDS[20][name], RECORDS[1][name]]
+    assert source.fetch(np.array([20, 1])).column(name).tolist() == [RECORDS[20][name], RECORDS[1][name]]
     with pytest.raises(ValueError, match=f"Example {row} of its source.*{name}"):
-        source.excerpt(np.array([20, row])).column(name)
+        source.fetch(np.array([20, row])).column(name)
 
 
-def test_options_apply_to_excerpts_too(folders, examples):
+def test_options_apply_to_fetches_too(folders, examples):
     source = infeed.load(folders[0], columns={"input_ids": "input_ids", "name": "id"}, sizes=np.full(40, 400))
-    excerpt = source.excerpt(np.array([7, 2]))
-    assert (excerpt.sizes.tolist(), examples(excerpt)) == ([400, 400], examples([source[7], source[2]]))
+    fetched = source.fetch(np.array([7, 2]))
+    assert (fetched.sizes.tolist(), examples(fetched)) == ([400, 400], examples([source[7], source[2]]))
 
 
 @pytest.mark.parametrize("longest", [255, 256, 1 << 16])
@@ -96,17 +96,17 @@ def test_dictionaries_within_a_field_are_read_in_every_block(tmp_path):
 
 def test_a_window_reads_only_its_own_blocks(folders, tmp_path, examples):
     folder = shutil.copytree(folders[0], tmp_path / "out")
-    for path in [folder / "spans.npy", *sorted(folder.glob("*.arrow"))[1:]]:
+    for path in sorted(folder.glob("*.arrow"))[1:]:
         path.write_bytes(bytes(path.stat().st_size))
     source, sound = infeed.load(folder), infeed.load(folders[0])
     assert source.fingerprint == sound.fingerprint
-    assert examples(source.excerpt(np.arange(40))[:6]) == examples(sound[:6])
+    assert examples(source.fetch(np.arange(40))[:6]) == examples(sound[:6])
     with pytest.raises(ValueError, match=r"shard-00001\.arrow is damaged"):
         source[6]
 
 
 def test_a_file_that_is_cut_short_shows_at_once(folders, tmp_path):
-    for name in ("sizes.npy", "shard-00002.arrow"):
+    for name in ("index.bin", "shard-00002.arrow"):
         path = shutil.copytree(folders[0], tmp_path / name) / name
         path.write_bytes(path.read_bytes()[:-1])
         with pytest.raises(ValueError, match=f"{name} is damaged"):
@@ -121,21 +121,18 @@ def test_a_folder_may_be_deleted_once_it_is_loaded(folders, tmp_path, examples):
 
 @given(data=st.data())
 def test_fuzz_damage_to_an_index_is_an_error_and_never_a_wrong_size(folders, tmp_path_factory, data):
-    path = shutil.copytree(folders[0], tmp_path_factory.mktemp("damaged"), dirs_exist_ok=True) / "sizes.npy"
-    content, length = (
-        bytearray(path.read_bytes()),
-        sum(read_manifest(path.with_name("infeed.json"))["index"]["entries"]),
-    )
-    content[-data.draw(st.integers(1, length))] ^= 1 << data.draw(st.integers(0, 7))
+    path = shutil.copytree(folders[0], tmp_path_factory.mktemp("damaged"), dirs_exist_ok=True) / "index.bin"
+    content = bytearray(path.read_bytes())
+    content[data.draw(st.integers(0, len(content) - 1))] ^= 1 << data.draw(st.integers(0, 7))
     path.write_bytes(content)
-    with pytest.raises(ValueError, match=r"sizes\.npy is damaged"):
+    with pytest.raises(ValueError, match=r"index\.bin is damaged"):
         infeed.load(path.parent).sizes_of(np.arange(40))
 
 
 @pytest.mark.parametrize("prefix", ["", "file://"])
 def test_the_fixture_with_an_index_opens(prefix, examples):
     source = infeed.load(f"{prefix}{FIXTURES / 'prepared_indexed'}")
-    assert examples(source.excerpt(np.array([3, 0]))) == [
+    assert examples(source.fetch(np.array([3, 0]))) == [
         {"input_ids": [51, 63, 97, 97, 97], "url": None, "target_turns": [0, 0, 1, 1, 1]},
         {"input_ids": [48, 63], "url": "u", "target_turns": [0, 0]},
     ]
@@ -150,7 +147,7 @@ def test_folders_without_an_index_open_from_a_url(name, examples):
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
 @pytest.mark.parametrize("transform", [None, lambda example, rng: example], ids=["gathered", "read"])
-def test_a_shard_that_shrinks_under_a_loader_raises(tmp_path, shuffle, transform):
+def test_a_file_that_shrinks_under_a_loader_raises(tmp_path, shuffle, transform):
     folder = infeed.prepare(pa.table({"input_ids": [[1] * 50] * 4000}), tmp_path / "prepared")
     items = iter(infeed.Loader(folder, infeed.Fixed(4), prefetch=0, shuffle=shuffle, transform=transform))
     next(items)

@@ -65,14 +65,13 @@ def without_targets(records):
     return [{name: value for name, value in record.items() if name != "target_turns"} for record in records]
 
 
-def test_shards_are_plain_arrow_with_sizes_beside_them(pairs, tmp_path, expected, examples):
+def test_the_part_files_are_plain_arrow(pairs, tmp_path, expected, examples):
     folder = infeed.prepare(pairs, tmp_path / "out", tokenizer="bytes")
     shards = sorted(folder.glob("*.arrow"))
     table = pa.concat_tables(pa.ipc.open_file(path).read_all() for path in shards)
     assert len(shards) > 1
     assert table.drop_columns("target_spans").to_pylist() == without_targets(examples(expected))
     assert table["target_spans"][2].as_py() == [{"start": 2, "end": 6}]
-    np.testing.assert_array_equal(np.load(folder / "sizes.npy")[:, :2], expected.sizes)
     pairs.unlink()
     for source in (infeed.load(folder), pickle.loads(pickle.dumps(infeed.load(folder)))):
         assert (examples(source), source.fingerprint) == (examples(expected), expected.fingerprint)
@@ -200,7 +199,7 @@ def test_a_damaged_cache_entry_is_built_anew(pairs, expected, examples):
     manifest = entry / "infeed.json"
     manifest.write_bytes(manifest.read_bytes().replace(b'"version": 1', b'"version": 9'))
     assert examples(infeed.load(pairs, tokenizer="bytes")) == examples(expected)
-    (entry / "sizes.npy").write_bytes(b"")
+    (entry / "index.bin").write_bytes(b"")
     assert examples(infeed.load(pairs, tokenizer="bytes")) == examples(expected)
 
 
@@ -232,12 +231,6 @@ def test_version_1_1_of_the_format_opens_with_its_irregular_fields(examples):
     assert source.fingerprint == "4f34b134c3096c30eee5ca8db364dc3b"
 
 
-def test_a_folder_has_the_later_version_only_if_it_needs_it(write, tmp_path):
-    for url, version in [("u", 1), (None, 1.1)]:
-        folder = infeed.prepare(write("a.jsonl", [{"input_ids": [1], "url": url}]), tmp_path / "out")
-        assert json.loads((folder / "infeed.json").read_text())["version"] == version
-
-
 def test_prepare_replaces_only_its_own_files_and_only_on_success(pairs, write, tmp_path):
     with pytest.raises(ValueError, match="does not hold prepared data"):
         infeed.prepare(pairs, tmp_path, tokenizer="bytes")
@@ -247,4 +240,4 @@ def test_prepare_replaces_only_its_own_files_and_only_on_success(pairs, write, t
         infeed.prepare(write("bad.jsonl", "{"), folder, tokenizer="bytes")
     assert len(infeed.load(folder)) == len(PAIRS)
     assert len(infeed.load(infeed.prepare(write("a.txt", "a"), folder, tokenizer="bytes"))) == 1
-    assert {path.name for path in folder.glob("[!.]*")} == {"infeed.json", "notes.md", "shard-00000.arrow", "sizes.npy"}
+    assert {path.name for path in folder.glob("[!.]*")} == {"infeed.json", "notes.md", "shard-00000.arrow", "index.bin"}

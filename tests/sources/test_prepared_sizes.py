@@ -86,10 +86,8 @@ def test_other_sizes_replace_the_folder_and_none_leave_no_trace(tmp_path):
     for sizes in ("meta.frames", "id + 1"):
         infeed.prepare(CLIPS, tmp_path, sizes={"audio": sizes})
     assert infeed.load(tmp_path).sizes[0] == 1
-    assert json.loads((tmp_path / "infeed.json").read_text())["version"] == 1.2
     infeed.prepare(pa.Table.from_pylist(CLIPS), tmp_path, tokenizer="bytes")
-    assert json.loads((tmp_path / "infeed.json").read_text())["version"] == 1
-    assert not (tmp_path / "declared.npy").exists()
+    assert (infeed.load(tmp_path).dims, infeed.load(tmp_path).sizes[:2].tolist()) == (("input_ids",), [1, 2])
 
 
 def test_sizes_stay_with_their_examples_as_a_source_is_tokenised_and_some_are_skipped(tmp_path):
@@ -100,9 +98,9 @@ def test_sizes_stay_with_their_examples_as_a_source_is_tokenised_and_some_are_sk
 
 
 def test_damaged_sizes_are_noticed(tmp_path):
-    path = infeed.prepare(CLIPS, tmp_path, sizes={"audio": "id"}) / "declared.npy"
+    path = infeed.prepare(CLIPS, tmp_path, sizes={"audio": "id"}) / "index.bin"
     path.write_bytes(path.read_bytes()[:-1] + b"\1")
-    with pytest.raises(ValueError, match=r"declared\.npy"):
+    with pytest.raises(ValueError, match=r"index\.bin"):
         infeed.load(tmp_path, columns=["id"])
 
 

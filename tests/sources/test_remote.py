@@ -18,7 +18,7 @@ from infeed.cli.store import clear_cache, print_cache
 from infeed.store.checksums import checksum
 from infeed.store.credentials import hide_credentials
 from infeed.store.fetched import through_cache
-from infeed.store.prepared import read_manifest, sealed
+from infeed.store.manifest import read_manifest, sealed
 
 COUNT = 600
 
@@ -89,14 +89,14 @@ def test_a_rank_fetches_little_more_than_its_share(tmp_path, monkeypatch):
     assert sorted(numbers) == list(range(12_000))
 
 
-def test_a_folder_without_an_index_is_fetched_by_blocks_too(tmp_path, watch):
+def test_a_folder_that_is_opened_whole_is_fetched_by_blocks_too(tmp_path, watch):
     manifest = read_manifest(path := prepared(tmp_path / "data", 3000) / "infeed.json")
-    del manifest["index"]
+    manifest["binding"] = None
     path.write_bytes(sealed(manifest))
     shards = infeed.Shards(rank=1, world_size=4)
     expected = seen(loader(path.parent, shards=shards, shuffle="blocks"))
     assert seen(loader(f"watched://{path.parent}", shards=shards)) == expected
-    assert watch.bytes < 1.25 * sum(shard["ends"][-1] for shard in manifest["shards"]) / 4
+    assert watch.bytes < 1.25 * sum(part["ends"][-1] for part in manifest["parts"]) / 4
 
 
 def refuse(content):
@@ -104,7 +104,7 @@ def refuse(content):
 
 
 @pytest.mark.parametrize("options", [{}, {"transform": unchanged, "on_error": "filler"}], ids=["gathered", "filler"])
-@pytest.mark.parametrize("victim", ["shard-00000.arrow", "sizes.npy"])
+@pytest.mark.parametrize("victim", ["shard-00000.arrow", "index.bin"])
 @pytest.mark.parametrize("fault", [refuse, lambda content: content[:-1], lambda content: content[::-1]])
 def test_a_bad_read_raises_with_the_url_and_asking_again_continues(folder, watch, monkeypatch, fault, victim, options):
     for name, value in {"supplier._GROUP": 3, "supplier._GROUP_FOR_A_LANE": 1, "draws._MOST": 64}.items():
@@ -195,7 +195,7 @@ def test_the_cache_is_listed_and_can_be_cleared_while_in_use(folder, watch, cach
 
 
 def test_a_sweep_through_remote_data_holds_only_the_latest_blocks(folder, watch, monkeypatch):
-    monkeypatch.setattr("infeed.store.shelf._MOST_HELD", 2)
+    monkeypatch.setattr("infeed.store.blocks._MOST_HELD", 2)
     monkeypatch.setattr("infeed.store.numbers._FEWEST_HELD", 1)
     source = infeed.load(f"watched://{folder}")
     assert [example["input_ids"][0] for example in [*source, *source]] == 2 * list(range(COUNT))
@@ -224,7 +224,7 @@ def test_credentials_reach_no_state_file_name_or_message(folder, watch, cache_fo
     with pytest.raises(ValueError, match="tokens are settled") as settled:
         infeed.load(url, tokenizer="bytes")
     watch.spoil = leak
-    with pytest.raises(OSError, match=f"watched://host{folder}/sizes.npy.*refused") as failed:
+    with pytest.raises(OSError, match=f"watched://host{folder}/index.bin.*refused") as failed:
         unread[0]
     for error in (settled.value, failed.value):
         while error:

@@ -22,10 +22,10 @@ from infeed.errors import BadExample
 from infeed.readers.input import DAMAGE, File, Reading, ReadOptions
 from infeed.readers.records import BYTES_AT_ONCE, MAX_RECORD, ROWS_AT_ONCE, TOO_DEEP, TOO_LONG, Records
 from infeed.readers.reporting import SKIP_HINT, Findings
-from infeed.store.cache import MANIFEST, cached
+from infeed.store.arrow_types import is_sparse
+from infeed.store.cache import MANIFEST, cache_entry, cached
 from infeed.store.errors import Damaged, StoreError
-from infeed.store.json_text import is_sparse
-from infeed.store.prepared import VERSION, cache_entry, read_manifest, sealed
+from infeed.store.manifest import VERSION, read_manifest, sealed
 from infeed.store.table import Record
 from infeed.store.urls import Location, Url
 

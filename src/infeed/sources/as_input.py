@@ -1,9 +1,14 @@
-"""A Source as an input, so that a view can be prepared."""
+"""A Source as an input, so that a view, a dataset or data with declared sizes can be prepared.
+
+What is written are the examples, and not the columns that a batch is made of: a dict stays a dict, and lists of lists
+get no padding. The dimensions are stored beside them, so opening the folder unfolds them as the source did.
+"""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
-from itertools import pairwise
+from functools import cached_property
+from itertools import chain, pairwise
 from typing import Any, get_args
 
 import numpy as np
@@ -15,136 +20,100 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.errors import example_number
 from infeed.planning.sizes import MAX_SIZE
-from infeed.readers.blocks import BLOCK_BYTES, BLOCK_ROWS, RecordBlock, Values, shifted
-from infeed.readers.geometric import NODES
-from infeed.readers.input import Input, ReadOptions, no_examples
-from infeed.sources.margin import without_margin
+from infeed.readers.input import Input, ReadOptions
+from infeed.readers.records import BYTES_AT_ONCE, ROWS_AT_ONCE, Records, Values, choose_names, shifted
+from infeed.readers.reporting import no_examples
 from infeed.sources.schema import End
+from infeed.sources.sizes import Margin
 from infeed.sources.source import Source
-from infeed.store.dimensions import INNER_MASK, TARGETS, TOKENS
-from infeed.store.prepared import DECLARED
+from infeed.store.dimensions import TARGETS, TOKENS
+from infeed.store.exact import OBJECTS, VALUES, exact_array
+from infeed.store.from_arrow import number_type
+from infeed.store.manifest import DECLARED, Planning, fields_as_json
 from infeed.store.table import Record, Table
 from infeed.store.targets import SPANS, span_array
 from infeed.store.unfolding import table_from_records
+from infeed.text.records import TextInfo
 
-_UNSEEN = 1024  # the most cells that a size counts for in a block, if no field has it: a path may stand for hours
+_UNSEEN = 1024  # the most cells that a size counts for in a run, if no field has it: a path may stand for hours
+_NUMBERS, _CHANGED = "numbers", "changed"  # how a run's field is stored, if not as Python values of an Arrow type
 
 
-class SourceInput(Input):
-    def __init__(self, source: Source, options: ReadOptions) -> None:
-        super().__init__(f"A view of {len(source):,} examples", options)
-        if not len(source):
-            raise no_examples(self.name)
-        self._source, self._dims = source, source.dims
-        self._held = set(self._table(source, 0, 1).measured_dims)
-        keeps_tokens = options.columns is None or options.columns.get(TOKENS) == TOKENS
-        has_targets, bounded = False, np.zeros(len(self._dims), bool)
-        for table, first in self._tables():
-            has_targets |= TARGETS in table.fields
-            bounded |= np.not_equal(*self._sizes(table, first)).any(axis=0)
-            if source.schema.exact and (has_targets or not keeps_tokens):
-                break
-        self._has_targets, self._bounded = keeps_tokens and has_targets, bounded  # whether each dimension is declared
-        ends = {end: np.unique(source.specials_of(np.arange(len(source)), end)) for end in get_args(End)}
-        if any(len(counts) > 1 for counts in ends.values()):
-            raise ValueError("The parts frame their examples with different special tokens. Prepare each on its own.")
-        self._text = replace(source.schema.text, **{end: counts.max(initial=0).item() for end, counts in ends.items()})
+class _Run:
+    """Neighbouring examples of a source, about as many as a block holds."""
 
-    @staticmethod
-    def _table(source: Source, first: int, end: int) -> Table:
-        if source.schema.complete:
-            return source.columns_of(np.arange(first, end))
-        records, place = list(source.read(list(range(first, end)))), shifted(example_number, first)
-        return table_from_records(records, source.schema.dimensions, place=place)
+    def __init__(self, source: Source, first: int, end: int) -> None:
+        self._source, self.ids, self.place = source, np.arange(first, end), shifted(example_number, first)
 
-    def _sizes(self, table: Table, first: int) -> tuple[Ints, Ints]:
+    @cached_property
+    def examples(self) -> list[Record]:
+        return list(self._source.read(self.ids.tolist()))
+
+    @cached_property
+    def table(self) -> Table:
+        if self._source.schema.complete:
+            return self._source.columns_of(self.ids)
+        return table_from_records(self.examples, self._source.schema.dimensions, place=self.place)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The fields that the examples have. The table has the parts of those that were unfolded."""
+        names = dict.fromkeys(chain.from_iterable(self.examples)) if self.table.wholes else self.table.fields
+        return [name for name in names if name != TARGETS]
+
+    def sizes(self, dims: tuple[str, ...]) -> tuple[Ints, Ints]:
         """Those to plan with, less the margin, and those of the columns."""
-        source = self._source
-        declared = without_margin(source, source.sizes_of(np.arange(first, first + len(table))))
-        actual = table.along(self._dims, table.sizes)
+        declared = Margin.of(self._source.schema).narrowed(self._source.sizes_of(self.ids))
+        actual = self.table.along(dims, self.table.sizes)
         return np.maximum(declared, actual), actual
 
-    def _tables(self) -> Iterator[tuple[Table, int]]:
-        source = self._source
-        sizes = np.minimum(source.sizes_of(None), [MAX_SIZE if dim in self._held else _UNSEEN for dim in self._dims])
-        cells = starts_of(sizes.sum(axis=1) + BLOCK_BYTES // 4 // BLOCK_ROWS)[:-1]
-        firsts = np.flatnonzero(np.diff(cells // (BLOCK_BYTES // 4), prepend=-1)).tolist()
-        for first, end in pairwise([*firsts, len(source)]):
-            yield self._table(source, first, end), first
+    def is_regular(self, name: str) -> bool:
+        """Whether the table has the field as the examples do, and every value is of its type or missing."""
+        table = self.table
+        if name not in table.fields or name in table.wholes:
+            return False
+        if not (faulty := (column := table.columns[name]).faulty):
+            return True
+        rows = column.stored(np.arange(len(table)))
+        return all(value is None for value in faulty.held(rows[faulty.mask[rows]]))
 
-    def blocks(self) -> Iterator[RecordBlock]:
-        kept = self.options.columns
-        for table, first in self._tables():
-            masks = {name + INNER_MASK for name in table.fields} if table.wholes else set()
-            names = [name for name in table.fields if name != TARGETS and name not in masks and _is_kept(name, kept)]
-            columns = {name: _column(table, name) for name in names}
-            done = (first + len(table)) / len(self._source)
-            block = RecordBlock(columns, len(table), shifted(example_number, first), done).named(kept)
-            if self._has_targets:
-                block.columns[SPANS] = span_array(*table.turns_or_whole().as_runs(len(table)))
-            if self._bounded.any():  # As a column, they stay with their examples if some are skipped.
-                sizes = self._sizes(table, first)[0][:, self._bounded].astype(np.int32)
-                block.columns[DECLARED] = pa.FixedSizeListArray.from_arrays(sizes.ravel(), sizes.shape[1])
-            yield block
+    def are_objects(self, name: str) -> bool:
+        """Whether the values hold no numbers that would have to be measured."""
+        field = self.table.fields.get(name)
+        return field is None or field.dtype.hasobject
 
-    def digest(self) -> str:
-        """Reads everything, since a fingerprint covers only a sample."""
-        hasher = xxhash.xxh3_128()
-        for batch in (batch for block in self.blocks() for batch in block.to_arrow().to_batches()):
-            hasher.update(batch.schema.serialize().to_pybytes() + batch.serialize().to_pybytes())
-        return str(hasher.hexdigest()) + json.dumps(self.description())
+    def values(self, name: str) -> list[Any]:
+        if self.is_regular(name) and self.are_objects(name) and not self.table.columns[name].faulty:
+            return list(self.table.objects(name)[0])
+        return [example.get(name) for example in self.examples]
 
-    def description(self) -> dict[str, Any]:
-        dimensions, knows_text = self._source.schema.dimensions, self._has_targets or self._text.tokenizer is not None
-        renamed = {old: new for new, old in (self.options.columns or {}).items()}
-        described: dict[str, Any] = {
-            "separate": sorted(renamed.get(name, name) for name in dimensions.separate),
-            "dims": [[renamed.get(name, name), axis, dim] for (name, axis), dim in dimensions.declared.items()],
-        }
-        is_told = dimensions.unplanned or dimensions.optional or (NODES, 0) in dimensions.declared
-        if self._bounded.any() or self._source.schema.margin or is_told:
-            described["planning"] = self._planning(lambda name: renamed.get(name, name))
-        return described | ({"text": asdict(self._text)} if knows_text else {})
+    def column(self, name: str) -> Values:
+        if self.are_objects(name) or not self.is_regular(name):
+            return self.values(name)
+        if (present := self.table.present(name)).all():
+            return _numbers(self.table, name)
+        rows = pa.array(np.cumsum(present) - 1, mask=~present)
+        return _numbers(self.table.select(np.flatnonzero(present)), name).take(rows)
 
-    def _planning(self, new: Callable[[str], str]) -> dict[str, Any]:
-        dimensions, options = self._source.schema.dimensions, self.options
-        is_named = bool(self._held.intersection(self._dims) or dimensions.sized)
-        is_settled = self._held.intersection(self._dims) and not (options.columns or options.has_tokenizer)
-        return {
-            "names": self._dims if is_settled else None,
-            "sized": [new(dim) for dim, bounded in zip(self._dims, self._bounded, strict=True) if bounded and is_named],
-            "count": None if is_named else len(self._dims),
-            "margin": {new(dim): one for dim, one in self._source.schema.margin.items()},
-            "fixed": sorted(new(name) for name in dimensions.fixed if _is_kept(name, options.columns)),
-            "optional": sorted(map(new, dimensions.optional)),
-            "unplanned": {new(dim): length for dim, length in dimensions.unplanned.items()},
-        }
+    def form(self, name: str) -> Any:
+        """The Arrow type that gives this field's Python values back as they are, or one of the two other forms."""
+        if self.is_regular(name) and not self.are_objects(name):
+            return _NUMBERS
+        values = self.values(name)
+        if len(kinds := set(map(type, values)) - {type(None)}) == 1 and kinds < {str, bytes}:
+            return pa.string() if str in kinds else pa.binary()
+        try:
+            table = Records({"values": values}, len(values), self.place).to_arrow()
+        except ValueError:
+            return _CHANGED
+        kind = table["values"].type
+        would_be_measured = kinds and self.are_objects(name) and number_type(kind) is not None
+        return _CHANGED if would_be_measured or repr(table["values"].to_pylist()) != repr(values) else kind
 
 
-def _is_kept(name: str, columns: Any) -> bool:
-    return columns is None or name.lower() in {old.lower() for old in columns.values()}
-
-
-def _value(example: Record, name: str, mask: str | None) -> Any:
-    """Lists of lists lose the padding that `mask` marks."""
-    if not isinstance(value := example[name], np.ndarray | np.generic):
-        return value
-    return (
-        [row[kept].tolist() for row, kept in zip(example[name], example[mask], strict=True)] if mask else value.tolist()
-    )
-
-
-def _column(table: Table, name: str) -> Values:
+def _numbers(table: Table, name: str) -> pa.Array:
     """Lists for a field's dimensions, and lists of a fixed size for its other axes."""
     field = table.fields[name]
-    mask = name + INNER_MASK if table.wholes and name + INNER_MASK in table.fields else None
-    if mask or table.columns[name].faulty is not None:
-        parts = Table(
-            table.dims, table.fields, {n: table.columns[n] for n in (name, mask) if n}, table.sizes, table.place
-        )
-        return [_value(parts.example(index), name, mask) for index in range(len(table))]
-    if field.dtype.hasobject:
-        return list(table.objects(name)[0])
     if field.dtype.kind not in "biuf":
         raise ValueError(f"Arrow cannot store {name!r}, which is {field.dtype}. Leave it out with columns=.")
     array = pa.array(concatenate(table.ragged(name))[0].ravel())
@@ -156,3 +125,112 @@ def _column(table: Table, name: str) -> Values:
             lengths = shapes[:, axis].repeat(shapes[:, :axis].prod(axis=1))
             array = pa.LargeListArray.from_arrays(starts_of(lengths), array)
     return array
+
+
+def with_exact(records: Records, exact: Mapping[str, pa.DataType]) -> Records:
+    """With those fields in the form of `store/exact.py`. This comes after tokenising, which may use some up."""
+    columns = dict(records.columns)
+    for name, kind in exact.items():
+        if isinstance(values := columns.get(name), list):
+            columns[name] = exact_array(name, values, kind, records.place)
+    return replace(records, columns=columns)
+
+
+class SourceInput(Input):
+    """
+    Attributes:
+        exact: The fields whose values Arrow's own types would change, each with the type to store it as.
+        text, planning, input_fingerprint: For the manifest.
+    """
+
+    def __init__(self, source: Source, options: ReadOptions) -> None:
+        super().__init__(f"A view of {len(source):,} examples", options)
+        if not len(source):
+            raise no_examples(self.name)
+        self._source, self._dims = source, source.dims
+        self._held = set(_Run(source, 0, 1).table.measured_dims)
+        for record in source.skipped:
+            self.findings.skip(*record)
+        self._survey()
+        self.text = self._text()
+        self.planning = self._planning().for_columns(self._names, self._fields)
+        self.input_fingerprint = None if source.input_fingerprint == source.fingerprint else source.input_fingerprint
+
+    def _runs(self) -> Iterator[_Run]:
+        source = self._source
+        sizes = np.minimum(source.sizes_of(None), [MAX_SIZE if dim in self._held else _UNSEEN for dim in self._dims])
+        cells = starts_of(sizes.sum(axis=1) + BYTES_AT_ONCE // 4 // ROWS_AT_ONCE)[:-1]
+        firsts = np.flatnonzero(np.diff(cells // (BYTES_AT_ONCE // 4), prepend=-1)).tolist()
+        return (_Run(source, first, end) for first, end in pairwise([*firsts, len(source)]))
+
+    def _survey(self) -> None:
+        """Find what must be the same in all the part files: the fields, their forms, and which sizes are declared."""
+        columns, has_targets = self.options.columns, False
+        wanted = columns and {name.lower() for name in columns.values()}
+        forms, measured = dict[str, set[Any]](), set[str]()
+        self._bounded = np.zeros(len(self._dims), bool)  # whether the sizes along each dimension are declared
+        self._unfolds = False
+        for run in self._runs():
+            self._unfolds |= bool(run.table.wholes)
+            has_targets |= TARGETS in run.table.fields
+            self._bounded |= np.not_equal(*run.sizes(self._dims)).any(axis=0)
+            for name in run.names:
+                if _CHANGED not in forms.setdefault(name, set()) and (not wanted or str(name).lower() in wanted):
+                    forms[name].add(run.form(name))
+                if not run.are_objects(name):
+                    measured.add(name)
+        self._fields = list(forms)
+        self._names = choose_names(self._fields, columns, example_number)
+        self._has_targets = has_targets and self._names.get(TOKENS) == TOKENS
+        self.exact = {
+            new: VALUES if old in measured else OBJECTS
+            for new, old in self._names.items()
+            if _CHANGED in forms[old] or len(forms[old] - {pa.null()}) > 1
+        }
+
+    def _text(self) -> TextInfo | None:
+        source = self._source
+        ends = {end: np.unique(source.specials_of(np.arange(len(source)), end)) for end in get_args(End)}
+        if any(len(counts) > 1 for counts in ends.values()):
+            raise ValueError("The parts frame their examples with different special tokens. Prepare each on its own.")
+        text = replace(source.schema.text, **{end: counts.item() for end, counts in ends.items()})
+        return text if self._has_targets or text.tokenizer is not None else None
+
+    def _planning(self) -> Planning:
+        schema, dims = self._source.schema, self._dims
+        dimensions, are_held = schema.dimensions, bool(self._held.intersection(dims))
+        is_named, is_as_loaded = are_held or bool(dimensions.sized), not self.options.has_tokenizer
+        return Planning(
+            declared=[[name, axis, dim] for (name, axis), dim in dimensions.declared.items()],
+            separate=sorted(dimensions.separate),
+            fixed=sorted(dimensions.fixed),
+            optional=sorted(dimensions.optional),
+            unplanned=dimensions.unplanned,
+            names=list(dims) if are_held and is_as_loaded else None,
+            sized=[dim for dim, is_bounded in zip(dims, self._bounded, strict=True) if is_bounded and is_named],
+            count=None if is_named else len(dims),
+            margin=dict(schema.margin),
+            objection=schema.objection,
+            fields=fields_as_json(schema.fields) if self._unfolds and schema.complete and is_as_loaded else None,
+        )
+
+    def read(self) -> Iterator[Records]:
+        for run in self._runs():
+            columns = {
+                new: run.values(old) if new in self.exact else run.column(old) for new, old in self._names.items()
+            }
+            if self._has_targets:
+                columns[SPANS] = span_array(*run.table.turns_or_whole().as_runs(len(run.ids)))
+            if self._bounded.any():  # As a column, they stay with their examples if some are skipped.
+                sizes = run.sizes(self._dims)[0][:, self._bounded].astype(np.int32)
+                columns[DECLARED] = pa.FixedSizeListArray.from_arrays(sizes.ravel(), sizes.shape[1])
+            yield Records(columns, len(run.ids), run.place, (int(run.ids[-1]) + 1) / len(self._source))
+
+    def digest(self) -> str:
+        """Reads everything, since a fingerprint covers only a sample."""
+        hasher = xxhash.xxh3_128()
+        for records in self.read():
+            for batch in with_exact(records, self.exact).to_arrow().to_batches():
+                hasher.update(batch.schema.serialize().to_pybytes() + batch.serialize().to_pybytes())
+        hasher.update(json.dumps([self.text and asdict(self.text), asdict(self.planning)]).encode())
+        return str(hasher.hexdigest())

@@ -1,58 +1,68 @@
-"""Reading, tokenising and storing an input once, as prepared data."""
+"""Reading, tokenising and storing an input once, as prepared data, in a folder or in the cache."""
 
 import errno
 import json
 import os
 from bisect import bisect_right
+from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from itertools import accumulate, islice
 from pathlib import Path
+from typing import NamedTuple
 
+import pyarrow as pa
 import xxhash
 
 from infeed.errors import Place
-from infeed.readers.findings import Findings
 from infeed.readers.input import Input
+from infeed.readers.records import Records
+from infeed.readers.reporting import Findings
+from infeed.sources.as_input import SourceInput, with_exact
+from infeed.sources.expected import ExpectedSchema, sample_of
 from infeed.sources.options import Options
-from infeed.sources.storing import Storing
-from infeed.store.cache import MANIFEST, cached
+from infeed.store.arrow_types import is_json
+from infeed.store.cache import MANIFEST, cache_entry, cached
+from infeed.store.column import Measured
 from infeed.store.errors import Damaged
-from infeed.store.prepared import VERSION, Folder, cache_entry, read_manifest
+from infeed.store.exact import is_exact
+from infeed.store.fingerprint import derived
+from infeed.store.from_arrow import measure
+from infeed.store.manifest import VERSION, Planning, read_manifest
+from infeed.store.prepared import Folder
+from infeed.store.targets import SPANS
 from infeed.store.writer import Writer
+from infeed.text.records import Tokenised
 from infeed.text.tokenising import Tokenising
 
 # Part of every key. Raise it when the same input and options come to give other examples or other blocks.
-_RECIPE = 3
-_LOG = "findings.jsonl"  # a line for each block read, for a run that continues this one
+_RECIPE = 4
+_LOG = "findings.jsonl"  # a line for each table that was made, for a run that continues this one
 
 
 def key_of(content: str, options: Options) -> str:
+    """Names the result of converting an input whose digest is `content`."""
     described = [VERSION, _RECIPE, content, options.read.columns]
     if options.read.skips:  # What is bad depends on the dimensions.
         dimensions = options.declared(None)[0]
         described += [sorted(dimensions.declared.items()), sorted(dimensions.fixed), dimensions.sized, dimensions.count]
-        if dimensions.unplanned or dimensions.optional:
-            described += [sorted(dimensions.unplanned.items()), sorted(dimensions.optional)]
-    return str(
-        xxhash.xxh3_128_hexdigest((json.dumps(described) + (options.text.identity() if options.text else "")).encode())
-    )
+        described += [sorted(dimensions.unplanned.items()), sorted(dimensions.optional)]
+    identity = options.text.identity() if options.text else ""
+    return str(xxhash.xxh3_128_hexdigest((json.dumps(described) + identity).encode()))
 
 
 def convert(found: Input, options: Options, path: Path | None = None, content: str | None = None) -> Folder:
     """Open `found` as prepared data at `path` or in the cache, converting it first if need be.
 
-    `content` is its digest, if that is known.
+    `content` is its digest, if that is known. What is there already is checked whole.
     """
     content = content or found.digest()
     key = key_of(content, options)
 
     def read(at: Path) -> Folder:
-        if read_manifest(at / MANIFEST)["key"] != key:
+        if (manifest := read_manifest(at / MANIFEST))["key"] != key:
             raise Damaged(f"{at} was prepared from other data.")
-        folder = Folder(at)
-        for shard in folder.shards if path else ():
-            shard.check_all()
+        (folder := Folder(at, manifest)).check()
         return folder
 
     target = path or cache_entry(key)
@@ -62,29 +72,92 @@ def convert(found: Input, options: Options, path: Path | None = None, content: s
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
             raise
         other = "choose another folder" if path else "set INFEED_CACHE to another folder"
-        remedy = f"while writing {target}. Make room or {other}, and run again: finished shards are kept"
+        remedy = f"while writing {target}. Make room or {other}, and run again: finished files are kept"
         raise OSError(error.errno, f"{os.strerror(error.errno)} {remedy}") from error
 
 
+class _Storable(NamedTuple):
+    table: pa.Table
+    where: str  # names the first example
+    varies: dict[str, list[bool]] | None  # for each axis of each field, unless some may yet be unfolded
+    findings: Findings
+    is_one_to_one: bool  # whether each record gave one example
+
+
+@dataclass(frozen=True)
+class _Storing:
+    """Turns tokenised records into the table to store, without the bad examples if those are skipped."""
+
+    has_text: bool
+    exact: Mapping[str, pa.DataType]  # the fields that Arrow's own types would change
+    expected: ExpectedSchema | None = None  # if bad examples are skipped
+
+    @classmethod
+    def of(cls, found: Input, tokenising: Tokenising, options: Options) -> "_Storing":
+        plain = cls(options.text is not None, found.exact if isinstance(found, SourceInput) else {})
+        if not options.read.skips:
+            return plain
+        first = tokenising.first
+        sample = _decoded(tokenising.convert.alone(first.take(sample_of(first.rows))).block)
+        dimensions = options.declared(None)[0].apart(tokenising.separate).picking(None, lenient=True)
+        expected = ExpectedSchema.among(sample.rows, lambda rows: plain._measured(sample.take(rows))[1], dimensions)
+        return replace(plain, expected=expected)
+
+    def _measured(self, records: Records) -> tuple[pa.Table, dict[str, Measured]]:
+        table = with_exact(records, self.exact).to_arrow()
+        names = [name for name in table.column_names if not (self.has_text and name == SPANS)]
+        return table, {name: measure(name, table[name], None, records.place) for name in names}
+
+    def sound(self, made: Tokenised) -> tuple[Records, tuple[pa.Table, dict[str, Measured]] | None]:
+        """The examples to keep and, if there are any, their table and its columns."""
+        if not made.block.rows:
+            return made.block, None
+        if (expected := self.expected) is None:
+            return made.block, self._measured(made.block)
+        records = _decoded(made.block)
+        rows, found = expected.sound(
+            lambda some: self._measured(records.only(some)), records.rows, records.place, made.findings
+        )
+        return records.only(rows), found
+
+    def __call__(self, made: Tokenised) -> _Storable:
+        records, found = self.sound(made)
+        if found is None:
+            return _Storable(pa.table({}), "", {}, made.findings, False)
+        table, measured = found
+        varies = {name: [not isinstance(size, int) for size in shape] for name, (_, shape) in measured.items()}
+        is_nested = any(pa.types.is_struct(kind) or is_json(kind) or is_exact(kind) for kind in table.schema.types)
+        is_one_to_one = made.rows is None and records.rows == made.block.rows
+        return _Storable(table, records.place(0), None if is_nested else varies, made.findings, is_one_to_one)
+
+
+def _decoded(records: Records) -> Records:
+    """A column that is JSON text for the sake of a few odd values has a type again once those are gone."""
+    names = [name for name, values in records.columns.items() if not isinstance(values, list) and is_json(values.type)]
+    return replace(records, columns=records.columns | {name: records.values(name) for name in names})
+
+
 def _tokenising(found: Input, options: Options) -> Tokenising:
-    return Tokenising(found.blocks(), found.name, options.text, found.aligned, options.read.skips)
+    return Tokenising(found.read(), found.name, options.text, found.aligned, options.read.skips)
 
 
 def _continued(partial: Path, key: str) -> tuple[Writer, list[str]]:
-    """A writer with the shards that an earlier run finished, and the lines of the log for the blocks in them."""
+    """A writer with the files that an earlier run finished, and the lines of the log for the tables in them."""
     log = partial / _LOG
     lines = [line for line in log.read_text().splitlines(keepends=True) if line.endswith("\n")] if log.exists() else []
     writer = Writer(partial, key)
     ends = [0, *(number for number, line in enumerate(lines, 1) if not line.startswith("[0,"))]
-    if writer.blocks < len(ends):
-        return writer, lines[: ends[writer.blocks]]
+    if writer.tables < len(ends):
+        return writer, lines[: ends[writer.tables]]
     writer.forget()
     return Writer(partial, key), []
 
 
 def _build(found: Input, options: Options, partial: Path, key: str, content: str) -> None:
     tokenising = _tokenising(found, options)
-    storing, dimensions = Storing.of(tokenising, options), options.declared(None)[0]
+    storing, dimensions = _Storing.of(found, tokenising, options), options.declared(None)[0]
+    # Data without a dimension is refused at its first table, not after all the work. A Source has some.
+    must_bind = not isinstance(found, SourceInput)
     writer, earlier = _continued(partial, key)
     log = partial / _LOG
     results = tokenising.run(storing, "Preparing", len(earlier), options.on_ray)
@@ -94,14 +167,13 @@ def _build(found: Input, options: Options, partial: Path, key: str, content: str
             for stored in results:
                 lines.write(json.dumps([len(stored.table), stored.is_one_to_one, asdict(stored.findings)]) + "\n")
                 if len(stored.table):
-                    # Data without a dimension is refused now, not after all the work.
-                    if not writer.blocks and stored.varies is not None:
+                    if must_bind and not writer.tables and stored.varies is not None:
                         dimensions.bind(stored.varies)
                     writer.add(stored.table, stored.where)
         findings, counts, is_one_to_one = found.findings, [], True
         with log.open() as lines:
-            for count, is_plain, of_block in map(json.loads, lines):
-                findings.add(Findings(**of_block))
+            for count, is_plain, of_table in map(json.loads, lines):
+                findings.add(Findings.of(of_table))
                 counts.append(count)
                 is_one_to_one &= is_plain
         if found.digest() != content:
@@ -109,36 +181,37 @@ def _build(found: Input, options: Options, partial: Path, key: str, content: str
             raise ValueError(f"{found.name} changed while it was being read. Run again once it is complete.")
         if not writer.examples:
             raise findings.nothing_left(found.name)
-        told = {
+        text, planning, read = tokenising.info, Planning(), content if options.text else None
+        if isinstance(found, SourceInput):
+            text, planning, read = found.text or text, found.planning, found.input_fingerprint or read
+        given = {"text": options.text and options.text.given(), "columns": list((options.read.columns or {}).items())}
+        description = {
+            "source": found.name,
+            "text": text and asdict(text),
+            "input_fingerprint": derived(read, given) if read and any(given.values()) else read,
             "warnings": findings.messages(),
             "skipped": findings.listed(),
             "yields": [] if is_one_to_one else counts,
         }
-        description = {
-            "source": found.name,
-            "text": tokenising.info and asdict(tokenising.info),
-            "separate": tokenising.separate,
-            "revision": max(found.revision, findings.revision),
-        }
-        writer.finish(description | {name: value for name, value in told.items() if value} | found.description())
+        writer.finish(description, replace(planning, separate=sorted({*planning.separate, *tokenising.separate})))
         log.unlink()
 
 
 def origins(found: Input, options: Options, folder: Folder) -> Place:
     """Names an example of the `folder` that `convert` gave by the record that it came from. Slow, for messages."""
-    yields = folder.manifest.get("yields")  # the examples of each block, unless there is one for each record
+    yields = folder.manifest["yields"]  # the examples of each table, unless there is one for each record
 
     def place(index: int) -> str:
         if not yields:
-            for block in found.blocks():
-                if index < block.rows:
-                    return block.place(index)
-                index -= block.rows
+            for records in found.read():
+                if index < records.rows:
+                    return records.place(index)
+                index -= records.rows
             return found.name
         firsts, tokenising = [0, *accumulate(yields)], _tokenising(found, options)
         number = bisect_right(firsts, index) - 1
-        for block in islice(tokenising.blocks, number, number + 1):
-            kept = Storing.of(tokenising, options).sound(tokenising.convert.alone(block))[0]
+        for records in islice(tokenising.blocks, number, number + 1):
+            kept = _Storing.of(found, tokenising, options).sound(tokenising.convert.alone(records))[0]
             return kept.place(index - firsts[number])
         return found.name
 

@@ -2,30 +2,18 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from glob import has_magic
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from infeed.readers.files import Tars
-from infeed.readers.find import are_paths, format_of, is_path, is_prepared
-from infeed.readers.input import Input
+from infeed.readers.find import are_paths, is_path
 from infeed.readers.opening import open_input
-from infeed.readers.remote import url_of
-from infeed.sources.convert import convert, origins
 from infeed.sources.graphs import open_dataset
-from infeed.sources.opening import open_folder
-from infeed.sources.options import Options, with_margin
+from infeed.sources.options import Options
+from infeed.sources.prepared import find_prepared, open_converted, open_prepared
 from infeed.sources.sequences import open_sequence
 from infeed.sources.source import Source
 from infeed.sources.stored import open_in_place
-from infeed.sources.tars import open_tars
-from infeed.store.cache import MANIFEST, MARKER, Damaged
-from infeed.store.prepared import Folder
-from infeed.store.ranges import damaged
-from infeed.store.urls import is_url
-from infeed.text.outdated import warn_if_outdated
 
 
 def load(
@@ -77,7 +65,7 @@ def load(
         split: In a folder that holds several, such as `train` and `test`, the one to read.
         storage_options: For the fsspec file system of a URL, such as its credentials.
     """
-    if tokenizer is not None and (folder := _prepared(data, storage_options, again=True)):
+    if tokenizer is not None and (folder := find_prepared(data, storage_options)):
         raise ValueError(
             f"{folder.path} is prepared data, whose tokens are settled. Leave out tokenizer= (--tokenizer)."
         )
@@ -85,26 +73,6 @@ def load(
     if isinstance(data, Source) and options.are_given:
         raise ValueError("This is a Source already, and its options are settled. Pass them to the first load.")
     return open_source(data, options)
-
-
-def _prepared(data: Any, storage_options: Mapping[str, Any] | None, again: bool = False) -> Folder | None:
-    if not is_url(data):
-        is_here = is_path(data) and is_prepared(Path(data).expanduser())
-        return Folder(Path(data).expanduser(), again, lazily=True) if is_here else None
-    if has_magic(str(url := url_of(data, storage_options))):
-        return None
-    try:
-        return Folder(url, again, lazily=True)
-    except (OSError, Damaged) as error:
-        if format_of(Path(str(url))):  # Stores answer in many ways for a path below a file.
-            return None
-        if not isinstance(error, FileNotFoundError):
-            raise
-    with (url / MARKER).opened() as (files, path):
-        is_begun = files.exists(path)
-    if is_begun:
-        raise damaged(url / MANIFEST)
-    return None
 
 
 def _is_dataset(data: Any) -> bool:
@@ -123,25 +91,11 @@ def open_source(data: Any, options: Options, measured: bool = True) -> Source:
 
 
 def _opened(data: Any, options: Options, measured: bool) -> Source:
-    if folder := _prepared(data, options.read.storage_options):
-        source, planning = open_folder(warn_if_outdated(folder), options), folder.planning
-        if options.sizes is not None:
-            return options.widened(source)
-        stored = {dim: one for dim, one in planning.get("margin", {}).items() if dim in source.dims}
-        return with_margin(
-            source, stored or None if options.margin is None else options.margin, planning.get("sized", ())
-        )
+    if folder := find_prepared(data, options.read.storage_options):
+        return open_prepared(folder, options)
     if not measured and _is_dataset(data):
         return open_sequence(data, replace(options, sizes=np.ones(len(data), np.int32)))
     if (found := open_input(data, options.read, indexed=True)) is None:
         return open_dataset(data, options)
-    return options.widened(_open_input(found, options))
-
-
-def _open_input(found: Input, options: Options) -> Source:
-    if isinstance(found, Tars):
-        return open_tars(found, options)
-    if (source := open_in_place(found, options)) is not None:
-        return source
-    folder = convert(found, options)
-    return open_folder(folder, options.after_reading(), origins(found, options, folder))
+    source = open_in_place(found, options)
+    return options.widened(open_converted(found, options) if source is None else source)

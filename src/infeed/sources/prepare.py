@@ -1,20 +1,29 @@
-"""`prepare`: convert and tokenise data once, into a folder that opens at once."""
+"""`prepare`: convert and tokenise data once, into a folder that opens at once, here or at a URL."""
 
 import os
+import shutil
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
-from infeed.readers.find import is_prepared
-from infeed.readers.opening import open_input
+import xxhash
+
+from infeed.readers.find import is_prepared, open_input
+from infeed.readers.input import Input
+from infeed.readers.reporting import ProgressLine
 from infeed.sources.as_input import SourceInput
 from infeed.sources.convert import convert, key_of
 from infeed.sources.load import open_source
 from infeed.sources.options import Options
 from infeed.sources.source import Source
-from infeed.sources.upload import upload
-from infeed.store.urls import Url, is_url
+from infeed.store.cache import MANIFEST, MARKER, cache_root, taking_turns
+from infeed.store.checksums import checksum
+from infeed.store.errors import Damaged, NotFound
+from infeed.store.manifest import Json, read_manifest
+from infeed.store.urls import Location, Url, is_url
+from infeed.store.writer import is_data_file
 
 
 def prepare(
@@ -40,7 +49,7 @@ def prepare(
     storage_options: Mapping[str, Any] | None = None,
     engine: Literal["local", "ray"] = "local",
 ) -> Any:
-    """Write `data` into `folder` as Arrow shards with their sizes, for `load(folder)`.
+    """Write `data` into `folder` as Arrow files with their sizes, for `load(folder)`.
 
     Returns the folder: a Path, or the URL as it was given.
 
@@ -65,17 +74,68 @@ def prepare(
             f"Cannot prepare this {type(data).__name__}. Pass files, a pyarrow.Table, a Hugging Face dataset without "
             "columns that it decodes, or the Source that infeed.load makes of it."
         )
-    for record in data.skipped if isinstance(data, Source) else ():
-        found.findings.skip(*record)
-    if is_url(folder):
-        content = found.digest()
-        url = Url(str(folder), storage_options)
-        upload(url, key_of(content, options), partial(convert, found, options, content=content))
-        return folder
-    path = Path(folder).expanduser()
-    if path.exists():
-        names = {entry.name for entry in path.iterdir()} - {"lost+found"} if path.is_dir() else {path.name}
-        if names and not is_prepared(path):
-            raise ValueError(f"{path} exists and does not hold prepared data. Choose a new or empty folder.")
-    convert(found, options, path)
-    return path
+    target = Url(str(folder), storage_options) if is_url(folder) else Path(folder).expanduser()
+    if isinstance(target, Url):
+        manifest = _prepare_at_url(found, options, target)
+    else:
+        _files_to_replace(target)
+        manifest = convert(found, options, target).manifest
+    for message in manifest["warnings"]:
+        warnings.warn(message, stacklevel=2)
+    return folder if isinstance(target, Url) else target
+
+
+def _files_to_replace(folder: Location) -> list[str]:
+    """The names in a folder that is new, empty or prepared. Any other is refused."""
+    names = [entry.name for entry in folder.iterdir() if entry.name != "lost+found"] if folder.is_dir() else []
+    if (folder.exists() and not folder.is_dir()) or (names and not is_prepared(folder)):
+        raise ValueError(f"{folder} exists and does not hold prepared data. Choose a new or empty folder.")
+    return names
+
+
+def _prepare_at_url(found: Input, options: Options, url: Url) -> Json:
+    """Into the cache first, where a killed run can continue, and from there file by file. Returns the manifest."""
+    content = found.digest()
+    key = key_of(content, options)
+    staged = cache_root() / "uploads" / xxhash.xxh3_128_hexdigest(f"{key}{url}".encode())
+    staged.parent.mkdir(parents=True, exist_ok=True)
+    with taking_turns(staged.with_suffix(".lock"), url):
+        old = _files_to_replace(url)
+        if (manifest := _if_sound(url, key) if MANIFEST in old else None) is None:
+            url.mkdir()
+            try:
+                (url / MARKER).write_bytes(b"")  # A store that refuses does so before the work.
+            except NotFound:
+                raise NotFound(f"{url} lies in no bucket that exists. Check its name, or create the bucket.") from None
+            manifest = convert(found, options, staged, content).manifest
+            _upload(staged, manifest, url, old)
+        shutil.rmtree(staged, ignore_errors=True)
+    return manifest
+
+
+def _if_sound(url: Url, key: str) -> Json | None:
+    """The manifest, if the folder holds that data and is sound throughout. A failed request is not taken for damage."""
+    try:
+        manifest = read_manifest(url / MANIFEST)
+    except Damaged:
+        return None
+    if manifest["key"] != key:
+        return None
+    for entry in [*manifest["parts"], manifest["index"]]:
+        if not (path := url / entry["file"]).is_file() or path.stat().st_size != entry["ends"][-1]:
+            return None
+        with path.open() as file:
+            if [checksum(file.read(end - start)) for start, end in pairwise([0, *entry["ends"]])] != entry["checksums"]:
+                return None
+    return manifest
+
+
+def _upload(staged: Path, manifest: Json, url: Url, old: list[str]) -> None:
+    """There is no manifest from before the first file is touched until after the last is whole."""
+    new = [entry["file"] for entry in [*manifest["parts"], manifest["index"]]]
+    for name in [MANIFEST] * (MANIFEST in old) + [name for name in old if is_data_file(name) and name not in new]:
+        (url / name).unlink()
+    with ProgressLine("Uploading", "files") as progress:
+        for count, name in enumerate([*new, MANIFEST], 1):
+            (url / name).upload(staged / name)
+            progress.update(count, count / (len(new) + 1))

@@ -1,133 +1,185 @@
-"""Prepared data as a Source, of which no more is opened than is asked for."""
+"""Prepared data as a Source: a folder that `prepare` wrote, or the entry of the cache that an input is converted to."""
 
-from collections.abc import Callable, Iterator
-from functools import cached_property, partial
-from typing import Any
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from glob import has_magic
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from infeed.arrays.types import Ints
-from infeed.errors import example_number
-from infeed.sources.schema import Schema, Summary
+from infeed.arrays.types import Array, Ints
+from infeed.errors import Place, example_number
+from infeed.readers.find import format_of, is_path, is_prepared
+from infeed.readers.formats import Tars
+from infeed.readers.input import Input
+from infeed.readers.records import choose_names
+from infeed.readers.reporting import Skipped
+from infeed.readers.tars import Address, Archive
+from infeed.sources.convert import convert, origins
+from infeed.sources.options import Options, with_margin
+from infeed.sources.schema import Schema
 from infeed.sources.source import Source
-from infeed.sources.stored import Stored, settled
-from infeed.store.fingerprint import digest, table_digests
-from infeed.store.index import Contents
-from infeed.store.prepared import DECLARED_FILE, Folder
-from infeed.store.shelf import Shelf, WindowShelf
-from infeed.store.table import Table
+from infeed.sources.stored import Stored, open_columns
+from infeed.store.cache import MANIFEST, MARKER
+from infeed.store.checksums import checksum
+from infeed.store.column import Column, Measured, Objects
+from infeed.store.dimensions import Dimensions, NothingToSize
+from infeed.store.errors import NotFound, StoreError, damaged
+from infeed.store.fingerprint import derived
+from infeed.store.manifest import fields_from_json
+from infeed.store.prepared import Folder, IndexedBlocks, MeasuredBlocks, digests_of
+from infeed.store.urls import Location, Url, is_url
+from infeed.store.versions import open_any_version
+from infeed.text.records import TextInfo
 
-_NO_IDS = np.zeros(0, np.int64)
-_FEW = 16  # examples that may be looked at before all the sizes are read
+Through: TypeAlias = Callable[[dict[str, Measured]], dict[str, Measured]]  # from stored columns to the examples' own
 
-
-class Excerpt(Source):
-    """Some examples with their sizes, and the blocks that hold them. Its pickle needs nothing else of the folder."""
-
-    def __init__(self, schema: Schema, table: Table, sizes: Ints, shelf: WindowShelf, rows: Ints) -> None:
-        super().__init__(schema, len(table))
-        self._table, self._sizes, self._shelf, self._rows = table, sizes, shelf, rows
-
-    def sizes_of(self, ids: Ints | None) -> Ints:
-        return self._sizes if ids is None else self._sizes.take(ids, axis=0)
-
-    def columns_of(self, ids: Ints | None) -> Table:
-        return self._table.select(ids)
-
-    def read(self, ids: list[int], raw: bool = False) -> Iterator[Any]:
-        return map(self._table.example, ids)
-
-    def expect(self, ids: Ints) -> None:
-        self._shelf.expect(self._rows[ids])
-
-    def _digest(self) -> str:
-        return digest(self._sizes, *table_digests(self._table))
+_BYTES = "bytes"  # the dimension of tar samples that have no other
 
 
-def _place(ids: Ints, index: int) -> str:
-    return f"Example {index} (Example {ids[index]} of its source)"
+def find_prepared(data: Any, storage_options: Mapping[str, Any] | None) -> Folder | None:
+    """The folder that `data` names, if it is prepared data. Only its manifest is read."""
+    if not is_url(data):
+        is_here = is_path(data) and is_prepared(Path(data).expanduser())
+        return open_any_version(Path(data).expanduser()) if is_here else None
+    if has_magic(str(url := Url(data, storage_options))):
+        return None
+    try:
+        return open_any_version(url)
+    except StoreError as error:
+        if format_of(url):  # Stores answer in many ways for a path below a file.
+            return None
+        if not isinstance(error, NotFound):
+            raise
+    if (url / MARKER).exists():  # The upload was begun.
+        raise damaged(url / MANIFEST)
+    return None
 
 
-class Indexed(Source):
-    """A folder as its manifest and its index describe it."""
-
-    def __init__(self, folder: Folder, schema: Schema, reopen: Callable[[], Source]) -> None:
-        self._folder, self._reopen, self._looked_at = folder, reopen, 0
-        self._facts, self._index, self._shelf = folder.manifest["index"], folder.index(), folder.shelf
-        self._contents = contents = self._index.contents
-        outline = Table(contents.dims, contents.fields, {}, _NO_IDS, example_number)
-        super().__init__(
-            settled(schema, outline, exact=DECLARED_FILE not in folder.manifest["arrays"]), folder.manifest["examples"]
-        )
-
-    @property
-    def dims(self) -> tuple[str, ...]:
-        return self.schema.dimensions.planned(self._contents.dims)
-
-    @cached_property
-    def _whole(self) -> tuple[Table, Ints]:
-        """With the sizes to plan with."""
-        if not self._shelf.is_remote:
-            self._folder.check_sides()
-        listing = self._index.listing(np.arange(len(self._shelf.spots)), None)
-        return self._contents.table(self._shelf, None, listing, {}), listing.planned
-
-    @cached_property
-    def _empty(self) -> Source:
-        return self._excerpt(_NO_IDS)
-
-    def sizes_of(self, ids: Ints | None) -> Ints:
-        if ids is None or "_whole" in vars(self):
-            return self._whole[1] if ids is None else self._whole[1].take(ids, axis=0)
-        return self._index.listing(*self._shelf.locate(ids), sizes_only=True).planned
-
-    def columns_of(self, ids: Ints | None) -> Table:
-        return self._whole[0].select(ids) if ids is None or len(ids) else self._empty.columns_of(ids)
-
-    def read(self, ids: list[int], raw: bool = False) -> Iterator[Any]:
-        self._looked_at += len(ids)
-        if self._looked_at <= _FEW and "_whole" not in vars(self):
-            return self.excerpt(np.array(ids, np.int64)).read(list(range(len(ids))))
-        return map(self._whole[0].example, ids)
-
-    @cached_property
-    def summary(self) -> Summary:
-        return Summary(np.array(self._facts["totals"], np.int64), np.array(self._facts["largest"], np.int64))
-
-    @cached_property
-    def block_starts(self) -> Ints:
-        return self._shelf.firsts
-
-    def excerpt(self, ids: Ints) -> Source:
-        return self._excerpt(ids) if len(ids) else self._empty
-
-    def _excerpt(self, ids: Ints) -> Source:
-        blocks, rows = self._shelf.locate(ids)
-        listing, shelf = self._index.listing(blocks, rows), self._shelf.part(blocks)
-        table = self._contents.table(shelf, rows, listing, {}, partial(_place, ids))
-        return Excerpt(self.schema, table, listing.planned, shelf, rows)
-
-    def _digest(self) -> str:
-        return str(self._facts["fingerprint"])
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._reopen, ()
+def open_prepared(folder: Folder, options: Options) -> Source:
+    """With the margin that it was prepared with, unless the options give one, or other sizes."""
+    if options.read.split is not None:
+        raise ValueError(f"{folder.path} is prepared data, which has no splits. Pass split= (--split) to prepare.")
+    _repeat_warnings(folder)
+    source = _open(folder, options)
+    if options.sizes is not None:
+        return options.widened(source)
+    planning = folder.planning
+    if options.read.columns:
+        planning = planning.for_columns(options.read.columns, folder.manifest["columns"])
+    stored = {dim: one for dim, one in planning.margin.items() if dim in source.dims}
+    return with_margin(source, stored or None if options.margin is None else options.margin, planning.sized)
 
 
-class Unindexed(Stored):
-    """A folder whose sizes were all read on opening: it has no index, or the options bind its fields otherwise."""
+def open_converted(found: Input, options: Options) -> Source:
+    """An input through the cache. Tar files leave their members where they are, and only their index goes there."""
+    if isinstance(found, Tars):
+        return _open_tars(found, options)
+    _repeat_warnings(folder := convert(found, options))
+    return _open(folder, options.after_reading(), origins(found, options, folder))
 
-    def __init__(self, *arguments: Any, shelf: Shelf, names: dict[str, str], **known: Any) -> None:
-        super().__init__(*arguments, **known)
-        self._shelf, self._names = shelf, names
 
-    @cached_property
-    def block_starts(self) -> Ints:
-        return self._shelf.firsts
+def _repeat_warnings(folder: Folder) -> None:
+    for message in folder.manifest.get("warnings", ()):
+        warnings.warn(message, stacklevel=5)
 
-    def excerpt(self, ids: Ints) -> Source:
-        contents, (blocks, rows) = Contents.of(self._table), self._shelf.locate(ids)
-        listing = contents.listing(self._table, ids)
-        shelf = self._shelf.part(blocks)
-        table = contents.table(shelf, rows, listing, self._names, partial(_place, ids))
-        return Excerpt(self.schema, table, self.sizes_of(ids), shelf, rows)
+
+def _open(folder: Folder, options: Options, place: Place = example_number, through: Through = dict) -> Source:
+    manifest, planning, columns = folder.manifest, folder.planning, options.read.columns
+    is_plain = options.dimensions == Dimensions() and options.sizes is None and not (columns or options.like)
+    reopen = partial(_open_again, folder.path, manifest["key"], through, options=options)
+    schema = Schema(
+        options.dimensions,
+        remote=folder.reader.is_remote,
+        text=TextInfo(**manifest["text"] or {}),
+        skipped=tuple(Skipped(*one) for one in manifest.get("skipped", ())),
+        objection="" if options.dimensions.declared else planning.objection,
+        input_digest=_input_digest(manifest.get("input_fingerprint"), options),
+    )
+    if is_plain and through is dict and (binding := manifest["binding"]):
+        names = choose_names([name for name, *_ in binding["fields"]], None, place)
+        if list(names) == list(names.values()):
+            schema = replace(schema, dimensions=planning.alone(), exact=not manifest["declared"])
+            return Stored(IndexedBlocks(folder), schema, fingerprint=binding["fingerprint"], reopen=reopen)
+    stored, declared = folder.measured()
+    stored = through(stored)
+    names = choose_names(list(stored), columns, lambda _: str(folder.path))
+    planning = planning.for_columns(names, stored)
+    options = replace(options, dimensions=planning.alone() if is_plain else planning.under(options.dimensions))
+    if is_plain and planning.fields:
+        options = replace(options, like=fields_from_json(planning.fields))
+    if options.sizes is None and declared is not None:
+        sizes = dict(zip(planning.sized, declared.T, strict=True)) if planning.sized else declared
+        options = replace(options, sizes=sizes)
+    known: dict[str, Any] = {"digests": digests_of(manifest, names), "reopen": reopen}
+    if not folder.in_cache:  # There the blocks follow the reading of the input, and a saved shuffle must not.
+        known["blocks"] = partial(MeasuredBlocks, folder.reader, names)
+    measured = {new: stored[old] for new, old in names.items()}
+    return open_columns(measured, manifest["examples"], options, schema, place, **known)
+
+
+def _open_again(path: Location, key: str, through: Through, options: Options) -> Source:
+    if (folder := open_any_version(path)).manifest["key"] != key:
+        raise ValueError(f"{path} was prepared anew from other data after it was loaded. Load it again.")
+    return _open(folder, options, through=through)
+
+
+def _input_digest(stored: str | None, options: Options) -> str | None:
+    """The `stored` one with the options of `load`. None if sizes come from a function, of which nothing is known."""
+    if stored is None:
+        return None
+    dimensions, sizes = options.dimensions, {}
+    each = options.sizes if isinstance(options.sizes, Mapping) else {"": options.sizes}
+    for dim, given in each.items() if options.sizes is not None else ():
+        if not (isinstance(given, str) or hasattr(given, "__len__")):
+            return None
+        sizes[dim] = given if isinstance(given, str) else checksum(np.asarray(given, "<i8").tobytes())
+    said = {
+        "columns": list((options.read.columns or {}).items()),
+        "dims": list(dimensions.declared.items()),
+        "fixed": sorted(dimensions.fixed),
+        "unplanned": sorted(dimensions.unplanned),
+        "sizes": sizes,
+    }
+    return derived(stored, {name: one for name, one in said.items() if one}) if any(said.values()) else stored
+
+
+def _open_tars(found: Tars, options: Options) -> Source:
+    """Samples that have no other size are planned by the bytes of their members."""
+    through = partial(_with_members, found.archives)
+    try:
+        folder = convert(found, options)
+        source = _open(folder, options.after_reading(), origins(found, options, folder), through)
+    except NothingToSize:
+        folder = convert(found, replace(options, sizes={_BYTES: _BYTES}))
+        rows = np.arange(folder.manifest["examples"])
+        sizes = np.zeros(len(rows), np.int64)
+        for addresses in _addresses(folder.measured()[0]).values():
+            sizes += [Address.of(packed).size if packed else 0 for packed in addresses.take(rows)]
+        options = replace(options, sizes={_BYTES: sizes})
+        source = _open(folder, options.after_reading(), origins(found, options, folder), through)
+    _repeat_warnings(folder)
+    return source
+
+
+def _addresses(index: dict[str, Measured]) -> dict[str, Objects]:
+    """They are its only columns of bytes."""
+    columns = {name: column.values for name, (column, _) in index.items()}
+    return {name: values for name, values in columns.items() if isinstance(values, Objects) and values.blank == b""}
+
+
+def _with_members(archives: list[Archive], index: dict[str, Measured]) -> dict[str, Measured]:
+    """With the content of the members in place of their addresses."""
+    members: dict[str, Measured] = {}
+    for name, addresses in _addresses(index).items():
+        take, (_, rows, faulty) = partial(_read_members, archives, addresses.take), index[name][0]
+        members[name] = Column(replace(addresses, take=take), rows, faulty and replace(faulty, held=take)), []
+    return index | members
+
+
+def _read_members(archives: list[Archive], addresses: Callable[[Ints], Array], rows: Ints) -> Array:
+    found = (Address.of(packed) if packed else None for packed in addresses(rows))
+    return np.fromiter((at and archives[at.archive].read(at.offset, at.size) for at in found), object, len(rows))

@@ -1,9 +1,11 @@
 """The one cache: folders that are built by one process while the others wait."""
 
+import logging
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,11 +20,39 @@ MARKER = ".infeed"  # an empty file in every folder that we build
 MANIFEST = "infeed.json"  # if a folder has this file, it is the last to appear
 PARTIAL = ".partial"
 _LOCK = ".lock"
+_DATA = "data"  # the folder of the entries that are converted data
+_QUIET = 30.0  # seconds that a process waits for another before it says so
 
 
 def cache_root() -> Path:
     """Where converted files are kept: `INFEED_CACHE`, or the user's cache folder."""
     return Path(os.environ.get("INFEED_CACHE") or platformdirs.user_cache_dir("infeed")).expanduser()
+
+
+def cache_entry(key: str) -> Path:
+    return cache_root() / _DATA / key
+
+
+def is_cached(folder: Path) -> bool:
+    """Whether this is a `cache_entry`."""
+    return (folder := folder.absolute()).parent.name == _DATA and folder == cache_entry(folder.name).absolute()
+
+
+@contextmanager
+def taking_turns(path: Path, written: object) -> Iterator[None]:
+    """Hold the lock at `path`. Another's work may take hours, so the wait has no limit, but it is not silent."""
+    lock = FileLock(path)
+    try:
+        lock.acquire(_QUIET)
+    except TimeoutError:
+        logging.getLogger("infeed").warning(
+            "Waiting for another process that is writing %s. If that one is suspended, resume it or end it.", written
+        )
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def cached(folder: Path, build: Callable[[Path], None], read: Callable[[Path], T]) -> T:
@@ -43,7 +73,7 @@ def cached(folder: Path, build: Callable[[Path], None], read: Callable[[Path], T
         return found[0]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / MARKER).touch()
-    with FileLock(folder / _LOCK):
+    with taking_turns(folder / _LOCK, folder):
         if found := read_if_sound():
             return found[0]
         partial = folder / PARTIAL

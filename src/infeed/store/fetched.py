@@ -1,7 +1,8 @@
 """The entry of the cache that holds what was fetched from URLs. It is bounded, and shared by a machine's processes.
 
 Each range is a file, and the least recently used go first. Whoever has mapped one keeps it, even once it is deleted.
-The cache only saves requests: where it cannot be written, the bytes stay in memory.
+The cache only saves requests: where it cannot be written, the bytes stay in memory. For the same reason nobody waits
+long for a lock, whose holder may be suspended.
 """
 
 import os
@@ -22,6 +23,7 @@ KEY = "fetched-" + "0" * 16
 _VARIABLE = "INFEED_FETCH_CACHE"
 _POWERS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 _POLL = 0.02  # seconds between tries at a lock
+_FETCH_WAIT, _LEDGER_WAIT = 5.0, 2.0  # seconds after which a process does without a lock
 _AFTER_EVICTING = 0.8  # of the bound
 
 
@@ -44,7 +46,7 @@ def through_cache(key: str, expected: str, fetch: Callable[[], bytes], bound: in
                 path.parent.mkdir(parents=True, exist_ok=True)
                 (path.parent / MARKER).touch()
             stack.callback(_delete, path.with_suffix(".lock"))  # At worst, a range is then fetched twice.
-            stack.enter_context(FileLock(path.with_suffix(".lock")).acquire(poll_interval=_POLL))
+            stack.enter_context(FileLock(path.with_suffix(".lock")).acquire(_FETCH_WAIT, _POLL))
         if (content := _held(path, expected)) is not None:
             return content
         fetched = fetch()
@@ -76,15 +78,18 @@ class _Ledger:
     def __init__(self, folder: Path) -> None:
         self._path, self._lock = folder / "total", FileLock(folder / ".lock", thread_local=False)
         self._mutex, self._total, self._coming = threading.Lock(), 0, 0
+        self._wait = _LEDGER_WAIT
 
     @contextmanager
     def room_for(self, size: int, bound: int) -> Iterator[None]:
-        """Raises OSError if what is being written fills the cache."""
+        """Raises OSError if what is being written fills the cache, or if another process keeps the lock."""
         with self._mutex:
             if self._coming + size > bound:
                 raise OSError("No room")
             if not self._coming:
-                self._lock.acquire(poll_interval=_POLL)
+                wait, self._wait = self._wait, 0.0  # After one wait in vain, the other ranges do not wait again.
+                self._lock.acquire(wait, _POLL)
+                self._wait = _LEDGER_WAIT
                 self._total = bound
                 with suppress(OSError, ValueError):
                     self._total = int(self._path.read_text())
@@ -110,8 +115,12 @@ _LEDGERS: dict[tuple[Path, int], _Ledger] = {}  # by process too, since a fork m
 def _store(path: Path, content: bytes, bound: int) -> pa.Buffer:
     key, draft = (path.parent, os.getpid()), path.with_suffix(f".{threading.get_native_id()}.range")
     with (_LEDGERS.get(key) or _LEDGERS.setdefault(key, _Ledger(path.parent))).room_for(len(content), bound):
-        draft.write_bytes(content)
-        return mapped(draft.replace(path))
+        try:
+            draft.write_bytes(content)
+            return mapped(draft.replace(path))
+        except OSError:
+            _delete(draft)
+            raise
 
 
 def _evict(folder: Path, room: int) -> int:

@@ -1,194 +1,81 @@
-"""What every rank must know of every example, packed small and block by block: sizes, faults and targets' spans.
+"""The index of prepared data: what every rank must know of every example, packed small and block by block.
+
+It holds a few numbers for each example, such as its sizes and whether a value is faulty, and the spans of its targets.
+The manifest refers to those numbers by their *position*. Numbers that are equal for all examples share a position, as
+the lengths of `input_ids` and `labels` do.
 
 A block's entry is 8 bytes of checksum and a raw deflate stream. That holds a byte with the width of the numbers, and
-then their lowest bytes, their next bytes, and so on. The numbers are, for all the block's examples: the sizes along
-each dimension; in version 1.2, those to plan with; 0 or 1 for each field that has faults; and with spans, how
-many each has, their starts, and how far before the example's end they end. The entries follow the array in `sizes.npy`.
+then their lowest bytes, their next bytes, and so on. The numbers are, for all the block's examples: those at each
+position in turn; and with spans, how many each has, their starts, and how far before the example's end they end.
 """
 
+import os
+import sys
 import threading
 import zlib
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, pairwise
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
+import cachetools
 import numpy as np
 import xxhash
 
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.errors import Place, example_number
-from infeed.store.column import Column, Spans
-from infeed.store.deferred import deferred_column
-from infeed.store.dimensions import TARGETS
 from infeed.store.errors import damaged
+from infeed.store.manifest import Json
 from infeed.store.ranges import File
-from infeed.store.shelf import Shelf
-from infeed.store.table import Field, Table
-from infeed.store.targets import spans_of
+
+Runs: TypeAlias = tuple[Ints, Ints]  # start, end, start, end, ... of all spans, and where those of each example begin
 
 _MOST_BYTES, _OVERHEAD = 1 << 28, 512  # of the unpacked entries that a process holds, and of each beside its numbers
 
 
-class Listing(NamedTuple):
-    """Of some examples."""
-
-    sizes: Ints  # int32 [m, k]
-    planned: Ints  # those of the planned dimensions, as they were declared if they were
-    faults: list[Array]  # a mask for each field that has faults
-    spans: tuple[Ints, Ints] | None  # as `Turns.as_runs` gives them
-
-
-class Contents(NamedTuple):
-    """The fields of prepared data, once they are bound to dimensions."""
-
-    dims: tuple[str, ...]
-    fields: dict[str, Field]
-    faulty: list[str]
-    has_spans: bool
-    planned: int = 0  # the columns of sizes to plan with, if they are listed apart
-
-    @classmethod
-    def of(cls, table: Table) -> "Contents":
-        has_spans = TARGETS in table.columns and isinstance(table.columns[TARGETS].values, Spans)
-        return cls(table.dims, table.fields, [name for name, one in table.columns.items() if one.faulty], has_spans)
-
-    def as_json(self) -> dict[str, Any]:
-        return self._asdict() | {"fields": [[name, one.dtype.name, one.axes] for name, one in self.fields.items()]}
-
-    @classmethod
-    def from_json(cls, given: dict[str, Any]) -> "Contents":
-        fields = {name: Field(np.dtype(dtype), tuple(axes)) for name, dtype, axes in given["fields"]}
-        return cls(tuple(given["dims"]), fields, given["faulty"], given["has_spans"], given.get("planned", 0))
-
-    @property
-    def of_targets(self) -> int:
-        return self.dims.index(str(self.fields[TARGETS].axes[0]))
-
-    def listing(self, table: Table, ids: Ints) -> Listing:
-        """Of a table with these contents. Reads no block."""
-        faults = [found.mask[ids] for name in self.faulty if (found := table.columns[name].faulty)]
-        spans = table.select(ids).turns().as_runs(len(ids)) if self.has_spans else None
-        return Listing(sizes := table.sizes.take(ids, axis=0), sizes, faults, spans)
-
-    def table(
-        self, shelf: Shelf, rows: Ints | None, listing: Listing, names: dict[str, str], place: Place = example_number
-    ) -> Table:
-        """Of these `rows` of the shelf, or all. `names` has the stored name of a field that was renamed."""
-        masks = dict(zip(self.faulty, listing.faults, strict=True))
-        for name, mask in masks.items() if rows is not None else ():
-            masks[name] = np.zeros(shelf.firsts[-1], bool)
-            masks[name][rows] = mask
-        columns = {
-            name: Column(spans_of(*listing.spans))
-            if name == TARGETS and listing.spans
-            else deferred_column(shelf, names.get(name, name), field.dtype, rows, masks.get(name))
-            for name, field in self.fields.items()
-        }
-        return Table(self.dims, self.fields, columns, listing.sizes, place)
-
-
-def _seal(packed: Any, block_checksum: int) -> bytes:
-    return xxhash.xxh3_64_digest(packed, block_checksum)
-
-
-def packed_entries(table: Table, planned: Ints, contents: Contents, shelf: Shelf) -> Iterator[bytes]:
-    for (first, end), seed in zip(pairwise(shelf.firsts.tolist()), shelf.spots["checksum"].tolist(), strict=True):
-        sizes, _, faults, spans = contents.listing(table, np.arange(first, end))
-        sections = [*sizes.T, *planned[first:end, : contents.planned].T, *faults]
-        if spans:
-            counts = np.diff(spans[1]) // 2
-            sections += [counts, spans[0][::2], sizes[:, contents.of_targets].repeat(counts) - spans[0][1::2]]
-        sections = [section.astype("<u4") for section in sections]
-        width = np.min_scalar_type(max(section.max(initial=0) for section in sections)).itemsize
-        packer = zlib.compressobj(wbits=-15, strategy=zlib.Z_RLE)
-        packed = packer.compress(bytes([width]))
-        for byte in range(width):
-            for section in sections:  # Each gets a Huffman code of its own.
-                packed += packer.compress(section.view(np.uint8)[byte::4].tobytes()) + packer.flush(zlib.Z_BLOCK)
-        packed += packer.flush()
-        yield _seal(packed, seed) + packed
-
-
-class _Unpacked:
-    """The entries that were used last, of any index."""
+class IndexBuilder:
+    """Collects the numbers of all the examples, and packs them."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[tuple[int, int], Array] = OrderedDict()
-        self._bytes, self._lock = 0, threading.Lock()
+        self._numbers: list[Array] = []
+        self._spans: Runs | None = None
+        self._lengths: int | None = None
 
-    def get(self, key: tuple[int, int]) -> Array | None:
-        try:
-            self._entries.move_to_end(key)
-        except KeyError:
-            return None
-        return self._entries.get(key)
+    def add(self, numbers: Array) -> int:
+        """Take an integer or a boolean for each example, and return its position."""
+        for position, held in enumerate(self._numbers):
+            if np.array_equal(held[:64], numbers[:64]) and np.array_equal(held, numbers):
+                return position
+        self._numbers.append(numbers)
+        return len(self._numbers) - 1
 
-    def put(self, key: tuple[int, int], numbers: Array) -> None:
-        if self._lock.acquire(blocking=False):  # Never waits, as a fork may have left it held.
-            try:
-                self._bytes += (self._entries.setdefault(key, numbers) is numbers) * (numbers.nbytes + _OVERHEAD)
-                while self._bytes > _MOST_BYTES:
-                    self._bytes -= self._entries.popitem(last=False)[1].nbytes + _OVERHEAD
-            finally:
-                self._lock.release()
+    def add_spans(self, spans: Runs, lengths: Ints) -> None:
+        """Most spans end with their example, so their ends take no room if they count back from these `lengths`."""
+        self._spans, self._lengths = spans, self.add(lengths)
+
+    def description(self) -> Json:
+        """For the manifest. `spans` is the position of the lengths, or None if there are no spans."""
+        return {"positions": len(self._numbers), "spans": self._lengths}
+
+    def packed(self, spots: Array) -> Iterator[bytes]:
+        """The entry of each block."""
+        for (first, end), seed in zip(pairwise(starts_of(spots["rows"])), spots["checksum"].tolist(), strict=True):
+            sections = [numbers[first:end] for numbers in self._numbers]
+            if self._spans and self._lengths is not None:
+                every, starts = self._spans
+                cuts, counts = every[starts[first] : starts[end]], np.diff(starts[first : end + 1]) // 2
+                sections += [counts, cuts[::2], sections[self._lengths].repeat(counts) - cuts[1::2]]
+            packed = _pack([section.astype("<u4") for section in sections])
+            yield _seal(packed, seed) + packed
 
 
-_UNPACKED, _SERIALS = _Unpacked(), count()
-
-
-class Index:
-    def __init__(self, file: File, bounds: Ints, contents: Contents, shelf: Shelf) -> None:
-        """The entry of block `i` lies between `bounds[i]` and the next."""
-        self._file, self._bounds, self.contents, self._shelf = file, bounds, contents, shelf
-        self._serial = next(_SERIALS)
-
-    def _entries(self, blocks: Ints, keep: bool) -> list[Array]:
-        found = {block: _UNPACKED.get((self._serial, block)) for block in blocks.tolist()}
-        if missing := [block for block, numbers in found.items() if numbers is None]:
-            for start, piece in self._file.pieces(self._bounds[missing], self._bounds[1:][missing]):
-                first, end = np.searchsorted(self._bounds, [start, start + len(piece)]).tolist()
-                view, seeds = memoryview(piece).cast("B"), self._shelf.spots["checksum"][first:end].tolist()
-                for block, (a, b) in enumerate(pairwise((self._bounds[first : end + 1] - start).tolist()), first):
-                    if view[a : a + 8] != _seal(view[a + 8 : b], seeds[block - first]):
-                        raise damaged(self._file.location)
-                    found[block] = unpacked = _unpack(view[a + 8 : b])
-                    if keep:
-                        _UNPACKED.put((self._serial, block), unpacked)
-        return [numbers for block in blocks.tolist() if (numbers := found[block]) is not None]
-
-    def listing(self, blocks: Ints, rows: Ints | None, sizes_only: bool = False) -> Listing:
-        """Of these `rows`, or all, as counted in `blocks`."""
-        contents, counts = self.contents, self._shelf.spots["rows"][blocks].tolist()
-        entries = list(zip(self._entries(blocks, rows is not None), counts, strict=True))
-        k = len(contents.dims) + contents.planned
-        width = k + len(contents.faulty) + contents.has_spans
-
-        def joined(parts: Iterator[Array]) -> Array:
-            return np.concatenate([np.zeros(0, np.uint8), *parts])
-
-        def column(at: int) -> Array:
-            return joined(numbers[at * n : (at + 1) * n] for numbers, n in entries)
-
-        chosen = slice(None) if rows is None else rows
-        sizes = np.stack([column(at)[chosen] for at in range(k)], axis=1, dtype=np.int32, casting="unsafe")
-        planned = sizes
-        if contents.planned:
-            sizes, planned = map(np.ascontiguousarray, np.hsplit(sizes, [len(contents.dims)]))
-        if sizes_only:
-            return Listing(sizes, planned, [], None)
-        faults = [column(k + at)[chosen] != 0 for at in range(len(contents.faulty))]
-        if not contents.has_spans:
-            return Listing(sizes, planned, faults, None)
-        each, rests = (
-            column(width - 1).astype(np.int32),
-            [numbers[width * n :].reshape(2, -1) for numbers, n in entries],
-        )
-        turns, each = slice(None) if rows is None else ranges(starts_of(each)[rows], each[rows]), each[chosen]
-        starts, gaps = (joined(rest[side] for rest in rests)[turns].astype(np.int32) for side in range(2))
-        cuts = np.column_stack([starts, sizes[:, contents.of_targets].repeat(each) - gaps]).ravel()
-        return Listing(sizes, planned, faults, (cuts, 2 * starts_of(each)))
+def _pack(sections: list[Array]) -> bytes:
+    width = np.min_scalar_type(max((section.max(initial=0) for section in sections), default=0)).itemsize
+    packer = zlib.compressobj(wbits=-15, strategy=zlib.Z_RLE)
+    packed = packer.compress(bytes([width]))
+    for byte in range(width):
+        for section in sections:  # Each gets a Huffman code of its own.
+            packed += packer.compress(section.view(np.uint8)[byte::4].tobytes()) + packer.flush(zlib.Z_BLOCK)
+    return packed + packer.flush()
 
 
 def _unpack(packed: Any) -> Array:
@@ -199,3 +86,106 @@ def _unpack(packed: Any) -> Array:
         numbers <<= 8
         numbers |= plane
     return numbers
+
+
+def _seal(packed: Any, block_checksum: int) -> bytes:
+    """It depends on the block, so that an entry is never taken for that of another."""
+    return xxhash.xxh3_64_digest(packed, block_checksum)
+
+
+class Entries:
+    """What the index says of some examples: these `rows`, or all, of blocks with so many examples each."""
+
+    def __init__(self, unpacked: list[Array], counts: list[int], rows: Ints | None, description: Json) -> None:
+        self._blocks, self._rows = list(zip(unpacked, counts, strict=True)), rows
+        self._positions, self._lengths = description["positions"], description["spans"]
+
+    def _of_blocks(self, position: int) -> Array:
+        return _joined(numbers[position * n : (position + 1) * n] for numbers, n in self._blocks)
+
+    def _chosen(self, position: int) -> Array:
+        return self._of_blocks(position) if self._rows is None else self._of_blocks(position)[self._rows]
+
+    def numbers(self, position: int) -> Ints:
+        return self._chosen(position).astype(np.int32)
+
+    def sizes(self, positions: Sequence[int]) -> Ints:
+        """int32 `[m, len(positions)]`."""
+        return np.stack(list(map(self._chosen, positions)), axis=1, dtype=np.int32, casting="unsafe")
+
+    def mask(self, position: int) -> Array:
+        return np.asarray(self._chosen(position) != 0)
+
+    def spans(self) -> Runs | None:
+        if self._lengths is None:
+            return None
+        counts, rows = self._of_blocks(self._positions).astype(np.int32), self._rows
+        rests = [numbers[(self._positions + 1) * n :].reshape(2, -1) for numbers, n in self._blocks]
+        starts, gaps = (_joined(rest[side] for rest in rests) for side in range(2))
+        if rows is not None:
+            chosen = ranges(starts_of(counts)[rows], counts[rows])
+            starts, gaps, counts = starts[chosen], gaps[chosen], counts[rows]
+        ends = self.numbers(self._lengths).repeat(counts) - gaps.astype(np.int32)
+        return np.column_stack([starts.astype(np.int32), ends]).ravel(), 2 * starts_of(counts)
+
+
+def _joined(parts: Iterable[Array]) -> Array:
+    return np.concatenate([np.zeros(0, np.uint8), *parts])
+
+
+class _Recent:
+    """The unpacked entries that this process used last, of any index."""
+
+    def __init__(self) -> None:
+        self.reset()
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        self.lock = threading.Lock()
+        self.entries = cachetools.LRUCache[tuple[int, int], Array](_MOST_BYTES, self._size)
+
+    @staticmethod
+    def _size(numbers: Array) -> int:
+        return min(numbers.nbytes + _OVERHEAD, _MOST_BYTES)
+
+
+_RECENT, _SERIALS = _Recent(), count()
+
+
+class BlockIndex:
+    """Reads the entries of the blocks at `spots`. They end where the file does."""
+
+    def __init__(self, file: File, description: Json, spots: Array) -> None:
+        self._file, self._description, self._spots, self._serial = file, description, spots, next(_SERIALS)
+        bounds = starts_of(np.array(description["entries"]))
+        self._bounds = bounds + description["ends"][-1] - bounds[-1]
+
+    def whole(self) -> Entries:
+        """Of all examples. Their owner holds the result, so the entries are not kept here."""
+        unpacked = self._read(list(range(len(self._spots))))
+        return Entries(list(unpacked.values()), self._spots["rows"].tolist(), None, self._description)
+
+    def some(self, blocks: Ints, rows: Ints) -> Entries:
+        """Of these `rows`, as counted in just these `blocks`."""
+        with _RECENT.lock:
+            found = {block: _RECENT.entries.get((self._serial, block)) for block in blocks.tolist()}
+        if missing := [block for block, numbers in found.items() if numbers is None]:
+            read = self._read(missing)
+            with _RECENT.lock:
+                _RECENT.entries.update({(self._serial, block): numbers for block, numbers in read.items()})
+            found |= read
+        unpacked = [numbers for block in blocks.tolist() if (numbers := found[block]) is not None]
+        return Entries(unpacked, self._spots["rows"][blocks].tolist(), rows, self._description)
+
+    def _read(self, blocks: list[int]) -> dict[int, Array]:
+        """The entries of these ascending blocks, and of any others that came with them."""
+        found = {}
+        for start, piece in self._file.pieces(self._bounds[blocks], self._bounds[1:][blocks]):
+            first, end = np.searchsorted(self._bounds, [start, start + len(piece)]).tolist()
+            view, seeds = memoryview(piece).cast("B"), self._spots["checksum"][first:end].tolist()
+            for block, (a, b) in enumerate(pairwise((self._bounds[first : end + 1] - start).tolist()), first):
+                if view[a : a + 8] != _seal(view[a + 8 : b], seeds[block - first]):
+                    raise damaged(self._file.location)
+                found[block] = _unpack(view[a + 8 : b])
+        return found

@@ -1,245 +1,265 @@
-"""The format of prepared data, and opening it.
-
-A folder holds plain Arrow files (`shard-00000.arrow`, ...), `sizes.npy`, for responses and chats `spans.npy` and
-`span_counts.npy`, and the manifest `infeed.json`. The manifest has a checksum of itself, of each `.npy` file and
-of each record batch, and each is checked before it is used.
-
-Version 1.1 adds `irregular` to the manifest: columns with nulls, with lists that are no arrays, or of JSON text. They
-have no sizes on file, and are measured on opening. A folder without any is written as version 1.
-
-Version 1.2 adds `planning`: what `load` was told of the dimensions, and the margin. If sizes were declared, they are
-the column `infeed_declared_sizes` and the file `declared.npy`. Only a folder that has `planning` is written so.
-
-Any may have an `index` in the manifest, which a reader is free to ignore. It says what opening the folder whole
-with no options would find, and where each block's entry lies: see `index.py`.
-"""
+"""A folder of prepared data as columns, of which nothing is read until it is gathered. `manifest.py` has the format."""
 
 import base64
-import json
-import warnings
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from functools import cached_property
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from infeed.arrays.runs import starts_of
-from infeed.arrays.types import Ints
-from infeed.errors import example_number
-from infeed.store.cache import MANIFEST, cache_root
-from infeed.store.checksums import fields_checksum
-from infeed.store.column import Column, Measured, Objects, Spans
-from infeed.store.deferred import deferred_column
-from infeed.store.dimensions import TARGETS, Dimensions
-from infeed.store.errors import damaged, parsing
-from infeed.store.from_arrow import measure, number_type, stored_targets
-from infeed.store.index import Contents, Index
-from infeed.store.ranges import File, LocalFile, file_at
-from infeed.store.shelf import MAGIC, Shards, Shelf, spots_of
+from infeed.arrays.types import Array, Ints
+from infeed.errors import Place, example_number
+from infeed.store.arrow_types import decoded, is_json, numbers_among
+from infeed.store.blocks import BlockReader, PartFile
+from infeed.store.cache import is_cached
+from infeed.store.column import Column, Faults, Measured, Objects, Spans
+from infeed.store.dimensions import TARGETS
+from infeed.store.exact import dtype_named, exact_values, is_exact
+from infeed.store.from_arrow import WIDE_TEXT, numbers_chunk, text_chunk, text_objects
+from infeed.store.index import BlockIndex, Entries, Runs
+from infeed.store.manifest import Json, Planning, fields_from_json
+from infeed.store.manifest import read_manifest as read_manifest  # MOVED
+from infeed.store.numbers import Chunk, Deferred, Numbers
+from infeed.store.ranges import file_at
+from infeed.store.table import Field, Summary, Table
 from infeed.store.targets import SPANS, spans_of
 from infeed.store.urls import Location
 
-VERSION = 1
-IRREGULAR, LATEST = 1.1, 1.2
-SIZES = "sizes.npy"
-DECLARED, DECLARED_FILE = "infeed_declared_sizes", "declared.npy"
-_ENTRIES = "data"
-
-Json = dict[str, Any]
-
-
-def sealed(manifest: Json) -> bytes:
-    return json.dumps({**manifest, "checksum": fields_checksum(manifest)}).encode()
-
-
-def read_manifest(path: Location) -> Json:
-    with parsing(path):
-        manifest: Json = json.loads(path.read_bytes())
-        is_newer = manifest["version"] > LATEST
-    if is_newer and not (isinstance(path, Path) and is_cached(path.parent)):  # A later version has another key there.
-        raise ValueError(
-            f"{path} has version {manifest['version']} of the format, and this release reads up to version "
-            f"{LATEST}. Upgrade infeed."
-        )
-    if manifest.pop("checksum", None) != fields_checksum(manifest):
-        raise damaged(path)
-    return manifest
-
-
-class ShardFile:
-    """An Arrow file in parts: the schema, each record batch, and the footer. `entry` is from the manifest."""
-
-    def __init__(self, folder: Location, entry: Json, disposable: bool = False) -> None:
-        self.path, self.rows = folder / Path(entry["file"]).name, entry["rows"]
-        self._ends, self._checksums = entry["ends"], entry["checksums"]
-        self.file = file_at(self.path, self._ends[-1], disposable)
-
-    def check(self, part: int) -> pa.Buffer:
-        """Part `i` is record batch `i`, the first with the schema before it. The last part is the footer."""
-        return self.file.read(self._ends[part - 1] if part else 0, self._ends[part], self._checksums[part])
-
-    def check_all(self) -> None:
-        for part in range(len(self._ends)):
-            self.check(part)
-
-    def schema(self) -> pa.Schema:
-        with parsing(self.path):
-            return pa.ipc.open_file(MAGIC + self.check(len(self.rows)).to_pybytes()).schema
-
-    def batches(self) -> list[pa.RecordBatch]:
-        """Those of a local file are left unread, and so unchecked."""
-        self.check(len(self.rows))
-        parts = map(self.check, range(len(self._ends)))
-        with parsing(self.path):
-            reader = pa.ipc.open_file(self.file.content() if isinstance(self.file, LocalFile) else b"".join(parts))
-            batches = [reader.get_batch(i) for i in range(reader.num_record_batches)]
-            for batch in batches:
-                batch.validate()
-        if [batch.num_rows for batch in batches] != self.rows:
-            raise damaged(self.path)
-        return batches
-
 
 class Folder:
-    """Prepared data, opened but not yet bound to dimensions."""
+    """Prepared data, opened but not yet bound to dimensions. Local files are mapped, and nothing is read."""
 
-    def __init__(self, path: Location, again: bool = False, lazily: bool = False) -> None:
-        """Unless it is opened `again`, an entry of the cache is checked whole, and what reading warned of is said.
-
-        Opened `lazily`, nothing is read but the manifest.
-        """
-        self.path, self.manifest = path.absolute() if isinstance(path, Path) else path, read_manifest(path / MANIFEST)
+    def __init__(self, path: Location, manifest: Json) -> None:
+        self.path, self.manifest = path.absolute(), manifest
         self.in_cache = isinstance(path, Path) and is_cached(path)
-        self.shards = [ShardFile(self.path, entry, self.in_cache) for entry in self.manifest["shards"]]
-        sizes = {SIZES: self.manifest["index"]["end"]} if "index" in self.manifest else {}
-        self._sides = {name: file_at(self.path / Path(name).name, sizes.get(name)) for name in self.manifest["arrays"]}
-        for shard in self.shards if self.in_cache and not again else ():
-            shard.check_all()
-        if not lazily:
-            self.check_sides()
-        for message in () if again else self.manifest.get("warnings", ()):
-            warnings.warn(message, stacklevel=2)
+        self.planning = Planning(**manifest["planning"])
+        self.parts = [PartFile(self.path, entry, self.in_cache) for entry in manifest["parts"]]
+        if index := manifest["index"]:
+            self._index_file = file_at(self.path / Path(index["file"]).name, index["ends"][-1])
 
-    def check_sides(self) -> None:
-        """All but the record batches."""
-        for shard in self.shards:
-            shard.check(len(shard.rows))
-        for name in self._sides:
-            self._side(name)
+    def check(self) -> None:
+        """Read every byte, and raise Damaged unless all is as it was written."""
+        for part in self.parts:
+            part.check()
+        self._index_file.read(0, None, self.manifest["index"]["checksums"][0])
 
-    def _side(self, name: str) -> pa.Buffer:
-        return self._sides[name].read(0, None, self.manifest["arrays"][name])
-
-    def _array(self, name: str) -> Ints:
-        with parsing(self.path / name):
-            np.lib.format.read_magic(file := pa.BufferReader(content := self._side(name)))
-            shape, _, _ = np.lib.format.read_array_header_1_0(file)
-            return np.frombuffer(content, "<i4", np.prod(shape), file.tell()).reshape(shape)
+    def check_footers(self) -> None:
+        """Those of local files. Other programs need them to read the files, so damage to them is worth an error."""
+        for part in () if self.reader.is_remote else self.parts:
+            part.footer()
 
     @cached_property
-    def shelf(self) -> Shelf:
-        entries, index = self.manifest["shards"], self.manifest.get("index")
-        schema = (
-            pa.ipc.read_schema(pa.py_buffer(base64.b64decode(index["schema"]))) if index else self.shards[0].schema()
-        )
-        files: list[File] = [shard.file for shard in self.shards]
-        heads = [(entry["ends"][0], entry["checksums"][0]) for entry in entries]
-        has_dictionaries = any("dictionary<" in str(kind) for kind in schema.types)
-        return Shelf(Shards(files, heads, schema, has_dictionaries), spots_of(entries))
-
-    def index(self) -> Index:
-        facts = self.manifest["index"]
-        bounds = starts_of(np.array(facts["entries"]))
-        return Index(self._sides[SIZES], bounds + facts["end"] - bounds[-1], Contents.from_json(facts), self.shelf)
+    def schema(self) -> pa.Schema:
+        return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.manifest["schema"])))
 
     @cached_property
-    def _table(self) -> pa.Table:
-        if self.shelf.is_remote:
-            return pa.Table.from_batches(self.shelf.batches(list(range(len(self.shelf.spots)))))
-        return pa.Table.from_batches([batch for shard in self.shards for batch in shard.batches()])
+    def reader(self) -> BlockReader:
+        return BlockReader.of(self.parts, self.schema)
 
-    def measured(self) -> dict[str, Measured]:
-        """Reads all the sizes, and the irregular columns."""
-        if not self.shelf.is_remote:
-            self.check_sides()
-        schema, measured = self.shelf.shards.schema, {}
-        sizes = iter(self._array(SIZES).reshape(self.manifest["examples"], -1).T)
-        for name, kind in zip(schema.names, schema.types, strict=True):
-            if (shape := self.manifest["shapes"].get(name)) is not None:
-                column = deferred_column(
-                    self.shelf, name, np.dtype(object) if (dtype := number_type(kind)) is None else dtype
-                )
-                measured[name] = column, [next(sizes) if n is None else n for n in shape]
-            elif name in self.manifest.get("irregular", ()):
-                with parsing(self.path / "shard-*.arrow"):
-                    self._table[name].validate(full=True)
-                    (values, _, faulty), shape = measure(name, self._table[name], None, example_number)
-                dtype = np.dtype(object) if isinstance(values, Objects | Spans) else values.dtype
-                measured[name] = deferred_column(self.shelf, name, dtype, None, faulty.mask if faulty else None), shape
-        if "spans.npy" in self._sides:
-            spans = spans_of(self._array("spans.npy").ravel(), 2 * starts_of(self._array("span_counts.npy")))
-            measured[TARGETS] = Column(spans), []
-        elif SPANS in schema.names:
-            measured |= stored_targets(self._table, None, example_number)
-        vars(self).pop("_table", None)
-        return measured
+    @cached_property
+    def index(self) -> BlockIndex:
+        return BlockIndex(self._index_file, self.manifest["index"], self.reader.spots)
 
-    def dimensions(self, given: Dimensions, names: Mapping[str, str]) -> Dimensions:
-        """With what was stored with these columns. `names` go from their new names to those here."""
-        dropped = {*self.manifest["shapes"], *self.manifest.get("irregular", ())} - set(names.values())
-        renamed, dims = {old: new for new, old in names.items()}, self.manifest.get("dims", ())
-        if self.planning:  # They may be of fields that a transform makes.
-            stored = [[renamed.get(name, name), *rest] for name, *rest in dims if name not in dropped]
-        else:
-            stored = [entry for entry in dims if names.get(entry[0]) == entry[0]]
-        given = given.or_stored(stored).picking(None, lenient=True)
-        fixed, optional, unplanned = (
-            {
-                renamed.get(name, name): value
-                for name, value in _keyed(self.planning.get(key, {}))
-                if name not in dropped
-            }
-            for key in ("fixed", "optional", "unplanned")
-        )
-        given = replace(
-            given,
-            fixed=given.fixed.union(fixed),
-            optional=given.optional.union(optional),
-            unplanned=unplanned | given.unplanned,
-        )
-        return given.apart(new for new, old in names.items() if old in self.manifest["separate"])
+    def measured(self) -> tuple[dict[str, Measured], Ints | None]:
+        """The columns with all their sizes; and `[n, k]` declared sizes, if there are any."""
+        self.check_footers()
+        entries, measured = self.index.whole(), dict[str, Measured]()
+        for name, stored in self.manifest["columns"].items():
+            faulty = None if stored["faults"] is None else entries.mask(stored["faults"])
+            shape = [size if isinstance(size, int) else entries.numbers(size["at"]) for size in stored["shape"]]
+            measured[name] = deferred_column(self.reader, name, dtype_named(stored["dtype"]), None, faulty), shape
+        if spans := entries.spans():
+            measured[TARGETS] = Column(spans_of(*spans)), []
+        declared = self.manifest["declared"]
+        return measured, entries.sizes(declared) if declared else None
+
+
+def digests_of(manifest: Json, names: Mapping[str, str]) -> list[dict[str, str]]:
+    """What `table_digests` would give for the columns. `names` go from their new names to the stored ones."""
+    stored = manifest["digests"]
+    fields = {new: stored[old] for new, old in names.items() if old in stored}
+    return [fields, {"spans": stored[SPANS]}] if SPANS in stored and SPANS not in manifest["columns"] else [fields]
+
+
+class _Outline(NamedTuple):
+    """All that is known of some examples without reading their blocks."""
+
+    sizes: Ints  # int32 [m, k], along every dimension
+    planned: Ints  # those of the planned dimensions, as they were declared if they were
+    faults: dict[str, Array]  # a mask for each field that has faults
+    spans: Runs | None
+
+
+class _FolderBlocks(ABC):
+    """The `Blocks` of a folder. `names` has the stored name of a field that was renamed."""
+
+    def __init__(
+        self, reader: BlockReader, dims: tuple[str, ...], fields: dict[str, Field], names: Mapping[str, str]
+    ) -> None:
+        self._reader, self._dims, self._fields, self._names = reader, dims, fields, names
 
     @property
-    def planning(self) -> Json:
-        return dict(self.manifest.get("planning", {}))
+    def block_starts(self) -> Ints:
+        return self._reader.block_starts
 
-    def as_prepared(self, names: Mapping[str, str]) -> Dimensions:
-        """The dimensions, for a `load` that says nothing of them or of their sizes."""
-        order, sized, count = (self.planning.get(key) for key in ("names", "sized", "count"))
-        dimensions = self.dimensions(Dimensions(), names)
-        return replace(dimensions, names=order and tuple(order), sized=tuple(sized or ()), count=count)
+    @abstractmethod
+    def _whole(self) -> tuple[Table, Ints]: ...
 
-    def declared(self) -> Ints | None:
-        """`[n, k]`, for the dimensions in `planning["sized"]`, or if that is empty for all."""
-        return self._array(DECLARED_FILE) if DECLARED_FILE in self._sides else None
+    @abstractmethod
+    def _outline(self, ids: Ints, blocks: Ints, rows: Ints) -> _Outline:
+        """Of the examples `ids`, which are these `rows` of these `blocks`."""
 
-    def digests(self, names: Mapping[str, str]) -> list[dict[str, str]]:
-        """What `table_digests` would give for these columns."""
-        stored = self.manifest["digests"]
-        fields = {new: stored[old] for new, old in names.items() if old in stored}
-        return [fields, {"spans": stored[SPANS]}] if "spans.npy" in self.manifest["arrays"] else [fields]
+    def fetch(self, ids: Ints | None) -> tuple[Table, Ints]:
+        if ids is None:
+            return self._whole()
+        blocks, rows = self._reader.locate(ids)
+        outline, reader = self._outline(ids, blocks, rows), self._reader.window(blocks)
+        masks = {name: np.zeros(reader.block_starts[-1], bool) for name in outline.faults}
+        for name, mask in masks.items():
+            mask[rows] = outline.faults[name]
+        prefetch = partial(reader.prefetch, rows) if reader.is_remote else None
+        table = self._table(reader, rows, outline._replace(faults=masks), partial(_place, ids), prefetch)
+        return table, outline.planned
+
+    def _table(
+        self,
+        reader: BlockReader,
+        rows: Ints | None,
+        outline: _Outline,
+        place: Place,
+        prefetch: Callable[[Ints], None] | None = None,
+    ) -> Table:
+        columns = {
+            name: Column(spans_of(*outline.spans))
+            if name == TARGETS and outline.spans
+            else deferred_column(reader, self._names.get(name, name), field.dtype, rows, outline.faults.get(name))
+            for name, field in self._fields.items()
+        }
+        return Table(self._dims, self._fields, columns, outline.sizes, place, prefetch=prefetch)
 
 
-def _keyed(entries: Any) -> Iterable[tuple[str, Any]]:
-    return (entries if isinstance(entries, dict) else dict.fromkeys(entries)).items()
+def _place(ids: Ints, index: int) -> str:
+    return f"Example {index} (Example {ids[index]} of its source)"
 
 
-def is_cached(folder: Path) -> bool:
-    return (folder := folder.absolute()).parent.name == _ENTRIES and folder == cache_entry(folder.name).absolute()
+class IndexedBlocks(_FolderBlocks):
+    """Of a folder as its manifest binds it. Sizes are read from the index as they are asked for."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._binding = folder, folder.manifest["binding"]
+        fields = fields_from_json(self._binding["fields"])
+        super().__init__(folder.reader, tuple(self._binding["dims"]), fields, {})
+        self.summary = Summary(*(np.array(self._binding[key], np.int64) for key in ("totals", "largest")))
+
+    def sizes_of(self, ids: Ints | None) -> Ints:
+        index = self._folder.index
+        entries = index.whole() if ids is None else index.some(*self._reader.locate(ids))
+        return entries.sizes(self._binding["planned"])
+
+    def _whole(self) -> tuple[Table, Ints]:
+        self._folder.check_footers()
+        outline = self._of(self._folder.index.whole())
+        return self._table(self._reader, None, outline, example_number), outline.planned
+
+    def _outline(self, ids: Ints, blocks: Ints, rows: Ints) -> _Outline:
+        return self._of(self._folder.index.some(blocks, rows))
+
+    def _of(self, entries: Entries) -> _Outline:
+        binding = self._binding
+        sizes = entries.sizes(binding["sizes"])
+        planned = sizes if binding["planned"] == binding["sizes"] else entries.sizes(binding["planned"])
+        faults = {name: entries.mask(position) for name, position in binding["faults"].items()}
+        return _Outline(sizes, planned, faults, entries.spans())
 
 
-def cache_entry(key: str) -> Path:
-    return cache_root() / _ENTRIES / key
+class MeasuredBlocks(_FolderBlocks):
+    """Of a folder that was opened whole, since the options of `load` bind its columns in another way."""
+
+    def __init__(self, reader: BlockReader, names: Mapping[str, str], table: Table, planned: Ints) -> None:
+        super().__init__(reader, table.dims, table.fields, names)
+        self._all, self._planned = table, planned
+
+    @cached_property
+    def summary(self) -> Summary:
+        return Summary.of(self._planned)
+
+    def sizes_of(self, ids: Ints | None) -> Ints:
+        return self._planned if ids is None else self._planned.take(ids, axis=0)
+
+    def _whole(self) -> tuple[Table, Ints]:
+        return self._all, self._planned
+
+    def _outline(self, ids: Ints, blocks: Ints, rows: Ints) -> _Outline:
+        columns = self._all.columns
+        faults = {name: column.faulty.mask[ids] for name, column in columns.items() if column.faulty}
+        has_spans = TARGETS in columns and isinstance(columns[TARGETS].values, Spans)
+        spans = self._all.select(ids).turns().as_runs(len(ids)) if has_spans else None
+        return _Outline(self._all.sizes.take(ids, axis=0), self.sizes_of(ids), faults, spans)
+
+
+def deferred_column(
+    reader: BlockReader, name: str, dtype: np.dtype[Any], rows: Ints | None = None, faulty: Array | None = None
+) -> Column:
+    """The column `name` as numbers of `dtype`, or as objects. `faulty` is a mask of all the reader's rows."""
+    kind = reader.schema.field(name).type
+
+    def deferred(make: "partial[Chunk]", dtype: Any) -> Numbers:
+        counts, sizes = reader.spots["rows"].tolist(), (reader.spots["end"] - reader.spots["start"]).tolist()
+        key = repr((make.func.__name__, make.args))
+        return Numbers([Deferred(counts[n], size, reader, n, make, key) for n, size in enumerate(sizes)], dtype)
+
+    def texts(kind: pa.DataType) -> Objects:
+        return text_objects(deferred(partial(_text, name), np.dtype(np.uint8)), kind)
+
+    if is_json(kind):
+        numbers, held = _json_numbers, partial(decoded, texts(kind.storage_type).take)
+    elif is_exact(kind):
+        numbers, held = _exact_numbers, partial(_take_exact, texts(kind.storage_type).take)
+    else:
+        numbers, held = _plain_numbers, partial(_take, reader, name)
+    values: Numbers | Objects
+    if not dtype.hasobject:
+        values = deferred(partial(numbers, name, dtype), dtype)
+    elif any(kind == text for text in WIDE_TEXT):
+        values = texts(kind)
+    else:
+        values = Objects(int(reader.block_starts[-1]), held, None)
+    return Column(values, rows, None if faulty is None else Faults.of(name, faulty, held))
+
+
+def _plain_numbers(name: str, dtype: np.dtype[Any], batch: pa.RecordBatch) -> Chunk:
+    return numbers_chunk(batch.column(name), dtype)
+
+
+def _json_numbers(name: str, dtype: np.dtype[Any], batch: pa.RecordBatch) -> Chunk:
+    return numbers_chunk(numbers_among(batch.column(name).storage).cast(pa.from_numpy_dtype(dtype)), dtype)
+
+
+def _exact_numbers(name: str, dtype: np.dtype[Any], batch: pa.RecordBatch) -> Chunk:
+    rows = [np.zeros(0, dtype)] * batch.num_rows
+    for row, value in enumerate(exact_values(batch.column(name).to_pylist())):
+        with suppress(TypeError, ValueError, OverflowError):  # The index marks such a row as faulty.
+            rows[row] = np.asarray(value, dtype).ravel()
+    return Chunk(len(rows), starts_of(np.array([len(row) for row in rows])), np.concatenate(rows))
+
+
+def _text(name: str, batch: pa.RecordBatch) -> Chunk:
+    array = batch.column(name)
+    return text_chunk(getattr(array, "storage", array))
+
+
+def _take(reader: BlockReader, name: str, rows: Ints) -> Array:
+    owners = np.searchsorted(reader.block_starts, rows, side="right") - 1
+    numbers = sorted(set(owners.tolist()))
+    arrays = {number: batch.column(name) for number, batch in zip(numbers, reader.batches(numbers), strict=True)}
+    places = zip(owners.tolist(), (rows - reader.block_starts[owners]).tolist(), strict=True)
+    return np.fromiter((arrays[number][row].as_py() for number, row in places), object, len(rows))
+
+
+def _take_exact(take_texts: Callable[[Ints], Array], rows: Ints) -> Array:
+    return exact_values(take_texts(rows))

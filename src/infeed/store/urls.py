@@ -258,16 +258,13 @@ class Url:
         return SimpleNamespace(st_size=int(self._info["size"]))
 
     def stamp(self) -> str | None:
-        """The store's own tag of the content, if it has one. Every call but the first asks anew."""
-        if self._is_stamped:
-            self._forget()
+        """The store's own tag of the content, if it has one. Only the first call may take it from a listing."""
+        if not any(map(self._info.get, _STAMPS)) or self._is_stamped:
+            with self._asking() as (files, path):
+                files.invalidate_cache(path)
+            del self._info
         self._is_stamped = True
         return next((f"{self}/{self._info[name]}" for name in _STAMPS if self._info.get(name)), None)
-
-    def _forget(self) -> None:
-        with self._asking() as (files, path):
-            files.invalidate_cache(path)
-        vars(self).pop("_info", None)
 
     # Reading
 

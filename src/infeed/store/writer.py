@@ -1,86 +1,97 @@
 """Writing prepared data, in bounded memory and so that a killed run can continue."""
 
+import base64
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from infeed.arrays.paging import mapped
 from infeed.arrays.runs import even_split, starts_of
-from infeed.arrays.types import Ints
+from infeed.arrays.types import Array, Ints
 from infeed.errors import example_number
-from infeed.store.cache import MANIFEST
+from infeed.store.arrow_types import Unfit, merge_schemas, widen
+from infeed.store.blocks import PartFile, spots_of
+from infeed.store.cache import MANIFEST, is_cached
 from infeed.store.checksums import checksum
-from infeed.store.column import Column, Measured
-from infeed.store.fingerprint import column_digest, has_unsorted_keys
-from infeed.store.from_arrow import measure, premeasured
-from infeed.store.indexing import with_index
-from infeed.store.json_text import is_json
-from infeed.store.prepared import (
-    DECLARED,
-    DECLARED_FILE,
-    IRREGULAR,
-    LATEST,
-    SIZES,
-    VERSION,
-    Json,
-    ShardFile,
-    is_cached,
-    read_manifest,
-    sealed,
-)
-from infeed.store.schemas import Unfit, conform, merge_schemas
+from infeed.store.column import Column, Faults, Measured, Objects
+from infeed.store.dimensions import TARGETS, TOKENS
+from infeed.store.errors import Damaged
+from infeed.store.exact import OBJECTS, VALUES, exact_values
+from infeed.store.fingerprint import column_digest, digest
+from infeed.store.from_arrow import measure, stored_targets
+from infeed.store.from_python import measure_records
+from infeed.store.index import IndexBuilder
+from infeed.store.manifest import DECLARED, VERSION, Json, Planning, fields_as_json, read_manifest, sealed
+from infeed.store.numbers import Numbers
+from infeed.store.prepared import digests_of
+from infeed.store.table import Summary
 from infeed.store.targets import SPANS, span_runs, spans_of
+from infeed.store.unfolding import unfold_and_bind
+from infeed.store.versions import OLD_FILES
 
-_JOURNAL = "journal.json"  # the shards finished so far
-_SIDE_FILES = (SIZES, DECLARED_FILE, "spans.npy", "span_counts.npy")
-# A kill loses the open shard. Shards start small and double, so that it never loses most of the work.
-_MOST_BLOCKS = 256
-# Record batches grow with the data, so that many ranks can share out even a small corpus by batches.
-_LEAST_BATCH, _MOST_BATCH, _BATCHES_BEFORE = 1 << 16, 1 << 20, 512  # bytes, bytes, and how many such came before
+_INDEX = "index.bin"
+_JOURNAL = "journal.json"  # the part files finished so far
+# A kill loses the open file. Files start small and double, so that it never loses most of the work.
+_MOST_TABLES = 256
+# Blocks grow with the data, so that many ranks can share out even a small corpus by blocks.
+_LEAST_BLOCK, _MOST_BLOCK, _BLOCKS_BEFORE = 1 << 16, 1 << 20, 512  # bytes, bytes, and how many such came before
 
 
-def _write_whole(path: Path, content: bytes) -> None:
+def is_data_file(name: str) -> bool:
+    """Whether a file of this name in a prepared folder, of any version, is one that its manifest would list."""
+    return bool(re.fullmatch(r"shard-\d+\.arrow", name)) or name in (_INDEX, *OLD_FILES)
+
+
+def _write_whole(path: Path, pieces: Iterable[bytes]) -> list[int]:
+    """The file appears whole or not at all. Returns the size of each piece."""
     draft = path.with_suffix(".draft")
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    try:
+        with draft.open("wb") as file:
+            sizes = [file.write(piece) for piece in pieces]
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return sizes
 
 
-class _OpenShard:
+class _OpenFile:
     def __init__(self, path: Path, schema: pa.Schema) -> None:
         self._path, self._draft = path, path.with_suffix(".draft")
         self._file = self._draft.open("wb")
         self._writer = pa.ipc.new_file(self._file, schema)
         self.rows: list[int] = []
         self._ends: list[int] = []
-        self.blocks = 0
+        self.tables = 0
 
     @property
     def size(self) -> int:
         return self._file.tell()
 
-    def add(self, table: pa.Table, parts: int = 1) -> None:
+    def add(self, table: pa.Table, blocks: int = 1) -> None:
         batch = pa.record_batch([column.combine_chunks() for column in table.columns], table.schema)
-        for first, end in pairwise(starts_of(even_split(table.num_rows, parts)).tolist()):
+        for first, end in pairwise(starts_of(even_split(table.num_rows, blocks)).tolist()):
             self._writer.write_batch(batch[first:end])
             self.rows.append(end - first)
             self._ends.append(self.size)
-        self.blocks += 1
+        self.tables += 1
 
     def abandon(self) -> None:
         with suppress(OSError):
             self._file.close()
+        self._draft.unlink(missing_ok=True)
 
     def close(self) -> Json:
-        """Returns the shard's entry in the manifest."""
+        """Returns the file's entry in the manifest."""
         self._writer.close()
         self._file.flush()
         os.fsync(self._file.fileno())
@@ -89,29 +100,29 @@ class _OpenShard:
         content = mapped(self._path)
         ends = [*self._ends, content.size]
         checksums = [checksum(content[start:end]) for start, end in zip([0, *ends], ends, strict=False)]
-        return {"file": self._path.name, "blocks": self.blocks, "rows": self.rows, "ends": ends, "checksums": checksums}
+        return {"file": self._path.name, "tables": self.tables, "rows": self.rows, "ends": ends, "checksums": checksums}
 
 
 class Writer:
-    """Takes a table for each block. `blocks` and `examples` count those held, from an earlier run too."""
+    """Takes the data a table at a time. `tables` and `examples` count those held, from an earlier run too."""
 
     def __init__(self, folder: Path, key: str) -> None:
         self._folder, self._key, self._in_cache = folder, key, is_cached(folder.parent)
-        self._open: _OpenShard | None = None
+        self._open: _OpenFile | None = None
         self._schema: pa.Schema | None = None
         self._entries: list[Json] = []
-        with suppress(ValueError):  # Keep the shards up to the first that is not sound.
+        with suppress(ValueError):  # Keep the files up to the first that is not sound.
             journal = read_manifest(folder / _JOURNAL)
-            for entry in journal["shards"] if journal["key"] == key else ():
-                shard = ShardFile(folder, entry)
-                shard.check_all()
-                self._schema = merge_schemas(self._schema, shard.schema(), str(shard.path))
+            for entry in journal["parts"] if journal["key"] == key else ():
+                part = PartFile(folder, entry)
+                part.check()
+                self._schema = merge_schemas(self._schema, part.schema(), str(part.path))
                 self._entries.append(entry)
         kept = {_JOURNAL, *(entry["file"] for entry in self._entries)}
         for path in folder.iterdir():
             if path.name not in kept:
                 path.unlink()
-        self.blocks = sum(entry.get("blocks", len(entry["rows"])) for entry in self._entries)
+        self.tables = sum(entry["tables"] for entry in self._entries)
         self.examples = sum(sum(entry["rows"]) for entry in self._entries)
 
     def __enter__(self) -> "Writer":
@@ -125,125 +136,158 @@ class Writer:
         """`where` names the table's first example."""
         schema = merge_schemas(self._schema, table.schema, where)
         try:
-            table = conform(table, schema, where)
+            table = widen(table, schema, where)
         except Unfit as error:
-            self._close_shard()
+            self._close_file()
             self._schema = error.avoided(schema)
             return self.add(table, where)
         if self._open and schema != self._schema:
-            self._close_shard()
+            self._close_file()
         self._schema = schema
-        self._open = self._open or _OpenShard(self._folder / f"shard-{len(self._entries):05}.arrow", schema)
+        self._open = self._open or _OpenFile(self._folder / f"shard-{len(self._entries):05}.arrow", schema)
         written = self._open.size + sum(entry["ends"][-1] for entry in self._entries)
-        parts = round(table.nbytes / min(_MOST_BATCH, max(_LEAST_BATCH, written // _BATCHES_BEFORE)))
-        self._open.add(table, 1 if self._in_cache else max(1, min(parts, table.num_rows)))
-        self.blocks, self.examples = self.blocks + 1, self.examples + table.num_rows
-        if self._open.blocks >= min(_MOST_BLOCKS, 2 << len(self._entries)):
-            self._close_shard()
+        blocks = round(table.nbytes / min(_MOST_BLOCK, max(_LEAST_BLOCK, written // _BLOCKS_BEFORE)))
+        self._open.add(table, 1 if self._in_cache else max(1, min(blocks, table.num_rows)))
+        self.tables, self.examples = self.tables + 1, self.examples + table.num_rows
+        if self._open.tables >= min(_MOST_TABLES, 2 << len(self._entries)):
+            self._close_file()
 
-    def _close_shard(self) -> None:
+    def _close_file(self) -> None:
         if self._open:
             self._entries.append(self._open.close())
             self._open = None
-            journal = {"version": VERSION, "key": self._key, "shards": self._entries}
-            _write_whole(self._folder / _JOURNAL, sealed(journal))
+            journal = {"version": VERSION, "key": self._key, "parts": self._entries}
+            _write_whole(self._folder / _JOURNAL, [sealed(journal)])
 
     def forget(self) -> None:
         """Keep a later run from continuing this one."""
         (self._folder / _JOURNAL).unlink(missing_ok=True)
 
-    def _batches(self) -> Iterator[pa.RecordBatch]:
-        for entry in self._entries:
-            yield from ShardFile(self._folder, entry).batches()
-
-    def _widen_shards(self, name: str) -> None:
-        """Give the shards that were written before a column widened the final schema."""
+    def _widen_files(self, name: str) -> None:
+        """Give the files that were written before a column widened the final schema."""
         for index, entry in enumerate(self._entries):
-            shard = ShardFile(self._folder, entry)
-            if (batches := shard.batches())[0].schema != self._schema:
-                self._open = _OpenShard(self._folder / entry["file"], self._schema)
+            part = PartFile(self._folder, entry)
+            if (batches := part.batches())[0].schema != self._schema:
+                self._open = _OpenFile(self._folder / entry["file"], self._schema)
                 try:
                     for batch in batches:
-                        self._open.add(conform(pa.table(batch), self._schema, name))
+                        self._open.add(widen(pa.table(batch), self._schema, name))
                 except Unfit as error:
                     self._open.abandon()
                     self._schema = error.avoided(self._schema)
-                    return self._widen_shards(name)
-                self._open.blocks = entry.get("blocks", len(batches))
+                    return self._widen_files(name)
+                self._open.tables = entry["tables"]
                 self._entries[index], self._open = self._open.close(), None
 
-    def _save(self, name: str, shape: tuple[int, ...], parts: Iterable[Ints]) -> Ints:
-        with (self._folder / name).open("wb") as file:
-            np.lib.format.write_array_header_1_0(file, {"descr": "<i4", "fortran_order": False, "shape": shape})
-            for part in parts:
-                file.write(part.astype("<i4").tobytes())
-        return np.asarray(np.load(self._folder / name, mmap_mode="r"))
-
-    def finish(self, description: Json) -> None:
-        """Write the sizes and the manifest, and delete what an earlier preparation left in the final folder."""
-        self._close_shard()
-        self._widen_shards(description["source"])
-        batches = list(self._batches())
-        table = pa.Table.from_batches(batches)
-        names = [name for name in table.column_names if not (name == SPANS and description["text"])]
-        has_spans = len(names) < table.num_columns
-        if "planning" in description and DECLARED in names:
-            names.remove(DECLARED)
-            shape = self.examples, len(table[DECLARED][0])
-            self._save(DECLARED_FILE, shape, (array.flatten().to_numpy() for array in table[DECLARED].chunks))
-
-        def measured(batch: pa.RecordBatch, name: str) -> Measured:
-            return measure(name, pa.chunked_array([batch[name]]), None, example_number)
-
-        irregular = {
-            name: measure(name, table[name], None, example_number)[0]
-            for name in names
-            if is_json(table[name].type) or any(measured(batch, name)[0].faulty for batch in batches)
-        }
-        names = [name for name in names if name not in irregular]
-
-        def shapes(batch: pa.RecordBatch) -> dict[str, list[Any]]:
-            return {name: measured(batch, name)[1] for name in names}
-
-        def varying(batch: pa.RecordBatch) -> Ints:
-            found = [size for shape in shapes(batch).values() for size in shape if not isinstance(size, int)]
-            return np.array(found, np.int32).T
-
-        fixed = {name: [n if isinstance(n, int) else None for n in shape] for name, shape in shapes(batches[0]).items()}
-        axes = sum(shape.count(None) for shape in fixed.values())
-        saved = self._save(SIZES, (self.examples, axes)[: 1 if axes == 1 else 2], map(varying, batches))
-        sizes = iter(saved.reshape(self.examples, axes).T)
-        columns = {
-            name: premeasured(table[name], [next(sizes) if n is None else n for n in shape])[0]
-            for name, shape in fixed.items()
-        } | irregular
-        digests = {name: column_digest(column, self.examples) for name, column in columns.items()}
-        if has_spans:
-            arrays = table[SPANS].chunks
-            counts = self._save("span_counts.npy", (self.examples,), (a.value_lengths().to_numpy() for a in arrays))
-            spans = self._save("spans.npy", (int(counts.sum()), 2), (span_runs(array)[0] for array in arrays))
-            digests[SPANS] = column_digest(Column(spans_of(spans.ravel(), 2 * starts_of(counts))), self.examples)
-        written = [self._folder / name for name in _SIDE_FILES if (self._folder / name).exists()]
-        # Revision 1 filled sparse dicts up with nulls.
-        is_corrected = any(not column.faulty for column in irregular.values())
-        if is_corrected or has_unsorted_keys(columns.values(), self.examples):
-            description = description | {"revision": max(2, description.get("revision", 1))}
-        if irregular:
-            description = description | {"irregular": list(irregular)}
+    def finish(self, description: Json, planning: Planning) -> None:
+        """Write the index and the manifest, and delete what an earlier preparation left in the final folder."""
+        self._close_file()
+        self._widen_files(description["source"])
+        parts = [PartFile(self._folder, entry) for entry in self._entries]
+        table = pa.Table.from_batches([batch for part in parts for batch in part.batches()])
+        index = IndexBuilder()
+        described = _describe(
+            table, bool(description["text"]), None if self._in_cache or planning.fields else planning, index
+        )
+        entries = _write_whole(self._folder / _INDEX, index.packed(spots_of(parts)))
+        listed = {"file": _INDEX, "ends": [sum(entries)], "checksums": [checksum(mapped(self._folder / _INDEX))]}
         manifest = {
-            "version": LATEST if "planning" in description else IRREGULAR if irregular else VERSION,
+            "version": VERSION,
             "key": self._key,
             "examples": self.examples,
             **description,
-            "shapes": fixed,
-            "digests": digests,
-            "arrays": {path.name: checksum(mapped(path)) for path in written},
-            "shards": self._entries,
+            "planning": asdict(planning),
+            "schema": base64.b64encode(table.schema.serialize()).decode(),
+            "parts": self._entries,
+            "index": {**listed, "entries": entries, **index.description()},
+            **described,
         }
-        _write_whole(self._folder / MANIFEST, sealed(manifest))
-        if not self._in_cache:
-            _write_whole(self._folder / MANIFEST, sealed(with_index(self._folder)))
+        _write_whole(self._folder / MANIFEST, [sealed(manifest)])
         final = self._folder.parent
-        for path in [final / MANIFEST, *final.glob("shard-[0-9]*.arrow"), *(final / name for name in _SIDE_FILES)]:
+        for path in [final / MANIFEST, *(path for path in final.iterdir() if is_data_file(path.name))]:
             path.unlink(missing_ok=True)
         self.forget()
+
+
+def _describe(table: pa.Table, is_text: bool, planning: Planning | None, index: IndexBuilder) -> Json:
+    """Add the numbers of the examples to `index`, and return what the manifest says of the columns.
+
+    Without `planning` the data gets no binding. Entries of the cache, and data that unfolds, are always opened whole.
+    """
+    count, apart = table.num_rows, (DECLARED, SPANS) if is_text else (DECLARED,)
+    measured = {name: _measured(name, table[name]) for name in table.column_names if name not in apart}
+    described: Json = {
+        "columns": {name: _column_entry(one, index) for name, one in measured.items()},
+        "digests": {name: column_digest(column, count) for name, (column, _) in measured.items()},
+    }
+    if SPANS in table.column_names and (is_text or stored_targets(table, None, example_number)):
+        runs = [span_runs(array) for array in table[SPANS].chunks]
+        cuts = np.concatenate([cuts for cuts, _ in runs]).astype(np.int32, copy=False)
+        starts = starts_of(np.concatenate([np.diff(starts) for _, starts in runs]))
+        shape = measured[TOKENS][1] if TOKENS in measured else []
+        index.add_spans((cuts, starts), np.broadcast_to(shape[0] if shape else 0, count))
+        measured[TARGETS] = Column(spans_of(cuts, starts)), []
+        if is_text:
+            described["digests"][SPANS] = column_digest(measured[TARGETS][0], count)
+    declared = None
+    if DECLARED in table.column_names:
+        declared = np.concatenate([array.flatten().to_numpy() for array in table[DECLARED].chunks]).reshape(count, -1)
+    described["declared"] = [] if declared is None else list(map(index.add, declared.T))
+    digests = digests_of(described, {name: name for name in measured})
+    return described | {"binding": planning and _binding(measured, count, declared, planning, digests, index)}
+
+
+def _measured(name: str, column: pa.ChunkedArray) -> Measured:
+    if column.type == VALUES:
+        return measure_records([{name: value} for value in exact_values(column.to_pylist())], example_number)[name]
+    if column.type != OBJECTS:
+        return measure(name, column, None, example_number)
+    take = partial(_take_objects, column)
+    faults = Faults.of(name, column.is_null().to_numpy(), take) if column.null_count else None
+    return Column(Objects(len(column), take, None), None, faults), []
+
+
+def _take_objects(column: pa.ChunkedArray, rows: Ints) -> Array:
+    return exact_values([column[row].as_py() for row in rows.tolist()])
+
+
+def _column_entry(measured: Measured, index: IndexBuilder) -> Json:
+    (values, _, faulty), shape = measured
+    return {
+        "dtype": values.dtype.name if isinstance(values, Numbers) else "object",
+        "shape": [size if isinstance(size, int) else {"at": index.add(size)} for size in shape],
+        "faults": index.add(faulty.mask) if faulty else None,
+    }
+
+
+def _binding(
+    measured: dict[str, Measured],
+    count: int,
+    declared: Ints | None,
+    planning: Planning,
+    digests: list[dict[str, str]],
+    index: IndexBuilder,
+) -> Json | None:
+    """None for data that binds only with options, or whose fields are not the columns on file."""
+    try:
+        table, dimensions = unfold_and_bind(measured, count, planning.alone())
+    except Damaged:
+        raise
+    except ValueError:
+        return None
+    if table.wholes:
+        return None
+    dims = dimensions.planned(table.dims)
+    planned = table.sizes[:, : len(dims)]
+    if declared is not None:
+        planned = planned.copy()
+        planned[:, [dims.index(dim) for dim in dimensions.sized or dims]] = declared
+    return {
+        "dims": table.dims,
+        "fields": fields_as_json(table.fields),
+        "sizes": list(map(index.add, table.sizes.T)),
+        "planned": list(map(index.add, planned.T)),
+        "faults": {name: index.add(column.faulty.mask) for name, column in table.columns.items() if column.faulty},
+        "fingerprint": digest(planned, *digests),
+        **{name: numbers.tolist() for name, numbers in Summary.of(planned)._asdict().items()},
+    }

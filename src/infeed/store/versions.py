@@ -1,0 +1,122 @@
+"""Opening a folder of any version of the format. Nothing else knows of the earlier ones.
+
+Versions 1 to 1.2 have the same part files as the present one, listed under `shards`, and these beside them:
+
+    sizes.npy        int32: for each example, the size of each axis that is None in the manifest's `shapes`
+    spans.npy, span_counts.npy    for pairs and chats: the start and end of every span, and how many each example has
+    declared.npy     in 1.2, with `planning` in the manifest: the declared sizes
+
+Version 1.1 adds `irregular` columns, which have no sizes on file and are measured on opening. Any of the three may have
+an `index`, whose entries follow the array in `sizes.npy`. They are packed as the present ones are, but hold only the
+sizes along the dimensions, then those to plan with if `planned` counts any, and then a mask for each `faulty` field.
+"""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from infeed.arrays.runs import starts_of
+from infeed.arrays.types import Ints
+from infeed.errors import example_number
+from infeed.store.cache import MANIFEST
+from infeed.store.column import Column, Measured
+from infeed.store.dimensions import TARGETS
+from infeed.store.errors import parsing
+from infeed.store.from_arrow import measure, number_type, stored_targets
+from infeed.store.manifest import VERSION, Json, read_manifest
+from infeed.store.numbers import Numbers
+from infeed.store.prepared import Folder, deferred_column
+from infeed.store.ranges import file_at
+from infeed.store.targets import SPANS, spans_of
+from infeed.store.urls import Location
+
+_SIZES, _DECLARED, _SPANS, _SPAN_COUNTS = OLD_FILES = "sizes.npy", "declared.npy", "spans.npy", "span_counts.npy"
+
+
+def open_any_version(path: Location) -> Folder:
+    manifest = read_manifest(path / MANIFEST)
+    return Folder(path, manifest) if manifest["version"] == VERSION else _OldFolder(path, manifest)
+
+
+def _upgraded(old: Json) -> Json:
+    """With the keys of the present version. Of `columns` it has just the names, and of `declared` whether any are."""
+    columns = dict.fromkeys([*old["shapes"], *old.get("irregular", ())])
+    declared = [entry for entry in old.get("dims", ()) if "planning" in old or entry[0] in columns]
+    manifest = old | {
+        "planning": {**old.get("planning", {}), "declared": declared, "separate": old["separate"]},
+        "parts": old["shards"],
+        "columns": columns,
+        "declared": _DECLARED in old["arrays"],
+        "index": None,
+        "binding": None,
+    }
+    if not (index := old.get("index")):
+        return manifest
+    dims, planned = index["dims"], index.get("planned", 0)
+    positions = list(range(len(dims) + planned + len(index["faulty"])))
+    axes = {name: axes for name, _, axes in index["fields"]}
+    return manifest | {
+        "schema": index["schema"],
+        "index": {
+            "file": _SIZES,
+            "ends": [index["end"]],
+            "checksums": [old["arrays"][_SIZES]],
+            "entries": index["entries"],
+            "positions": len(positions),
+            "spans": dims.index(axes[TARGETS][0]) if index["has_spans"] else None,
+        },
+        "binding": {
+            **{key: index[key] for key in ("dims", "fields", "fingerprint", "totals", "largest")},
+            "sizes": positions[: len(dims)],
+            "planned": positions[len(dims) : len(dims) + planned] or positions[: len(dims)],
+            "faults": dict(zip(index["faulty"], positions[len(dims) + planned :], strict=True)),
+        },
+    }
+
+
+class _OldFolder(Folder):
+    def __init__(self, path: Location, manifest: Json) -> None:
+        super().__init__(path, _upgraded(manifest))
+        self._arrays = {name: file_at(self.path / Path(name).name) for name in manifest["arrays"]}
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        return super().schema if "schema" in self.manifest else self.parts[0].schema()
+
+    def _array(self, name: str) -> Ints:
+        with parsing(self.path / name):
+            content = self._arrays[name].read(0, None, self.manifest["arrays"][name])
+            np.lib.format.read_magic(file := pa.BufferReader(content))
+            shape, _, _ = np.lib.format.read_array_header_1_0(file)
+            return np.frombuffer(content, "<i4", np.prod(shape), file.tell()).reshape(shape)
+
+    def _table(self) -> pa.Table:
+        if self.reader.is_remote:
+            return pa.Table.from_batches(self.reader.batches(list(range(len(self.reader.spots)))))
+        return pa.Table.from_batches([batch for part in self.parts for batch in part.batches()])
+
+    def measured(self) -> tuple[dict[str, Measured], Ints | None]:
+        self.check_footers()
+        shapes, irregular = self.manifest["shapes"], self.manifest.get("irregular", ())
+        has_plain_spans = SPANS in self.schema.names and _SPANS not in self._arrays
+        table = self._table() if irregular or has_plain_spans else self.schema.empty_table()
+        sizes, measured = iter(self._array(_SIZES).reshape(self.manifest["examples"], -1).T), dict[str, Measured]()
+        for name, kind in zip(self.schema.names, self.schema.types, strict=True):
+            if name in shapes:
+                dtype = np.dtype(object) if (numeric := number_type(kind)) is None else numeric
+                shape = [next(sizes) if size is None else size for size in shapes[name]]
+                measured[name] = deferred_column(self.reader, name, dtype), shape
+            elif name in irregular:
+                with parsing(self.path / "shard-*.arrow"):
+                    table[name].validate(full=True)
+                    (values, _, faulty), shape = measure(name, table[name], None, example_number)
+                dtype = values.dtype if isinstance(values, Numbers) else np.dtype(object)
+                measured[name] = deferred_column(self.reader, name, dtype, None, faulty.mask if faulty else None), shape
+        if _SPANS in self._arrays:
+            spans = spans_of(self._array(_SPANS).ravel(), 2 * starts_of(self._array(_SPAN_COUNTS)))
+            measured[TARGETS] = Column(spans), []
+        elif has_plain_spans:
+            measured |= stored_targets(table, None, example_number)
+        return measured, self._array(_DECLARED) if _DECLARED in self._arrays else None
