@@ -386,6 +386,8 @@ def test_texts_with_and_without_end_tokens_are_not_joined():
 def test_an_empty_view_of_a_dataset_still_shows_its_fields():
     empty = infeed.concat([infeed.load(OnDemand([{"input_ids": [1], "y": 2}]), sizes=[1])] * 2)[:0]
     assert (empty.dims, list(empty.first_example())) == (("input_ids",), ["input_ids", "y"])
+    texts = infeed.load(OnDemand(["ab"]), tokenizer="bytes", sizes=[2]).assign(y=[2]).fetch(np.arange(0))
+    assert (texts.dims, list(texts.first_example())) == (("input_ids",), ["input_ids", "y"])
 
 
 @pytest.mark.parametrize("holder", [list, OnDemand])

@@ -20,7 +20,7 @@ from infeed.store.dimensions import Dimensions
 from infeed.store.fingerprint import derived
 from infeed.store.joining import join, joined_fields
 from infeed.store.table import Summary, Table
-from infeed.text.tokenising import TextInfo
+from infeed.text.records import TextInfo
 
 
 def concat(sources: Iterable[Any]) -> Source:

@@ -22,7 +22,7 @@ from infeed.readers.geometric import (
     starts_with_graph,
     stored_columns,
 )
-from infeed.readers.sequences import check_sequence
+from infeed.readers.objects import check_sequence
 from infeed.sources.options import Options
 from infeed.sources.schema import Schema
 from infeed.sources.sequences import open_sequence

@@ -21,6 +21,7 @@ from infeed.planning.sizes import as_sizes
 from infeed.readers.reporting import ProgressLine
 from infeed.sources.schema import Schema, with_labels_apart
 from infeed.store.checksums import checksum
+from infeed.store.credentials import hide_credentials
 from infeed.store.dimensions import INNER_MASK, Dimensions
 from infeed.store.from_python import measure_records
 from infeed.store.table import Record, place_among
@@ -176,7 +177,8 @@ def measure(
             few that are slow to read, or 0 to start none.
     """
     if not (function is None or callable(function)):
-        raise TypeError(f"measure takes a function of an example; got {function!r:.60}. A file is given as keep=.")
+        shown = hide_credentials(repr(function))[:60]
+        raise TypeError(f"measure takes a function of an example; got {shown}. A file is given as keep=.")
     if is_url(keep):
         raise ValueError("keep takes a local file. To keep sizes at a URL, give them to prepare.")
     workers = None if workers is None else whole("workers", workers, 0, _MOST_WORKERS)

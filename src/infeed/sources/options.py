@@ -15,7 +15,7 @@ from infeed.sources.source import NO_IDS, Source, View
 from infeed.sources.views import Change
 from infeed.store.dimensions import Dimensions
 from infeed.store.table import Field
-from infeed.text.options import TextOptions
+from infeed.text.records import TextOptions
 
 
 @dataclass(frozen=True)

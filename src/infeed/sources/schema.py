@@ -17,7 +17,7 @@ from infeed.store.from_python import is_untyped, measure_records
 from infeed.store.table import Field, LabelsDiffer, Record, Table, typed_fields
 from infeed.store.table import Summary as Summary  # MOVED
 from infeed.store.unfolding import table_from_records, unfold_and_bind
-from infeed.text.tokenising import TextInfo
+from infeed.text.records import TextInfo
 
 REVISION = 2  # TEMP
 

@@ -13,10 +13,9 @@ import xxhash
 
 from infeed.arrays.types import Array, Ints
 from infeed.errors import Place, example_number
+from infeed.readers.objects import by_position, check_sequence, read_many, text_records
 from infeed.readers.records import Records, choose_names, shifted
 from infeed.readers.reporting import Findings, no_examples
-from infeed.readers.sequences import check_sequence, read_many, text_blocks
-from infeed.readers.tables import by_position
 from infeed.sources.expected import Columns, ExpectedSchema
 from infeed.sources.measuring import Examples, measure_fields
 from infeed.sources.options import Options
@@ -32,7 +31,8 @@ from infeed.store.from_arrow import measure_table, stored_targets
 from infeed.store.from_python import as_column, as_record, measure_records
 from infeed.store.table import Record, Table, bind, place_among
 from infeed.store.targets import SPANS
-from infeed.text.tokenising import TextInfo, Tokenising
+from infeed.text.records import TextInfo
+from infeed.text.tokenising import Tokenising
 
 _AT_ONCE = 256  # examples that are checked together
 
@@ -120,11 +120,10 @@ def _opened(data: Any, options: Options) -> Source:
     ids, rows, findings, made = pa.table({}), np.arange(count if skips else 0), Findings(), Columns()
     if options.text:
         hasher = xxhash.xxh3_128(options.text.given().encode())
-        blocks = _digested(text_blocks(data, options.read), hasher)
+        blocks = _digested(text_records(data, options.read), hasher)
         tokenising = Tokenising(blocks, "The data", options.text, skips=skips)
-        assert tokenising.layout is not None
         ids, rows, findings = _tokenised(tokenising)
-        made, consumed = _measured(ids), tokenising.layout.consumed
+        made, consumed = _measured(ids), tokenising.consumed
         if like := options.like:  # What tokenising uses up is no field, whatever a saved state lists.
             options = replace(options, like={n: field for n, field in like.items() if n in made or n not in consumed})
         data, columns = _Untokenised(data, columns, consumed, list(made), rows), None

@@ -15,6 +15,7 @@ import numpy as np
 from infeed.arrays.types import Array, Ints
 from infeed.errors import BadExample, Place
 from infeed.planning.sizes import MAX_SIZE
+from infeed.readers.delimited import as_number
 from infeed.sources.measuring import Examples, Measuring, rounded_up
 from infeed.sources.schema import Schema
 from infeed.store.from_python import as_column
@@ -65,9 +66,11 @@ class _Columns(dict[str, Array]):
     def numbers(self, name: str) -> Array:
         if (column := self[name]).dtype.kind in "iuf" and np.isfinite(column).all():
             return column
-        values = column.tolist()
-        index = next((i for i, value in enumerate(values) if not _is_number(value)), 0)
-        raise no_size(self._place, index, name, values[index])
+        given = column.tolist()  # One word in a column of a CSV file makes all its cells text.
+        values = [as_number(value) if isinstance(value, str) else value for value in given]
+        if (index := next((i for i, value in enumerate(values) if not _is_number(value)), None)) is not None:
+            raise no_size(self._place, index, name, given[index])
+        return np.array(values)
 
     def of_text(self, text: str) -> Array:
         """A field whose name looks like a formula is the field."""

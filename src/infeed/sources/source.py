@@ -361,6 +361,8 @@ class View(Source):
     def fetch(self, ids: Ints | None) -> Source:
         if ids is None:
             return self
+        if not (len(ids) or self.schema.complete):  # Only the examples of this view show its fields.
+            return self.select(ids)
         change = self.change.then(Change(ids=ids))
         fetched = self.base.fetch(change.ids)
         return fetched if change.only_selects else View([fetched], replace(change, ids=None))

@@ -10,8 +10,8 @@ import numpy as np
 from infeed.arrays.types import Array, Ints
 from infeed.errors import Place
 from infeed.readers.input import Input
+from infeed.readers.objects import read_many
 from infeed.readers.reporting import no_examples
-from infeed.readers.sequences import read_many
 from infeed.sources.measuring import Examples
 from infeed.sources.options import Options
 from infeed.sources.schema import Schema, settle
@@ -22,7 +22,7 @@ from infeed.store.dimensions import Dimensions
 from infeed.store.fingerprint import digest, table_digests
 from infeed.store.from_arrow import measure_table, stored_targets
 from infeed.store.table import Blocks, Summary, Table
-from infeed.text.tokenising import TextInfo, text_info
+from infeed.text.records import TextInfo, text_info
 
 StoredBlocks: TypeAlias = Blocks[tuple[Table, Ints]]
 
