@@ -77,3 +77,9 @@ def test_a_stream_without_sizes_is_measured_through_its_transform():
 def test_a_stream_takes_no_array():
     with pytest.raises(TypeError, match="come from its fields"):
         infeed.stream(CLIPS, sizes={"audio": SAMPLES})
+
+
+def test_the_one_word_in_a_column_of_sizes_is_named(write):
+    with pytest.raises(ValueError, match=r"line 4: sizes needs a number in 'seconds', which is 'long'"):
+        infeed.load(write("a.csv", "path,seconds\na,1.5\nb,2\nc,long\n"), sizes="seconds * 10")
+    assert infeed.load([{"seconds": "1.5"}], sizes="seconds * 10").sizes.tolist() == [15]

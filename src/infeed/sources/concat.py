@@ -174,7 +174,7 @@ class Concat(Source):
         parts, names = [run.source.fetch(within[id(run)]) for run in self._runs], [run.name for run in self._runs]
         return Concat(parts, names, (self.schema, [run.order for run in self._runs])).select(inverse)
 
-    def _digest(self, *parents: Any, **_: Any) -> str:
+    def _digest(self, *parents: str) -> str:
         return derived("concat", *parents)
 
 

@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from infeed.readers.find import are_paths, is_path
-from infeed.readers.opening import open_input
+from infeed.readers.find import are_paths, is_path, open_input
 from infeed.sources.graphs import open_dataset
 from infeed.sources.options import Options
 from infeed.sources.prepared import find_prepared, open_converted, open_prepared

@@ -15,7 +15,6 @@ from infeed.store.column import Measured
 from infeed.store.dimensions import KIN, TARGETS, TOKENS, Dimensions
 from infeed.store.from_python import is_untyped, measure_records
 from infeed.store.table import Field, LabelsDiffer, Record, Table, typed_fields
-from infeed.store.table import Summary as Summary  # MOVED
 from infeed.store.unfolding import table_from_records, unfold_and_bind
 from infeed.text.records import TextInfo
 

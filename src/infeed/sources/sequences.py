@@ -54,7 +54,7 @@ class OnDemand(Source):
         examples = read_many(self._data, ids)
         return examples if raw and self._columns is None else map(as_record, examples, repeat(self._columns))
 
-    def _digest(self, *parents: Any, **_: Any) -> str:
+    def _digest(self, *parents: str) -> str:
         return digest(self._sizes)
 
 

@@ -63,7 +63,7 @@ class Source(ABC):
         """Whole examples, one at a time: as dicts, or if `raw` as the user's dataset returns them."""
 
     @abstractmethod
-    def _digest(self, *parents: Any, **_: Any) -> str:  # TEMP
+    def _digest(self, *parents: str) -> str:
         """The fingerprint, given those of its parents."""
 
     def specials_of(self, ids: Ints, where: End) -> Ints:
@@ -87,21 +87,15 @@ class Source(ABC):
         return True
 
     def _block_starts(self, parents: list[Ints]) -> Ints:
-        if "block_starts" in vars(type(self)):  # TEMP
-            return self.block_starts  # TEMP
         return even_blocks(len(self), self.summary)
 
     def fetch(self, ids: Ints | None) -> "Source":
         """As `select`, in time and memory that go with the number of `ids` and not with the source."""
-        if type(self).excerpt is not Source.excerpt and ids is not None:  # TEMP
-            return self.excerpt(ids)  # TEMP
         return self if ids is None else self.select(ids)
 
-    def excerpt(self, ids: Ints) -> "Source":  # TEMP
-        return self.fetch(ids)  # TEMP
+    def excerpt(self, ids: Ints) -> "Source": return self.fetch(ids)  # fmt: skip  # MOVED
 
-    def expect(self, ids: Ints) -> None:  # TEMP
-        self.columns_of(ids).prefetch()  # TEMP
+    def expect(self, ids: Ints) -> None: self.columns_of(ids).prefetch()  # fmt: skip  # MOVED
 
     # Knowing the data.
 
@@ -367,7 +361,7 @@ class View(Source):
         fetched = self.base.fetch(change.ids)
         return fetched if change.only_selects else View([fetched], replace(change, ids=None))
 
-    def _digest(self, *parents: Any, **_: Any) -> str:
+    def _digest(self, *parents: str) -> str:
         """Only what changes the examples counts. A run can resume with another margin, for one."""
         (found,), (ids, held) = parents, (self._change.ids, self._change.held)
         found = found if ids is None else derived("select", found, ids)

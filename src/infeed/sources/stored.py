@@ -56,10 +56,6 @@ class TableBlocks:
         return self._table.select(ids), self.sizes_of(ids)
 
 
-def settled(schema: Schema, table: Table, exact: bool) -> Schema:  # TEMP
-    return replace(schema.of_table(table), exact=exact)  # TEMP
-
-
 class Stored(Source):
     """Examples in blocks of columns, of which no more is opened than is asked for.
 
@@ -73,18 +69,14 @@ class Stored(Source):
 
     def __init__(
         self,
-        blocks: StoredBlocks | Table,  # TEMP
+        blocks: StoredBlocks,
         schema: Schema,
-        declared: Ints | None = None,  # TEMP
         *,
         fingerprint: str | None = None,
         digests: list[dict[str, str]] | None = None,
         originals: Any = None,
         reopen: Callable[[], Source] | None = None,
     ) -> None:
-        if isinstance(blocks, Table):  # TEMP
-            schema = settled(schema, blocks, declared is None)  # TEMP
-            blocks = TableBlocks(blocks, planned_sizes(blocks, schema.dimensions, declared))  # TEMP
         self._blocks, self._fingerprint, self._digests, self._reopen = blocks, fingerprint, digests, reopen
         self._originals = None if originals is None else Originals(originals)
         self._is_at_hand, self._looked_at = isinstance(blocks, TableBlocks), 0
@@ -94,10 +86,6 @@ class Stored(Source):
     @cached_property
     def _whole(self) -> tuple[Table, Ints]:
         return self._blocks.fetch(None)
-
-    @property
-    def _table(self) -> Table:  # TEMP
-        return self._whole[0]  # TEMP
 
     @cached_property
     def _empty(self) -> Table:
@@ -128,8 +116,6 @@ class Stored(Source):
         return self._blocks.summary
 
     def _block_starts(self, parents: list[Ints]) -> Ints:
-        if "block_starts" in vars(type(self)):  # TEMP
-            return self.block_starts  # TEMP
         return self._blocks.block_starts
 
     def fetch(self, ids: Ints | None) -> Source:
@@ -137,7 +123,7 @@ class Stored(Source):
             return super().fetch(ids)
         return Stored(TableBlocks(*self._blocks.fetch(ids)), self.schema)
 
-    def _digest(self, *parents: Any, **_: Any) -> str:
+    def _digest(self, *parents: str) -> str:
         return self._fingerprint or digest(self._whole[1], *self._digests or table_digests(self._whole[0]))
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from infeed.arrays.padding import concatenate
-from infeed.arrays.ragged import Ragged
+from infeed.arrays.padding import Ragged, concatenate
 from infeed.arrays.types import Array, Ints
 from infeed.errors import BadExample, Place, example_number
 from infeed.store.dimensions import ALWAYS_USED

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeAlias
+from typing import Self, TypeAlias
 
 from infeed.arrays.types import whole
 
@@ -113,10 +113,6 @@ class Dimensions:
             unplanned=lengths,
             optional=frozenset(as_list(optional)),
         )
-
-    def or_stored(self, declared: Iterable[Sequence[Any]]) -> Self:
-        """With the `[field, axis, dimension]`s that were stored with the data, unless `dims` was given."""
-        return replace(self, declared=self.declared or {(name, axis): dim for name, axis, dim in declared})
 
     def apart(self, names: Iterable[str]) -> Self:
         """Keep these fields from joining the dimension of `input_ids`, unless `dims` says that they do."""

@@ -4,7 +4,7 @@ Loader states and prepared data store these digests, so what goes into them must
 """
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -84,16 +84,6 @@ def column_digest(column: Column, count: int) -> str:
     for some in _sampled(values, count, column.rows):
         hasher.update(_in_order(some) if values.blank is None else _dumped(some))
     return str(hasher.hexdigest())
-
-
-def has_unsorted_keys(columns: Iterable[Column], count: int) -> bool:
-    """Whether these columns had other digests in revision 1, which took the keys of dicts as they came."""
-    return any(
-        _in_order(some) != _dumped(some)
-        for values, rows, faulty in columns
-        if isinstance(values, Objects) and values.blank is None and not faulty
-        for some in _sampled(values, count, rows)
-    )
 
 
 def table_digests(table: Table, without: Collection[str] = ()) -> list[dict[str, str]]:

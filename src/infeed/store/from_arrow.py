@@ -1,6 +1,5 @@
 """Arrow columns as our columns, over the same buffers."""
 
-import math
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -230,24 +229,6 @@ def _measure(
     if isinstance(kind, pa.FixedShapeTensorType):
         shape = list(kind.shape)
     return Numbers(chunks, dtype), shape, mask
-
-
-def premeasured(column: pa.ChunkedArray, shape: list[int | Ints]) -> Measured:
-    """What `measure` gave for a column that we have since written to a file. Reads none of its offsets."""
-    if (dtype := number_type(column.type)) is None:
-        return Column(_objects(column)), []
-    chunks, first = [], 0
-    for array in column.chunks:
-        sizes = [size if isinstance(size, int) else size[first : first + len(array)] for size in shape]
-        first, leaf, offsets = first + len(array), array, None
-        if len(sizes) == 1 and not isinstance(sizes[0], int) and _is_list(array.type):
-            offsets = _offsets(array)
-        elif not all(isinstance(size, int) for size in sizes):
-            offsets = starts_of(np.asarray(math.prod(np.maximum(size, 0, dtype=np.int64) for size in sizes)))
-        while _is_list(_storage(leaf.type)):
-            leaf = getattr(leaf, "storage", leaf).values
-        chunks.append(Chunk(len(array), offsets, _values(getattr(leaf, "storage", leaf), dtype)))
-    return Column(Numbers(chunks, dtype)), shape
 
 
 def _objects(column: pa.ChunkedArray) -> Objects:

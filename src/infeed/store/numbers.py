@@ -10,18 +10,18 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from infeed.arrays.kernels import address_of, index, kernel, prefetch, read_int32, read_int64
+from infeed.arrays.padding import Ragged
 from infeed.arrays.paging import Watch, request
-from infeed.arrays.ragged import Ragged
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.store.blocks import BlockReader
 from infeed.store.ranges import LocalFile
-from infeed.store.shelf import Shelf
 
 UNKNOWN = -1  # a size that the data does not show, such as the width of an empty list of lists
 
 _AHEAD = 32  # rows between asking for an offset and reading it
 _FILES_CHECKED = 32  # before a gather
-_FEWEST_HELD = 64  # chunks, before looking for those that their shelf has let go
+_FEWEST_HELD = 64  # chunks, before looking for those that their reader has let go
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,13 +42,13 @@ class Deferred(NamedTuple):
 
     rows: int
     nbytes: int
-    shelf: Shelf
+    reader: BlockReader
     block: int
     make: Callable[[Any], Chunk]  # of the record batch
     key: str  # the same for all that make the same chunk of a block
 
     def of(self, batch: Any) -> "_Placed":
-        if (placed := (made := self.shelf.made_of(self.block)).get(self.key)) is None:
+        if (placed := (made := self.reader.made_of(self.block)).get(self.key)) is None:
             placed = made[self.key] = _placed(self.make(batch))
         return placed
 
@@ -138,7 +138,7 @@ class Numbers:
         return Numbers, (self.chunks, self.dtype)  # The addresses mean nothing to a copy.
 
     def _with_rows(self, rows: Ints) -> _InMemory:
-        """Read the chunks of `rows`, those of a shelf together."""
+        """Read the chunks of `rows`, those of a reader together."""
         if (outside := (rows < 0) | (rows >= len(self))).any():
             raise IndexError(f"Row {rows[outside.argmax()]} is not among the {len(self)} stored.")
         known = self._memory
@@ -146,22 +146,22 @@ class Numbers:
         if len(memory.chunks) > self._most_held:
             memory = memory._replace(chunks=dict(known.chunks))
             for c in list(memory.chunks):
-                if isinstance(chunk := self.chunks[c], Deferred) and chunk.block not in chunk.shelf.held:
+                if isinstance(chunk := self.chunks[c], Deferred) and chunk.block not in chunk.reader.held:
                     memory.table[c, 4] = -1
                     del memory.chunks[c]
             self._most_held = _FEWEST_HELD + 2 * len(memory.chunks)
         owners = np.searchsorted(memory.table[:, 0], rows, side="right") - 1
-        wanted: dict[Shelf, dict[int, Deferred]] = {}
+        wanted: dict[BlockReader, dict[int, Deferred]] = {}
         for c in np.unique(owners[memory.table[owners, 4] < 0]).tolist():
             if isinstance(chunk := self.chunks[c], Deferred):
-                wanted.setdefault(chunk.shelf, {})[c] = chunk
+                wanted.setdefault(chunk.reader, {})[c] = chunk
         placed: dict[int, _Placed] = {}
-        for shelf, some in wanted.items():
-            batches = shelf.batches([chunk.block for chunk in some.values()])
+        for reader, some in wanted.items():
+            batches = reader.batches([chunk.block for chunk in some.values()])
             placed |= {c: chunk.of(batch) for (c, chunk), batch in zip(some.items(), batches, strict=True)}
-        if not self._has_read or any(shelf.expected for shelf in wanted):  # What is at hand: now, and not bit by bit.
+        if not self._has_read or any(reader.expected for reader in wanted):  # What is at hand: now, and not bit by bit.
             for c in np.flatnonzero(memory.table[:-1, 4] < 0).tolist():
-                if isinstance(chunk := self.chunks[c], Deferred) and (batch := chunk.shelf.at_hand(chunk.block)):
+                if isinstance(chunk := self.chunks[c], Deferred) and (batch := chunk.reader.at_hand(chunk.block)):
                     placed[c] = placed.get(c) or chunk.of(batch)
         memory.put(placed)
         self._note_files(placed)
@@ -169,11 +169,11 @@ class Numbers:
         return memory
 
     def _note_files(self, chunks: Iterable[int]) -> None:
-        blocks: dict[Shelf, list[int]] = {}
+        blocks: dict[BlockReader, list[int]] = {}
         for c in chunks:
             if isinstance(chunk := self.chunks[c], Deferred):
-                blocks.setdefault(chunk.shelf, []).append(chunk.block)
-        found = {file for shelf, numbers in blocks.items() for file in shelf.files_of(numbers)}
+                blocks.setdefault(chunk.reader, []).append(chunk.block)
+        found = {file for reader, numbers in blocks.items() for file in reader.files_of(numbers)}
         self._files.extend(found - set(self._files.copy()))
 
     def _check_files(self, most: int) -> None:

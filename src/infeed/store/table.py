@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from infeed.arrays.padding import concatenate
-from infeed.arrays.ragged import Ragged
+from infeed.arrays.padding import Ragged, concatenate
 from infeed.arrays.types import Array, Ints
 from infeed.errors import BadExample, Place, example_number, naming
 from infeed.store.column import Column, Faults, Measured, Objects, Spans, field_fault
@@ -285,8 +284,6 @@ def typed_fields(fields: Mapping[str, Field]) -> dict[str, Field]:
 
 class LabelsDiffer(BadExample):
     """An example's `labels` are not as long as the other fields of their dimension, as those of a translation."""
-
-    field, count = "labels", 2  # TEMP
 
 
 def bind(

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from infeed.arrays.padding import concatenate
-from infeed.arrays.ragged import Ragged
+from infeed.arrays.padding import Ragged, concatenate
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.store.column import Spans

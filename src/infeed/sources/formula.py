@@ -1,1 +1,0 @@
-from infeed.sources.sizes import evaluate as evaluate  # MOVED

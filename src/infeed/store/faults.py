@@ -1,1 +1,0 @@
-from infeed.store.column import Faults as Faults  # MOVED
