@@ -160,7 +160,7 @@ def test_loss_weights_are_float32_and_mask_only_the_id():
 
 def test_other_tuples_pass_through_unless_an_id_is_to_be_masked():
     assert list(ops.add_loss_weights([(1,), (1, 2, 3, 4)])) == [(1,), (1, 2, 3, 4)]
-    with pytest.raises(ValueError, match="Item 0 has 1 fields"):
+    with pytest.raises(ValueError, match="Batch 0 has 1 fields"):
         list(ops.add_loss_weights([(1,)], id_to_mask=0))
 
 
