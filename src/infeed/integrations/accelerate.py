@@ -6,6 +6,8 @@ from typing import Any
 
 from infeed.feed.loader import Loader
 from infeed.integrations import trainers
+from infeed.integrations.hooks import wrap
+from infeed.integrations.hooks.accelerate import end_steps_when
 
 __all__ = ["attach"]
 
@@ -15,22 +17,22 @@ def _is_between_steps(loader: Loader) -> bool:
 
 
 class _Pace:
-    """Makes `accelerator.accumulate` end a step where the loader does, and not after a fixed number of items."""
+    """Makes `accelerator.accumulate` end a step where the loader does, and not after a fixed number of batches."""
 
     def __init__(self, accelerator: Any, loader: Loader) -> None:
-        self._accelerator, self._loader = accelerator, loader
-        self._left = 0  # items of a step that was handed out whole, which the loader is past already
-        trainers.wrap(loader, steps=self._steps)
-        accelerator._do_sync = self._count_item
+        self._loader = loader
+        self._left = 0  # batches of a step that was handed out whole, which the loader is past already
+        wrap(loader, steps=self._steps)
+        end_steps_when(accelerator, self._ends_step)
 
     def _steps(self, steps: Callable[[], Iterator[list[Any]]]) -> Iterator[list[Any]]:
         for step in steps():
             self._left = len(step)
             yield step
 
-    def _count_item(self) -> None:
+    def _ends_step(self) -> bool:
         self._left = max(0, self._left - 1)
-        self._accelerator.sync_gradients = not self._left and _is_between_steps(self._loader)
+        return not self._left and _is_between_steps(self._loader)
 
 
 def attach(accelerator: Any, loader: Loader) -> Loader:

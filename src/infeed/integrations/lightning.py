@@ -1,15 +1,14 @@
 """Loaders for Lightning's Trainer."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, Self
 
 from lightning.pytorch import LightningDataModule
-from lightning.pytorch.loops.utilities import _block_parallel_sync_behavior
 
 from infeed.feed.device import TorchHost
 from infeed.feed.loader import Loader
-from infeed.integrations.trainers import accumulation_for, check_deepspeed, check_ranks, restart, spread, wrap
+from infeed.integrations.hooks import lightning as hooks
+from infeed.integrations.trainers import accumulation_for, check_deepspeed, check_ranks, in_turns, restart
 
 __all__ = ["DataModule"]
 
@@ -85,8 +84,7 @@ class DataModule(LightningDataModule):
         # Lightning also loads a checkpoint to validate or test, which must not move a later fit.
         self._saved = state_dict if self.trainer.state.fn == "fit" else None
         # Strategies that shard the model restore after `configure_optimizers`, which may have asked for the data.
-        in_use = self.trainer.fit_loop._combined_loader
-        if self._training is not None and in_use is not None and self._training in in_use.flattened:
+        if self._training is not None and hooks.is_training_on(self.trainer, self._training):
             self._hand_over(self._training)
 
 
@@ -104,28 +102,6 @@ class _Whole:
         yield from map(TorchHost().send, self._loader)
 
 
-class _Turn(list[Any]):
-    """Items that Lightning takes for one batch, since it counts on equally many batches in every step."""
-
-
-def _closure_for_turn(strategy: Any, make: Callable[..., Any], inputs: dict[str, Any], *args: Any) -> Any:
-    """Lightning's closure runs `training_step`, clears the gradients if a step begins, and goes backward."""
-    if not isinstance(inputs.get("batch"), _Turn):
-        return make(inputs, *args)
-    closures = [make(inputs | {"batch": item}, *args) for item in inputs["batch"]]
-    for closure in closures[1:]:
-        closure._zero_grad_fn = None
-
-    def after_the_others(step: Callable[[], Any]) -> Any:
-        with _block_parallel_sync_behavior(strategy):
-            for closure in closures[:-1]:
-                closure()
-        return step()
-
-    wrap(closures[-1], _step_fn=after_the_others)
-    return closures[-1]
-
-
 class _Training:
     """Lightning takes the length once, and counts batches itself. A restore sets its count to suit the rest."""
 
@@ -138,9 +114,7 @@ class _Training:
                 raise ValueError(
                     "per_step needs automatic optimisation. Otherwise, iterate over loader.steps() yourself."
                 )
-            loop = trainer.fit_loop.epoch_loop.automatic_optimization
-            if "_make_closure" not in vars(loop):
-                wrap(loop, _make_closure=partial(_closure_for_turn, trainer.strategy))
+            hooks.accept_turns(trainer)
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.loader.load_state_dict(saved)
@@ -157,7 +131,7 @@ class _Training:
             yield from map(TorchHost().send, loader)
         else:
             for step in map(TorchHost().send, loader.steps()):
-                yield from map(_Turn, spread(step, self._turns))
+                yield from map(hooks.Turn, in_turns(step, self._turns))
 
     @property
     def sampler(self) -> Self:
@@ -171,21 +145,11 @@ class _Training:
             restart(loader, epoch)
         left = (loader.step_count - loader.steps_done) * self._turns if loader.epoch == epoch else 0
         if left > self._length or (left < self._length and not restored):
-            self._resize(left)
+            # The epochs of a mixture differ in length, and so may the rest of one that was saved under other settings.
+            length, self._length = self._length, left
+            hooks.resize_epoch(self._trainer, length, left)
         if restored:
-            progress = self._trainer.fit_loop.epoch_loop.batch_progress
-            progress.current.increment_by(self._length - left - progress.current.ready)
-            progress.is_last_batch = not left
-
-    def _resize(self, length: int) -> None:
-        """The epochs of a mixture differ in length, and so may the rest of one that was saved under other settings."""
-        trainer, loop = self._trainer, self._trainer.fit_loop
-        if loop.max_batches == self._length:  # and not limited
-            loop.max_batches = loop._combined_loader.limits = loop._data_fetcher.length = length
-        if trainer.val_check_batch == self._length:
-            trainer.val_check_batch = length
-        self._length = length
-        iter(loop._data_fetcher)
+            hooks.set_batches_done(self._trainer, self._length - left, self._length)
 
     # The DataModule holds the state, as Lightning restores that in every case. These tell it that there is one.
     def state_dict(self) -> dict[str, Any]:

@@ -1,9 +1,6 @@
 """What the adapters for PyTorch trainers share."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,28 +11,9 @@ T = TypeVar("T")
 STATE_FILE = "infeed_state.json"
 
 
-def wrap(target: Any, **wrappers: Callable[..., Any]) -> None:
-    """Replace methods of this one object. Each wrapper gets the method that it replaces as its first argument."""
-    for name, wrapper in wrappers.items():
-        setattr(target, name, partial(wrapper, getattr(target, name)))
-
-
-@contextmanager
-def setting(target: Any, **values: Any) -> Iterator[None]:
-    """Give attributes these values for a while."""
-    before = {name: getattr(target, name) for name in values}
-    try:
-        for name, value in values.items():
-            setattr(target, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(target, name, value)
-
-
-def spread(items: list[T], turns: int) -> list[list[T]]:
-    """Trainers count on equally many turns in every step, so a turn takes any number of items. The last has some."""
-    return [items[turn * len(items) // turns : (turn + 1) * len(items) // turns] for turn in range(turns)]
+def in_turns(batches: list[T], turns: int) -> list[list[T]]:
+    """Trainers count on equally many turns in every step, so a turn takes any number of batches. The last has some."""
+    return [batches[turn * len(batches) // turns : (turn + 1) * len(batches) // turns] for turn in range(turns)]
 
 
 def check_ranks(loader: Any, ranks: int, what: str) -> None:
@@ -61,7 +39,7 @@ def accumulation_for(loader: Loader, given: int, name: str) -> int:
         raise ValueError(f"{name} is {given}, but with per_step the Loader decides what a step is. Leave it at 1.")
     if given not in (1, turns):
         raise ValueError(
-            f"{name} is {given}, but a step of the Loader has {turns} item(s) in each process, so losses "
+            f"{name} is {given}, but a step of the Loader has {turns} batch(es) in each process, so losses "
             f"and checkpoints would be wrong. Give the Loader shards={given * loader.rank_slice.width} instead."
         )
     return turns
@@ -71,12 +49,13 @@ def check_deepspeed(loader: Loader, configured: Any, name: str) -> None:
     """DeepSpeed's engine accumulates as it is `configured` by the setting `name`, before any Loader is seen."""
     if loader.settings.per_step is not None:
         raise ValueError(
-            "DeepSpeed counts on equally many items in every step, and per_step varies them. Leave it out."
+            "DeepSpeed counts on equally many batches in every step, and per_step varies them. Leave it out."
         )
     if configured not in ("auto", loader.accumulation):
         raise ValueError(
-            f"DeepSpeed is set to accumulate {configured} item(s), but a step of the Loader has {loader.accumulation} "
-            f"in each process, so the optimiser would step at the wrong times. Set {name} to {loader.accumulation}."
+            f"DeepSpeed is set to accumulate {configured} batch(es), but a step of the Loader has "
+            f"{loader.accumulation} in each process, so the optimiser would step at the wrong times. Set {name} to "
+            f"{loader.accumulation}."
         )
 
 

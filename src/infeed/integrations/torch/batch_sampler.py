@@ -42,7 +42,7 @@ class BatchSampler:
     ) -> None:
         self._shards = shards if isinstance(shards, Shards) else Shards(shards)
         self._share, self._epoch = resolve(self._shards, Device()), 0
-        if self._shards.devices > 1 or getattr(policy, "oversize", None) == "split":
+        if self._shards.devices > 1 or (isinstance(policy, Policy) and policy.oversize == "split"):
             raise ValueError('A list of indices cannot express devices= or oversize="split". Use infeed.Loader.')
         sizes = sizes.sizes if isinstance(sizes, Source) else sizes
         self._planner = Planner.create(

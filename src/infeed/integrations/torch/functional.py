@@ -77,8 +77,8 @@ def answer_logps(logits: torch.Tensor, batch: Mapping[str, Any]) -> tuple[torch.
     """The summed log-probabilities of the chosen answers and of the rejected ones, in float32 or wider.
 
     Args:
-        logits: The model's, for an item of `Preference`.
-        batch: That item. Both results have the shape of its `example_mask`, and 0 for filler.
+        logits: The model's, for a batch of `Preference`.
+        batch: That batch. Both results have the shape of its `example_mask`, and 0 for filler.
     """
     labels, segments, pairs = (
         torch.as_tensor(batch[key], device=logits.device) for key in ("labels", "segment_ids", "example_mask")

@@ -1,10 +1,8 @@
 """Training Hugging Face Transformers models. Importing this registers `attn_implementation="infeed"`."""
 
-from infeed.integrations.transformers import registry as registry
 from infeed.integrations.transformers.generation import generate
 from infeed.integrations.transformers.isolation import check_isolation
 from infeed.integrations.transformers.loss import step_loss
-from infeed.integrations.transformers.trainer import Trainer, attach
-from infeed.integrations.transformers.vouching import UnvouchedLoss
+from infeed.integrations.transformers.trainer import Trainer, UnvouchedLoss, attach
 
 __all__ = ["Trainer", "UnvouchedLoss", "attach", "check_isolation", "generate", "step_loss"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,34 +14,35 @@ from infeed.collate.causal_lm import CausalLM
 from infeed.collate.targets import IGNORED
 from infeed.feed.device import TorchHost
 from infeed.feed.loader import Loader
-from infeed.integrations.trainers import restart, setting
+from infeed.integrations.hooks import Method, setting
+from infeed.integrations.hooks import transformers as hooks
+from infeed.integrations.trainers import restart
 from infeed.integrations.transformers.loss import real_rows
-from infeed.integrations.transformers.passes import Method
-
-if TYPE_CHECKING:
-    from infeed.integrations.transformers.from_loader import FromLoader
 
 
 class Evaluation:
-    """A Loader in the form that the evaluation loop takes, and what that loop has found in it."""
+    """A Loader in the form that the evaluation loop takes, and what that loop has found in it.
 
-    def __init__(self, feeding: "FromLoader", loader: Loader) -> None:
-        self._feeding, self._trainer, self._loader = feeding, feeding.trainer, loader
+    `weighed` and `scoring` are those of `FromLoader`, so that the loss is taken as in training.
+    """
+
+    def __init__(self, trainer: Any, loader: Loader, weighed: Method, scoring: Method) -> None:
+        self._trainer, self._loader, self._weighed, self._scoring = trainer, loader, weighed, scoring
         self.dataset = loader.source if loader.has_length else None
-        self._ids: Any = None  # of the rows of the item handed out last, if each is an example
-        self._found: list[tuple[Any, Any, Any]] = []  # each item's weighed loss, its count, and all processes' ids
+        self._ids: Any = None  # of the rows of the batch handed out last, if each is an example
+        self._found: list[tuple[Any, Any, Any]] = []  # each batch's weighed loss, its count, and all processes' ids
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Batch]:
         restart(self._loader)
-        for ids, item in self._loader.with_ids():
-            item, self._ids = TorchHost().send(item), None
-            if ids.ndim == 1 and "cu_seq_lens_q" not in item and find_batch_size(item) == len(ids):
+        for ids, batch in self._loader.with_ids():
+            batch, self._ids = TorchHost().send(batch), None
+            if ids.ndim == 1 and "cu_seq_lens_q" not in batch and find_batch_size(batch) == len(ids):
                 self._ids = torch.from_numpy(ids[ids >= 0]).to(self._trainer.args.device)
-                item = item if (ids >= 0).all() else real_rows(item | {"example_mask": torch.from_numpy(ids >= 0)})
-            yield item
+                batch = batch if (ids >= 0).all() else real_rows(batch | {"example_mask": torch.from_numpy(ids >= 0)})
+            yield batch
 
     def run(self, loop: Method, *args: Any, **kwargs: Any) -> Any:
         trainer, self._found = self._trainer, []
@@ -63,12 +64,9 @@ class Evaluation:
 
     def _predict(self, step: Method, model: Any, inputs: Batch, prediction_loss_only: bool, **kwargs: Any) -> Any:
         trainer = self._trainer
-        inputs, count, factor = self._feeding.weighed(inputs)
+        inputs, count, factor = self._weighed(inputs)
         own = count.clamp(min=1).to(trainer.args.device)
-        with (
-            self._feeding.scoring(model, inputs, self._loader),
-            setting(trainer, _get_num_items_in_batch=lambda *_: own),
-        ):
+        with self._scoring(model, inputs, self._loader), hooks.with_num_items(trainer, own):
             loss, logits, labels = step(model, inputs, prediction_loss_only, **kwargs)
         ids = None if logits is None else self._gather(own.new_zeros(0) if self._ids is None else self._ids)
         self._found.append((0 if loss is None else loss.float() * factor.to(loss.device), count, ids))

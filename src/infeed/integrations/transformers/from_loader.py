@@ -14,13 +14,13 @@ from infeed.collate.encoder import Encoder
 from infeed.feed.device import TorchHost
 from infeed.feed.loader import Loader
 from infeed.integrations import trainers
+from infeed.integrations.hooks import Method, setting, wrap
+from infeed.integrations.hooks import transformers as hooks
 from infeed.integrations.transformers.evaluation import Evaluation, evaluation_loop
-from infeed.integrations.transformers.isolation import check_length, isolate
+from infeed.integrations.transformers.isolation import require_isolation
 from infeed.integrations.transformers.loss import predicting_next
-from infeed.integrations.transformers.models import unwrapped
-from infeed.integrations.transformers.passes import Method, Pass, Passes
-from infeed.integrations.transformers.vouching import embeds_sentences
-from infeed.planning.pack.policy import Pack
+from infeed.integrations.transformers.models import embeds_sentences
+from infeed.integrations.transformers.passes import ForwardPass, Passes
 from infeed.sources.mixture import Mixture
 
 
@@ -35,7 +35,7 @@ class _Steps:
         return self.loader.step_count * int(self._trainer.args.gradient_accumulation_steps)
 
     def __iter__(self) -> Iterator[Any]:
-        """Steps for the loop, and items for anyone else who looks."""
+        """Steps for the loop, and batches for anyone else who looks."""
         return map(TorchHost().send, self.loader.steps() if self._trainer.is_in_train else self.loader)
 
     def set_epoch(self, epoch: int) -> None:
@@ -56,20 +56,22 @@ class FromLoader(Passes):
         trainer.train_dataset = loader
         trainer.current_gradient_accumulation_steps = 1  # Transformers sets it only when it trains.
         self._checkpoint: str | None = None
-        self._isolated: set[tuple[int, bool]] = set()
-        trainers.wrap(
+        hooks.wrap_loop(
             trainer,
-            _get_dataloader=self._dataloader,
+            get_dataloader=self._dataloader,
+            train=self._train,
+            init_state=self._first_step,
+            run_epoch=self._run_epoch,
+            save=self._save,
+        )
+        wrap(
+            trainer,
             get_resumed_dataloader=self._resumed,
-            _inner_training_loop=self._train,
             set_initial_training_values=self._count_steps,
-            _init_training_state=self._first_step,
-            _run_epoch=self._run_epoch,
-            _save_checkpoint=self._save,
             evaluation_loop=evaluation_loop,
         )
-        if embeds_sentences(trainer):  # It does not ask `_get_dataloader`.
-            trainers.wrap(trainer, get_train_dataloader=lambda _: self._steps(trainer.train_dataset))
+        if embeds_sentences(trainer):  # Its trainer makes a DataLoader in a way of its own.
+            wrap(trainer, get_train_dataloader=lambda _: self._steps(trainer.train_dataset))
 
     def _steps(self, loader: Loader) -> _Steps:
         args, name = self.trainer.args, "gradient_accumulation_steps"
@@ -88,16 +90,13 @@ class FromLoader(Passes):
         trainers.check_ranks(dataset, self._ranks, "The data to evaluate")
         if dataset is self.trainer.train_dataset and self.trainer.is_in_train:
             raise ValueError("Evaluating the training Loader would lose its place. Make a second one for that.")
-        return Evaluation(self, dataset)
+        return Evaluation(self.trainer, dataset, self.weighed, self.scoring)
 
     def _resumed(self, _: Method, dataloader: _Steps, num_batches: int) -> _Steps:
         return dataloader
 
     def _train(self, train: Method, *args: Any, **kwargs: Any) -> Any:
-        self._checkpoint, self._isolated = (
-            kwargs.get("resume_from_checkpoint"),
-            set(),
-        )  # `model_init` makes a new model.
+        self._checkpoint = kwargs.get("resume_from_checkpoint")
         return train(*args, **kwargs)
 
     def _count_steps(self, count_steps: Method, args: Any, dataloader: Any) -> tuple[Any, ...]:
@@ -142,20 +141,21 @@ class FromLoader(Passes):
     def _save(self, save: Method, model: Any, trial: Any) -> None:
         trainer = self.trainer
         if trainer.args.should_save and not trainer.args.save_only_model:
-            folder = Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
+            folder = Path(hooks.output_folder(trainer, trial), f"checkpoint-{trainer.state.global_step}")
             trainers.save_state(trainer.train_dataset, folder / trainers.STATE_FILE)
         save(model, trial)
 
-    def next_step(self, batches: Iterator[Any], turns: int) -> tuple[list[Pass], int]:
+    def next_step(self, batches: Iterator[Any], turns: int) -> tuple[list[ForwardPass], int]:
         trainer, device = self.trainer, self.trainer.args.device
         if not (weighed := list(map(self.weighed, next(batches, ())))):
             return [], 0
         own = sum(one.count.to(device) for one in weighed)
-        # Gradients are averaged over processes, so each weighs its items against the mean of their counts. Under
-        # context parallelism a process counts whole items, but has the loss of its slice of them only.
+        # Gradients are averaged over processes, so each weighs its batches against the mean of their counts. Under
+        # context parallelism a process counts whole batches, but has the loss of its slice of them only.
         mean = trainer.accelerator.gather(own).sum().clamp(min=1) / trainer.args.world_size / trainer.get_cp_size()
         passes = [
-            Pass(x, factor.to(device) / mean, count.clamp(min=1).to(device), count) for x, count, factor in weighed
+            ForwardPass(x, factor.to(device) / mean, count.clamp(min=1).to(device), count)
+            for x, count, factor in weighed
         ]
         return passes, turns
 
@@ -164,23 +164,19 @@ class FromLoader(Passes):
 
     @contextmanager
     def scoring(self, model: Any, inputs: Batch, loader: Loader) -> Iterator[None]:
-        """A context in which the trainer's loss is the mean over the targets of this item of `loader`."""
+        """A context in which the trainer's loss is the mean over the targets of this batch of `loader`."""
         trainer, is_causal = self.trainer, isinstance(loader.collate, CausalLM)
         if isinstance(loader.collate, CausalLM | Encoder) and "position_ids" in inputs:
-            self._check_packing(model, inputs, loader)
+            self._check_packing(model, inputs)
         with (
-            predicting_next(model, trainer._prepare_inputs(inputs)) if is_causal else nullcontext(),
-            trainers.setting(trainer, loss_is_scaled_for_ga=True, current_gradient_accumulation_steps=1),
-            trainers.setting(trainer.args, average_tokens_across_devices=False),
+            predicting_next(model, hooks.on_device(trainer, inputs)) if is_causal else nullcontext(),
+            setting(trainer, loss_is_scaled_for_ga=True, current_gradient_accumulation_steps=1),
+            setting(trainer.args, average_tokens_across_devices=False),
         ):
             yield
 
-    def _check_packing(self, model: Any, inputs: Batch, loader: Loader) -> None:
+    def _check_packing(self, model: Any, inputs: Batch) -> None:
         if self.trainer.get_cp_size() > 1:
             raise ValueError("Context parallelism attends across the examples of a packed row. Pad, with Buckets.")
-        policy = loader.settings.policy
-        form = min(policy.rows, 2) if isinstance(policy, Pack) else 1, "cu_seq_lens_q" in inputs
-        check_length(unwrapped(model), inputs["position_ids"].shape[1])
-        if form not in self._isolated:
-            isolate(model, *form)
-            self._isolated.add(form)
+        rows, length = inputs["position_ids"].shape
+        require_isolation(model, rows=rows, flat="cu_seq_lens_q" in inputs, length=length, may_switch=True)

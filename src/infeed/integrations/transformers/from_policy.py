@@ -16,14 +16,13 @@ import torch
 
 from infeed.collate.fields import ATTENTION
 from infeed.collate.function import check_function_can
-from infeed.integrations.trainers import setting, wrap
-from infeed.integrations.transformers.isolation import isolate
+from infeed.integrations.hooks import Method, setting, wrap
+from infeed.integrations.hooks import transformers as hooks
+from infeed.integrations.hooks.trl import trl_class
+from infeed.integrations.transformers.isolation import require_isolation
 from infeed.integrations.transformers.loss import weigh
-from infeed.integrations.transformers.models import unwrapped
-from infeed.integrations.transformers.passes import Method, Pass, Passes
-from infeed.integrations.transformers.trl import trl_class
-from infeed.integrations.transformers.vouching import own_methods
-from infeed.planning.pack.policy import Pack
+from infeed.integrations.transformers.models import own_loss_methods, unwrapped
+from infeed.integrations.transformers.passes import ForwardPass, Passes
 from infeed.planning.plan import plan
 from infeed.planning.policy import Policy
 
@@ -76,7 +75,7 @@ class FromPolicy(Passes):
             raise ValueError("DeepSpeed counts on equally many passes in every step. Use FSDP, or attach a Loader.")
         if trainer.accelerator.dispatch_batches:
             raise ValueError("dispatch_batches sends collated batches, which cannot be arranged anew. Turn it off.")
-        is_standard = not own_methods(trainer)
+        is_standard = not own_loss_methods(trainer)
         super().__init__(trainer)
         self._policy, self._model = policy, unwrapped(trainer.model)
         # Such a loss is a sum over tokens, divided by a number that is the same for the whole step.
@@ -91,14 +90,14 @@ class FromPolicy(Passes):
         has_decoder = getattr(getattr(self._model, "config", None), "is_encoder_decoder", False)
         main_input = getattr(self._model, "main_input_name", "input_ids")
         self._measure = _Measure(trainer.data_collator, main_input, has_decoder, self.ctc, self.shifts)
-        self._is_checked = not isinstance(self._policy, Pack)
+        self._is_collator_checked = not self._policy.packs
         with (
             setting(trainer, data_collator=self._measure),
             setting(trainer.accelerator.dataloader_config, dispatch_batches=False),
         ):
             return get_train_dataloader()
 
-    def next_step(self, batches: Iterator[Any], turns: int) -> tuple[list[Pass], int]:
+    def next_step(self, batches: Iterator[Any], turns: int) -> tuple[list[ForwardPass], int]:
         trainer, drawn = self.trainer, list(islice(batches, turns))
         if not drawn:
             return [], 0
@@ -114,14 +113,14 @@ class FromPolicy(Passes):
         groups = list(alike.values())
         shards = self._evened([(group, shard) for group in range(len(groups)) for shard in self._shards(groups[group])])
         collated = [self._collated(examples) for _, examples in shards]
-        items = trainer._get_num_items_in_batch(collated, trainer.args.device)
+        divisor = hooks.num_items_in(trainer, collated)
         weighed = list(map(self.weighed, collated))
         totals = np.bincount([group for group, _ in shards], [int(one.count) for one in weighed]).tolist()
         passes = []
         for (group, _), (inputs, count, _) in zip(shards, weighed, strict=True):
             weight = 1.0 if self.ctc == "sum" else int(count) * len(groups[group]) / max(totals[group], 1)
             # If the model divides by `num_items_in_batch` the weight cancels, and if it takes a mean it is needed.
-            passes.append(Pass(inputs, weight, None if items is None else items * (weight or 1.0), count))
+            passes.append(ForwardPass(inputs, weight, None if divisor is None else divisor * (weight or 1.0), count))
         return passes, len(drawn)
 
     def _shards(self, batches: list[_Drawn]) -> list[list[Any]]:
@@ -149,12 +148,15 @@ class FromPolicy(Passes):
         return shards
 
     def _collated(self, examples: list[Any]) -> Any:
-        if not self._is_checked:
+        if not self._is_collator_checked:
             if len(self._measure.tokens(self._measure.collator([copy.copy(examples[0]) for _ in "12"]))) > 1:
                 raise ValueError(
                     "Pack counts tokens without padding, but the trainer's collator pads. Use Dynamic, or a collator "
                     "that joins examples: DataCollatorWithFlattening, or TRL's with padding_free=True."
                 )
-            isolate(self.trainer.model_wrapped, rows=1, flat=True)
-            self._is_checked = True
-        return self._measure.collator(examples)
+            self._is_collator_checked = True
+        batch = self._measure.collator(examples)
+        if self._policy.packs:
+            length = max(self._measure.tokens(batch).shape[1:])
+            require_isolation(self.trainer.model_wrapped, rows=1, flat=True, length=length, may_switch=True)
+        return batch

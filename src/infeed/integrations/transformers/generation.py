@@ -20,7 +20,7 @@ _ANSWERS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 def generate(model: Any, loader: Loader, **options: Any) -> list[Any]:
     """For each example, in source order, the ids that `model.generate(**options)` adds before its end token.
 
-    With `num_return_sequences` above 1, each example has a list of such arrays. The model gets those of an item's
+    With `num_return_sequences` above 1, each example has a list of such arrays. The model gets those of a batch's
     arrays that it takes, on its own device, and never the labels or filler. Every rank must call this.
     """
     inner, model = unwrapped(model), model if hasattr(model, "generate") else unwrapped(model)
@@ -35,12 +35,12 @@ def generate(model: Any, loader: Loader, **options: Any) -> list[Any]:
         ids = ids[prompt or int(ids[:1].tolist() == [start]) :]  # Whisper has removed its start token itself.
         return ids[: np.append(np.isin(ids, [] if ends is None else ends), True).argmax()]
 
-    def run(item: Batch) -> list[Any]:
-        item = device.receive(dict(item))
-        _check_padding(item, inner.config.is_encoder_decoder)
-        rows = len(item[inner.main_input_name])
-        real = item.setdefault("example_mask", torch.ones(rows, dtype=torch.bool))
-        inputs = {key: value for key, value in real_rows(item).items() if key in taken}
+    def run(batch: Batch) -> list[Any]:
+        batch = device.receive(dict(batch))
+        _check_padding(batch, inner.config.is_encoder_decoder)
+        rows = len(batch[inner.main_input_name])
+        real = batch.setdefault("example_mask", torch.ones(rows, dtype=torch.bool))
+        inputs = {key: value for key, value in real_rows(batch).items() if key in taken}
         inputs |= {key: inputs[key].long() for key in inputs.keys() & {"input_ids", ATTENTION}}
         prompt = 0 if inner.config.is_encoder_decoder else inputs["input_ids"].shape[1]
         found = model.generate(**inputs, **options | {"return_dict_in_generate": False}).cpu().numpy()
@@ -55,9 +55,9 @@ def generate(model: Any, loader: Loader, **options: Any) -> list[Any]:
         return loader.map(run)
 
 
-def _check_padding(item: Batch, has_encoder: bool) -> None:
-    real, mask = item.get("example_mask"), item.get(ATTENTION)
-    is_packed = real.ndim > 1 if real is not None else mask is None and "position_ids" in item
+def _check_padding(batch: Batch, has_encoder: bool) -> None:
+    real, mask = batch.get("example_mask"), batch.get(ATTENTION)
+    is_packed = real.ndim > 1 if real is not None else mask is None and "position_ids" in batch
     if is_packed:
         raise ValueError("A model cannot generate from packed rows. Pad instead, with Dynamic or Buckets.")
     if not has_encoder and mask is not None and (mask.bool().any(1) & ~mask[:, -1].bool()).any():

@@ -1,6 +1,13 @@
-"""Finding out whether a model keeps packed examples apart."""
+"""Keeping the examples of a packed row apart in a model, and checking that they are.
 
+Importing this registers `attn_implementation="infeed"`. A model that chooses it gets hooks of its own, which show its
+layers where the examples begin, and refuse packed rows where no attention could keep them apart.
+"""
+
+import inspect
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from transformers import PreTrainedModel
@@ -8,15 +15,20 @@ from transformers import PreTrainedModel
 from infeed.collate.causal_lm import CausalLM
 from infeed.feed.loader import Loader
 from infeed.feed.shards import Shards
-from infeed.integrations.transformers.attention import NAME
-from infeed.integrations.transformers.models import evaluating, is_built_in, place_dependence, unwrapped
+from infeed.integrations.hooks import transformers as hooks
+from infeed.integrations.transformers.attention import NAME, TOLD, attention, make_mask
+from infeed.integrations.transformers.models import defined_beside, evaluating, is_built_in, shares_attention, unwrapped
 from infeed.planning.pack.policy import Pack
 
-_LENGTH = 8  # of each example
+_LENGTH = 8  # of each example of the trial
+_RECURRENT = ("linear_attention", "mamba", "conv", "hybrid", "recurrent", "compressed")
+
+# For each model, the cases in which `require_isolation` has passed it.
+_PASSED: WeakKeyDictionary[Any, set[tuple[Any, ...]]] = WeakKeyDictionary()
 
 
 def check_isolation(model: Any, *, rows: int = 2, flat: bool = False, length: int | None = None) -> None:
-    """Raise ValueError unless `model` gives each example of a packed item the logits that it has alone.
+    """Raise ValueError unless `model` gives each example of a packed batch the logits that it has alone.
 
     Some models, such as Bloom, attend across examples without any error. It also depends on the attention
     implementation, so check the model as you will train it. This takes four forward passes over a few tokens.
@@ -27,7 +39,7 @@ def check_isolation(model: Any, *, rows: int = 2, flat: bool = False, length: in
         length: Of the longest row, if there is a limit. Llama 4 treats the late tokens of long rows differently.
     """
     inner = unwrapped(model)
-    check_length(inner, length)
+    _check_length(inner, length)
     config = getattr(inner, "config", None)
     if getattr(config, "is_encoder_decoder", False):
         raise ValueError(f"{type(inner).__name__} has an encoder, which leaks between packed examples. Use Seq2Seq.")
@@ -36,8 +48,8 @@ def check_isolation(model: Any, *, rows: int = 2, flat: bool = False, length: in
     tokens = torch.randint(vocabulary // 2, vocabulary, (2 * rows, _LENGTH), generator=generator, device="cpu")
     policy, alone = Pack(2 * _LENGTH, rows), Shards(rank=0, world_size=1)
     loader = Loader(tokens.numpy(), policy, collate=CausalLM(flat=flat), shards=alone, to=device, prefetch=0)
-    item = {key: value for key, value in next(iter(loader)).items() if key not in ("labels", "num_items_in_batch")}
-    examples = item["input_ids"].view(2 * rows, _LENGTH)
+    batch = {key: value for key, value in next(iter(loader)).items() if key not in ("labels", "num_items_in_batch")}
+    examples = batch["input_ids"].view(2 * rows, _LENGTH)
 
     def logits(**inputs: Any) -> Any:
         output = model(**inputs)
@@ -47,10 +59,10 @@ def check_isolation(model: Any, *, rows: int = 2, flat: bool = False, length: in
     def with_changed(which: slice) -> Any:
         changed = examples.clone()
         changed[which] = (examples[which] + 1) % vocabulary
-        return logits(**item | {"input_ids": changed.view_as(item["input_ids"])})
+        return logits(**batch | {"input_ids": changed.view_as(batch["input_ids"])})
 
     with evaluating(model), torch.no_grad():
-        packed, separate = logits(**item), logits(input_ids=examples, use_cache=False)
+        packed, separate = logits(**batch), logits(input_ids=examples, use_cache=False)
         leak = (with_changed(slice(0, None, 2)) - packed)[1::2]
         noise = (with_changed(slice(1, None)) - packed)[0]
     # Later tokens reach the first example only through rounding, as when they change how full the experts are. Running
@@ -68,19 +80,110 @@ def check_isolation(model: Any, *, rows: int = 2, flat: bool = False, length: in
             )
 
 
-def check_length(model: Any, length: int | None) -> None:
+def require_isolation(model: Any, *, rows: int, flat: bool, length: int, may_switch: bool) -> None:
+    """What the integrations call before `model` gets a packed batch. The trial runs once for each form and attention.
+
+    If it `may_switch`, a model with dense attention first gets attention by segment, if it passes with that.
+    """
+    inner, rows = unwrapped(model), min(rows, 2)
+    _check_length(inner, length)
+    passed = _PASSED.setdefault(inner, set())
+    if (dense := hooks.attention_of(inner), rows, flat, may_switch) in passed:
+        return
+    trial = partial(check_isolation, model, rows=rows, flat=flat, length=length)
+    if may_switch and is_built_in(inner) and dense in ("sdpa", "eager"):
+        try:
+            inner.set_attn_implementation(NAME)
+            trial()
+        except ValueError:
+            inner.set_attn_implementation(dense)
+            trial()
+    else:
+        trial()
+    passed.add((hooks.attention_of(inner), rows, flat, may_switch))
+
+
+def _check_length(model: Any, length: int | None) -> None:
     """Raise if the unwrapped `model` is known to misplace the tokens of packed rows this long, or of any length."""
-    if isinstance(model, PreTrainedModel) and (reason := place_dependence(model, length)):
+    if isinstance(model, PreTrainedModel) and (reason := _place_dependence(model, length)):
         raise ValueError(f"{type(model).__name__} {reason}. Pad instead, with Dynamic or Buckets.")
 
 
-def isolate(model: Any, rows: int, flat: bool) -> None:
-    """Give `model` attention by segment in place of a dense one, if it takes that, and check its isolation."""
-    inner = unwrapped(model)
-    if is_built_in(inner) and (dense := inner.config._attn_implementation) in ("sdpa", "eager"):
-        try:
-            inner.set_attn_implementation(NAME)
-            return check_isolation(model, rows=rows, flat=flat, length=2 * _LENGTH)
-        except ValueError:
-            inner.set_attn_implementation(dense)
-    check_isolation(model, rows=rows, flat=flat, length=2 * _LENGTH)
+def _obstacle_to_packing(model: Any, length: int | None) -> str | None:
+    """Why no attention could keep the examples apart in rows of `length` tokens, or of any length."""
+    config = model.config.get_text_config()
+    layers = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    if any(word in str(layer) for layer in layers for word in _RECURRENT):
+        return "has recurrent or convolutional layers, which carry one example of a packed row into the next"
+    if "position_ids" not in inspect.signature(type(model).forward).parameters:
+        return "takes no position_ids, so it cannot start each example of a packed row at position 0"
+    return _place_dependence(model, length)
+
+
+def _place_dependence(model: Any, length: int | None) -> str | None:
+    """Why the model misplaces the tokens of such rows, which a trial on a few tokens might not show."""
+    if any(
+        isinstance(value, type) and hasattr(value, "create_position_ids_from_input_ids")
+        for value in defined_beside(model)
+    ):
+        return "counts positions from its padding id, as RoBERTa does, and those of a packed row count from 0"
+    config = model.config.get_text_config()
+    if getattr(config, "attn_temperature_tuning", False) and (length is None or length >= config.floor_scale):
+        return (
+            f"scales attention by a token's place in the row from place {config.floor_scale:,} on, so packed rows must "
+            "be shorter than that"
+        )
+    return None
+
+
+def _is_packed(model: Any, inputs: dict[str, Any]) -> bool:
+    positions, padding = inputs.get("position_ids"), inputs.get("attention_mask")
+    if hooks.attention_of(model) != NAME or positions is None or positions.ndim != 2:
+        return False
+    starts = positions == 0
+    if isinstance(padding, torch.Tensor) and padding.shape == starts.shape:
+        starts = starts & padding.bool()
+    return bool((starts.sum(1) > 1).any())
+
+
+def _refuse_packed(model: Any, args: Any, inputs: dict[str, Any]) -> None:
+    if _is_packed(model, inputs) and (obstacle := _obstacle_to_packing(model, inputs["position_ids"].shape[1])):
+        raise ValueError(f"{type(model).__name__} {obstacle}. Pad instead, with Dynamic or Buckets.")
+
+
+def _tell_layers(model: Any, args: Any, inputs: dict[str, Any]) -> Any:
+    """Some models, such as ModernBERT, keep these inputs to themselves, but hand on those that they do not know."""
+    told = {name: inputs[name] for name in ("position_ids", "output_attentions") if inputs.get(name) is not None}
+    return (args, inputs | {TOLD: told}) if told and hooks.attention_of(model) == NAME else None
+
+
+def _tell_mask_builder(model: Any, args: Any, inputs: dict[str, Any]) -> Any:
+    """A cache or a mask of ones would hide the examples from the mask builder, and packed rows need neither."""
+    padding = inputs.get("attention_mask")
+    if torch.compiler.is_compiling() or (inputs.get("use_cache") is False and padding is None):
+        return None
+    if inputs.get("cache") is not None or inputs.get("past_key_values") is not None or not _is_packed(model, inputs):
+        return None
+    is_idle = isinstance(padding, torch.Tensor) and padding.ndim == 2 and padding.all()
+    has_cache = inputs.get("use_cache") or getattr(model.config.get_text_config(), "use_cache", False)
+    return args, inputs | ({"attention_mask": None} if is_idle else {}) | ({"use_cache": False} if has_cache else {})
+
+
+def _adopt(model: Any) -> None:
+    """Refuse a model that has chosen attention by segment in vain, or give it the hooks that this needs."""
+    if not shares_attention(model):
+        raise ValueError(
+            f'{type(model).__name__} does not take its attention from Transformers\' registry, so "{NAME}" would '
+            "have no effect. Leave out attn_implementation."
+        )
+    if vars(model).get("has_infeed_hooks"):
+        return
+    model.has_infeed_hooks = True
+    model.register_forward_pre_hook(_tell_mask_builder, with_kwargs=True)
+    if inspect.getfullargspec(inspect.unwrap(type(model).forward)).varkw:
+        model.register_forward_pre_hook(_tell_layers, with_kwargs=True)
+    if _obstacle_to_packing(model, None):
+        model.register_forward_pre_hook(_refuse_packed, with_kwargs=True)
+
+
+hooks.register_attention(NAME, attention, make_mask, _adopt)

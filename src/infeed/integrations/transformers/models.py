@@ -1,22 +1,24 @@
-"""What can be told of a Transformers model without running it."""
+"""What can be told of a Transformers model, or of its trainer, without running it."""
 
 import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 from transformers import AttentionInterface, PreTrainedModel
 
-_RECURRENT = ("linear_attention", "mamba", "conv", "hybrid", "recurrent", "compressed")
+from infeed.integrations.hooks import transformers as hooks
+from infeed.integrations.hooks.trl import LOSS_METHODS
 
 
 def unwrapped(model: Any) -> Any:
     """The model inside the wrappers of distributed training, the compiler and PEFT."""
     while not isinstance(model, PreTrainedModel):
-        if hasattr(model, "_orig_mod") or hasattr(model, "module"):
-            model = model._orig_mod if hasattr(model, "_orig_mod") else model.module
+        if (inner := hooks.inside_compiled(model)) is not None:
+            model = inner
+        elif hasattr(model, "module"):
+            model = model.module
         elif hasattr(model, "get_base_model"):
             return model.get_base_model()
         else:
@@ -41,51 +43,39 @@ def is_built_in(model: Any) -> bool:
     return isinstance(model, PreTrainedModel) and type(model).forward.__module__.startswith("transformers.")
 
 
-@cache
-def _source_of(function: Any) -> str:
-    try:
-        return inspect.getsource(function)
-    except (OSError, TypeError):
-        return ""
-
-
 def has_shared_loss(model: Any) -> bool:
     """Whether the unwrapped `model` leaves its loss to Transformers' functions, which heed `num_items_in_batch`."""
-    return "self.loss_function(" in _source_of(type(model).forward)
+    code = getattr(inspect.unwrap(type(model).forward), "__code__", None)
+    return code is not None and "loss_function" in code.co_names
 
 
-def _code_of(model: Any) -> list[Any]:
-    """What the modules that define its class and its bases hold."""
+def defined_beside(model: Any) -> list[Any]:
+    """All that the modules hold which define the class of `model` and its bases."""
     kinds = [kind for kind in type(model).__mro__ if issubclass(kind, PreTrainedModel) and kind is not PreTrainedModel]
     return [value for kind in kinds for value in getattr(sys.modules.get(kind.__module__), "__dict__", {}).values()]
 
 
 def shares_attention(model: Any) -> bool:
     """Whether its layers look their attention up by name. A model of other models leaves that to them."""
-    return bool(model.config.sub_configs) or any(isinstance(value, AttentionInterface) for value in _code_of(model))
+    return bool(model.config.sub_configs) or any(
+        isinstance(value, AttentionInterface) for value in defined_beside(model)
+    )
 
 
-def obstacle_to_packing(model: Any, length: int | None) -> str | None:
-    """Why no attention could keep the examples apart in rows of `length` tokens, or of any length."""
-    config = model.config.get_text_config()
-    layers = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
-    if any(word in str(layer) for layer in layers for word in _RECURRENT):
-        return "has recurrent or convolutional layers, which carry one example of a packed row into the next"
-    if "position_ids" not in inspect.signature(type(model).forward).parameters:
-        return "takes no position_ids, so it cannot start each example of a packed row at position 0"
-    return place_dependence(model, length)
+def ctc_reduction(model: Any) -> str | None:
+    """How `model` reduces its CTC loss over examples, if it has one."""
+    inner = next((module for module in model.modules() if type(module).__name__.endswith("ForCTC")), None)
+    return None if inner is None else str(inner.config.ctc_loss_reduction)
 
 
-def place_dependence(model: Any, length: int | None) -> str | None:
-    """What a trial on a few tokens might not show."""
-    if any(
-        isinstance(value, type) and hasattr(value, "create_position_ids_from_input_ids") for value in _code_of(model)
-    ):
-        return "counts positions from its padding id, as RoBERTa does, and those of a packed row count from 0"
-    config = model.config.get_text_config()
-    if getattr(config, "attn_temperature_tuning", False) and (length is None or length >= config.floor_scale):
-        return (
-            f"scales attention by a token's place in the row from place {config.floor_scale:,} on, so packed rows must "
-            "be shorter than that"
-        )
-    return None
+def own_loss_methods(trainer: Any) -> list[str]:
+    """The trainer's methods that decide the loss and are neither Transformers' nor TRL's."""
+    names = [
+        name for name in ("compute_loss", *LOSS_METHODS, "training_step", "get_batch_samples") if hasattr(trainer, name)
+    ]
+    modules = {name: getattr(getattr(trainer, name), "__module__", "") for name in names}
+    return [name for name, module in modules.items() if not str(module).startswith(("transformers.", "trl."))]
+
+
+def embeds_sentences(trainer: Any) -> bool:
+    return any(kind.__module__.startswith("sentence_transformers.") for kind in type(trainer).__mro__)

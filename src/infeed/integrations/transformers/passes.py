@@ -1,31 +1,31 @@
 """Running steps of any number of weighed passes in a Trainer, whose loop takes equally many turns for each."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 
 from infeed.collate.base import Batch
-from infeed.integrations.trainers import setting, spread, wrap
-from infeed.integrations.transformers.loss import Weighed, ctc_reduction, weigh
-from infeed.integrations.transformers.models import has_shared_loss, unwrapped
-from infeed.integrations.transformers.trl import StepMetrics
+from infeed.integrations.hooks import Method, setting, wrap
+from infeed.integrations.hooks import transformers as hooks
+from infeed.integrations.hooks.trl import StepMetrics
+from infeed.integrations.trainers import in_turns
+from infeed.integrations.transformers.loss import Weighed, weigh
+from infeed.integrations.transformers.models import ctc_reduction, has_shared_loss, unwrapped
 
-Method = Callable[..., Any]
 
-
-class Pass(NamedTuple):
+class ForwardPass(NamedTuple):
     """One forward and backward pass."""
 
     inputs: Batch
     weight: Any  # of what `compute_loss` returns
-    items: Any  # which that gets as `num_items_in_batch`
+    num_items: Any  # which that gets as `num_items_in_batch`
     targets: Any
 
 
-class Turn(list[Pass]):
+class Turn(list[ForwardPass]):
     """What the loop takes for one batch."""
 
 
@@ -34,34 +34,31 @@ class Passes(ABC):
 
     def __init__(self, trainer: Any) -> None:
         if trainer.args.n_gpu > 1:
-            raise ValueError("DataParallel would cut items apart. Start a process for each GPU, with torchrun.")
+            raise ValueError("DataParallel would cut batches apart. Start a process for each GPU, with torchrun.")
         if trainer.get_sp_size() > 1:
             raise ValueError("DeepSpeed's sequence parallelism deals out a DataLoader's batches itself. Turn it off.")
         self.trainer, self._metrics, self._turns = trainer, StepMetrics(trainer), 1
         self.ctc = ctc_reduction(trainer.model)
-        self.shifts = trainer._loss_shifts_labels and has_shared_loss(unwrapped(trainer.model))
+        self.shifts = hooks.has_causal_loss(trainer) and has_shared_loss(unwrapped(trainer.model))
         wrap(
-            trainer,
-            get_batch_samples=self._take_step,
-            training_step=self._take_turn,
-            floating_point_ops=_for_each_pass,
-            _track_num_input_tokens=_for_each_pass,
+            trainer, get_batch_samples=self._take_step, training_step=self._take_turn, floating_point_ops=_for_each_pass
         )
+        hooks.wrap_token_counter(trainer, _for_each_pass)
 
     @abstractmethod
-    def next_step(self, batches: Iterator[Any], turns: int) -> tuple[list[Pass], int]:
+    def next_step(self, batches: Iterator[Any], turns: int) -> tuple[list[ForwardPass], int]:
         """The passes of the next step, equally many in all processes, and the turns that it has of those asked for."""
 
     def running(self, model: Any, inputs: Batch) -> AbstractContextManager[Any]:
         """The context of a pass."""
         return nullcontext()
 
-    def weighed(self, item: Any) -> Weighed:
-        return weigh(item, self.ctc, self.shifts)
+    def weighed(self, batch: Any) -> Weighed:
+        return weigh(batch, self.ctc, self.shifts)
 
     def _take_step(self, _: Method, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[Any, None]:
         passes, self._turns = self.next_step(epoch_iterator, num_batches)
-        return list(map(Turn, spread(passes, self._turns))), None
+        return list(map(Turn, in_turns(passes, self._turns))), None
 
     def _take_turn(self, training_step: Method, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         if not isinstance(inputs, Turn):
@@ -77,7 +74,7 @@ class Passes(ABC):
             self._metrics.end_step(self._turns)
         return loss
 
-    def _run(self, training_step: Method, model: Any, one: Pass) -> Any:
+    def _run(self, training_step: Method, model: Any, one: ForwardPass) -> Any:
         compute_loss = self.trainer.compute_loss
 
         def weighed_loss(*args: Any, **kwargs: Any) -> Any:
@@ -89,7 +86,7 @@ class Passes(ABC):
             self._metrics.of_pass(one.inputs, one.weight, one.targets),
             setting(self.trainer, compute_loss=weighed_loss),
         ):
-            return training_step(model, dict(one.inputs), one.items)
+            return training_step(model, dict(one.inputs), one.num_items)
 
 
 def _for_each_pass(count: Method, inputs: Any) -> Any:

@@ -1,5 +1,9 @@
-"""What TRL's trainers log, when a step's passes differ in size. TRL itself is never imported."""
+"""The private names of TRL, from 1.0 and tested up to 1.20: its loss, and its logs when a step's passes differ in size.
 
+TRL itself is never imported here.
+"""
+
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,9 +13,10 @@ import torch
 from accelerate.utils import gather_object, recursively_apply
 
 from infeed.collate.base import Batch
-from infeed.integrations.trainers import setting
+from infeed.integrations.hooks import require, setting
 
 KNOWN = ("SFTTrainer", "DPOTrainer", "RewardTrainer")
+LOSS_METHODS = ("_compute_loss",)  # beside those of Transformers
 _EXTREMES = {"min_reward": min, "max_reward": max}
 
 
@@ -41,6 +46,8 @@ class StepMetrics:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._applies = trainer, trl_class(trainer) in KNOWN
+        if self._applies:
+            require(sys.modules["trl"], "1.0", f"attach for {trl_class(trainer)}")
         self._found: list[tuple[str, float, float]] = []  # name, value and weight
 
     @contextmanager
