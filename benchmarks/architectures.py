@@ -106,9 +106,9 @@ def verdict(name):
         loader = infeed.Loader(
             examples, policy, collate=infeed.CausalLM(pad=1, segment_ids=True), to="torch", prefetch=0
         )
-        ids, item = next(loader.with_ids())
-        segments, ids = item["segment_ids"], ids.reshape(len(item["input_ids"]), -1)
-        inputs = {key: item[key] for key in ("input_ids", "attention_mask", "position_ids") if key in item}
+        ids, batch = next(loader.with_ids())
+        segments, ids = batch["segment_ids"], ids.reshape(len(batch["input_ids"]), -1)
+        inputs = {key: batch[key] for key in ("input_ids", "attention_mask", "position_ids") if key in batch}
         try:
             model = make(config, "infeed")
             logits = model(**inputs, use_cache="cache" in form).logits

@@ -12,10 +12,10 @@ PROMPTS, GROUP, END = [[3, 4], [5, 6, 7], [8]], 8, 1
 POLICY = infeed.Pack(128)
 
 
-def log_probabilities(model, item):
+def log_probabilities(model, batch):
     """Of each token, given those before it in its own rollout. A rollout's first token gets a meaningless one."""
-    logits = model(input_ids=item["input_ids"], position_ids=item["position_ids"], use_cache=False).logits
-    return logits.roll(1, dims=1).log_softmax(-1).gather(-1, item["input_ids"][..., None])[..., 0]
+    logits = model(input_ids=batch["input_ids"], position_ids=batch["position_ids"], use_cache=False).logits
+    return logits.roll(1, dims=1).log_softmax(-1).gather(-1, batch["input_ids"][..., None])[..., 0]
 
 
 def roll_out(model):
@@ -53,13 +53,13 @@ def main():
         rewards.append(rollouts.column("reward").mean())
         with torch.no_grad():
             scoring = infeed.Loader(rollouts, POLICY, collate=infeed.CausalLM(), to="torch")
-            rollouts = rollouts.assign(old=scoring.map(lambda item: log_probabilities(model, item), per_token=True))
+            rollouts = rollouts.assign(old=scoring.map(lambda batch: log_probabilities(model, batch), per_token=True))
         collate = infeed.CausalLM(keep=["advantage", "old"])
         for step in infeed.Loader(rollouts, POLICY, collate=collate, per_step=len(rollouts) // 2, to="torch").steps():
-            for item in step:
-                ratio, advantage = (log_probabilities(model, item) - item["old"]).exp(), item["advantage"]
+            for batch in step:
+                ratio, advantage = (log_probabilities(model, batch) - batch["old"]).exp(), batch["advantage"]
                 gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
-                (-gain[item["labels"] != -100].sum() / item["num_items_in_batch"]).backward()
+                (-gain[batch["labels"] != -100].sum() / batch["num_items_in_batch"]).backward()
             optimizer.step()
             optimizer.zero_grad()
     print(f"The mean reward rose from {rewards[0]:.2f} to {rewards[-1]:.2f}.")

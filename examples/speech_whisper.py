@@ -25,7 +25,7 @@ def loader_for(manifest, processor, device, rows=8):
         return {"input_features": features, "text": clip["text"]}  # The text is token ids already.
 
     # The features are always those of 30 s, so only the transcript has a size. The rest of a longer clip would be cut.
-    clips = infeed.load(manifest, tokenizer=processor.tokenizer, tokenize="text")
+    clips = infeed.load(manifest, tokenizer=processor.tokenizer, tokenize="text", fixed=["input_features"])
     clips = clips.select(clips.column("duration") <= 30)
     return infeed.Loader(clips, infeed.Fixed(rows), collate=infeed.Seq2Seq(), transform=read, workers=2, to=device)
 

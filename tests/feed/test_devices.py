@@ -23,26 +23,26 @@ def mesh_sharding(*spec):
 
 
 @pytest.mark.parametrize("to", ["torch", "cpu", torch.device("cpu"), pytest.param("cuda", marks=needs_gpu)])
-def test_torch_items_equal_numpy_items(to):
-    items = [{key: tensor.cpu().numpy() for key, tensor in item.items()} for item in Loader(DATA, Fixed(4), to=to)]
-    assert_same_items(items, list(Loader(DATA, Fixed(4))))
+def test_torch_batches_equal_numpy_batches(to):
+    batches = [{key: tensor.cpu().numpy() for key, tensor in batch.items()} for batch in Loader(DATA, Fixed(4), to=to)]
+    assert_same_items(batches, list(Loader(DATA, Fixed(4))))
 
 
 @pytest.mark.parametrize("to", ["torch", "jax"])
 def test_text_stays_on_the_host_and_bfloat16_goes_to_the_device(to):
-    (item,) = Loader([{"x": np.full(2, 1.5, jnp.bfloat16), "name": "007"}], Fixed(1), to=to)
-    assert item["name"].tolist() == ["007"]
-    assert item["x"].tolist() == [[1.5, 1.5]]
-    assert str(item["x"].dtype).endswith("bfloat16")
+    (batch,) = Loader([{"x": np.full(2, 1.5, jnp.bfloat16), "name": "007"}], Fixed(1), to=to)
+    assert batch["name"].tolist() == ["007"]
+    assert batch["x"].tolist() == [[1.5, 1.5]]
+    assert str(batch["x"].dtype).endswith("bfloat16")
 
 
 @needs_gpu
 def test_cuda_memory_is_not_reused_while_slow_work_still_reads_it():
     sums, matrix = [], torch.randn(4096, 4096, device="cuda")
-    for item in Loader(DATA, Fixed(4), to="cuda", prefetch=8):
-        matrix @ matrix  # keeps the stream behind the host, so the sum below runs after the item is freed
-        sums.append(item["input_ids"].sum())
-    assert [int(total) for total in sums] == [item["input_ids"].sum() for item in Loader(DATA, Fixed(4))]
+    for batch in Loader(DATA, Fixed(4), to="cuda", prefetch=8):
+        matrix @ matrix  # keeps the stream behind the host, so the sum below runs after the batch is freed
+        sums.append(batch["input_ids"].sum())
+    assert [int(total) for total in sums] == [batch["input_ids"].sum() for batch in Loader(DATA, Fixed(4))]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="PyTorch finds a CUDA device")
@@ -62,10 +62,10 @@ def test_a_pass_follows_the_jax_contexts_of_the_thread_that_starts_it(prefetch):
         jax.default_device(jax.devices()[2]),
         (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True),
     ):
-        (item,) = loader
-        assert (item["time"].tolist(), item["time"].devices()) == ([1e9 + 0.25], {jax.devices()[2]})
-    (item,) = loader
-    assert (item["time"].dtype, item["time"].devices()) == (np.float32, {jax.devices()[0]})
+        (batch,) = loader
+        assert (batch["time"].tolist(), batch["time"].devices()) == ([1e9 + 0.25], {jax.devices()[2]})
+    (batch,) = loader
+    assert (batch["time"].dtype, batch["time"].devices()) == (np.float32, {jax.devices()[0]})
 
 
 @pytest.mark.parametrize("policy", [Pack(16, max_segments=5), Buckets(32, shapes=2)], ids=name_of)
@@ -73,17 +73,17 @@ def test_only_sequences_are_divided_along_the_second_axis(policy):
     data = [{"input_ids": [n] * (1 + n % 9), "vector": np.full(3, n), "label": n} for n in range(30)]
     source = load(data, fixed=["vector"])
     on_host = Loader(source, policy, shards=Shards(devices=4))
-    for item, expected in zip(Loader(source, policy, to=mesh_sharding("data", "model")), on_host, strict=True):
-        whole = {key for key, array in item.items() if "model" not in array.sharding.spec}
+    for batch, expected in zip(Loader(source, policy, to=mesh_sharding("data", "model")), on_host, strict=True):
+        whole = {key for key, array in batch.items() if "model" not in array.sharding.spec}
         assert whole == {"vector", "label", "example_mask"}
-        assert all((np.asarray(item[key]) == expected[key]).all() for key in expected)
+        assert all((np.asarray(batch[key]) == expected[key]).all() for key in expected)
 
 
 @pytest.mark.parametrize(("to", "dtype"), [("xpu", torch.float64), ("mps", torch.float32)])
 def test_other_devices_are_written_to_by_the_callers_thread_in_a_dtype_that_they_have(to, dtype, monkeypatch):
     copies = set()
     monkeypatch.setattr(torch.Tensor, "to", lambda self, device: copies.add((get_ident(), device.type)) or self)
-    assert {item["x"].dtype for item in Loader([{"x": [0.5]}] * 9, Fixed(2), to=to)} == {dtype}
+    assert {batch["x"].dtype for batch in Loader([{"x": [0.5]}] * 9, Fixed(2), to=to)} == {dtype}
     assert copies == {(get_ident(), to)}
 
 
@@ -98,16 +98,16 @@ def test_integers_that_jax_would_wrap_are_refused():
 def test_arrays_have_the_sharding_asked_for_and_a_shard_in_each_block(spec, shards):
     sharding = mesh_sharding(*spec)
     loader, on_host = Loader(DATA, SHAPED[0], to=sharding), Loader(DATA, SHAPED[0], shards=Shards(devices=shards))
-    for item, expected in zip(loader, on_host, strict=True):
-        assert item["input_ids"].sharding == sharding
-        assert all((np.asarray(item[key]) == expected[key]).all() for key in expected)
+    for batch, expected in zip(loader, on_host, strict=True):
+        assert batch["input_ids"].sharding == sharding
+        assert all((np.asarray(batch[key]) == expected[key]).all() for key in expected)
 
 
 @pytest.mark.parametrize("to", [None, "jax"])
-def test_stacked_items_feed_pmap(to):
-    total = jax.pmap(lambda item: jax.lax.psum(item["attention_mask"].sum(), "i"), "i")
+def test_stacked_batches_feed_pmap(to):
+    total = jax.pmap(lambda batch: jax.lax.psum(batch["attention_mask"].sum(), "i"), "i")
     loader = Loader(DATA, SHAPED[0], shards=Shards(devices=4, stack=True), to=to)
-    assert sum(int(total(item)[0]) for item in loader) == sum(len(example["input_ids"]) for example in DATA)
+    assert sum(int(total(batch)[0]) for batch in loader) == sum(len(example["input_ids"]) for example in DATA)
 
 
 def test_dynamic_says_that_it_cannot_join_shards():
@@ -124,13 +124,13 @@ def test_jit_compiles_once_for_each_shape_and_never_after_specs(policy, to):
     def listen(event, duration, **_):
         compilations.extend([event] * event.endswith("backend_compile_duration"))
 
-    cold, warm = (jax.jit(lambda item, n=n: item["input_ids"].sum() + item["label"].sum() + n) for n in (1, 2))
+    cold, warm = (jax.jit(lambda batch, n=n: batch["input_ids"].sum() + batch["label"].sum() + n) for n in (1, 2))
     for specs in loader.specs():
         warm.lower(specs).compile()
     jax.monitoring.register_event_duration_secs_listener(listen)
     for step, expected in ((warm, 0), (cold, len(loader.plan.shapes))):
-        for item in itertools.chain(loader, loader):
-            step(item)
+        for batch in itertools.chain(loader, loader):
+            step(batch)
         assert len(compilations) == expected
 
 
@@ -141,12 +141,12 @@ def test_torch_compiles_once_for_each_shape_and_never_after_specs(policy, warm):
     loader, graphs = Loader(DATA, policy, to="torch"), []
 
     @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False)
-    def step(item):
-        return item["input_ids"].sum() + item["label"].sum()
+    def step(batch):
+        return batch["input_ids"].sum() + batch["label"].sum()
 
     for specs in loader.specs() if warm else ():
         step({key: torch.zeros(spec.shape, dtype=spec.dtype) for key, spec in specs.items()})
     graphs.clear()
-    for item in itertools.chain(loader, loader):
-        step(item)
+    for batch in itertools.chain(loader, loader):
+        step(batch)
     assert len(graphs) == (0 if warm else len(loader.plan.shapes))

@@ -59,15 +59,15 @@ def frames_loader(**options):
 def test_processes_last_across_epochs_and_breaks_and_see_changes_to_the_dataset():
     frames, loader = frames_loader()
     first = list(loader)  # All are kept, so their memory must not be used again.
-    pids = {item["pid"] for item in first}
+    pids = {batch["pid"] for batch in first}
     next(iter(loader))
     loader.set_epoch(2)
     frames.scale = 3
-    for number, item in enumerate(loader):
-        assert item["pid"] in pids
-        np.testing.assert_array_equal(item["frames"], 3 * first[number]["frames"])
-        item["frames"][:] = -1
-    assert [item["frames"][0, 0] for item in first] == list(range(0, 40, 2))
+    for number, batch in enumerate(loader):
+        assert batch["pid"] in pids
+        np.testing.assert_array_equal(batch["frames"], 3 * first[number]["frames"])
+        batch["frames"][:] = -1
+    assert [batch["frames"][0, 0] for batch in first] == list(range(0, 40, 2))
     assert len(pids - {os.getpid()}) == 2
 
 
@@ -75,7 +75,7 @@ def test_processes_last_across_epochs_and_breaks_and_see_changes_to_the_dataset(
 @pytest.mark.parametrize("end", ["close", "drop", "error"])
 def test_large_arrays_come_through_shared_memory_and_nothing_is_left_behind(end):
     frames, loader = frames_loader(workers=1)
-    (pid,) = {item["pid"] for item in loader}
+    (pid,) = {batch["pid"] for batch in loader}
     assert 0 < len(shared_memory()) < 40
     if end == "close":
         loader.close()
@@ -192,16 +192,16 @@ def test_global_generators_give_each_example_its_own_numbers_whatever_the_worker
     def noise(policy, workers):
         options = {"transform": augment, "workers": workers, "processes": True, "shuffle": False}
         with Loader(DATA, policy, **options) as loader:
-            first = loader.map(lambda item: item["noise"])
+            first = loader.map(lambda batch: batch["noise"])
             loader.set_epoch(1)
-            return np.array(first)[9:], [item["noise"][item["example_mask"]] for item in loader]
+            return np.array(first)[9:], [batch["noise"][batch["example_mask"]] for batch in loader]
 
     (one, later), (two, _) = noise(Fixed(3), 1), noise(Fixed(7), 2)
     np.testing.assert_array_equal(one, two)
     assert len(np.unique([one, np.concatenate(later)[9:]])) == 2 * one.size
 
 
-def test_every_kind_of_source_gives_the_same_items_in_processes(tmp_path):
+def test_every_kind_of_source_gives_the_same_batches_in_processes(tmp_path):
     def noisy(example, rng):
         return example | {"noise": rng.random()}
 
@@ -216,11 +216,11 @@ def test_every_kind_of_source_gives_the_same_items_in_processes(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"workers": 3}, {"workers": 20}, IN_PROCESSES])
-def test_the_first_item_settles_the_dtypes_whoever_finishes_first(options):
+def test_the_first_batch_settles_the_dtypes_whoever_finishes_first(options):
     source = infeed.load([{"input_ids": [1], "score": 0.5 if i == 0 else i} for i in range(40)], sizes=[1] * 40)
-    items = list(Loader(source, Fixed(4), shuffle=False, **options))
-    assert {item["score"].dtype for item in items} == {np.dtype(float)}
-    assert list(itertools.chain(*(item["score"] for item in items))) == [0.5, *range(1, 40)]
+    batches = list(Loader(source, Fixed(4), shuffle=False, **options))
+    assert {batch["score"].dtype for batch in batches} == {np.dtype(float)}
+    assert list(itertools.chain(*(batch["score"] for batch in batches))) == [0.5, *range(1, 40)]
 
 
 def test_what_cannot_be_sent_is_named():

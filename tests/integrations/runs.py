@@ -53,9 +53,9 @@ def through_accelerate(folder, resume=False, loader=loader_of, by_step=False):
         accelerator.load_state(folder)
     steps = 0
     while loader.epoch < 2:
-        for item in (item for step in loader.steps() for item in step) if by_step else loader:
+        for batch in (batch for step in loader.steps() for batch in step) if by_step else loader:
             with accelerator.accumulate(wrapped):
-                accelerator.backward(step_loss(wrapped, item) * loader.settings.shards)
+                accelerator.backward(step_loss(wrapped, batch) * loader.settings.shards)
                 optimizer.step()
                 optimizer.zero_grad()
             steps += accelerator.sync_gradients
@@ -69,14 +69,14 @@ class Module(lightning.LightningModule):
         super().__init__()
         self.model, self.validated = model_of("llama"), []
 
-    def training_step(self, item):
-        return self.model(**item).loss * self.trainer.world_size * self.trainer.accumulate_grad_batches
+    def training_step(self, batch):
+        return self.model(**batch).loss * self.trainer.world_size * self.trainer.accumulate_grad_batches
 
     def on_validation_epoch_start(self):
         self.validated = []
 
-    def validation_step(self, item):
-        self.validated += (item["input_ids"][:, 0] - 1).tolist()
+    def validation_step(self, batch):
+        self.validated += (batch["input_ids"][:, 0] - 1).tolist()
 
     def configure_optimizers(self):
         assert self.trainer.estimated_stepping_batches > 0  # which makes the loaders before the loops are restored
@@ -133,8 +133,8 @@ class Divided(Module):
         for layer in self.model.model.layers if tensor.size() > 1 else ():
             parallelize_module(layer.mlp, tensor, halves)
 
-    def training_step(self, item):
-        return self.model(**item).loss * self.device_mesh["data_parallel"].size()
+    def training_step(self, batch):
+        return self.model(**batch).loss * self.device_mesh["data_parallel"].size()
 
     def configure_optimizers(self):
         assert self.trainer.estimated_stepping_batches > 0

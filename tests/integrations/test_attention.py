@@ -167,9 +167,9 @@ PACKED, FLAT, PADDED = (infeed.Pack(24, rows=2), False), (infeed.Fixed(6), True)
 
 def together(model, form, seed=0, **changes):
     collate = infeed.CausalLM(flat=form[1], segment_ids=True, count=False)
-    ids, item = next(infeed.Loader(EXAMPLES, form[0], collate=collate, to="torch", seed=seed).with_ids())
-    segments, _ = item.pop("segment_ids"), item.pop("labels")
-    output = model(**{key: value for key, value in (item | changes).items() if value is not None})[0]
+    ids, batch = next(infeed.Loader(EXAMPLES, form[0], collate=collate, to="torch", seed=seed).with_ids())
+    segments, _ = batch.pop("segment_ids"), batch.pop("labels")
+    output = model(**{key: value for key, value in (batch | changes).items() if value is not None})[0]
     places = [np.argwhere(ids.reshape(len(segments), -1) == index)[0] for index in range(len(EXAMPLES))]
     return torch.cat([output[row][segments[row] == slot + 1] for row, slot in places])
 
@@ -185,7 +185,7 @@ def assert_same_logits_and_gradients(model, found, plain):
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
-def test_packed_flat_and_padded_items_give_the_logits_and_gradients_of_separate_examples(kind):
+def test_packed_flat_and_padded_batches_give_the_logits_and_gradients_of_separate_examples(kind):
     plain, model = pair_of(kind, CONFIGS[kind])
     for form in (PACKED, FLAT, PADDED):
         assert_same_logits_and_gradients(model, together(model, form), plain)
@@ -207,8 +207,8 @@ def test_an_encoder_decoder_with_a_position_bias_takes_padded_batches():
         data = [
             {"input_ids": ids, "labels": other[labels]} for ids, other in zip(EXAMPLES, EXAMPLES[::-1], strict=True)
         ]
-        (item,) = infeed.Loader(data, infeed.Fixed(6), collate=infeed.Seq2Seq(), to="torch")
-        inputs = {key: item[key] for key in ("input_ids", "attention_mask", "labels")}
+        (batch,) = infeed.Loader(data, infeed.Fixed(6), collate=infeed.Seq2Seq(), to="torch")
+        inputs = {key: batch[key] for key in ("input_ids", "attention_mask", "labels")}
         close(model(**inputs).logits, plain(**inputs).logits)
 
 
@@ -219,7 +219,7 @@ def test_checkpointed_layers_give_the_same_gradients(reentrant):
     assert_same_logits_and_gradients(model, together(model.train(), PACKED), plain)
 
 
-def test_a_model_compiles_to_one_graph_for_all_packed_items():
+def test_a_model_compiles_to_one_graph_for_all_packed_batches():
     torch.compiler.reset()
     (plain, model), graphs = pair_of("gpt_oss", CONFIGS["gpt_oss"] | {"experts_implementation": "batched_mm"}), []
 
@@ -236,9 +236,9 @@ def test_a_model_compiles_to_one_graph_for_all_packed_items():
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt_oss"])
 def test_generating_from_left_padded_prompts_gives_the_same_scores(kind, cache):
-    (item,) = infeed.Loader(EXAMPLES, infeed.Fixed(6), collate=infeed.Arrays(side="left"), to="torch")
+    (batch,) = infeed.Loader(EXAMPLES, infeed.Fixed(6), collate=infeed.Arrays(side="left"), to="torch")
     options = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    inputs = {"input_ids": item["input_ids"], "attention_mask": item["attention_mask"].long()}
+    inputs = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"].long()}
     plain, model = pair_of(kind, CONFIGS[kind])
     found = model.generate(**inputs, **options, cache_implementation=cache)
     close(torch.stack(found.logits), torch.stack(plain.generate(**inputs, **options).logits))
@@ -253,9 +253,9 @@ def test_nothing_of_the_size_of_a_dense_mask_is_made():
             self.cells = max(self.cells, found.numel() if torch.is_tensor(found) else 0)
             return found
 
-    item = next(iter(infeed.Loader(EXAMPLES * 60, infeed.Pack(2048), collate=infeed.CausalLM(), to="torch")))
+    batch = next(iter(infeed.Loader(EXAMPLES * 60, infeed.Pack(2048), collate=infeed.CausalLM(), to="torch")))
     with Largest() as largest:
-        pair_of("gemma2", CONFIGS["gemma2"])[1](**item).loss.backward()
+        pair_of("gemma2", CONFIGS["gemma2"])[1](**batch).loss.backward()
     assert largest.cells <= 2048 * 64  # the logits
 
 

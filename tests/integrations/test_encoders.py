@@ -24,7 +24,7 @@ def masked():
     data = infeed.load([{"text": text, "text_pair": TEXTS[0]} for text in TEXTS], tokenizer=tokenizer)
     loader = whole_step(data, infeed.Pack(36), Encoder(mask=0.3, tokenizer=tokenizer))
     rows = loader.map(
-        lambda item: {key: item[key] for key in ("input_ids", "token_type_ids", "labels")}, per_token=True
+        lambda batch: {key: batch[key] for key in ("input_ids", "token_type_ids", "labels")}, per_token=True
     )
     features = [{key: value.tolist() for key, value in row.items()} for row in rows]
     return loader, transformers.DataCollatorForTokenClassification(tokenizer)(features)
@@ -37,7 +37,7 @@ def test_masked_lm_on_packed_rows_equals_padded(attention):
     model.set_attn_implementation(attention)
     (step,) = loader.steps()
     assert len(step) == 2
-    assert_same(gradient_of(model, [step_loss(model, item) for item in step]), expected)
+    assert_same(gradient_of(model, [step_loss(model, batch) for batch in step]), expected)
 
 
 def test_the_trainer_takes_the_same_step_by_segment(tmp_path):
@@ -92,12 +92,12 @@ def test_pairs_equal_the_usual_recipe(labels, shards):
     padded = transformers.DataCollatorWithPadding(tokenizer)(features)
     policy = infeed.Fixed(4, max_length=14, oversize="truncate")
     (step,) = whole_step(infeed.load(rows, tokenizer=tokenizer), policy, Encoder(), shards).steps()
-    assert not all(item["example_mask"].all() for item in step)
+    assert not all(batch["example_mask"].all() for batch in step)
     assert_same(gradient_of(model, [step_loss(model, x) for x in step]), gradient_of(model, [model(**padded).loss]))
 
 
 def test_packed_states_come_back_for_each_text():
     model, tokenizer = bert("MaskedLM").bert, tokenizer_of(BERT)
     loader = Loader(infeed.load(TEXTS, tokenizer=tokenizer), infeed.Pack(24), collate=Encoder(), to="torch")
-    for text, states in zip(TEXTS, loader.map(lambda item: model(**item)[0], per_token=True), strict=True):
+    for text, states in zip(TEXTS, loader.map(lambda batch: model(**batch)[0], per_token=True), strict=True):
         assert_same(torch.from_numpy(states), model(**tokenizer(text, return_tensors="pt"))[0][0])

@@ -1,4 +1,4 @@
-"""The Trainer and `step_loss` with models and items that need more than their own loss."""
+"""The Trainer and `step_loss` with models and batches that need more than their own loss."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -33,7 +33,7 @@ def next_token_loss(model, examples):
 
 def assert_losses(model, loader, expected, folder):
     """`loader` makes Loaders of one step."""
-    assert sum(step_loss(model, item).item() for item in loader(to="torch")) == pytest.approx(expected, rel=1e-5)
+    assert sum(step_loss(model, batch).item() for batch in loader(to="torch")) == pytest.approx(expected, rel=1e-5)
     trainer = Trainer(model, arguments(folder, max_steps=1), train_dataset=loader())
     assert trainer.evaluate(loader())["eval_loss"] == pytest.approx(expected, rel=1e-5)
     assert trainer.train().training_loss == pytest.approx(expected, rel=1e-5)
@@ -61,9 +61,9 @@ def test_an_auxiliary_loss_counts_once_in_a_step(shards, tmp_path):
 
 def test_a_pair_of_a_chosen_and_a_rejected_row_is_not_learnt_as_two_texts():
     rows = torch.ones(2, 3, dtype=int)
-    item = {"input_ids": rows, "labels": rows, "example_mask": torch.tensor([True]), "num_items_in_batch": 1}
+    batch = {"input_ids": rows, "labels": rows, "example_mask": torch.tensor([True]), "num_items_in_batch": 1}
     with pytest.raises(ValueError, match="would learn both sides"):
-        step_loss(model_of("llama"), item)
+        step_loss(model_of("llama"), batch)
 
 
 def padded(examples):
@@ -72,7 +72,7 @@ def padded(examples):
     return transformers.BatchEncoding({"input_ids": labels.clamp(min=0), "labels": labels})
 
 
-def test_the_trainer_takes_the_items_of_a_collate_function(tmp_path):
+def test_the_trainer_takes_the_batches_of_a_collate_function(tmp_path):
     model, data = model_of("llama"), [{"input_ids": one["input_ids"], "labels": one["input_ids"]} for one in texts(9)]
     loader = partial(infeed.Loader, data, infeed.Dynamic(40), collate=padded, per_step=9)
     trainer = Trainer(model, arguments(tmp_path, max_steps=1), train_dataset=loader())

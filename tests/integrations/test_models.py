@@ -1,4 +1,4 @@
-"""Real models give the same numbers for items as for separate examples."""
+"""Real models give the same numbers for batches as for separate examples."""
 
 import jax
 import numpy as np
@@ -28,10 +28,10 @@ def gradients(model):
 
 
 def assert_steps_equal_separate_examples(model, loader, data, loss_of, separately=mean_loss):
-    plan, items = loader.plan, iter(loader)
+    plan, batches = loader.plan, iter(loader)
     assert any((shard.ids < 0).any() for step in plan for shard in step)
     for step in plan:
-        losses = [loss_of(next(items)) for _ in step]
+        losses = [loss_of(next(batches)) for _ in step]
         sum(losses).backward()
         found = gradients(model)
         (expected := separately(model, [data[i] for i in ids_of(step)])).backward()
@@ -46,9 +46,9 @@ def assert_steps_equal_separate_examples(model, loader, data, loss_of, separatel
 def test_logits_loss_and_gradients_are_those_of_separate_examples(kind, attention, form):
     model, data, (policy, collate) = model_of(kind, attention), texts(13), FORMS[form]
     loader = Loader(data, policy, collate=collate, shards=4, to="torch")
-    assert_steps_equal_separate_examples(model, loader, data, lambda item: model(**item).loss)
-    for ids, item in loader.with_ids():
-        for row, logits in zip(ids.reshape(len(item["input_ids"]), -1), model(**item).logits, strict=True):
+    assert_steps_equal_separate_examples(model, loader, data, lambda batch: model(**batch).loss)
+    for ids, batch in loader.with_ids():
+        for row, logits in zip(ids.reshape(len(batch["input_ids"]), -1), model(**batch).logits, strict=True):
             alone = [model(torch.tensor(data[i]["input_ids"])[None]).logits[0] for i in row[row >= 0]]
             expected = torch.cat([logits[:0], *alone])
             torch.testing.assert_close(logits[: len(expected)], expected, atol=2e-5, rtol=1e-4)
@@ -56,19 +56,21 @@ def test_logits_loss_and_gradients_are_those_of_separate_examples(kind, attentio
 
 def test_the_flat_form_is_that_of_transformers_flattening_collator():
     data = texts(5)
-    (item,) = Loader(data, infeed.Fixed(5), collate=CausalLM(flat=True), shuffle=False, to="torch")
+    (batch,) = Loader(data, infeed.Fixed(5), collate=CausalLM(flat=True), shuffle=False, to="torch")
     plain = [{key: value.tolist() for key, value in example.items()} for example in data]
     expected = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(plain)
-    torch.testing.assert_close({key: item[key] for key in expected}, dict(expected))
+    torch.testing.assert_close({key: batch[key] for key in expected}, dict(expected))
 
 
 def test_t5_gets_the_steps_mean_from_step_loss_or_from_loss_weight():
     data = [{"input_ids": example["input_ids"], "labels": example["input_ids"][::2]} for example in texts(13)]
     model, source = model_of("t5"), infeed.load(data, dims={"labels": ["labels"]})
     loader = Loader(source, infeed.Fixed(3), collate=Seq2Seq(), shards=4, to="torch")
-    assert_steps_equal_separate_examples(model, loader, data, lambda item: step_loss(model, item))
+    assert_steps_equal_separate_examples(model, loader, data, lambda batch: step_loss(model, batch))
     loader = Loader(source, infeed.Fixed(4), collate=Seq2Seq(), shards=2, to="torch")
-    assert_steps_equal_separate_examples(model, loader, data, lambda item: model(**item).loss * item["loss_weight"][0])
+    assert_steps_equal_separate_examples(
+        model, loader, data, lambda batch: model(**batch).loss * batch["loss_weight"][0]
+    )
 
 
 @pytest.mark.parametrize("shards", [2, 8])
@@ -80,8 +82,8 @@ def test_ctc_runs_on_filler_and_learns_nothing_from_it(shards):
         return sum(losses) / sum(len(example["labels"]) for example in examples)
 
     loader = Loader(data, infeed.Fixed(3), collate=Seq2Seq(), shards=shards, to="torch")
-    assert all(model(**item).loss.isfinite() for item in loader)
-    assert_steps_equal_separate_examples(model, loader, data, lambda item: step_loss(model, item), separately)
+    assert all(model(**batch).loss.isfinite() for batch in loader)
+    assert_steps_equal_separate_examples(model, loader, data, lambda batch: step_loss(model, batch), separately)
     model.config.ctc_loss_reduction = "mean"
     with pytest.raises(ValueError, match='Set it to "sum"'):
         step_loss(model, next(iter(loader)))
@@ -120,10 +122,10 @@ def xla(queries, keys, *segments, **options):
 def test_masks_from_segment_ids_give_the_attention_of_separate_examples(attend, kind):
     rng = np.random.default_rng(0)
     data = [{name: rng.normal(size=(rng.integers(1, 7), 16)).astype(np.float32) for name in "ab"} for _ in range(6)]
-    ids, item = next(Loader(data, infeed.Pack((16, 20), rows=2)).with_ids())
+    ids, batch = next(Loader(data, infeed.Pack((16, 20), rows=2)).with_ids())
     keys = "b" if kind == "cross" else "a"
-    segments = [item[f"{name}_segment_ids"] for name in dict.fromkeys("a" + keys)]
-    found = attend(item["a"], item[keys], *segments, causal=kind != "both ways")
+    segments = [batch[f"{name}_segment_ids"] for name in dict.fromkeys("a" + keys)]
+    found = attend(batch["a"], batch[keys], *segments, causal=kind != "both ways")
     assert np.isfinite(found).all()
     for row, slot in np.argwhere(ids >= 0):
         query, key = (torch.tensor(data[ids[row, slot]][name]) for name in ("a", keys))
@@ -138,7 +140,7 @@ def test_map_embeds_truncated_texts_as_the_tokenizer_would_in_source_order():
     policy = infeed.Dynamic(32, max_length=16, oversize="truncate")
     with torch.no_grad():
         found = Loader(infeed.load(sentences, tokenizer=name), policy, to="torch").map(
-            lambda item: model(item["input_ids"], item["attention_mask"]).last_hidden_state[:, 0]
+            lambda batch: model(batch["input_ids"], batch["attention_mask"]).last_hidden_state[:, 0]
         )
         inputs = tokenizer(sentences, padding=True, truncation=True, max_length=16, return_tensors="pt")
         np.testing.assert_allclose(found, model(**inputs).last_hidden_state[:, 0], atol=1e-5)
@@ -148,6 +150,6 @@ def test_a_real_chat_template_teaches_each_reply_and_its_end_token():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     turns = [("user", "Hello"), ("assistant", "Hi there."), ("user", "Bye"), ("assistant", "Goodbye.")]
     source = infeed.load([{"messages": [{"role": role, "content": text} for role, text in turns]}], tokenizer=name)
-    (item,) = Loader(source, infeed.Pack(128), collate=CausalLM())
-    learnt = transformers.AutoTokenizer.from_pretrained(name).decode(item["labels"][item["labels"] != -100])
+    (batch,) = Loader(source, infeed.Pack(128), collate=CausalLM())
+    learnt = transformers.AutoTokenizer.from_pretrained(name).decode(batch["labels"][batch["labels"] != -100])
     assert learnt.replace("\n", "") == "Hi there.<|im_end|>Goodbye.<|im_end|>"

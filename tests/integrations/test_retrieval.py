@@ -56,9 +56,9 @@ def usual_loss(loss, ids, texts=("query", "passage")):
 )
 def test_the_loss_is_the_librarys_own_and_filler_has_no_part_in_it(model, kind, texts, labels):
     loss = kind(model)
-    ids, items = zip(*loader_of(model, texts, labels, shards=8, to="torch").with_ids(), strict=True)
-    assert {int(item["example_mask"].sum()) for item in items} >= {0, 1}
-    found = gradient_of(model, [step_loss(loss, item) for item in items])
+    ids, batches = zip(*loader_of(model, texts, labels, shards=8, to="torch").with_ids(), strict=True)
+    assert {int(batch["example_mask"].sum()) for batch in batches} >= {0, 1}
+    found = gradient_of(model, [step_loss(loss, batch) for batch in batches])
     assert_same(found, gradient_of(model, [usual_loss(loss, ids, texts)]))
 
 

@@ -194,8 +194,8 @@ def test_each_trainer_takes_a_mixture_whose_epochs_differ_in_length(tmp_path):
     expected = watched(model)
     for _ in range(2):
         lengths.append(len(plain))
-        for item in plain:
-            model(**item)
+        for batch in plain:
+            model(**batch)
     assert lengths[0] < lengths[1]
     assert runs.through_accelerate(tmp_path, loader=loader)["seen"] == expected
     assert runs.through_lightning(tmp_path, 1, loader=loader)["seen"] == expected

@@ -49,7 +49,7 @@ def translations():
 def test_the_loss_equals_the_usual_one():
     model, (step,) = t5(), loader_of(shards=3, to="torch").steps()
     expected = gradient_of(model, [model(**collator()(features())).loss])
-    assert_same(gradient_of(model, [step_loss(model, item) for item in step]), expected)
+    assert_same(gradient_of(model, [step_loss(model, batch) for batch in step]), expected)
 
 
 def test_translations_come_back_in_order_without_padding():
