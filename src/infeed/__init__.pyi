@@ -2,7 +2,7 @@
 
 from . import integrations as integrations
 from . import ops as ops
-from .cli.showing.display import show as show
+from .cli.show import show as show
 from .collate.arrays import Arrays as Arrays
 from .collate.base import Collate as Collate
 from .collate.causal_lm import CausalLM as CausalLM
@@ -12,7 +12,7 @@ from .collate.preference import Preference as Preference
 from .collate.seq2seq import Seq2Seq as Seq2Seq
 from .feed.heaviest import largest_budget as largest_budget
 from .feed.loader import Loader as Loader
-from .feed.shards import Shards as Shards
+from .feed.ranks import Shards as Shards
 from .planning.buckets.policy import Buckets as Buckets
 from .planning.dynamic import Dynamic as Dynamic
 from .planning.fixed import Fixed as Fixed

@@ -65,7 +65,3 @@ def each_seeded(
             _seed(key(at))
             _reading_draws = _states() != after
     return results
-
-
-def unless_drawn_from(work: Callable[[], T]) -> T | None:  # MOVED
-    return None

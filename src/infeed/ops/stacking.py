@@ -7,8 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from infeed.arrays import frameworks
-from infeed.arrays.padding import fill_value, pad_and_stack
-from infeed.arrays.ragged import Ragged
+from infeed.arrays.padding import Ragged, fill_value, pad_and_stack
 from infeed.arrays.sparse import Sparse, checked
 from infeed.arrays.types import Array, Ints
 

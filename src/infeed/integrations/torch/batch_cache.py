@@ -20,7 +20,8 @@ import xxhash
 
 from infeed.arrays.types import Ints, whole
 from infeed.integrations.torch.token_pairs import FIELDS, BucketSampler, produce_batches, texts_of, warn_of_skipped
-from infeed.store.cache import MANIFEST, Damaged, cached
+from infeed.store.cache import MANIFEST, cached
+from infeed.store.errors import Damaged
 
 _VERSION = 1
 _FILES = ("shapes.npy", "tokens.npy")

@@ -6,8 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from infeed.feed.device import Device
-from infeed.feed.jobs import running_job
-from infeed.feed.shards import Shards, resolve
+from infeed.feed.ranks import Shards, rank_slice_of, running_job
 from infeed.planning.plan import Planner, Settings
 from infeed.planning.policy import Policy, Remainder
 from infeed.planning.sizes import bounded
@@ -41,7 +40,7 @@ class BatchSampler:
         per_step: int | None = None,
     ) -> None:
         self._shards = shards if isinstance(shards, Shards) else Shards(shards)
-        self._share, self._epoch = resolve(self._shards, Device()), 0
+        self._share, self._epoch = rank_slice_of(self._shards, Device()), 0
         if self._shards.devices > 1 or (isinstance(policy, Policy) and policy.oversize == "split"):
             raise ValueError('A list of indices cannot express devices= or oversize="split". Use infeed.Loader.')
         sizes = sizes.sizes if isinstance(sizes, Source) else sizes
@@ -63,7 +62,7 @@ class BatchSampler:
         return sum(self.batches_per_step())
 
     def __iter__(self) -> Iterator[list[int]]:
-        if resolve(self._shards, Device()) != self._share:
+        if rank_slice_of(self._shards, Device()) != self._share:
             raise RuntimeError("A distributed job started or ended after this BatchSampler was made. Make it anew.")
         layout = self._planner.deal(self._epoch)
         self._counted, self._passing, self._epoch = (self._epoch, layout.steps), self._epoch, self._epoch + 1

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from infeed.collate.fields import ATTENTION
-from infeed.collate.function import check_function_can
+from infeed.collate.base import check_function_can
+from infeed.collate.targets import ATTENTION
 from infeed.integrations.hooks import Method, setting, wrap
 from infeed.integrations.hooks import transformers as hooks
 from infeed.integrations.hooks.trl import trl_class

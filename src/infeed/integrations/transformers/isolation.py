@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from infeed.collate.causal_lm import CausalLM
 from infeed.feed.loader import Loader
-from infeed.feed.shards import Shards
+from infeed.feed.ranks import Shards
 from infeed.integrations.hooks import transformers as hooks
 from infeed.integrations.transformers.attention import NAME, TOLD, attention, make_mask
 from infeed.integrations.transformers.models import defined_beside, evaluating, is_built_in, shares_attention, unwrapped

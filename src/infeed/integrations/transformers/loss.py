@@ -11,8 +11,7 @@ from transformers import PreTrainedModel
 from transformers.trainer_pt_utils import find_batch_size
 
 from infeed.collate.base import Batch
-from infeed.collate.fields import ATTENTION
-from infeed.collate.targets import IGNORED
+from infeed.collate.targets import ATTENTION, IGNORED
 from infeed.integrations.transformers.isolation import require_isolation
 from infeed.integrations.transformers.models import ctc_reduction, evaluating, has_shared_loss, is_built_in, unwrapped
 from infeed.store.dimensions import TOKENS
