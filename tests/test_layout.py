@@ -68,7 +68,7 @@ def test_kernels_work_where_nothing_can_be_written(tmp_path):
     # Permissions do not stop root, so a file stands where each of Numba's cache folders would go.
     copy, blocked = tmp_path / "infeed", tmp_path / "blocked"
     blocked.touch()
-    for path in PACKAGE.rglob("*.py"):
+    for path in [*PACKAGE.rglob("*.py"), PACKAGE / "__init__.pyi"]:
         target = copy / path.relative_to(PACKAGE)
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_bytes(path.read_bytes())

@@ -1,8 +1,7 @@
-"""What the first release stored of data whose tokens have been corrected."""
+"""What earlier releases stored of data whose tokens have been corrected."""
 
 import json
 import shutil
-import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -14,23 +13,13 @@ from infeed.store.writer import Writer
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "text_v1"
 STATES = json.loads((FIXTURE / "states.json").read_text())
+LATER_STATES = json.loads((FIXTURE.parent / "corrected_states_v1.json").read_text())  # saved by 0.1.0
 UNCHANGED = ("texts", "chats")
 
 
-@pytest.mark.parametrize(
-    ("name", "text", "cause"),
-    [
-        ("pairs", "<s> a b", "space between prompt and response"),
-        ("doubled", "<s><s>a", "doubled"),
-        ("texts", "<s> a", ""),
-    ],
-)
-def test_a_folder_opens_as_written_and_warns_if_a_correction_may_concern_it(name, text, cause):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        data = infeed.load(FIXTURE / name)
-    assert spaced_tokenizer().decode(data[0]["input_ids"]) == text
-    assert [cause in str(warning.message) for warning in caught] == [True] * bool(cause)
+@pytest.mark.parametrize(("name", "text"), [("pairs", "<s> a b"), ("doubled", "<s><s>a"), ("texts", "<s> a")])
+def test_a_folder_opens_as_written(name, text):
+    assert spaced_tokenizer().decode(infeed.load(FIXTURE / name)[0]["input_ids"]) == text
 
 
 @pytest.mark.filterwarnings("error")
@@ -41,10 +30,10 @@ def test_a_cache_entry_is_not_served_and_a_folder_is_prepared_anew(cache_folder,
         FIXTURE / "pairs.jsonl", shutil.copytree(FIXTURE / "pairs", tmp_path / "a"), tokenizer=tokenizer
     )
     for data in (infeed.load(FIXTURE / "pairs.jsonl", tokenizer=tokenizer), infeed.load(folder)):
-        assert (tokenizer.decode(data[0]["input_ids"]), data.schema.revision) == ("<s> ab", 2)
+        assert tokenizer.decode(data[0]["input_ids"]) == "<s> ab"
 
 
-@pytest.mark.filterwarnings("ignore:This state is from an earlier release")
+@pytest.mark.filterwarnings("error:This state is from an earlier release")
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("kind", ["source", "stream"])
 @pytest.mark.parametrize("name", ROWS)
@@ -63,10 +52,23 @@ def test_a_state_resumes_with_each_example_once(name, kind, policy):
 
 
 @pytest.mark.parametrize("kind", ["source", "stream"])
-@pytest.mark.parametrize("name", UNCHANGED)
-def test_a_state_is_refused_for_other_data_that_no_correction_concerns(name, kind):
+@pytest.mark.parametrize("name", ROWS)
+def test_a_state_is_refused_for_other_data_of_as_many_examples(name, kind):
     with pytest.raises(ValueError, match="other data"):
         loader(ROWS[name][::-1], kind, "whole").load_state_dict(STATES[f"{name} {kind} whole"]["state"])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", LATER_STATES)
+def test_a_state_resumes_on_data_that_is_now_read_otherwise(name, tmp_path, monkeypatch):
+    case = LATER_STATES[name]
+    monkeypatch.chdir(tmp_path)
+    for path, content in case["files"].items():
+        Path(path).write_text(content)
+    source = infeed.load(case["data"], tokenizer="bytes", **case["options"])
+    resumed = infeed.Loader(source, infeed.Fixed(3), collate=len)
+    resumed.load_state_dict(case["state"])
+    assert sorted(case["seen"] + ids_from(resumed.with_ids())) == list(range(8))
 
 
 def test_a_run_that_is_continued_knows_what_the_first_part_showed(write, tmp_path, monkeypatch):
@@ -79,4 +81,4 @@ def test_a_run_that_is_continued_knows_what_the_first_part_showed(write, tmp_pat
             infeed.prepare(path, tmp_path / "out", tokenizer="bytes")
     with pytest.warns(UserWarning, match="1 example.*reasoning.*line 1"):
         infeed.prepare(path, tmp_path / "out", tokenizer="bytes")
-    assert infeed.load(tmp_path / "out").schema.revision == 2
+    assert len(infeed.load(tmp_path / "out")) == 21
