@@ -78,6 +78,11 @@ def test_what_may_be_numbers_stays_text_with_a_warning_also_from_the_cache(cells
             assert load(sheet(write, cells, "\t")).column("y").tolist() == cells
 
 
+def test_a_number_with_separators_leaves_the_decimal_commas_beside_it_alone(write):
+    with pytest.warns(UserWarning, match="line 3.*more than one way"):
+        assert [example["y"] for example in load(sheet(write, ["0,5", "1.234,5", "2"], ";"))] == [0.5, "1.234,5", 2]
+
+
 @pytest.mark.parametrize("cells", [["007", "8", "9"], ["yes", "no", "1"], ["NA", "nan"]])
 def test_names_and_words_are_text_without_a_warning(cells, write):
     assert load(sheet(write, cells)).column("y").tolist() == cells

@@ -281,7 +281,10 @@ BROKEN = {
     "late-type.jsonl": (GOOD * 6 + '{"input_ids": [1], "x": "a"}', r"line 7: field 'x' changes type"),
     "bool.jsonl": ('{"input_ids": [1], "x": 0.5}\n{"input_ids": [1], "x": true}', r"line 2: field 'x' changes type"),
     "huge.jsonl": (GOOD + f'{{"input_ids": [{2**70}], "x": 1}}', r"line 2: field 'input_ids' .*too large"),
-    "unequal.jsonl": ('{"input_ids": [1], "labels": [1]}\n' * 4 + '{"input_ids": [1], "labels": []}', r"line 5 has 0"),
+    "unequal.jsonl": (
+        '{"input_ids": [1], "loss_mask": [1]}\n' * 4 + '{"input_ids": [1], "loss_mask": []}',
+        r"line 5 has 0",
+    ),
     "deep.jsonl": (GOOD + '{"input_ids": [1], "x": ' + "[" * 40 + "]" * 40 + "}", r"line 2: .*limit of 32 levels"),
     "keys.jsonl": (
         GOOD + json.dumps({"input_ids": [1], "x": dict.fromkeys(range(5000))}),

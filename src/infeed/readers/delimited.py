@@ -290,16 +290,16 @@ class _Column:
                 findings.remark(name, f"{self._first(name, 'list', *_WORDS)}, which {which}. {remedy}")
             return str
         parse: _Parse = float if self.count("point", "special") else int
-        odd: tuple[str, ...] = _WORDS
-        if self.count("comma") and not self.count("point", "local"):
-            parse = _with_comma
-        elif self.count(*_UNCLEAR):
-            told = f"{self._first(name, *_UNCLEAR)}, a number that can be read in more than one way"
+        unclear: tuple[str, ...] = _UNCLEAR
+        if self.count("comma") and not self.count("point"):
+            parse, unclear = _with_comma, ("local",)
+        if self.count(*unclear):
+            told = f"{self._first(name, *unclear)}, a number that can be read in more than one way"
             remedy = "Write numbers as in -1234.5, or leave the column out with columns= (--column)."
             if is_picked or name in KIN:
                 raise ValueError(f"{told}. {remedy}")
             findings.remark(name, f"{told}, so it stays text. {remedy}")
-            odd += _UNCLEAR
+        odd = (*_WORDS, *unclear)
         return partial(_among_numbers, parse, odd) if self.count("missing", *odd) else parse
 
 

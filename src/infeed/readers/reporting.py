@@ -148,15 +148,11 @@ def sift(attempt: Callable[[Ints], T], count: int, place: Place, skipped: Findin
         except ValueError as error:
             if skipped is None:
                 raise
-            if len(rows) == 1 and isinstance(error, BadExample):
-                kept[rows] = False
-                skipped.skip(place(int(rows[0])), error.explanation, error.kind)
-                return []
             if len(rows) == 1:
-                if not (message := str(error)).startswith(where := place(int(rows[0]))):
+                if not isinstance(error, BadExample):
                     raise
                 kept[rows] = False
-                skipped.skip(where, message.removeprefix(where).lstrip(":, "))
+                skipped.skip(place(int(rows[0])), error.explanation, error.kind)
                 return []
         for part in np.array_split(rows, min(_PARTS, len(rows))):
             tried(part)
