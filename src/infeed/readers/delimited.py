@@ -24,6 +24,7 @@ SHEETS = ("csv", "tsv")  # the names of these formats
 _Parse: TypeAlias = Callable[[str], Any]
 
 _TOP = 41  # The header and the row below it are among the first so many rows.
+_PLAINLY_TEXT = 100  # words more than numbers
 _TOTAL = re.compile(r"\s*(grand )?totals?:?\s*", re.IGNORECASE)
 _LIST_MARKS = str.maketrans("[],", "   ")
 _ALWAYS_NUMBERS = KIN | {"label"}
@@ -269,6 +270,10 @@ class _Column:
     def count(self, *spellings: str) -> int:
         return sum(self.counts[spelling] for spelling in spellings)
 
+    def is_plainly_text(self) -> bool:
+        """One word makes a column text. Its further cells are looked at only to tell whether to warn of that."""
+        return self.counts["text"] > _PLAINLY_TEXT + self.count(*_NUMBERS, "amount", "list")
+
     def _first(self, name: str, *spellings: str) -> str:
         file, line, cell = next(self.firsts[spelling] for spelling in spellings if spelling in self.firsts)
         return f"{file}, line {line}: column {name!r} has {cell!r:.40}"
@@ -333,16 +338,19 @@ class _Survey:
 
     def _look_at(self, sheet: _Sheet, reading: Reading) -> None:
         lines = Lines(sheet.file, reading.skipped and Findings())  # The second pass counts the bad records.
+        settled = set(self.texts)
         comma = "comma" if sheet.dialect.delimiter == ";" else "list"
         record: Record = {}
         for line, _, record in sheet.records(lines):
             for name, cell in record.items():
-                if name not in self.texts and (cell := cell.strip()):
+                if name not in settled and (cell := cell.strip()):
                     column = self.columns[name]
                     spelling = comma if (spelling := _spelling(cell)) == "comma" else spelling
                     if spelling not in column.firsts:
                         column.firsts[spelling] = sheet.file, line, cell
                     column.counts[spelling] += 1
+                    if spelling == "text" and name not in _ALWAYS_NUMBERS and column.is_plainly_text():
+                        settled.add(name)
         if len(record) == 1:  # With more columns, a row that is cut in two is an error.
             lines.note_carriage_returns(reading.findings)
 

@@ -88,7 +88,8 @@ def _may_be_paths(values: Any) -> bool:
 
 def _looks_like_path(text: str) -> bool:
     """Whether a string is the address of data in a store, has a data file's name, or spells out an existing path."""
-    if ("." not in text and os.sep not in text) or (" " in text and os.sep not in text and len(text) > 255):
+    # Every text of a corpus comes here, so sentences must leave quickly.
+    if not (text[-1:].isalnum() and format_of(text) if " " in text else "." in text or os.sep in text):
         return False
     if "://" in text:  # Web addresses may well be texts.
         is_data = not text.startswith(("http", "ftp")) or format_of(hide_credentials(text))
@@ -102,6 +103,11 @@ def _looks_like_path(text: str) -> bool:
     return not is_sentence and format_of(text) is not None
 
 
+def _exists(text: str) -> bool:
+    """A word that is a folder's name is a path among paths, but a word among texts."""
+    return bool(text.strip("./")) and (os.path.isdir(text) or ("." in text and os.path.exists(text)))
+
+
 def are_paths(values: Any) -> bool:
     """Whether this is a list of paths. Strings are paths if all of them look like one, and texts if none does.
 
@@ -111,9 +117,7 @@ def are_paths(values: Any) -> bool:
         return False
     if not all(isinstance(value, str) for value in values):
         return True
-    text = next(
-        (one for one in values if not (_looks_like_path(one) or (one.strip("./") and os.path.isdir(one)))), None
-    )
+    text = next((one for one in values if not _looks_like_path(one) and not _exists(one)), None)
     if text is not None and (path := next(filter(_looks_like_path, values), None)) is not None:
         raise ValueError(
             f"Of these strings, {hide_credentials(path)!r:.200} looks like a path, but {hide_credentials(text)!r:.200} "

@@ -46,7 +46,8 @@ def split_name(name: str) -> tuple[str, str]:
 
 def format_of(path: PurePath | Location | str) -> str | None:
     """The format that a file's name shows."""
-    suffix = split_name(path if isinstance(path, str) else path.name)[1]
+    if not (suffix := split_name(path if isinstance(path, str) else path.name)[1]):
+        return None
     return next((name for name, format in FORMATS.items() if suffix in format.suffixes), None)
 
 

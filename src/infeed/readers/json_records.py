@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from infeed.readers.input import File, Format, Reading
-from infeed.readers.lines import FENCE, FENCED, NOT_UTF8, Lines, is_utf8
+from infeed.readers.lines import FENCE, FENCED, Lines, start_of
 from infeed.readers.records import BYTES_AT_ONCE, KNOWN_NAMES, MAX_RECORD, TOO_DEEP, TOO_LONG, Records, plain_name
+from infeed.readers.reporting import Findings
 from infeed.store.arrow_types import is_sparse
 from infeed.store.from_python import as_record
 from infeed.store.table import Record
@@ -29,7 +30,8 @@ _MEND = "Mend or remove it; if the file is cut off, fetch it again."
 def _read_json(file: File, reading: Reading) -> Iterator[Records]:
     """Either format under either name, except that lines which are lists of numbers need the name `.jsonl`."""
     lines, asked = Lines(file, reading.skipped), KNOWN_NAMES | reading.picked | reading.tokenised
-    by_line = _has_lists_on_lines(file) if _Scanner(Lines(file)).starts_array_of_records() else file.format == "jsonl"
+    starts_as_array = _Scanner(Lines(file, Findings())).starts_array_of_records()
+    by_line = _has_lists_on_lines(file) if starts_as_array else file.format == "jsonl"
     values = _by_line(lines) if by_line else _Scanner(lines).values()
     found = ((line, size, record) for line, size, value in values if (record := _record(value, lines, line)))
     for held, numbers in lines.gathered(found):
@@ -42,7 +44,7 @@ JSON_LINES = Format((".jsonl", ".ndjson", ".jsonlines"), _read_json)
 
 def _has_lists_on_lines(file: File) -> bool:
     """Whether the first line is a whole list, such as a chat, and another list follows."""
-    lines = filter(None, map(str.strip, Lines(file).pieces(BYTES_AT_ONCE)))
+    lines = filter(None, map(str.strip, Lines(file, Findings()).pieces(BYTES_AT_ONCE)))
     return next(lines).endswith("]") and next(lines, "").startswith("[")
 
 
@@ -91,9 +93,8 @@ def _malformed(error: Exception) -> tuple[str, str]:
 
 def _refuse_fence(file: File) -> None:
     """For a file that is not JSON. The fault may show first in a sentence above the fence."""
-    lines = Lines(file)
-    if found := FENCE.search(start := lines.start()):
-        raise lines.fault(*FENCED, start.count("\n", 0, found.start()) + 1) from None
+    if found := FENCE.search(start := start_of(file)):
+        raise Lines(file).fault(*FENCED, start.count("\n", 0, found.start()) + 1) from None
 
 
 def _by_line(lines: Lines) -> Iterator[tuple[int, int, Any]]:
@@ -174,10 +175,7 @@ class _Scanner:
         return found
 
     def _fault(self, cause: str, remedy: str, line: int) -> ValueError:
-        """Unless the text has a plainer fault, which led to this one."""
         _refuse_fence(self._lines.file)
-        if not is_utf8(self._text[self._at : self._at + _LONGEST_WORD]):
-            cause, remedy = NOT_UTF8
         return self._lines.fault(cause, remedy, line)
 
     def _value(self) -> list[tuple[int, int, Any]]:

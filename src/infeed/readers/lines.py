@@ -21,7 +21,7 @@ from infeed.store.dimensions import TOKENS
 from infeed.store.errors import StoreError
 from infeed.store.table import Record
 
-NOT_UTF8 = "is not UTF-8 text", "Save the file as UTF-8; if it is compressed, end its name in .gz or .zst."
+_NOT_UTF8 = "is not UTF-8 text", "Save the file as UTF-8; if it is compressed, end its name in .gz or .zst."
 FENCED = "is a Markdown code fence", "Remove the fences, and any text around them."
 FENCE = re.compile(r"^[ \t]*(?:```|~~~)[\w \t]*$", re.MULTILINE)
 
@@ -29,7 +29,7 @@ _MAX_ID = 2**31 - 1
 
 
 def is_utf8(text: str) -> bool:
-    """Whether this text of `Lines` was UTF-8. Bytes that were not have become surrogates, which cannot be encoded."""
+    """Whether this text of `Lines` was UTF-8. When it skips, other bytes become surrogates."""
     try:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:
@@ -66,36 +66,38 @@ class Lines:
 
     def is_text(self, record: str, line: int | None = None) -> bool:
         """Whether a record was UTF-8. If not, it is rejected."""
-        if not (found := is_utf8(record)):
-            self.reject("not UTF-8", *NOT_UTF8, line)
-        return found
+        if self.skipped is None or is_utf8(record):  # Without skipping, the decoder has seen to it.
+            return True
+        self.reject("not UTF-8", *_NOT_UTF8, line)
+        return False
 
     def pieces(self, longest: int, by_line: bool = True) -> Iterator[str]:
         """Lines, of which those over `longest` characters come in several pieces. Or the text in such pieces."""
         stored, stream = self.file.open()
         size, ended, unreported = stored.size(), 0, 0
-        with stored, io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline=self._newline) as text:
+        errors = "strict" if self.skipped is None else "surrogateescape"
+        with stored, io.TextIOWrapper(stream, "utf-8-sig", errors, newline=self._newline) as text:
             read = text.readline if by_line else text.read
             try:
                 while piece := read(longest):
                     self.number = ended + 1
                     if not ended and "\0" in piece.partition("\n")[0]:  # Such bytes decode, but no text has them.
-                        raise self.fault(*NOT_UTF8)
+                        raise self.fault(*_NOT_UTF8)
                     ended += piece[-1] == "\n" if by_line else piece.count("\n")
                     if (unreported := unreported + len(piece)) > BYTES_AT_ONCE // 4:
                         self.done, unreported = stored.tell() / size, 0
                     yield piece
             except StoreError:
                 raise
+            except UnicodeDecodeError:  # The decoder reads ahead, so the line is yet to be found.
+                again = Lines(self.file, Findings(), self._newline)
+                line = next((again.number for piece in again.pieces(longest) if not is_utf8(piece)), None)
+                raise self.fault(*_NOT_UTF8, line) from None
             except DAMAGE as error:
                 remedy = "The file is cut off or damaged: fetch or write it again."
                 raise self.fault(f"cannot be read ({error})", remedy, ended + 1) from None
             self.endings = text.newlines
         self.done = 1.0
-
-    def start(self) -> str:
-        """The first megabyte or so."""
-        return next(self.pieces(BYTES_AT_ONCE, by_line=False), "")
 
     def __iter__(self) -> Iterator[str]:
         for line in self.pieces(MAX_RECORD + 1):
@@ -132,6 +134,11 @@ class Lines:
                 f"{self.file} has both line feeds and carriage returns (\\r) on their own, and each ends a line. If "
                 "the carriage returns are part of the text, remove them.",
             )
+
+
+def start_of(file: File, newline: str | None = None) -> str:
+    """The first megabyte or so of its text."""
+    return next(Lines(file, Findings(), newline).pieces(BYTES_AT_ONCE, by_line=False), "")
 
 
 def _note_blank(findings: Findings, file: File, line: int) -> None:
@@ -175,7 +182,7 @@ IDS = Format((".ids",), _read_lines)
 
 def _by_line_feeds(file: File, skipped: Findings | None) -> Lines:
     """Lines as `wc -l` counts them, by which files are aligned. Unless carriage returns are the file's line ending."""
-    start = Lines(file, newline="\n").start().rstrip()
+    start = start_of(file, "\n").rstrip()
     return Lines(file, skipped, None if "\r" in start and "\n" not in start else "\n")
 
 
