@@ -83,6 +83,10 @@ def test_a_number_with_separators_leaves_the_decimal_commas_beside_it_alone(writ
         assert [example["y"] for example in load(sheet(write, ["0,5", "1.234,5", "2"], ";"))] == [0.5, "1.234,5", 2]
 
 
+def test_a_large_whole_number_among_fractions_is_not_rounded(write):
+    assert [example["y"] for example in load(sheet(write, [2**53 + 1, 0.5]))] == [2**53 + 1, 0.5]
+
+
 @pytest.mark.parametrize("cells", [["007", "8", "9"], ["yes", "no", "1"], ["NA", "nan"]])
 def test_names_and_words_are_text_without_a_warning(cells, write):
     assert load(sheet(write, cells)).column("y").tolist() == cells

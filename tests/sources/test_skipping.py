@@ -121,7 +121,7 @@ def test_a_file_gives_what_it_would_without_its_bad_lines(kind, write, examples,
     lines += [bad[-1]] * 2
     clean = infeed.load(write(f"clean/{name}", header + b"\n".join(x for x in lines if x not in bad)), **options)
     for rows in (1000, 4):
-        monkeypatch.setattr("infeed.readers.lines.BLOCK_ROWS", rows)
+        monkeypatch.setattr("infeed.readers.lines.ROWS_AT_ONCE", rows)
         path = write(f"{rows}/{name}", header + b"\n".join(lines) + b"\n" * (1 + rows % 3 + rows // 1000))
         source, told = skipping(path, **options)
         assert examples(source) == examples(clean)

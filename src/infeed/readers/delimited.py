@@ -25,6 +25,7 @@ _Parse: TypeAlias = Callable[[str], Any]
 
 _TOP = 41  # The header and the row below it are among the first so many rows.
 _PLAINLY_TEXT = 100  # words more than numbers
+_EXACT = 2**53  # Below this, a float holds every whole number.
 _TOTAL = re.compile(r"\s*(grand )?totals?:?\s*", re.IGNORECASE)
 _LIST_MARKS = str.maketrans("[],", "   ")
 _ALWAYS_NUMBERS = KIN | {"label"}
@@ -54,14 +55,16 @@ def _spelling(cell: str) -> str:
     return str(match.lastgroup) if (match := _SPELLING.fullmatch(cell)) else "text"
 
 
-def _with_comma(cell: str) -> float:
-    return float(cell.replace(",", "."))
+def _fraction(cell: str) -> float:
+    """With a decimal point or comma. A whole number that a float would round stays whole."""
+    number = float(cell.replace(",", "."))
+    return int(cell) if abs(number) >= _EXACT and _spelling(cell.strip()) == "whole" else number
 
 
 def as_number(text: str) -> float | None:
     """What a text means where one number is asked for. None if it is no number, or is one like "1,234"."""
     spelling = _spelling(text := text.strip())
-    return int(text) if spelling == "whole" else _with_comma(text) if spelling in ("point", "comma") else None
+    return int(text) if spelling == "whole" else _fraction(text) if spelling in ("point", "comma") else None
 
 
 def _has_number(cells: list[str]) -> bool:
@@ -294,10 +297,10 @@ class _Column:
                 remedy = "It is read as text. If it holds numbers, write them as in -1234.5."
                 findings.remark(name, f"{self._first(name, 'list', *_WORDS)}, which {which}. {remedy}")
             return str
-        parse: _Parse = float if self.count("point", "special") else int
+        parse: _Parse = _fraction if self.count("point", "special") else int
         unclear: tuple[str, ...] = _UNCLEAR
         if self.count("comma") and not self.count("point"):
-            parse, unclear = _with_comma, ("local",)
+            parse, unclear = _fraction, ("local",)
         if self.count(*unclear):
             told = f"{self._first(name, *unclear)}, a number that can be read in more than one way"
             remedy = "Write numbers as in -1234.5, or leave the column out with columns= (--column)."

@@ -18,8 +18,7 @@ from braceexpand import braceexpand
 
 from infeed.readers.formats import FORMATS, Aligned, Files, Tars, split_name
 from infeed.readers.formats import format_of as format_of
-from infeed.readers.input import File as File
-from infeed.readers.input import Input, ReadOptions
+from infeed.readers.input import File, Input, ReadOptions
 from infeed.readers.objects import open_table
 from infeed.readers.reporting import printable
 from infeed.store.cache import MANIFEST, MARKER

@@ -18,7 +18,6 @@ from infeed.arrays.types import Ints
 from infeed.errors import Place, example_number
 from infeed.readers.records import TEXT_NAMES, Records, choose_names, plain_name, table_records
 from infeed.readers.reporting import Findings, printable
-from infeed.readers.reporting import no_examples as no_examples  # MOVED
 from infeed.store.dimensions import TOKENS, as_list
 from infeed.store.urls import Location
 
@@ -174,26 +173,19 @@ class Input(ABC):
     """Data that can be read from start to end, any number of times."""
 
     aligned = False  # whether each field comes from files of its own
-    revision = 1
     lies_in_files = False  # whether it is pickled as their paths
 
     def __init__(self, name: str, options: ReadOptions) -> None:
         self.name, self.options = name, options
         self.findings = Findings()  # of the latest reading
 
+    @abstractmethod
     def read(self) -> Iterator[Records]:
         """The records, with the columns asked for, cut into the same parts at every call."""
-        return self.blocks()
-
-    def blocks(self) -> Iterator[Records]: return self.read()  # fmt: skip  # MOVED
 
     @abstractmethod
     def digest(self) -> str:
         """A digest of all the content."""
-
-    def description(self) -> dict[str, Any]:
-        """What the manifest of prepared data must say, beyond what tokenising tells."""
-        return {}
 
     def in_place(self) -> "TableInput | None":
         """The data as one table, if that takes no copy."""

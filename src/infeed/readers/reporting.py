@@ -46,7 +46,6 @@ def _position(place: str) -> tuple[str, int]:
 class Findings:
     """What to warn of, and what was left out. Plain JSON values, since a killed run leaves them for the next."""
 
-    revision: int = 1  # the latest whose corrections may have changed these examples
     notes: dict[str, list[Any]] = field(default_factory=dict)  # for each kind: how many examples, and the first
     skipped: list[list[str]] = field(default_factory=list)  # the place and cause of the first ones
     causes: dict[str, list[Any]] = field(default_factory=dict)  # for each kind: how many, a cause, the first places
@@ -55,9 +54,6 @@ class Findings:
     def of(cls, stored: Mapping[str, Any]) -> Self:
         """From what `dataclasses.asdict` made of one."""
         return cls(notes=stored["notes"], skipped=stored["skipped"], causes=stored["causes"])
-
-    def revised(self, may_differ: Any = True) -> None:
-        self.revision = 2 if may_differ else self.revision
 
     def note(self, cause: str, where: str, count: int = 1) -> None:
         """A warning that counts examples. `cause` goes on from "3 examples", and `where` names the first."""
@@ -87,7 +83,6 @@ class Findings:
 
     def add(self, later: "Findings") -> None:
         """Take in the findings of later records, or of a later stage."""
-        self.revision = max(self.revision, later.revision)
         for cause, (count, where) in later.notes.items():
             self.note(cause, where, count)
         for kind, counted in later.causes.items():

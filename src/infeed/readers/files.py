@@ -1,1 +1,0 @@
-from infeed.readers.formats import Tars as Tars  # MOVED

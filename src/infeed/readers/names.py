@@ -1,9 +1,0 @@
-from infeed.readers.records import KNOWN_NAMES as KNOWN_NAMES  # MOVED
-from infeed.readers.records import PROMPT_LENGTH as PROMPT_LENGTH  # MOVED
-from infeed.readers.records import SIDE_IDS as SIDE_IDS  # MOVED
-from infeed.readers.records import SIDES as SIDES  # MOVED
-from infeed.readers.records import TAGS as TAGS  # MOVED
-from infeed.readers.records import TEXT_NAMES as TEXT_NAMES  # MOVED
-from infeed.readers.records import WORDS as WORDS  # MOVED
-from infeed.readers.records import choose_names as choose_names  # MOVED
-from infeed.readers.records import plain_name as plain_name  # MOVED

@@ -1,1 +1,0 @@
-from infeed.readers.find import open_input as open_input  # MOVED

@@ -1,1 +1,0 @@
-from infeed.readers.reporting import sift as sift  # MOVED

@@ -1,1 +1,0 @@
-from infeed.readers.objects import by_position as by_position  # MOVED
