@@ -56,7 +56,7 @@ def load(
         on_error: `"skip"` leaves out the records that cannot be read or tokenised, and lists them in `skipped`.
         tokenize: Fields of text to tokenise each on its own, under its own name.
         columns: The fields to keep; as a dict, from their new names to their names in the data.
-        fixed: Fields whose lists all have the same length, and so are not dimensions.
+        fixed: Fields whose lists all have the same length, and so are not dimensions. A transform may make them.
         unplanned: Fields or dimensions that are padded, but cost nothing and steer no plan. As a dict, with the
             length that each is always padded to.
         optional: Fields that an example may lack. Batches have a mask for each.
@@ -84,17 +84,13 @@ def open_source(data: Any, options: Options, measured: bool = True) -> Source:
     """Unless it is `measured`, a dataset is not looked into, and each example has the size 1."""
     if isinstance(data, Source):
         return data
-    source = _opened(data, options, measured)
+    if folder := find_prepared(data, options.read.storage_options):
+        source = open_prepared(folder, options)
+    elif not measured and _is_dataset(data):
+        source = open_sequence(data, replace(options, sizes=np.ones(len(data), np.int32)))
+    elif (found := open_input(data, options.read, indexed=True)) is None:
+        source = open_dataset(data, options)
+    else:
+        source = options.widened(open_in_place(found, options) or open_converted(found, options))
     source.loaded_from = data, options
     return source
-
-
-def _opened(data: Any, options: Options, measured: bool) -> Source:
-    if folder := find_prepared(data, options.read.storage_options):
-        return open_prepared(folder, options)
-    if not measured and _is_dataset(data):
-        return open_sequence(data, replace(options, sizes=np.ones(len(data), np.int32)))
-    if (found := open_input(data, options.read, indexed=True)) is None:
-        return open_dataset(data, options)
-    source = open_in_place(found, options)
-    return options.widened(open_converted(found, options) if source is None else source)
