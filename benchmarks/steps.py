@@ -11,7 +11,7 @@ from common import compare_rates, in_turns, sizes_of, spread, tiled
 from sentence_transformers.base.sampler import NoDuplicatesBatchSampler
 
 import infeed
-from infeed.planning.constraints import Codes, Constraints
+from infeed.planning.pieces import Codes, Constraints
 from infeed.planning.plan import Plan, Planner, Settings
 
 CASES = [

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infeed import Buckets, plan
-from infeed.planning.buckets.boundaries import least_padding
+from infeed.planning.buckets.shapes import least_padding
 
 
 def boundary_choices(lengths, shapes):

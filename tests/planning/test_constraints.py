@@ -13,7 +13,7 @@ from plan_checks import assert_within_limits, examples_by_step, pieces_of
 
 import infeed
 from infeed import Buckets, Dynamic, Fixed, Pack
-from infeed.planning.constraints import Codes, Constraints
+from infeed.planning.pieces import Codes, Constraints
 from infeed.planning.plan import EmptyPlan, Plan, Planner, Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:(unique_by|group_by|Every example)")
@@ -87,9 +87,9 @@ def test_the_rest_of_an_epoch_obeys_them_in_the_same_shapes(policy, sizes, value
     planner = planner_of(sizes, policy, constraints, 2, per_step)
     whole, seen = Plan(planner, 0), np.zeros(len(sizes), bool)
     seen[whole.layout.held_by(slice(whole.layout.steps[len(whole) // 2]))] = True
-    settings, held = replace(planner.settings, shards=shards), replace(policy, **planner.fit.held())
+    settings, frozen = replace(planner.settings, shards=shards), planner.frozen_shapes()
     try:
-        rest = Plan(Planner.fitting(planner.pieces.without(seen), settings, held, tail), 0)
+        rest = Plan(Planner(planner.pieces.without(seen), settings, frozen, tail), 0)
     except EmptyPlan:
         assert tail != "pad"
         reject()
@@ -99,7 +99,7 @@ def test_the_rest_of_an_epoch_obeys_them_in_the_same_shapes(policy, sizes, value
     assert not seen[ids].any()
     assert tail != "pad" or not rest.report().dropped
     assert not isinstance(policy, Pack) or rest.layout.segments == whole.layout.segments
-    assert not isinstance(policy, Buckets) or set(rest.shapes) <= set(map(tuple, held.shapes))
+    assert not isinstance(policy, Buckets) or set(rest.shapes) <= set(map(tuple, frozen["shapes"]))
 
 
 @pytest.mark.parametrize("policy", policies(), ids=name_of)

@@ -8,11 +8,10 @@ from hypothesis import strategies as st
 from plan_checks import assert_within_limits, examples_by_step
 
 from infeed import Pack, plan
-from infeed.planning.histogram import classify
-from infeed.planning.pack.best_fit import best_fit_decreasing
 from infeed.planning.pack.columns import generate
-from infeed.planning.pack.patterns import Problem
+from infeed.planning.pack.patterns import Problem, best_fit_decreasing
 from infeed.planning.pack.solve import solve
+from infeed.planning.sizes import classify
 
 
 def fewest_rows(sizes, length, segments):
@@ -144,7 +143,7 @@ def test_hundreds_of_shards_are_balanced_within_their_steps():
 
 def test_sizes_that_are_all_alike_need_no_search(monkeypatch):
     """102 of 40 fill a row of 4,096 but for 16 cells, which a bound from the total would hope to use."""
-    for method in ("squeeze", "generate"):
+    for method in ("_fewer_rows", "generate"):
         monkeypatch.setattr(f"infeed.planning.pack.solve.{method}", None)
     report = plan([40] * 30_600, Pack(4096)).report()
     assert report.rows == report.rows_lower_bound == 300

@@ -114,8 +114,8 @@ def test_what_is_left_of_an_epoch_keeps_its_steps_on_other_shards(policy, filler
     whole = Plan(planner, 1)
     seen = np.zeros(len(planner.pieces), bool)
     seen[whole.layout.held_by(slice(whole.layout.steps[3]))] = True
-    held = replace(policy, **planner.fit.held())
-    rest = Plan(Planner.fitting(planner.pieces.without(seen), replace(planner.settings, shards=3), held, "pad"), 1)
+    settings = replace(planner.settings, shards=3)
+    rest = Plan(Planner(planner.pieces.without(seen), settings, planner.frozen_shapes()), 1)
     assert examples_by_step(rest) == examples_by_step(whole)[3:]
     assert not isinstance(policy, Buckets | Pack) or set(rest.shapes) <= set(whole.shapes)
 
@@ -123,7 +123,7 @@ def test_what_is_left_of_an_epoch_keeps_its_steps_on_other_shards(policy, filler
 @pytest.mark.parametrize("tail", ["drop", "carry"])
 def test_only_the_incomplete_step_is_dropped_or_carried(tail):
     planner = planner_of(heavy_tailed(100), Pack(512), 2, 32)
-    plan = Plan(Planner.fitting(planner.pieces, planner.settings, Pack(512), tail), 0)
+    plan = Plan(Planner(planner.pieces, planner.settings, tail=tail), 0)
     assert examples_by_step(plan) == examples_by_step(Plan(planner, 0))[:3]
     with pytest.raises(EmptyPlan):
         infeed.plan([1, 2], Pack(512), per_step=3, remainder="drop")

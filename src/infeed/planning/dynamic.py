@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import ClassVar
 
@@ -10,25 +10,29 @@ import numpy as np
 
 from infeed.arrays.random import permutation
 from infeed.arrays.runs import ranges, starts_of
-from infeed.arrays.types import Ints
-from infeed.planning.arrange.padded import OwnShapes
-from infeed.planning.histogram import Histogram, class_tops
+from infeed.arrays.types import Array, Ints
+from infeed.planning.balance import in_even_places, rounded_up
 from infeed.planning.layout import EpochRandom, Layout, longest, padded_layout
+from infeed.planning.padded import Budgeted, dealt, longest_in_rounds, with_lengths
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Arranger, Budgeted, Fit, FrozenShapes, Tail
-from infeed.planning.sizes import MAX_NUMBER
+from infeed.planning.policy import Arranger, Fit, FrozenShapes, Tail
+from infeed.planning.seating import ShapeLimits, seat
+from infeed.planning.sizes import MAX_NUMBER, Histogram, band_tops
+from infeed.planning.table import PieceTable, order_by, runs_of
 
 _FILL = 0.905  # that is worth more shards under constraints, with a `spread` up to the default
+# The least fill of one shard, as a share of that wanted of all. Each is tried in turn, until the whole is full enough.
+_STRICTNESS = np.array([0, 0.8, 0.9, 0.95, 0.98, 1, 1.03])
 
 
 @dataclass(frozen=True, repr=False)
 class Dynamic(Budgeted):
-    """As many examples as fit in `budget`, drawn from size classes. For eager PyTorch and inference.
+    """As many examples as fit in `budget`, drawn from bands of similar size. For eager PyTorch and inference.
 
     Args:
         budget: The most that `rows * cost(*lengths)` may be in a shard, padding included.
         multiple_of: Lengths are rounded up to this; a tuple gives one for each dimension.
-        spread: How wide a size class is, as a share of its smallest size. Wider classes mix more and pad more.
+        spread: How wide a band is, as a share of its smallest size. Wider bands mix more and pad more.
     """
 
     budget: int
@@ -47,34 +51,34 @@ class Dynamic(Budgeted):
         if not isinstance(self.spread, Real) or not self.spread >= 0:
             raise ValueError(f"spread must be a number of at least 0, such as 0.05; got {self.spread!r}.")
 
-    def _line(self, histogram: Histogram) -> tuple[Ints, Ints, Ints]:
-        """The size classes, lined up: the place of each kind's, and the lengths and count of each."""
+    def _bands(self, histogram: Histogram) -> tuple[Ints, Ints, Ints]:
+        """The bands, lined up: the place of each size class's, and the lengths and count of each."""
         lengths = self._padded(histogram.sizes)
         steering = lengths.T[self._steering(lengths)]
-        classes, class_of = histogram.merged(np.column_stack([class_tops(column, self.spread) for column in steering]))
-        tops = np.zeros((len(classes.counts), lengths.shape[1]), np.int64)
-        np.maximum.at(tops, class_of, lengths)
-        sequence = _along_curve(classes.sizes)[::-1]
-        return np.argsort(sequence)[class_of], tops[sequence], classes.counts[sequence]
+        bands, band_of = histogram.merged(np.column_stack([band_tops(column, self.spread) for column in steering]))
+        tops = np.zeros((len(bands.counts), lengths.shape[1]), np.int64)
+        np.maximum.at(tops, band_of, lengths)
+        sequence = _along_curve(bands.sizes)[::-1]
+        return np.argsort(sequence)[band_of], tops[sequence], bands.counts[sequence]
 
-    def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
-        class_of, tops, members = self._line(histogram)
+    def fill_histogram(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
+        band_of, tops, members = self._bands(histogram)
         counts = self._cut(tops, members)
         if tail == "pad":
             counts = _divide(counts, -len(counts) % shards)
-        return _DynamicFit(self, class_of, len(tops), counts.astype(np.int32), shards)
+        return _DynamicFit(self, band_of, len(tops), counts.astype(np.int32), shards)
 
-    def arranger(self, pieces: Pieces, shards: int, per_step: int | None) -> Arranger:
+    def fill_pieces(self, pieces: Pieces, shards: int, per_step: int | None) -> Arranger:
         if per_step:
             lengths = self._padded(pieces.histogram.sizes)
-            return OwnShapes(self, self._grid(lengths), self.costs(lengths), self._padded, None)
-        class_of, tops, _ = self._line(pieces.histogram)
-        room = self._grid(tops)
+            return _OwnShapes(self, self._grid(lengths), self.costs(lengths), None)
+        band_of, tops, _ = self._bands(pieces.histogram)
+        grid = self._grid(tops)
         fill = _FILL / max(1, (1 + self.spread) / (1 + Dynamic.spread))
-        return OwnShapes(self, room._replace(sizes=room.sizes[class_of]), -class_of, self._padded, fill)
+        return _OwnShapes(self, grid._replace(sizes=grid.sizes[band_of]), -band_of, fill)
 
     def _cut(self, tops: Ints, counts: Ints) -> Ints:
-        """Cut the line of classes into shards that are within budget whichever members they get."""
+        """Cut the line of bands into shards that are within budget whichever members they get."""
         ends, rows = np.cumsum(counts), np.maximum(self._rows(tops), 1)
         shards: list[tuple[int, int]] = []  # rows, and how many such shards
         at = 0
@@ -121,19 +125,61 @@ def _divide(counts: Ints, extra: int) -> Ints:
 @dataclass(frozen=True)
 class _DynamicFit:
     policy: Dynamic
-    class_of: Ints  # of each kind
-    classes: int
-    counts: Ints  # of each shard, along the line of classes
+    band_of: Ints  # of each size class
+    bands: int
+    counts: Ints  # of each shard, along the line of bands
     shards: int
 
-    def held(self) -> FrozenShapes:
+    def frozen_shapes(self) -> FrozenShapes:
         return {}
 
     def deal(self, pieces: Pieces, random: EpochRandom) -> Layout:
-        order, _, kinds = pieces.grouped(self.class_of, self.classes, random.key("pieces"), with_kinds=True)
+        order, _, size_classes = pieces.grouped(self.band_of, self.bands, random.key("pieces"), with_size_classes=True)
         starts = starts_of(self.counts)
-        lengths = self.policy._padded(longest(pieces.histogram, kinds, starts).astype(np.int64))
+        lengths = self.policy._padded(longest(pieces.histogram, size_classes, starts).astype(np.int64))
         # Shards left over are dropped at random, so every example runs the same risk.
         sequence = permutation(len(self.counts), random.always("shards"))[len(self.counts) % self.shards :]
         sequence = sequence if random.shuffle else np.sort(sequence)
         return padded_layout(pieces, order, starts, np.maximum(self.counts, 1), lengths, sequence)
+
+
+@dataclass(frozen=True)
+class _OwnShapes(Arranger):
+    """Each shard is as large as its examples make it."""
+
+    policy: Dynamic
+    limits: ShapeLimits
+    weights: Array  # of each size class; the greatest go first
+    fill: float | None  # that is worth more shards. Without one, the fewest shards are made even.
+
+    def interchangeable(self, pieces: Pieces) -> Ints:
+        return np.asarray(np.unique(self.weights, return_inverse=True)[1])
+
+    def tightened(self, layout: Layout, shards: int) -> Layout:
+        return with_lengths(layout, self.policy._padded(longest_in_rounds(layout, 1)))
+
+    def _lengths(self, pieces: Pieces, size_classes: Ints, starts: Ints) -> Ints:
+        return self.policy._padded(longest(pieces.histogram, size_classes, starts).astype(np.int64))
+
+    def _shards(self, pieces: Pieces, table: PieceTable, shards: int, quick: bool) -> tuple[PieceTable, Ints, Array]:
+        """The table shard by shard, where each starts, and what each costs."""
+        wanted = self.policy.costs(self.policy._padded(pieces.histogram.sizes))[table.size_classes].sum()
+        for least in (0.0,) if quick or self.fill is None else self.fill * _STRICTNESS:
+            shard_of = seat(table, self.limits._replace(least=least), shards, even=self.fill is None)[0]
+            order = order_by(shard_of)
+            starts = runs_of(shard_of[order])
+            costs = np.diff(starts) * self.policy.costs(self._lengths(pieces, table.size_classes[order], starts))
+            if wanted >= (self.fill or 0) * costs.sum():
+                break
+        return table.take(order), starts, costs
+
+    def arrange(self, pieces: Pieces, table: PieceTable, shards: int, quick: bool = False) -> Layout:
+        table, runs, costs = self._shards(pieces, table.falling(self.weights), shards, quick)
+        counts, steps = np.diff(runs), runs_of(table.parts[runs[:-1]])
+        parts = rounded_up(np.ones_like(counts), costs, counts, steps, shards)
+        table, starts = dealt(table, runs, parts)
+        rows, lengths = np.maximum(np.diff(starts), 1), self._lengths(pieces, table.size_classes, starts)
+        steps = starts_of(parts)[steps]
+        sequence = in_even_places(rows * self.policy.costs(lengths), steps, shards)
+        layout = padded_layout(pieces, table.pieces.astype(np.int32), starts, rows, lengths, sequence)
+        return replace(layout, steps=steps)

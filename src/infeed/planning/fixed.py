@@ -1,16 +1,17 @@
 """`Fixed`: a set number of random rows, padded to the longest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from infeed.arrays.runs import even_split
 from infeed.arrays.types import Array, Ints
-from infeed.planning.arrange.padded import FixedRows
-from infeed.planning.histogram import Histogram
 from infeed.planning.layout import EpochRandom, Layout, check_cells, longest, padded_layout
+from infeed.planning.padded import ListedShapes, Padded, longest_in_rounds, with_lengths
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Arranger, Fit, FrozenShapes, Padded, Tail
+from infeed.planning.policy import Arranger, Fit, FrozenShapes, Tail
+from infeed.planning.sizes import Histogram
+from infeed.planning.table import PieceTable
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,12 +32,12 @@ class Fixed(Padded):
         check_cells(rows, "A batch")
         return rows
 
-    def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
-        return _FixedFit(self, self._rows(), shards, tail != "pad")
+    def fill_histogram(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
+        return _FixedFit(self._rows(), shards, tail != "pad")
 
-    def arranger(self, pieces: Pieces, shards: int, per_step: int | None) -> Arranger:
+    def fill_pieces(self, pieces: Pieces, shards: int, per_step: int | None) -> Arranger:
         sizes, by_size = pieces.histogram.sizes, per_step is not None
-        return FixedRows(np.append(self._rows(), sizes.max(axis=0))[None], self.costs(sizes) * by_size, fewest=by_size)
+        return _FixedRows(np.append(self._rows(), sizes.max(axis=0))[None], self.costs(sizes) * by_size, fewest=by_size)
 
     @property
     def needs_sizes(self) -> bool:
@@ -52,23 +53,35 @@ class Fixed(Padded):
 
 @dataclass(frozen=True)
 class _FixedFit:
-    policy: Fixed
     rows: int
     shards: int
     drop: bool
 
-    def held(self) -> FrozenShapes:
+    def frozen_shapes(self) -> FrozenShapes:
         return {}
 
     def deal(self, pieces: Pieces, random: EpochRandom) -> Layout:
         histogram = pieces.histogram
-        order, _, kinds = pieces.grouped(np.zeros_like(histogram.counts), 1, random.key("pieces"), with_kinds=True)
+        order, _, size_classes = pieces.grouped(
+            np.zeros_like(histogram.counts), 1, random.key("pieces"), with_size_classes=True
+        )
         if not random.shuffle and len(pieces.further):
-            order = order[np.argsort(pieces.origins(order)[0], kind="stable")]
-            kinds = pieces.kinds[order]
+            order = pieces.in_order(None)
+            size_classes = pieces.size_classes[order]
         rest = len(order) % (self.rows * self.shards)
         starts = np.arange(0, len(order) - rest + 1, self.rows)
         if rest and not self.drop:
             starts = np.append(starts, starts[-1] + np.cumsum(even_split(rest, self.shards)))
-        lengths = np.maximum(longest(histogram, kinds, starts[:: self.shards]), 1)
+        lengths = np.maximum(longest(histogram, size_classes, starts[:: self.shards]), 1)
         return padded_layout(pieces, order, starts, self.rows, lengths.repeat(self.shards, axis=0))
+
+
+@dataclass(frozen=True)
+class _FixedRows(ListedShapes):
+    """One shape that holds everything, which each round shortens to its longest example."""
+
+    def tightened(self, layout: Layout, shards: int) -> Layout:
+        return with_lengths(layout, np.maximum(longest_in_rounds(layout, shards), 1))
+
+    def arrange(self, pieces: Pieces, table: PieceTable, shards: int, quick: bool = False) -> Layout:
+        return replace(self.tightened(super().arrange(pieces, table, shards), shards), all_shapes=None)

@@ -1,6 +1,8 @@
-"""One epoch's arrangement of pieces, as flat arrays."""
+"""Where every piece goes, as flat arrays. The stages of planning hand these to each other, and feeding reads them."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
@@ -8,10 +10,23 @@ from infeed.arrays.kernels import index, kernel
 from infeed.arrays.random import derive
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.planning.histogram import Histogram
 from infeed.planning.pieces import Pieces
+from infeed.planning.sizes import Histogram
 
 MAX_CELLS = 2**31  # in one array of a batch
+MAX_ROWS = 1 << 27  # shards, or packed rows, in one layout that is made piece by piece
+
+
+class TooFewExamples(ValueError):
+    """Some shard would hold nothing but filler, which the consumer cannot make a batch of."""
+
+
+def check_rows(count: float) -> None:
+    if count > MAX_ROWS:
+        raise ValueError(
+            f"The plan would have {count:,.0f} shards or packed rows, nearly all filler, and the limit is "
+            f"{MAX_ROWS:,}. Use fewer shards or rows, or with per_step a larger one."
+        )
 
 
 def check_cells(cells: int, what: str) -> None:
@@ -88,19 +103,54 @@ class Layout:
         firsts = self.firsts[shards]
         return self.order.take(ranges(firsts, self.ends[shards] - firsts))
 
+    def costs(self, cost: Callable[[Ints], Array]) -> Array:
+        """Of each shard. A packed shard costs what its pieces do, and a padded one what its shape does."""
+        if self.row_starts is None:
+            return np.asarray(self.shapes[:, 0] * cost(self.shapes[:, 1:].astype(np.int64)))
+        each = cost(self.pieces.histogram.sizes)[self.pieces.size_classes[self.held_by(slice(None))]]
+        return np.diff(np.append(0.0, np.cumsum(each))[starts_of(self.ends - self.firsts)])
+
+    def select(self, shards: Ints, is_real: Array | None = None) -> Self:
+        """These shards, in this order. One that the mask `is_real` does not mark gives only its shape, to filler."""
+        kept = np.ones(len(shards), bool) if is_real is None else is_real
+        counts, row_starts = (self.ends - self.firsts)[shards] * kept, self.row_starts
+        if row_starts is not None and len(self.firsts):
+            row_starts = starts_of((np.diff(row_starts).reshape(len(self.firsts), -1)[shards] * kept[:, None]).ravel())
+        order, starts = self.order.take(ranges(self.firsts[shards], counts)), starts_of(counts)
+        shapes = self.shapes[shards]
+        return replace(self, order=order, firsts=starts[:-1], ends=starts[1:], shapes=shapes, row_starts=row_starts)
+
+    def followed_by(self, other: "Layout") -> Self:
+        """These shards and then those of `other`, which has some of the same pieces, and rows of the same sort."""
+        if not len(other.firsts):
+            return self
+        count, row_starts = len(self.order), self.row_starts
+        if row_starts is not None and other.row_starts is not None:
+            row_starts = np.append(row_starts, other.row_starts[1:] + count)
+        return replace(
+            self,
+            order=np.append(self.order, other.order),
+            firsts=np.append(self.firsts, other.firsts + count),
+            ends=np.append(self.ends, other.ends + count),
+            shapes=np.vstack([self.shapes, other.shapes]),
+            row_starts=row_starts,
+            segments=max(self.segments, other.segments),
+            spare_rows=self.spare_rows + other.spare_rows + 1,
+        )
+
     def take(self, shards: Ints) -> PlannedPieces:
-        shapes, firsts = self.shapes[shards].astype(np.int64), self.firsts[shards]
+        shapes, firsts = self.shapes[shards].astype(np.int64), self.firsts[shards].astype(np.int64)
         counts = lengths = self.ends[shards] - firsts
         if self.row_starts is None:  # A run is a shard, and a place in it is a row.
             bases = starts_of(shapes[:, 0])
         else:  # A run is a row.
             lines = ranges(shards * shapes[:, 0], shapes[:, 0])
-            firsts, bases = self.row_starts[lines], np.zeros_like(lines)
+            firsts, bases = self.row_starts[lines].astype(np.int64), np.zeros_like(lines)
             lengths = self.row_starts[lines + 1] - firsts
         table = np.ascontiguousarray(self.pieces.histogram.sizes)
         listed = np.empty((3, counts.sum()), np.int64)
         sizes = np.empty((listed.shape[1], table.shape[1]), np.int64)
-        _list_runs(self.order, firsts, lengths, bases, self.pieces.kinds, table, listed, sizes)
+        _list_runs(self.order, firsts, lengths, bases, self.pieces.size_classes, table, listed, sizes)
         ids, offsets = self.pieces.origins(listed[0])
         rows, slots = (listed[2], None) if self.row_starts is None else (listed[1], listed[2])
         return PlannedPieces(ids, sizes, offsets, rows, slots, counts, shapes, self.segments)
@@ -108,7 +158,7 @@ class Layout:
 
 @kernel
 def _list_runs(
-    order: Ints, firsts: Ints, lengths: Ints, bases: Ints, kinds: Ints, table: Ints, listed: Ints, sizes: Ints
+    order: Ints, firsts: Ints, lengths: Ints, bases: Ints, size_classes: Ints, table: Ints, listed: Ints, sizes: Ints
 ) -> None:
     """Fill `listed` with the pieces in some runs of `order`, the run of each, and its place from the run's base."""
     pieces, runs, places, done = listed[0], listed[1], listed[2], 0
@@ -119,13 +169,13 @@ def _list_runs(
         done += lengths[run]
     for d in range(sizes.shape[1]):
         for at in range(len(pieces)):
-            sizes[at, d] = table[index(kinds[index(pieces[at])]), d]
+            sizes[at, d] = table[index(size_classes[index(pieces[at])]), d]
 
 
 @kernel
-def _longest(kinds: Ints, starts: Ints, sizes: Ints, out: Ints) -> None:
+def _longest(size_classes: Ints, starts: Ints, sizes: Ints, out: Ints) -> None:
     for run in range(len(out)):
-        own = kinds[starts[run] : starts[run + 1]]
+        own = size_classes[starts[run] : starts[run + 1]]
         for d in range(sizes.shape[1]):
             longest = 0
             for at in range(len(own)):
@@ -133,11 +183,11 @@ def _longest(kinds: Ints, starts: Ints, sizes: Ints, out: Ints) -> None:
             out[run, d] = longest
 
 
-def longest(histogram: Histogram, kinds: Ints, starts: Ints) -> Ints:
-    """The largest size along each dimension, in each run of `kinds`."""
+def longest(histogram: Histogram, size_classes: Ints, starts: Ints) -> Ints:
+    """The largest size along each dimension, in each run of `size_classes`."""
     sizes = np.ascontiguousarray(histogram.sizes)
     out = np.empty((len(starts) - 1, sizes.shape[1]), np.int32)
-    _longest(kinds, np.ascontiguousarray(starts, np.int64), sizes, out)
+    _longest(size_classes, np.ascontiguousarray(starts, np.int64), sizes, out)
     return out
 
 
@@ -160,4 +210,41 @@ def packed_layout(
 
 
 def no_layout(pieces: Pieces) -> Layout:
+    """The layout without a shard."""
     return padded_layout(pieces, np.zeros(0, np.int32), np.zeros(1, np.int32), 1, pieces.histogram.sizes[:0])
+
+
+def without_empty_shards(layout: Layout, spans: Ints, width: int) -> Layout:
+    """Each shard that holds only filler takes a piece from the fullest in its span. `spans` are where they start.
+
+    A round of `width` shards that share a shape keeps it if the piece fits, or else takes the lender's if that holds
+    them all.
+    """
+    firsts, ends, shapes = layout.firsts.copy(), layout.ends.copy(), layout.shapes.copy()
+    if not len(empty := np.flatnonzero(firsts == ends)):
+        return layout
+    examples, batches = np.diff(starts_of(ends - firsts)[spans]), np.diff(spans)
+    if (short := examples < batches).any():
+        raise TooFewExamples(
+            f"{examples[short][0]} examples cannot fill {batches[short][0]} batches, and neither a collate function "
+            'nor a DataLoader can make one of filler. Use fewer shards, remainder="drop", or a Loader with a '
+            "built-in collate."
+        )
+    for shard, span in zip(empty, np.searchsorted(spans, empty, side="right"), strict=True):
+        first, end = spans[span - 1 : span + 1]
+        fullest = first + (ends[first:end] - firsts[first:end]).argmax()
+        ends[fullest] -= 1
+        firsts[shard], ends[shard] = ends[fullest], ends[fullest] + 1
+        mates = slice(shard - shard % width, shard - shard % width + width)
+        if width == 1 or (shapes[mates] != shapes[shard]).any():
+            shapes[shard] = shapes[fullest]
+        elif (layout.pieces.sizes(layout.order[firsts[shard]]) > shapes[shard, 1:]).any():
+            needed = np.append((ends[mates] - firsts[mates]).max(), shapes[shard, 1:])
+            shapes[mates if (needed <= shapes[fullest]).all() else shard] = shapes[fullest]
+    if layout.row_starts is None:
+        return replace(layout, firsts=firsts, ends=ends, shapes=shapes)
+    rows, count = int(shapes[0, 0]), len(layout.row_starts) - 1
+    row_of = np.arange(count).repeat(np.diff(layout.row_starts))
+    row_of[firsts[empty]] = empty * rows
+    starts, order = starts_of(np.bincount(row_of, minlength=count)), layout.order[ranges(firsts, ends - firsts)]
+    return replace(layout, order=order, firsts=starts[:-1:rows], ends=starts[rows::rows], row_starts=starts)

@@ -1,12 +1,13 @@
-"""What is left of the examples once a policy's `oversize` has been applied.
+"""The first stage: cutting examples into the pieces that a policy has room for.
 
 Piece `i < n` is example `i`, or its first part. The further parts of split examples follow, by example and then
 by offset. Loader states store a bit for each piece, so this numbering must stay as it is.
 """
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -15,28 +16,65 @@ from infeed.arrays.random import shuffle_runs
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.errors import BadExample, example_number
-from infeed.planning.constraints import Codes, Constraints
-from infeed.planning.histogram import Histogram, classify, count, relabel
-from infeed.planning.policy import UNFIT, Policy
-from infeed.planning.sizes import MAX_SIZE
+from infeed.planning.sizes import MAX_SIZE, UNFIT, Histogram, classify, count, relabel
+
+
+class SizeLimits(Protocol):
+    """The part of a `Policy` that cutting needs."""
+
+    @property
+    def oversize(self) -> str: ...
+    @property
+    def keep(self) -> str: ...
+    def clip(self, sizes: Ints) -> Ints: ...
+    def cells(self, sizes: Ints) -> Array: ...
+    def limits(self) -> str: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Codes:
+    """The values of a field: example `i` has `labels[codes[i]]`. The name and the labels serve only in messages."""
+
+    name: str
+    codes: Ints
+    labels: Sequence[Any]
+
+    def __post_init__(self) -> None:
+        codes = np.asarray(self.codes).astype(np.int64, casting="same_kind", copy=False)
+        if codes.ndim != 1 or codes.min(initial=0) < 0 or codes.max(initial=-1) >= min(len(self.labels), 1 << 31):
+            raise ValueError(f"The codes of {self.name!r} must be one index into its labels for each example.")
+        object.__setattr__(self, "codes", codes)
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """Who may share a shard."""
+
+    groups: Codes | None = None  # a shard holds one value of these
+    keys: Codes | None = None  # and none of these twice
+
+    def check(self, examples: int) -> None:
+        for field in (self.groups, self.keys):
+            if field is not None and len(field.codes) != examples:
+                raise ValueError(f"{field.name!r} has {len(field.codes):,} values for {examples:,} examples.")
 
 
 @kernel
-def _counting_sort(kinds: Ints, group_of: Ints, cursors: Ints, order: Ints, sorted_kinds: Ints) -> None:
-    for piece in range(len(kinds)):
-        kind = kinds[piece]
-        if kind < len(group_of):
-            group = index(group_of[index(kind)])
+def _counting_sort(size_classes: Ints, group_of: Ints, cursors: Ints, order: Ints, sorted_size_classes: Ints) -> None:
+    for piece in range(len(size_classes)):
+        size_class = size_classes[piece]
+        if size_class < len(group_of):
+            group = index(group_of[index(size_class)])
             at = index(cursors[group])
             order[at], cursors[group] = piece, int64(at) + 1
-            if len(sorted_kinds):
-                sorted_kinds[at] = kind
+            if len(sorted_size_classes):
+                sorted_size_classes[at] = size_class
 
 
 class Grouped(NamedTuple):
     order: Ints
     starts: Ints  # of each group
-    kinds: Ints  # of `order`, if asked for. Carrying them along is quicker than looking them up afterwards.
+    size_classes: Ints  # of `order`, if asked for. Carrying them along is quicker than looking them up afterwards.
 
 
 @dataclass(frozen=True)
@@ -54,9 +92,11 @@ class Oversized:
 
 @dataclass(frozen=True)
 class Pieces:
+    """The pieces of some examples. Those that are left out keep their numbers."""
+
     examples: int
     histogram: Histogram  # of the pieces to be planned
-    kinds: Ints  # of each piece; one past the last kind for a piece that is left out
+    size_classes: Ints  # of each piece; one past the last size class for a piece that is left out
     further: Ints  # [pieces - examples, 2]: the example and offset of each further part
     oversized: Oversized
     groups: Codes | None = None  # of each example; see `Constraints`
@@ -64,19 +104,21 @@ class Pieces:
     uncut: Ints | None = None  # the sizes of the examples, if some keep only their end
 
     def __len__(self) -> int:
-        return len(self.kinds)
+        return len(self.size_classes)
 
-    @property
-    def size_classes(self) -> Ints:
-        return self.kinds
+    kinds = property(lambda self: self.size_classes)  # MOVED
 
     @property
     def live(self) -> Array:
         """A mask of the pieces that are to be planned."""
-        return self.kinds < len(self.histogram.counts)
+        return self.size_classes < len(self.histogram.counts)
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.groups is not None or self.keys is not None
 
     def sizes(self, pieces: Ints) -> Ints:
-        return self.histogram.sizes.take(self.kinds.take(pieces), axis=0)
+        return self.histogram.sizes.take(self.size_classes.take(pieces), axis=0)
 
     def origins(self, pieces: Ints) -> tuple[Ints, Ints | None]:
         """The example that each piece is from, and its offset there as `[m, 1]` unless nothing is split."""
@@ -87,43 +129,58 @@ class Pieces:
         ids[further], offsets[further, 0] = self.further[ids[further] - self.examples].T
         return ids, offsets
 
-    def grouped(self, group_of: Ints, groups: int, key: int | None, with_kinds: bool = False) -> Grouped:
-        """The pieces by the group of their kind, shuffled inside each group."""
+    def grouped(self, group_of: Ints, groups: int, key: int | None, with_size_classes: bool = False) -> Grouped:
+        """The pieces by the group of their size class, shuffled inside each group."""
         counts = np.zeros(groups, np.int64)
         np.add.at(counts, group_of, self.histogram.counts)
         starts = starts_of(counts)
-        order, kinds = np.empty(starts[-1], np.int32), np.empty(starts[-1] * with_kinds, self.kinds.dtype)
-        _counting_sort(self.kinds, group_of.astype(np.int64), starts.copy(), order, kinds)
+        order, size_classes = (
+            np.empty(starts[-1], np.int32),
+            np.empty(starts[-1] * with_size_classes, self.size_classes.dtype),
+        )
+        _counting_sort(self.size_classes, group_of.astype(np.int64), starts.copy(), order, size_classes)
         if key is not None:
-            shuffle_runs(order, starts, key, kinds)
-        return Grouped(order, starts, kinds)
+            shuffle_runs(order, starts, key, size_classes)
+        return Grouped(order, starts, size_classes)
+
+    def in_order(self, key: int | None) -> Ints:
+        """The live pieces, shuffled by `key`. Without one, they are in the order of their examples and offsets."""
+        order = self.grouped(np.zeros_like(self.histogram.counts), 1, key).order
+        return order[np.argsort(self.origins(order)[0], kind="stable")] if key is None and len(self.further) else order
 
     def without(self, gone: Array) -> Self:
         """Leave out the pieces that the mask `gone` marks. All keep their numbers."""
-        kinds, left_out = self.kinds.astype(np.int32), len(self.histogram.counts)
-        kinds[gone] = left_out
-        counts = count(kinds, left_out + 1)[:-1]
+        size_classes, left_out = self.size_classes.astype(np.int32), len(self.histogram.counts)
+        size_classes[gone] = left_out
+        counts = count(size_classes, left_out + 1)[:-1]
         used = counts > 0
-        kinds = relabel(kinds, np.append(np.cumsum(used) - 1, used.sum()))
-        return replace(self, histogram=Histogram(self.histogram.sizes[used], counts[used]), kinds=kinds)
+        size_classes = relabel(size_classes, np.append(np.cumsum(used) - 1, used.sum()))
+        return replace(self, histogram=Histogram(self.histogram.sizes[used], counts[used]), size_classes=size_classes)
 
 
-def cut(sizes: Ints, policy: Policy, constraints: Constraints | None = None) -> Pieces:
-    """Drop, truncate, split or refuse the examples that `policy` has no room for."""
+def cut(sizes: Ints, policy: SizeLimits, constraints: Constraints | None = None, done: Ints | None = None) -> Pieces:
+    """Drop, truncate, split or refuse the examples that `policy` has no room for.
+
+    `done` is for a policy that splits. Its lines are the sorted and disjoint `(example, start, end)` that have been
+    handed out already. The first piece of such an example is left out, and the rest of it becomes further pieces.
+    """
     constraints = constraints or Constraints()
     constraints.check(len(sizes))
-    return replace(_cut(sizes, policy), groups=constraints.groups, keys=constraints.keys)
+    pieces = _cut(sizes, policy)
+    if done is not None and len(done):
+        pieces = _split(sizes[:, 0], pieces.oversized.split_length, done)
+    return replace(pieces, groups=constraints.groups, keys=constraints.keys)
 
 
-def _cut(sizes: Ints, policy: Policy) -> Pieces:
-    histogram, kinds = classify(sizes)
+def _cut(sizes: Ints, policy: SizeLimits) -> Pieces:
+    histogram, size_classes = classify(sizes)
     if len(sizes) > 1 and not histogram.sizes.any():
         warnings.warn(
             "Every example has the size 0, so no budget or length limits a batch. Were the sizes taken before "
             "tokenising, or from an empty field? Give the sizes that the model will see.",
             stacklevel=2,
         )
-    pieces = Pieces(len(sizes), histogram, kinds, np.empty((0, 2), np.int64), Oversized())
+    pieces = Pieces(len(sizes), histogram, size_classes, np.empty((0, 2), np.int64), Oversized())
     clipped = policy.clip(histogram.sizes)
     over = (clipped != histogram.sizes).any(axis=1)
     if not over.any():
@@ -131,7 +188,7 @@ def _cut(sizes: Ints, policy: Policy) -> Pieces:
 
     def refuse(bad: Array, remedy: str) -> None:
         if bad.any():
-            example, others = int(bad[kinds].argmax()), int(histogram.counts[bad].sum()) - 1
+            example, others = int(bad[size_classes].argmax()), int(histogram.counts[bad].sum()) - 1
             size, largest = (np.squeeze(s).tolist() for s in (sizes[example], histogram.sizes[bad].max(axis=0)))
             more = f"So are {others:,} more, up to the size {largest}. " if others else ""
             cause = f"has the size {size}, too large for {policy.limits()}"
@@ -142,7 +199,7 @@ def _cut(sizes: Ints, policy: Policy) -> Pieces:
 
     affected = int(histogram.counts[over].sum())
     if policy.oversize == "drop":
-        return replace(pieces.without(over[kinds]), oversized=Oversized(affected, cells(histogram.sizes)))
+        return replace(pieces.without(over[size_classes]), oversized=Oversized(affected, cells(histogram.sizes)))
     refuse(
         (clipped == UNFIT).any(axis=1),
         'The budget is too small for one row. Raise it, pass oversize="drop", or truncate to a max_length that fits.',
@@ -154,19 +211,33 @@ def _cut(sizes: Ints, policy: Policy) -> Pieces:
         lost, keeps_end = cells(histogram.sizes) - cells(clipped), policy.keep == "end"
         losses = Oversized(truncated=affected, truncated_cells=lost, keeps_end=keeps_end)
         uncut = sizes.copy() if keeps_end else None
-        return replace(pieces, histogram=merged, kinds=relabel(kinds, becomes), oversized=losses, uncut=uncut)
+        return replace(
+            pieces, histogram=merged, size_classes=relabel(size_classes, becomes), oversized=losses, uncut=uncut
+        )
     if sizes.shape[1] > 1:
         refuse(over, 'Parts along several dimensions would not line up. Pass oversize="truncate" or "drop".')
-    return _split(sizes[:, 0], int(clipped[over][0, 0]))
+    return _split(sizes[:, 0], int(clipped[over][0, 0]), np.zeros((0, 3), np.int64))
 
 
-def _split(sizes: Ints, length: int) -> Pieces:
-    long = np.flatnonzero(sizes > length)
-    parts = (sizes[long].astype(np.int64) - 1) // length
+def _split(sizes: Ints, length: int | None, done: Ints) -> Pieces:
+    """`length` is None if every example fits."""
+    most, begun = length or MAX_SIZE, np.unique(done[:, 0])
+    long = np.setdiff1d(np.flatnonzero(sizes > most), begun, assume_unique=True)
+    # Further pieces come from what lies before each range that is done, after the last, and after a first piece.
+    follows, is_last = np.diff(done[:, 0], prepend=-1) == 0, np.diff(done[:, 0], append=-1) != 0
+    examples = np.concatenate([done[:, 0], begun, long])
+    starts = np.concatenate([np.roll(done[:, 2], 1) * follows, done[is_last, 2], np.full_like(long, most)])
+    ends = np.minimum(np.append(done[:, 1], np.full(len(begun) + len(long), MAX_SIZE)), sizes[examples])
+    order = np.argsort(examples, kind="stable")
+    examples, starts, ends = examples[order], starts[order], ends[order]
+    parts = -(-np.maximum(ends - starts, 0) // most)
     if len(sizes) + parts.sum() > MAX_SIZE:
-        raise ValueError(f"Splitting at {length} makes more than {MAX_SIZE:,} pieces. Allow longer ones.")
-    ids, offsets = np.repeat(long, parts), ranges(1, parts) * length
-    lengths = np.minimum(np.concatenate([sizes, (sizes[ids] - offsets).astype(np.int32)]), length)
-    histogram, kinds = classify(lengths[:, None])
-    further = np.stack([ids, offsets], axis=1)
-    return Pieces(len(sizes), histogram, kinds, further, Oversized(split=len(long), split_length=length))
+        raise ValueError(f"Splitting at {most} makes more than {MAX_SIZE:,} pieces. Allow longer ones.")
+    offsets = starts.repeat(parts) + ranges(0, parts) * most
+    lengths = np.minimum(np.concatenate([sizes, (ends.repeat(parts) - offsets).astype(np.int32)]), most)
+    histogram, size_classes = classify(lengths[:, None])
+    further = np.stack([examples.repeat(parts), offsets], axis=1)
+    pieces = Pieces(
+        len(sizes), histogram, size_classes, further, Oversized(split=len(long) + len(begun), split_length=length)
+    )
+    return pieces.without(np.isin(np.arange(len(pieces)), begun)) if len(begun) else pieces

@@ -10,19 +10,15 @@ import numpy as np
 import xxhash
 
 from infeed.arrays.types import Ints
-from infeed.planning.constraints import Constraints
-from infeed.planning.fitting import fit_for
-from infeed.planning.histogram import Histogram, classify
-from infeed.planning.lanes import ExampleOrigins
-from infeed.planning.layout import EpochRandom, Layout, check_cells
-from infeed.planning.occupied import occupied, without_last_step
-from infeed.planning.pack.policy import Pack
-from infeed.planning.pieces import Pieces, cut
-from infeed.planning.policy import UNFIT, Fit, FrozenShapes, Policy, Remainder, Tail
+from infeed.errors import BadExample, example_number
+from infeed.planning.balance import balanced_in_lanes
+from infeed.planning.lanes import ExampleOrigins, LanesFit, takes_any_rows
+from infeed.planning.layout import EpochRandom, Layout, TooFewExamples, check_cells, without_empty_shards
+from infeed.planning.partition import ConstrainedFit, StepsFit, warn_of_strain
+from infeed.planning.pieces import Constraints, Pieces, cut
+from infeed.planning.policy import Fit, FrozenShapes, Policy, Remainder, Tail
 from infeed.planning.report import Report, make_report
-from infeed.planning.sizes import MAX_SIZE, as_sizes, bounded
-from infeed.planning.windows.lanes import LanesFit
-from infeed.planning.windows.rows import RowsFit
+from infeed.planning.sizes import MAX_SIZE, UNFIT, Histogram, as_sizes, bounded, classify
 
 T = TypeVar("T")
 
@@ -111,7 +107,7 @@ class Plan(_OnDemand[Step]):
         hasher = xxhash.xxh3_128(f"{self.settings.shards}/{layout.segments}".encode())
         parts = layout.order, layout.firsts, layout.ends, layout.used_shapes(), layout.row_starts
         steps = None if self.settings.per_step is None else np.append(layout.steps, layout.shapes)
-        for part in (*parts, pieces.kinds, pieces.histogram.sizes, pieces.further, steps, pieces.uncut):
+        for part in (*parts, pieces.size_classes, pieces.histogram.sizes, pieces.further, steps, pieces.uncut):
             if part is not None:
                 hasher.update(str(part.shape).encode() + np.ascontiguousarray(part).data)
         return str(hasher.hexdigest())
@@ -153,16 +149,17 @@ def frozen_shapes(pieces: Pieces, settings: Settings, largest: Ints | None = Non
     if largest is not None and ((clipped := policy.clip(largest[None])) != UNFIT).all():
         sizes = np.vstack([sample.sizes, clipped])
         sample = Histogram(sizes, np.append(sample.counts, 1)).merged(sizes)[0]
-    held = policy.held_for(sample, settings.shards, settings.per_step)
-    if largest is not None and policy.packs and held and sample.sizes.shape[1] == 1:
-        smallest = np.diff(np.minimum(np.append(0, np.cumsum(sample.counts)), 1 + sample.total // 10))
-        mean = max(1, int(smallest @ sample.sizes[:, 0]) // int(smallest.sum()))
-        held["max_segments"] = max(held["max_segments"], policy.known_shapes[0][1] // mean)
-    return held
+    return policy.frozen_shapes(sample, settings.shards, settings.per_step)
 
 
 class Planner:
-    """Everything that the plans of all epochs share, for some pieces: all the data, or a window of it."""
+    """Runs the stages after the cut, for some pieces: all the data, or a window of it. It serves every epoch.
+
+    Args:
+        shapes: Those that the plan must keep to, from `frozen_shapes` or from another planner.
+        tail: What becomes of the pieces that fill no step. By default, what `settings.remainder` says.
+        origins: For a window of a mixture, or of a shuffle by blocks.
+    """
 
     def __init__(
         self,
@@ -172,45 +169,86 @@ class Planner:
         tail: Tail | None = None,
         origins: ExampleOrigins | None = None,
     ) -> None:
-        policy, tail = replace(settings.policy, **shapes or {}), tail or settings.remainder
+        self.pieces, self.settings, self._policy = pieces, settings, replace(settings.policy, **shapes or {})
         if not pieces.histogram.total:
             raise EmptyPlan(
-                f"All {pieces.examples:,} examples are too large for {policy.limits()} and were dropped, so the "
+                f"All {pieces.examples:,} examples are too large for {self._policy.limits()} and were dropped, so the "
                 'plan would be empty. Raise the limit, or pass oversize="truncate" or "split".'
             )
-        is_free = not settings.per_step and pieces.groups is None and pieces.keys is None
-        if tail == "flush":
-            tail = "carry" if origins and is_free and policy.packs else "pad"
-        self.settings, self.pieces, self.tail = settings, pieces, tail
-        self.fit: Fit
-        if origins and is_free and isinstance(policy, Pack):
-            self.fit = RowsFit(policy, origins, settings.shards, tail)
-        elif origins and is_free and origins.lanes is not None:
-            self.fit = LanesFit(policy, origins.lanes, settings.shards, tail)
-        else:
-            self.fit = policy.fitted_by(partial(fit_for, pieces, settings, tail))
+        if shapes:
+            _check_shapes_hold(pieces, self._policy)
+        # Given steps and constraints decide who shares a step or a shard, which leaves nothing for lanes to decide.
+        self._is_free = not settings.per_step and not pieces.is_constrained
+        self._origins = replace(origins, lanes=None) if origins and not self._is_free else origins
+        self._carried_first = bool(origins and (settings.per_step or (self._is_free and takes_any_rows(self._policy))))
+        self._asked_tail = tail or settings.remainder
+        self._tail: Tail = "pad" if tail == "flush" and not self._carried_first else self._asked_tail
+        self._fit = self._partitioned(pieces, self._origins)
 
     @classmethod
     def create(cls, sizes: Any, settings: Settings, constraints: Constraints | None = None) -> Self:
+        """The planner of all the examples that have these sizes."""
         if not len(sizes := as_sizes(sizes)):
             raise EmptyPlan("There are no examples, so the plan would be empty.")
         return cls(cut(sizes, settings.policy, constraints), settings)
 
     @classmethod
     def fitting(cls, pieces: Pieces, settings: Settings, policy: Policy, tail: Tail) -> Self:
-        return cls(pieces, replace(settings, policy=policy), None, tail)
+        return cls(pieces, replace(settings, policy=policy), None, tail)  # MOVED
+
+    fit = property(lambda self: type("Fit", (), {"held": self.frozen_shapes}))  # MOVED
 
     def frozen_shapes(self) -> FrozenShapes:
         """What gives some of these pieces the shapes of this plan."""
-        return self.fit.held()
+        return self._fit.frozen_shapes()
+
+    def _partitioned(self, pieces: Pieces, origins: ExampleOrigins | None) -> Fit:
+        """Divide the pieces as the settings ask, and give them to the form of the policy's fill that suits that."""
+        policy, settings, tail = self._policy, self.settings, self._tail
+        shards, per_step = settings.shards, settings.per_step
+        if pieces.is_constrained:
+            warn_of_strain(policy, pieces, shards, per_step, settings.shuffle)
+        if per_step:
+            arranger, carried = policy.fill_pieces(pieces, shards, per_step), origins.carried if origins else None
+            return StepsFit(arranger, per_step, shards, tail != "pad", settings.filler, carried)
+        if origins and (origins.lanes is not None or self._carried_first):
+            together = partial(self._partitioned, origins=replace(origins, lanes=None))
+            arranger = policy.fill_pieces(pieces, shards, None)
+            return LanesFit(policy, arranger, origins, shards, tail, settings.filler, together)
+        fit = policy.fill_histogram(pieces.histogram, shards, tail) if self._is_free else None
+        return fit or ConstrainedFit.of(policy, pieces, shards, tail, settings.shuffle)
+
+    def _first_steps(self, layout: Layout) -> int:
+        """How many steps at the start are there for the carried examples."""
+        if not (self._origins and self._carried_first and self._origins.carried.any()):
+            return 0
+        waited = np.flatnonzero(self._origins.carried[self.pieces.origins(layout.held_by(slice(None)))[0]])
+        shard = np.cumsum(layout.ends - layout.firsts).searchsorted(waited.max(initial=0), side="right")
+        return int(shard) // self.settings.shards + 1
+
+    def _balanced_and_ordered(self, layout: Layout, random: EpochRandom) -> Layout:
+        """For steps of `shards` shards each."""
+        policy, shards, origins = self._policy, self.settings.shards, self._origins
+        needs_order = bool(origins and random.shuffle and not self._carried_first and origins.shares.is_mixed)
+        if policy.balances and shards > 1 and self._is_free:  # Other parts are evened out as they are filled.
+            if origins and origins.lanes is not None:
+                layout, needs_order = balanced_in_lanes(layout, policy, shards, self._first_steps(layout)), True
+            else:
+                layout = policy.evened(layout, np.arange(0, len(layout.firsts) + 1, shards))
+        if origins and needs_order:  # Rows that can move freely were ordered as they were dealt into steps.
+            layout = origins.shares.ordered(layout, shards, self._first_steps(layout), random.always("order"))
+        return replace(layout, steps=np.arange(0, len(layout.firsts) + 1, shards))
 
     def deal(self, epoch: int) -> Layout:
+        """The layout of one epoch."""
         settings = self.settings
-        layout = self.fit.deal(self.pieces, EpochRandom(settings.seed, epoch, settings.shuffle))
-        if settings.per_step is None:
-            layout = replace(layout, steps=np.arange(0, len(layout.firsts) + 1, settings.shards))
-        if not settings.filler and self.tail == "carry" and settings.shards > 1:
-            layout = without_last_step(layout)
+        random = EpochRandom(settings.seed, epoch, settings.shuffle)
+        layout = self._fit.deal(self.pieces, random)
+        if len(layout.firsts) and not settings.per_step:
+            layout = self._balanced_and_ordered(layout, random)
+        if len(layout.firsts) and not settings.filler and self._tail == "carry" and settings.shards > 1:
+            # A step is kept back, so that the epoch's last window has examples enough for its shards.
+            layout = replace(layout.select(np.arange(layout.steps[-2])), steps=layout.steps[:-1])
         if not len(layout.firsts):
             raise EmptyPlan(
                 f'{self.pieces.histogram.total:,} examples do not fill one step, and remainder="drop" would lose '
@@ -218,10 +256,31 @@ class Planner:
             )
         if not settings.filler:
             spans, width = (layout.steps, settings.shards) if settings.per_step else (layout.steps[[0, -1]], 1)
-            layout = occupied(layout, spans, width)
+            try:
+                layout = without_empty_shards(layout, spans, width)
+            except TooFewExamples:
+                if self._asked_tail != "flush":
+                    raise
+                waiting = Planner(self.pieces, replace(settings, policy=self._policy), None, "carry", self._origins)
+                return waiting.deal(epoch)
         shapes = layout.used_shapes()
         check_cells(int((shapes[:, 0].astype(np.int64) * shapes[:, 1:].max(axis=1)).max()), "A batch")
         return layout
+
+
+def _check_shapes_hold(pieces: Pieces, policy: Policy) -> None:
+    sizes = pieces.histogram.sizes
+    if (is_unheld := (policy.clip(sizes) != sizes).any(axis=1)).any():
+        piece = np.flatnonzero(np.append(is_unheld, False)[pieces.size_classes])[:1]
+        example, size = int(pieces.origins(piece)[0][0]), pieces.sizes(piece)[0].tolist()
+        raise BadExample(
+            example_number(example),
+            "too large for the shapes",
+            f"has the size {size}, and fits none of the {policy.limits()} that were fitted to the first window",
+            "Give the policy a max_length, so that a shape is kept for it, or list the shapes.",
+            example,
+            joint=" ",
+        )
 
 
 def plan(

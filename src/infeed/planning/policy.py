@@ -1,59 +1,69 @@
-"""What the four policies share."""
+"""What a policy is. To add one, subclass `Policy` in a file of its own: no other code asks which policy it has.
+
+A policy says which sizes fit (`clip`, `limits`, `_piece_load`), and how shards are filled. Filling has two forms.
+`fill_pieces` is required, and serves given steps, constraints and lanes. `fill_histogram` is optional, and serves
+the plans in which any piece may go anywhere, where it is quicker and can be tighter.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import MISSING, dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self, TypeAlias, get_args
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, ClassVar, Literal, Protocol, Self, TypeAlias, get_args
 
 import numpy as np
 
 from infeed.arrays.types import Array, Ints
-from infeed.planning.arrange.room import Room, grid_of
-from infeed.planning.histogram import Histogram
-from infeed.planning.sizes import MAX_SIZE, bounded
-
-if TYPE_CHECKING:
-    from infeed.planning.arrange.line import Line
-    from infeed.planning.layout import EpochRandom, Layout
-    from infeed.planning.pieces import Pieces
+from infeed.planning.layout import EpochRandom, Layout
+from infeed.planning.pieces import Pieces
+from infeed.planning.sizes import MAX_SIZE, Histogram, bounded
+from infeed.planning.sizes import UNFIT as UNFIT  # MOVED
+from infeed.planning.table import PieceTable
 
 Oversize: TypeAlias = Literal["error", "drop", "truncate", "split"]
 Keep: TypeAlias = Literal["start", "end"]  # of an example that is truncated
 Remainder: TypeAlias = Literal["pad", "drop"]
-# "carry" is for a window of a stream: what fills no step is left out, by whatever rule packs best, for the next.
+# What becomes of the pieces that fill no step. The last two are for a window that others follow. "carry" leaves them
+# out for the next window. "flush" asks that none comes after a piece of the next: the planner carries them if they can
+# go first there, and otherwise pads. A policy is never given "flush".
 Tail: TypeAlias = Literal["pad", "drop", "carry", "flush"]
 Cost: TypeAlias = Callable[..., Any]  # one array of lengths for each dimension -> an array of costs
-# Fields of a policy to change, as JSON values, so that its shapes are held. Empty if it promises no shapes.
+# New values for fields of a policy, as JSON, which make it keep to certain shapes. Empty if it promises no shapes.
 FrozenShapes: TypeAlias = dict[str, Any]
 PerDimension: TypeAlias = int | Sequence[int | None] | None
 
-UNFIT = -1  # from `Policy._clip`, for an example that no cut would make fit
-
 
 class Fit(Protocol):
-    """The half of a plan that is the same in every epoch."""
+    """The half of filling that is the same in every epoch."""
 
-    def deal(self, pieces: "Pieces", random: "EpochRandom") -> "Layout":
-        """Put the pieces in their places."""
+    def deal(self, pieces: Pieces, random: EpochRandom) -> Layout:
+        """Put the pieces into whole steps, for one epoch."""
 
-    def held(self) -> FrozenShapes:
+    def frozen_shapes(self) -> FrozenShapes:
         """What gives some of these pieces the shapes of this fit."""
 
 
-class Arranger(Protocol):
-    """A policy's way with examples that are given: those of each step, or under constraints all of them."""
+class Arranger(ABC):
+    """A policy's way of filling shards piece by piece."""
 
-    def arrange(self, pieces: "Pieces", line: "Line", shards: int) -> "Layout":
-        """Put each step of `line` in the fewest shards that are a multiple of `shards`."""
+    @abstractmethod
+    def arrange(self, pieces: Pieces, table: PieceTable, shards: int, quick: bool = False) -> Layout:
+        """Put each part of `table` into the fewest shards that are a multiple of `shards`, obeying its groups and keys.
 
-    def held(self) -> FrozenShapes:
-        """As for a `Fit`."""
+        The layout's `steps` say where each part's shards start. `quick` is for lanes, whose shards and rows are dealt
+        out again afterwards: it asks for one pass, with no search and no evening out, and the emptiest last.
+        """
 
-    def classes(self, pieces: "Pieces") -> Ints:
-        """A number for each kind. Pieces of one number can take each other's places."""
+    def frozen_shapes(self, layout: Layout | None) -> FrozenShapes:
+        """As for a `Fit`. `layout` is the arrangement of all epochs, if they share one."""
+        return {}
 
-    def tightened(self, layout: "Layout", shards: int) -> "Layout":
+    def interchangeable(self, pieces: Pieces) -> Ints:
+        """A number for each size class. Pieces of one number can take each other's places."""
+        return np.arange(len(pieces.histogram.counts))
+
+    def tightened(self, layout: Layout, shards: int) -> Layout:
         """An arrangement in which pieces or shards have changed places, in the shapes that it then needs."""
+        return layout
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -75,7 +85,7 @@ class Policy(ABC):
             raise ValueError(f'keep must be "start" or "end", got {self.keep!r}.')
         if self.keep == "end" and self.oversize != "truncate":
             raise ValueError(f'keep="end" needs oversize="truncate", but oversize is {self.oversize!r}.')
-        if not (getattr(self, "cost", None) is None or callable(getattr(self, "cost", None))):
+        if not (self._cost is None or callable(self._cost)):
             raise TypeError("cost must be a function of the lengths, such as lambda h, w: h * w.")
 
     def __repr__(self) -> str:
@@ -108,10 +118,14 @@ class Policy(ABC):
             raise ValueError(f"{name}={value} has {len(values)} entries, but the sizes have {dims} dimension(s).")
         return np.array([min(entry or MAX_SIZE, MAX_SIZE) for entry in values], np.int64)
 
+    @property
+    def _cost(self) -> Cost | None:
+        """The user's function, for a policy that takes one."""
+        return None
+
     def costs(self, lengths: Ints) -> Array:
         """The cost of each line of `lengths`, `[m, k]`."""
-        cost = getattr(self, "cost", None)
-        if cost is None:
+        if (cost := self._cost) is None:
             return np.asarray(lengths.sum(axis=1), np.float64)
         try:
             costs = np.broadcast_to(np.asarray(cost(*lengths.astype(np.int64).T), np.float64), len(lengths))
@@ -137,14 +151,32 @@ class Policy(ABC):
         """The arguments that decide what fits, for a message."""
 
     @abstractmethod
-    def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit: ...
-
-    @abstractmethod
-    def arranger(self, pieces: "Pieces", shards: int, per_step: int | None) -> Arranger: ...
-
-    @abstractmethod
     def _piece_load(self, sizes: Ints) -> Array:
         """How much of a shard each line of `sizes`, all of which fit, takes at least."""
+
+    @abstractmethod
+    def fill_pieces(self, pieces: Pieces, shards: int, per_step: int | None) -> Arranger:
+        """What arranges tables of these pieces: steps of `per_step` examples if that is given, or else larger parts."""
+
+    def fill_histogram(self, histogram: Histogram, shards: int, tail: Tail) -> Fit | None:
+        """The fit of pieces that may go anywhere. With None, they too are arranged piece by piece."""
+        return None
+
+    @property
+    def balances(self) -> bool:
+        """Whether the shards of a step are to be evened out by `costs`."""
+        return False
+
+    def evened(self, layout: Layout, runs: Ints, quick: bool = False) -> Layout:
+        """Move pieces within each run of shards until they cost about the same. `runs` are where they start.
+
+        `quick` is for lanes, whose shards are matched by cost afterwards: it asks for a short search.
+        """
+        return layout
+
+    def frozen_shapes(self, sample: Histogram, shards: int, per_step: int | None) -> FrozenShapes:
+        """What gives any data like `sample` the same shapes, with room for what the sample does not show."""
+        return {}
 
     def load(self, sizes: Ints) -> Array:
         """About what share of a shard each example takes, after `oversize`. One that is dropped takes none."""
@@ -183,99 +215,3 @@ class Policy(ABC):
         If it packs, it leaves a place for that example, and so many `cells` along each dimension.
         """
         return self
-
-    def fitted_by(self, fitting: Callable[["Policy"], Fit]) -> Fit:
-        """For a policy that lets another one do its planning."""
-        return fitting(self)
-
-    def held_for(self, sample: Histogram, shards: int = 1, per_step: int | None = None) -> FrozenShapes:
-        """What gives any data like `sample` the same shapes, with room for what the sample does not show."""
-        return {}
-
-
-@dataclass(frozen=True, kw_only=True, repr=False)
-class Padded(Policy):
-    """A policy with one example a row."""
-
-    max_length: PerDimension = None
-    max_rows: int | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check("max_length", optional=True, per_dimension=True)
-        self._check("max_rows", optional=True)
-
-    def clip(self, sizes: Ints) -> Ints:
-        return np.minimum(sizes, self._each("max_length", sizes.shape[1]))
-
-    def limits(self) -> str:
-        return f"max_length={self.max_length}"
-
-
-@dataclass(frozen=True, kw_only=True, repr=False)
-class Budgeted(Padded):
-    """A policy that keeps `rows * cost(*lengths) <= budget` after padding."""
-
-    cost: Cost | None = None
-
-    if TYPE_CHECKING:  # Subclasses declare these, each in the order of its own arguments.
-
-        @property
-        def budget(self) -> int | None: ...
-
-        @property
-        def multiple_of(self) -> int | Sequence[int]: ...
-
-    def cells(self, sizes: Ints) -> Array:
-        """With several dimensions, `cost` is what says whether they add up, or multiply as an image's do."""
-        return self.costs(sizes) if self.cost and sizes.shape[1] > 1 else super().cells(sizes)
-
-    def with_dimensions(self, dims: int, cost: Cost) -> Self:
-        return replace(self, cost=self.cost or cost)
-
-    def _piece_load(self, sizes: Ints) -> Array:
-        return 1 / np.maximum(self._rows(self._padded(sizes)), 1)
-
-    def _steering(self, lengths: Ints) -> Array:
-        """A mask of the dimensions to group by: all but those along which `cost` is the same for every length."""
-        paid = np.ones(lengths.shape[1], bool)
-        for d in range(len(paid)) if self.cost and len(paid) > 1 else ():
-            least, most = lengths.copy(), lengths.copy()
-            least[:, d], most[:, d] = lengths[:, d].min(), lengths[:, d].max()
-            paid[d] = least[0, d] == most[0, d] or (self.costs(least) != self.costs(most)).any()
-        return paid | ~paid.any()
-
-    def _grid(self, lengths: Ints) -> Room:
-        return grid_of(np.where(self._steering(lengths), lengths, lengths.max(axis=0)), self._rows, self.costs)
-
-    def _padded(self, sizes: Ints) -> Ints:
-        """The least lengths that hold `sizes`: positive multiples, or `max_length` where that is less."""
-        multiple = self._each("multiple_of", sizes.shape[1])
-        lengths: Ints = -(-np.maximum(sizes, 1) // multiple) * multiple
-        return np.minimum(lengths, self._each("max_length", sizes.shape[1]))
-
-    def _rows(self, lengths: Ints) -> Ints:
-        """How many rows of each of `lengths` the budget allows, which may be 0."""
-        costs, budget = self.costs(lengths), float(self.budget or np.inf)
-        most = min(self.max_rows or MAX_SIZE, MAX_SIZE)
-        with np.errstate(divide="ignore"):
-            rows = np.minimum(np.floor(budget / costs), most)
-        return np.asarray(rows - (rows * costs > budget), np.int64)
-
-    def clip(self, sizes: Ints) -> Ints:
-        clipped = super().clip(sizes)
-        over = self._rows(self._padded(clipped)) < 1
-        if over.any() and sizes.shape[1] == 1 and self.max_length is None:
-            fits, too_long = 0, int(clipped[over].min())
-            while too_long - fits > 1:
-                middle = (fits + too_long) // 2
-                allowed = self._rows(self._padded(np.array([[middle]])))[0]
-                fits, too_long = (middle, too_long) if allowed else (fits, middle)
-            clipped[over] = fits or UNFIT
-        else:
-            clipped[over] = UNFIT
-        return clipped
-
-    def limits(self) -> str:
-        rounding = f" after rounding up to multiple_of={self.multiple_of}" if self.multiple_of != 1 else ""
-        return (f"{super().limits()} and " if self.max_length else "") + f"budget={self.budget}{rounding}"

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infeed.arrays.runs import starts_of
-from infeed.arrays.types import Array, Ints
-from infeed.planning.histogram import count
+from infeed.arrays.types import Ints
 from infeed.planning.layout import Layout
 from infeed.planning.policy import Policy
+from infeed.planning.sizes import count
 
 _SAMPLE = 1 << 21  # pieces whose row-mates are followed into the next epoch
 
@@ -56,20 +55,12 @@ def _recurrence(handed: Ints, layout: Layout, following: Layout) -> float:
     return _pairs(together) / max(1, _pairs(now))
 
 
-def _shard_costs(handed_kinds: Ints, layout: Layout, policy: Policy) -> Array:
-    """A packed shard costs what its pieces do; a padded one costs what its shape does."""
-    if layout.row_starts is None:
-        return np.asarray(layout.shapes[:, 0] * policy.costs(layout.shapes[:, 1:].astype(np.int64)))
-    running = np.append(0.0, np.cumsum(policy.costs(layout.pieces.histogram.sizes)[handed_kinds]))
-    return np.diff(running[starts_of(layout.ends - layout.firsts)])
-
-
 def make_report(layout: Layout, following: Layout, policy: Policy, shards: int, shapes: Sized) -> Report:
     """Describe `layout`. `following` is the next epoch's."""
     pieces, histogram, oversized = layout.pieces, layout.pieces.histogram, layout.pieces.oversized
     handed = layout.held_by(slice(None))
-    kinds = pieces.kinds[handed]
-    counts, cells = count(kinds, len(histogram.counts)), policy.cells(histogram.sizes)
+    size_classes = pieces.size_classes[handed]
+    counts, cells = count(size_classes, len(histogram.counts)), policy.cells(histogram.sizes)
     real_rows = _company(layout)
     if layout.row_starts is not None:
         real_rows = np.count_nonzero(real_rows.reshape(len(layout.firsts), -1), axis=1)
@@ -77,7 +68,7 @@ def make_report(layout: Layout, following: Layout, policy: Policy, shards: int, 
     real, used, filler = (
         round((a * b).sum()) for a, b in [(counts, cells), (real_rows, row_cells), (filler_rows, row_cells)]
     )
-    costs = np.add.reduceat(_shard_costs(kinds, layout, policy).reshape(-1, shards), layout.steps[:-1] // shards)
+    costs = np.add.reduceat(layout.costs(policy.costs).reshape(-1, shards), layout.steps[:-1] // shards)
     return Report(
         examples=pieces.examples,
         steps=len(costs),

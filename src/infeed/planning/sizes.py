@@ -1,5 +1,7 @@
-"""Checking the sizes that everything else trusts."""
+"""Sizes: checking those that everything else trusts, and counting them in a histogram."""
 
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,9 @@ from infeed.errors import BadExample, example_number
 MAX_SIZE = 2**31 - 1  # of one example, and the number of examples
 MAX_DIMENSIONS = 256
 MAX_NUMBER = 10**308  # of any argument, which must fit a float
+UNFIT = -1  # the clipped size of an example that no cut would make fit
+
+_CHUNK = 1 << 16  # examples at a time, so that NumPy's int64 temporaries stay in the cache
 
 
 def bounded(name: str, value: Any, least: int | None = 1, most: int | None = None) -> int:
@@ -60,3 +65,65 @@ def as_sizes(values: Any) -> Ints:
         with np.errstate(invalid="ignore"):
             refuse(sizes % 1 != 0, "not a whole number")
     return np.ascontiguousarray(sizes, np.int32)
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """The distinct sizes and their counts. A *size class* is a line of this table, and the lines ascend by size."""
+
+    sizes: Ints  # int64 [size classes, k]
+    counts: Ints  # int64 [size classes]
+
+    @property
+    def total(self) -> int:
+        return int(self.counts.sum())
+
+    def merged(self, sizes: Ints) -> tuple["Histogram", Ints]:
+        """The histogram if each size class had these `sizes` instead, and what each size class becomes in it."""
+        distinct, size_classes = classify(sizes)
+        counts = np.zeros(len(distinct.counts), np.int64)
+        np.add.at(counts, size_classes, self.counts)
+        return Histogram(distinct.sizes, counts), size_classes.astype(np.int64)
+
+
+def count(labels: Ints, bins: int) -> Ints:
+    """`np.bincount`, without a copy of all the labels."""
+    counts, chunk = np.zeros(bins, np.int64), max(_CHUNK, bins)
+    for first in range(0, len(labels), chunk):
+        counts += np.bincount(labels[first : first + chunk], minlength=bins)
+    return counts
+
+
+def relabel(labels: Ints, table: Ints) -> Ints:
+    """`table[labels]`, in two bytes each where the table's values allow it."""
+    table = table.astype(np.uint16 if table.max(initial=0) < 1 << 16 else np.int32)
+    out = np.empty(len(labels), table.dtype)
+    for first in range(0, len(labels), _CHUNK):
+        table.take(labels[first : first + _CHUNK], out=out[first : first + _CHUNK], mode="clip")
+    return out
+
+
+def classify(sizes: Ints) -> tuple[Histogram, Ints]:
+    """The histogram of `sizes`, `[n, k]` and not negative, and the size class of each."""
+    extent = [int(column.max(initial=0)) + 1 for column in sizes.T]
+    if math.prod(extent) >= 1 << 62 or len(extent) >= 32:  # `ravel_multi_index` takes no more
+        distinct, size_classes, counts = np.unique(sizes, axis=0, return_inverse=True, return_counts=True)
+        return Histogram(distinct.astype(np.int64), counts), relabel(size_classes.ravel(), np.arange(len(counts)))
+    keys = sizes[:, 0] if len(extent) == 1 else np.ravel_multi_index(tuple(sizes.T), extent)
+    if math.prod(extent) <= max(_CHUNK, len(sizes)):
+        counts = count(keys, math.prod(extent))
+        distinct = np.flatnonzero(counts)
+        size_classes, counts = relabel(keys, np.cumsum(counts > 0) - 1), counts[distinct]
+    else:
+        distinct, size_classes, counts = np.unique(keys, return_inverse=True, return_counts=True)
+        size_classes = relabel(size_classes, np.arange(len(counts)))
+    return Histogram(np.stack(np.unravel_index(distinct, extent), axis=1), counts), size_classes
+
+
+def band_tops(lengths: Ints, spread: float) -> Ints:
+    """For each length, the largest in its band. A band is `spread` times as wide as its smallest."""
+    distinct, tops, first = np.unique(lengths).astype(np.float64), [], 0
+    while first < len(distinct):
+        first = int(np.searchsorted(distinct, distinct[first] * (1 + spread), side="right"))
+        tops.append(int(distinct[first - 1]))
+    return np.array(tops)[np.searchsorted(tops, lengths)]

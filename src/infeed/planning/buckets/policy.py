@@ -6,22 +6,22 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from infeed.arrays.random import permutation, shuffle
+from infeed.arrays.random import derive, permutation, shuffle
 from infeed.arrays.runs import even_split, ranges, starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.planning.arrange.padded import ListedShapes
-from infeed.planning.buckets.boundaries import least_emitted
-from infeed.planning.buckets.capacity import Bucket
-from infeed.planning.buckets.demand import needed_by_steps, rows_to_fill
-from infeed.planning.buckets.joint import JointSearch, first_fit
-from infeed.planning.buckets.tails import Share, carried_tails, dropped_tails, padded_tails
-from infeed.planning.histogram import Histogram
-from infeed.planning.layout import EpochRandom, Layout, check_cells, padded_layout
+from infeed.planning.buckets.shapes import JointSearch, first_holding, least_emitted
+from infeed.planning.buckets.tails import Bucket, Share, carried_tails, dropped_tails, padded_tails
+from infeed.planning.layout import EpochRandom, Layout, check_cells, longest, padded_layout
+from infeed.planning.padded import Budgeted, ListedShapes
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import UNFIT, Arranger, Budgeted, Cost, Fit, FrozenShapes, Tail
-from infeed.planning.sizes import MAX_SIZE, bounded
+from infeed.planning.policy import Arranger, Cost, Fit, FrozenShapes, Tail
+from infeed.planning.seating import ShapeLimits, seat
+from infeed.planning.sizes import MAX_SIZE, UNFIT, Histogram, bounded
+from infeed.planning.table import PieceTable, order_by, runs_of
 
-_CROWD = 16
+_CROWD = 16  # examples of the largest length in a sample, from which the data is taken to end there
+_SAMPLE = 1 << 16  # pieces in the steps that are tried
+_WEIGHT = 64  # of what those steps need, against the sizes as they are
 _MOST_SHAPES = 2048  # that are listed, or that one dimension has lengths for
 _MOST_JOINT_SHAPES = 256  # likewise, fitted to several dimensions
 
@@ -76,7 +76,7 @@ class Buckets(Budgeted):
             return super().clip(sizes)
         sizes = np.minimum(sizes, self._each("max_length", sizes.shape[1]))
         lengths = self._listed(sizes.shape[1])[:, 1:]
-        if (over := first_fit(sizes, lengths) == len(lengths)).any():  # Keep the most by cost, and then by size.
+        if (over := first_holding(sizes, lengths) == len(lengths)).any():  # Keep the most by cost, and then by size.
             best, most = np.zeros_like(sizes[over]), np.full(over.sum(), -1.0)
             for shape in lengths:
                 clipped = np.minimum(sizes[over], shape)
@@ -110,12 +110,12 @@ class Buckets(Budgeted):
             lengths = JointSearch(padded, self.costs, self._rows, shards, most).fit(keep_cover)
         return np.column_stack([self._rows(lengths), lengths])
 
-    def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
+    def fill_histogram(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
         if isinstance(self.shapes, int):
             shapes = self._fitted(histogram, self.shapes, shards, keep_cover=tail == "drop")
         else:
             shapes = self._listed(histogram.sizes.shape[1])
-        chosen = first_fit(histogram.sizes, shapes[:, 1:])
+        chosen = first_holding(histogram.sizes, shapes[:, 1:])
         costs = self.costs(shapes[:, 1:])
         # Cheapest first, up to the first that holds everything and is no earlier than any that is chosen.
         sequence = np.lexsort((*shapes[:, 1:].T, costs))
@@ -134,12 +134,12 @@ class Buckets(Budgeted):
 
     def _fitted_to_steps(self, histogram: Histogram, most: int, shards: int, per_step: int) -> Ints:
         padded, _ = histogram.merged(self._padded(histogram.sizes))
-        needed = needed_by_steps(padded, self._grid(padded.sizes), self.costs(padded.sizes), shards, per_step)
+        needed = _needed_by_steps(padded, self._grid(padded.sizes), self.costs(padded.sizes), shards, per_step)
         shapes = self._fitted(needed, most, 1, keep_cover=True)
         shapes[:, 0] = np.minimum(shapes[:, 0], -(-per_step // shards))
         return shapes
 
-    def arranger(self, pieces: Pieces, shards: int, per_step: int | None) -> Arranger:
+    def fill_pieces(self, pieces: Pieces, shards: int, per_step: int | None) -> Arranger:
         histogram = pieces.histogram
         if not isinstance(self.shapes, int):
             shapes = self._listed(histogram.sizes.shape[1])
@@ -147,10 +147,10 @@ class Buckets(Budgeted):
             shapes = self._fitted_to_steps(histogram, self.shapes, shards, min(per_step, len(pieces)))
         else:
             shapes = self._fitted(histogram, self.shapes, shards, keep_cover=False)
-            shapes[:, 0] = rows_to_fill(pieces, first_fit(histogram.sizes, shapes[:, 1:]), shapes[:, 0], shards)
-        held = {"shapes": shapes.tolist()} if isinstance(self.shapes, int) else {}
+            shapes[:, 0] = _rows_to_fill(pieces, first_holding(histogram.sizes, shapes[:, 1:]), shapes[:, 0], shards)
+        frozen = {"shapes": shapes.tolist()} if isinstance(self.shapes, int) else {}
         shapes = shapes[np.argsort(shapes[:, 0] * self.costs(shapes[:, 1:]), kind="stable")] if per_step else shapes
-        return ListedShapes(shapes, self.costs(np.maximum(histogram.sizes, 1)), per_step is not None, held)
+        return ListedShapes(shapes, self.costs(np.maximum(histogram.sizes, 1)), per_step is not None, frozen)
 
     @property
     def known_shapes(self) -> list[tuple[int, ...]]:
@@ -164,9 +164,9 @@ class Buckets(Budgeted):
         if isinstance(self.shapes, int):
             return super()._piece_load(sizes)
         shapes = self._listed(sizes.shape[1])
-        return np.asarray(1 / shapes[first_fit(sizes, shapes[:, 1:]), 0])
+        return np.asarray(1 / shapes[first_holding(sizes, shapes[:, 1:]), 0])
 
-    def held_for(self, sample: Histogram, shards: int = 1, per_step: int | None = None) -> FrozenShapes:
+    def frozen_shapes(self, sample: Histogram, shards: int, per_step: int | None) -> FrozenShapes:
         if not isinstance(self.shapes, int):
             return {}
         # Larger examples may come, so one shape is kept for the limit: always if that is `max_length`, and for
@@ -182,10 +182,55 @@ class Buckets(Budgeted):
         return {"shapes": self._fitted(sample, self.shapes, 1, keep_cover=True).tolist()}
 
 
+def _needed_by_steps(histogram: Histogram, limits: ShapeLimits, costs: Array, shards: int, per_step: int) -> Histogram:
+    """The sizes that examples are padded to in random steps, if each round may have any shape.
+
+    Every real size stays, with little weight, so that shapes which hold these hold all.
+    """
+    total, rising = histogram.total, np.argsort(costs, kind="stable")
+    count = min(max(_SAMPLE, min(per_step, 16 * _SAMPLE)), 16 * total if per_step < total else total)
+    ranks = permutation(count, derive("steps")).astype(np.int64) * total // count
+    size_classes = rising[np.searchsorted(np.cumsum(histogram.counts[rising]), ranks, side="right")]
+    table = PieceTable(
+        size_classes,
+        size_classes,
+        np.arange(count) // per_step,
+        np.zeros_like(size_classes),
+        size_classes[:0],
+        size_classes[:0],
+    )
+    table = table.falling(costs)
+    round_of = seat(table, limits._replace(rows=np.maximum(limits.rows, 1) * shards), 1, even=False)[0]
+    order = order_by(round_of)
+    starts = runs_of(round_of[order])
+    sizes = np.vstack([histogram.sizes, longest(histogram, table.size_classes[order], starts)])
+    counts = np.append(histogram.counts, np.diff(starts) * _WEIGHT * total // count)
+    return Histogram(sizes, counts).merged(sizes)[0]
+
+
+def _rows_to_fill(pieces: Pieces, bucket_of: Ints, rows: Ints, shards: int) -> Ints:
+    """For each bucket, the fewest rows that take no more steps than `rows` do under the constraints."""
+    chosen = np.flatnonzero(pieces.live)
+    table = PieceTable.of(pieces, chosen, bucket_of[pieces.size_classes[chosen]])
+    table = table.take(order_by(table.parts, table.groups))
+    runs = runs_of(table.parts, table.groups)
+    buckets, counts, commonest = table.parts[runs[:-1]], np.diff(runs), table.commonest(runs)
+
+    def steps(rows: Ints) -> Array:
+        return -(-np.bincount(buckets, np.maximum(-(-counts // rows[buckets]), commonest), len(rows)) // shards)
+
+    fewest, too_few = steps(rows), np.zeros_like(rows)
+    while (rows - too_few > 1).any():
+        middle = (rows + too_few + 1) // 2
+        enough = steps(middle) <= fewest
+        rows, too_few = np.where(enough, middle, rows), np.where(enough, too_few, middle)
+    return rows
+
+
 @dataclass(frozen=True)
 class _BucketsFit:
     policy: Buckets
-    bucket_of: Ints  # of each kind
+    bucket_of: Ints  # of each size class
     buckets: list[Bucket]
     shares: list[Share]
     lost: int  # examples, drawn from all buckets alike
@@ -194,7 +239,7 @@ class _BucketsFit:
     def _shapes(self) -> list[tuple[int, ...]]:
         return [(share.rows, *bucket.lengths) for bucket, share in zip(self.buckets, self.shares, strict=True)]
 
-    def held(self) -> FrozenShapes:
+    def frozen_shapes(self) -> FrozenShapes:
         used = [shape for shape, share in zip(self._shapes(), self.shares, strict=True) if share.steps]
         return {"shapes": list(map(list, used))} if isinstance(self.policy.shapes, int) else {}
 

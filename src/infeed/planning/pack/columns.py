@@ -1,6 +1,6 @@
 """Column generation for one dimension (Gilmore and Gomory): near-optimal patterns, and a bound that proves it.
 
-The linear programme sees *classes*: sizes rounded up to a few hundred values on a grid of a few thousand cells.
+The linear programme sees *levels*: sizes rounded up to a few hundred values on a grid of a few thousand cells.
 So its patterns are valid for the real sizes. The bound is worked out apart, from sizes rounded down.
 """
 
@@ -11,10 +11,10 @@ import numpy as np
 from infeed.arrays.kernels import kernel
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.planning.buckets.boundaries import least_padding
+from infeed.planning.buckets.shapes import least_padding
 from infeed.planning.pack.patterns import Patterns, Problem
 
-_CLASSES = 384
+_LEVELS = 384
 _GRID = 8192
 _LAYERS = 12  # a limit on segments up to this is part of the pricing; a higher one only rejects patterns
 _ROUNDS = 60
@@ -56,16 +56,16 @@ def _worth(sizes: Ints, prices: Ints, length: int, segments: int) -> Ints:
     return best
 
 
-def _classes(sizes: Ints, counts: Ints, length: int) -> Ints:
+def _levels(sizes: Ints, counts: Ints, length: int) -> Ints:
     """Sizes to round up to at the least loss, and never past a half, a third, ... of a row."""
     distinct, which = np.unique(sizes, return_inverse=True)
-    ends = least_padding(np.bincount(which, counts).astype(np.int64), distinct, _CLASSES)
+    ends = least_padding(np.bincount(which, counts).astype(np.int64), distinct, _LEVELS)
     fractions = np.searchsorted(distinct, length // np.arange(2, 17), side="right") - 1
     return np.asarray(distinct[np.union1d(ends, fractions[fractions >= 0])])
 
 
 class _Master:
-    """Use the fewest rows that give every class its places. A place may take a piece of any smaller class."""
+    """Use the fewest rows that give every level its places. A place may take a piece of any smaller level."""
 
     def __init__(self, demand: Ints) -> None:
         import highspy  # Most packings never get this far, and need not wait for the import.
@@ -91,7 +91,7 @@ class _Master:
         self._highs.addCols(count, np.full(count, cost), *bounds, len(index), starts, index.astype(np.int32), values)
 
     def solve_with(self, columns: Ints) -> tuple[Array, Array] | None:
-        """How often each column is used and each class's price, or None once the work limit is reached."""
+        """How often each column is used and each level's price, or None once the work limit is reached."""
         self._add(columns, cost=1.0)
         self.columns = np.vstack([self.columns, columns])
         entries = int(np.count_nonzero(self.columns))
@@ -110,42 +110,42 @@ def generate(problem: Problem, start: Patterns, bound: int) -> tuple[Patterns, i
     cell = -(-limit // _GRID)
     length = limit // cell
     rounded = np.minimum(-(-sizes // cell), length)  # A piece that fills the grid is alone in its row anyway.
-    classes = _classes(rounded, problem.counts, length)
-    class_of = np.searchsorted(classes, rounded)
-    demand = np.bincount(class_of, problem.counts).astype(np.int64)
+    levels = _levels(rounded, problem.counts, length)
+    level_of = np.searchsorted(levels, rounded)
+    demand = np.bincount(level_of, problem.counts).astype(np.int64)
     master = _Master(demand)
-    columns = np.diag(np.minimum(length // classes, problem.segments))
-    columns = np.vstack([columns, _as_columns(start, class_of, classes, length)])
-    uses, prices = np.zeros(0), np.zeros(len(classes), np.int64)
+    columns = np.diag(np.minimum(length // levels, problem.segments))
+    columns = np.vstack([columns, _as_columns(start, level_of, levels, length)])
+    uses, prices = np.zeros(0), np.zeros(len(levels), np.int64)
     for _ in range(_ROUNDS):
         if not len(columns) or (solution := master.solve_with(columns)) is None:
             break
         uses, prices = solution[0], np.maximum(solution[1] * _ONE, 0).astype(np.int64)
-        best, columns = _worth(classes, prices, length, problem.segments), np.zeros((len(classes),) * 2, np.int64)
+        best, columns = _worth(levels, prices, length, problem.segments), np.zeros((len(levels),) * 2, np.int64)
         if np.floor(uses.sum() + 0.5) <= max(bound, uses.sum() * _ONE / max(1, best[-1, -1]) * 1.00005):
             break
-        _completions(classes, prices, best, columns)
+        _completions(levels, prices, best, columns)
         gains = (columns @ prices > _ONE + 1024) & (columns.sum(axis=1) <= problem.segments)
         columns = np.unique(columns[gains], axis=0)
     repeats = np.floor(uses + 1e-6).astype(np.int64)
-    patterns = _seat(problem, class_of, master.columns[: len(uses)][repeats > 0], repeats[repeats > 0])
-    return patterns, max(bound, _price_bound(problem, cell, classes, prices))
+    patterns = _seat(problem, level_of, master.columns[: len(uses)][repeats > 0], repeats[repeats > 0])
+    return patterns, max(bound, _price_bound(problem, cell, levels, prices))
 
 
-def _as_columns(patterns: Patterns, class_of: Ints, classes: Ints, length: int) -> Ints:
+def _as_columns(patterns: Patterns, level_of: Ints, levels: Ints, length: int) -> Ints:
     """The most used of `patterns` that still fit when rounded up."""
-    fitting = np.flatnonzero(patterns.sums(classes[class_of]) <= length)
-    chosen = fitting[np.argsort(-patterns.repeats[fitting], kind="stable")[: 2 * _CLASSES]]
-    patterns, columns = patterns.select(chosen, chosen), np.zeros((len(chosen), len(classes)), np.int64)
-    np.add.at(columns, (np.repeat(np.arange(len(chosen)), patterns.lengths), class_of[patterns.kinds]), 1)
+    fitting = np.flatnonzero(patterns.sums(levels[level_of]) <= length)
+    chosen = fitting[np.argsort(-patterns.repeats[fitting], kind="stable")[: 2 * _LEVELS]]
+    patterns, columns = patterns.select(chosen, chosen), np.zeros((len(chosen), len(levels)), np.int64)
+    np.add.at(columns, (np.repeat(np.arange(len(chosen)), patterns.lengths), level_of[patterns.size_classes]), 1)
     return np.unique(columns, axis=0)
 
 
-def _seat(problem: Problem, class_of: Ints, columns: Ints, repeats: Ints) -> Patterns:
+def _seat(problem: Problem, level_of: Ints, columns: Ints, repeats: Ints) -> Patterns:
     """Give the places of the columns, largest first, the largest real pieces that they can take."""
     ends = np.cumsum(problem.counts[::-1])  # Pieces are ranked from the largest.
-    larger = problem.counts.sum() - starts_of(problem.counts)[np.searchsorted(class_of, class_of, side="right")]
-    first_that_fits = dict(zip(class_of.tolist(), larger.tolist(), strict=True))
+    larger = problem.counts.sum() - starts_of(problem.counts)[np.searchsorted(level_of, level_of, side="right")]
+    first_that_fits = dict(zip(level_of.tolist(), larger.tolist(), strict=True))
     ranks: list[list[int]] = [[] for _ in columns]  # for each place, the piece that it takes in the first row
     rank = 0
     for which, column in np.argwhere(columns.T)[::-1].tolist():
@@ -156,20 +156,20 @@ def _seat(problem: Problem, class_of: Ints, columns: Ints, repeats: Ints) -> Pat
     parts = []
     for firsts, repeat in zip(map(np.array, ranks), repeats.tolist(), strict=True):
         changes = [ends[slice(*np.searchsorted(ends, [first, first + repeat]))] - first for first in firsts]
-        cuts = np.unique(np.concatenate([[0, repeat], *changes]))  # the rows at which some place changes kind
-        kinds = len(ends) - 1 - np.searchsorted(ends, cuts[:-1, None] + firsts, side="right")
-        lengths = (kinds >= 0).sum(axis=1)
-        parts.append(Patterns(kinds[kinds >= 0], lengths[lengths > 0], np.diff(cuts)[lengths > 0]))
+        cuts = np.unique(np.concatenate([[0, repeat], *changes]))  # the rows at which some place changes size class
+        size_classes = len(ends) - 1 - np.searchsorted(ends, cuts[:-1, None] + firsts, side="right")
+        lengths = (size_classes >= 0).sum(axis=1)
+        parts.append(Patterns(size_classes[size_classes >= 0], lengths[lengths > 0], np.diff(cuts)[lengths > 0]))
     return Patterns.joined(parts)
 
 
-def _price_bound(problem: Problem, cell: int, classes: Ints, prices: Ints) -> int:
+def _price_bound(problem: Problem, cell: int, levels: Ints, prices: Ints) -> int:
     """Under any prices, the rows number at least the worth of all pieces over that of the dearest row (Farley)."""
     sizes, which = np.unique(problem.sizes[:, 0] // cell, return_inverse=True)
     counts, bounds = np.bincount(which, problem.counts).astype(np.int64), []
-    # A size between two classes takes the price of the one below, or a price between theirs.
-    stepped = np.append(0, prices)[np.searchsorted(classes, sizes, side="right")]
-    sloped = np.interp(sizes, np.append(0, classes), np.append(0, prices)).astype(np.int64)
+    # A size between two levels takes the price of the one below, or a price between theirs.
+    stepped = np.append(0, prices)[np.searchsorted(levels, sizes, side="right")]
+    sloped = np.interp(sizes, np.append(0, levels), np.append(0, prices)).astype(np.int64)
     for guess in (stepped, sloped):
         dearest = int(_worth(sizes, guess, int(problem.limits[0]) // cell, problem.segments)[-1, -1])
         bounds.append(-(-int((guess * counts).sum()) // max(1, dearest)))

@@ -1,6 +1,6 @@
 """The `Pack` policy, and dealing examples into its patterns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
@@ -10,21 +10,17 @@ from infeed.arrays.kernels import copy_bytes, index, int64, kernel, prefetch
 from infeed.arrays.random import shuffle
 from infeed.arrays.runs import even_split, starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.planning.arrange.packed import PackedRows
-from infeed.planning.arrange.shares import check_rows
-from infeed.planning.histogram import Histogram
-from infeed.planning.layout import EpochRandom, Layout, check_cells, packed_layout
+from infeed.planning.layout import EpochRandom, Layout, check_cells, check_rows
 from infeed.planning.pack.patterns import Patterns
-from infeed.planning.pack.regroup import Regrouping
+from infeed.planning.pack.rows import PackedRows
 from infeed.planning.pack.solve import solve
 from infeed.planning.pieces import Pieces
 from infeed.planning.policy import Cost, Fit, FrozenShapes, Policy, Tail
-from infeed.planning.sizes import MAX_SIZE
+from infeed.planning.sizes import MAX_SIZE, Histogram
 
-_STRIDE = 8
+_STRIDE = 8  # size classes that are copied at a time
 _STICKY = 0.08  # the share of recurring row-mates above which rows are mixed
-_HEADROOM = 8  # a stream's rows have places for this many times the usual number of pieces
-_WIDE = 128  # shards, beyond which splitting pairs of rows anew is too slow a way to balance them
+_HEADROOM = 8  # a window's rows have places for this many times the usual number of pieces
 _MIX_WORK = 1 << 18  # pieces * rounds
 
 
@@ -65,8 +61,21 @@ class Pack(Policy):
             )
         return self._each("length", dims)
 
+    def _room(self, dims: int) -> Ints:
+        """The cells of a row that examples may take."""
+        return self.lengths(dims) - (self.spare or 0)
+
+    @property
+    def _places(self) -> int | None:
+        """The places of a row that examples may take, if they are limited."""
+        return self.max_segments and self.max_segments - bool(self.spare)
+
+    @property
+    def _cost(self) -> Cost | None:
+        return self.cost
+
     def clip(self, sizes: Ints) -> Ints:
-        return np.minimum(sizes, self.lengths(sizes.shape[1]) - (self.spare or 0))
+        return np.minimum(sizes, self._room(sizes.shape[1]))
 
     @property
     def known_shapes(self) -> list[tuple[int, ...]]:
@@ -86,66 +95,57 @@ class Pack(Policy):
             )
         return replace(self, length=tuple(lengths.tolist()), rows=1, max_segments=places, spare=cells)
 
-    def _usable(self) -> "Pack":
-        lengths = tuple((self.lengths(len(self.spare)) - self.spare).tolist())
-        return replace(self, length=lengths, max_segments=self.max_segments and self.max_segments - 1, spare=())
-
-    def fitted_by(self, fitting: Callable[[Policy], Fit]) -> Fit:
-        return _SpareFit(self, fitting(self._usable())) if self.spare else fitting(self)
-
     def limits(self) -> str:
         return f"length={self.length}" + ", of which one node is spare" * bool(self.spare)
 
-    def fit(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
+    def _weights(self, sizes: Ints) -> Array:
+        return np.asarray((sizes / self._room(sizes.shape[1])).max(axis=1))
+
+    def _piece_load(self, sizes: Ints) -> Array:
+        return np.maximum(self._weights(sizes), 1 / (self._places or np.inf)) / self.rows
+
+    def _packed_rows(self, sizes: Ints, segments: int, exact: bool = True) -> PackedRows:
+        room = self._room(sizes.shape[1])
+        return PackedRows(room, self.rows, segments, self.spare, self.costs(sizes), self._weights(sizes), exact)
+
+    def fill_pieces(self, pieces: Pieces, shards: int, per_step: int | None) -> PackedRows:
+        histogram = pieces.histogram
+        room = self._room(histogram.sizes.shape[1])
+        segments = self._places or min(per_step or len(pieces), _most_in_a_row(histogram, room))
+        return self._packed_rows(histogram.sizes, segments, exact=bool(self._places or per_step))
+
+    def fill_histogram(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
         check_rows(shards * self.rows)
-        patterns, bound = solve(histogram, self.lengths(histogram.sizes.shape[1]), self.max_segments)
-        segments = self.max_segments or int(patterns.lengths.max())
-        spare, rounds = patterns.rows - bound, _mixing_rounds(patterns, histogram)
+        patterns, bound = solve(histogram, self._room(histogram.sizes.shape[1]), self._places)
+        rows = self._packed_rows(histogram.sizes, self._places or int(patterns.lengths.max()))
+        spare_rows, rounds = patterns.rows - bound, _mixing_rounds(patterns, histogram)
         if tail == "carry":  # The emptiest rows wait for better company.
             order = np.argsort(patterns.sums(histogram.sizes.sum(axis=1)), kind="stable")
             waiting = 1 + (patterns.rows - 1) % (shards * self.rows)
             repeats = np.diff(np.maximum(starts_of(patterns.repeats[order]) - waiting, 0))
             patterns = patterns.select(order, repeats)
-        return _PackFit(self, patterns, spare, segments, rounds, shards, tail == "drop")
+        return _PackFit(rows, patterns, spare_rows, rounds, shards, tail == "drop")
 
-    def _weights(self, sizes: Ints) -> Array:
-        return np.asarray((sizes / self.lengths(sizes.shape[1])).max(axis=1))
+    @property
+    def balances(self) -> bool:
+        return self.cost is not None
 
-    def _piece_load(self, sizes: Ints) -> Array:
-        return np.maximum(self._weights(sizes), 1 / (self.max_segments or np.inf)) / self.rows
+    def evened(self, layout: Layout, runs: Ints, quick: bool = False) -> Layout:
+        rows = self._packed_rows(layout.pieces.histogram.sizes, layout.segments - bool(self.spare))
+        return rows.evened(layout, runs, quick)
 
-    def arranger(self, pieces: Pieces, shards: int, per_step: int | None) -> PackedRows:
-        sizes, limits = pieces.histogram.sizes, self.lengths(pieces.histogram.sizes.shape[1])
-        segments = self.max_segments or min(per_step or len(pieces), _most_in_a_row(pieces.histogram, limits))
-        exact = bool(self.max_segments or per_step)
-        return PackedRows(limits, self.rows, segments, self.costs(sizes), self._weights(sizes), exact)
-
-    def held_for(self, sample: Histogram, shards: int = 1, per_step: int | None = None) -> FrozenShapes:
+    def frozen_shapes(self, sample: Histogram, shards: int, per_step: int | None) -> FrozenShapes:
         if self.max_segments:
             return {}
-        if self.spare:
-            return _with_spare(self._usable().held_for(sample, shards, per_step))
-        limits = self.lengths(sample.sizes.shape[1])
-        mean = (sample.sizes * sample.counts[:, None]).sum(axis=0) // sample.total
-        usual = int((limits // np.maximum(mean, 1)).min())
-        return {"max_segments": min(int(limits.max()), _HEADROOM * (usual + 1), per_step or MAX_SIZE)}
+        room, order = self._room(sample.sizes.shape[1]), np.argsort(self._weights(sample.sizes), kind="stable")
 
+        def in_a_row(counts: Ints) -> int:
+            return int((room // np.maximum(counts @ sample.sizes[order] // counts.sum(), 1)).min())
 
-def _with_spare(held: FrozenShapes) -> FrozenShapes:
-    return {name: places + 1 for name, places in held.items()}
-
-
-@dataclass(frozen=True)
-class _SpareFit:
-    policy: Pack
-    usable: Fit
-
-    def held(self) -> FrozenShapes:
-        return _with_spare(self.usable.held())
-
-    def deal(self, pieces: Pieces, random: EpochRandom) -> Layout:
-        layout = self.usable.deal(pieces, random)
-        return replace(layout, shapes=layout.shapes + np.append(0, self.policy.spare), segments=layout.segments + 1)
+        # Packed largest first, the smallest tenth of the pieces end up together, and need places enough to fill a row.
+        smallest = np.diff(np.minimum(starts_of(sample.counts[order]), 1 + sample.total // 10))
+        places = max(_HEADROOM * (in_a_row(sample.counts[order]) + 1), in_a_row(smallest))
+        return {"max_segments": min(places, int(room.max()), per_step or MAX_SIZE) + bool(self.spare)}
 
 
 def _most_in_a_row(histogram: Histogram, limits: Ints) -> int:
@@ -169,13 +169,13 @@ def _mixing_rounds(patterns: Patterns, histogram: Histogram) -> int:
 
 
 @kernel
-def _fill_rows(rows: Ints, kinds: Ints, starts: Ints, pool: Ints, cursors: Ints, order: Ints) -> None:
-    """Give each row the next pieces of its kinds. Its entry in `rows`, the number of its pattern, becomes its start.
+def _fill_rows(rows: Ints, size_classes: Ints, starts: Ints, pool: Ints, cursors: Ints, order: Ints) -> None:
+    """Give each row the next pieces of its size classes. Its entry in `rows`, its pattern, becomes its start.
 
-    Kinds are first copied `_STRIDE` at a time, which spares a mispredicted branch for each short row. So `kinds` and
-    `order` need that much room at their ends.
+    The classes are first copied `_STRIDE` at a time, which spares a mispredicted branch for each short row. So
+    `size_classes` and `order` need that much room at their ends.
     """
-    at, target, source = 0, int64(order.ctypes.data), int64(kinds.ctypes.data)
+    at, target, source = 0, int64(order.ctypes.data), int64(size_classes.ctypes.data)
     for row in range(len(rows)):
         first = starts[index(rows[row])]
         count, rows[row] = starts[index(rows[row] + 1)] - first, at
@@ -183,28 +183,29 @@ def _fill_rows(rows: Ints, kinds: Ints, starts: Ints, pool: Ints, cursors: Ints,
             copy_bytes(target + 4 * (at + done), source + 4 * (first + done), 4 * _STRIDE)
         at += count
     for i in range(at):
-        kind = index(order[i])
-        cursor = cursors[kind]
-        cursors[kind], order[i] = cursor + 1, pool[index(cursor)]
-        prefetch(int64(pool.ctypes.data) + 4 * cursor + 128)  # There are too many kinds for the processor to follow.
+        size_class = index(order[i])
+        cursor = cursors[size_class]
+        cursors[size_class], order[i] = cursor + 1, pool[index(cursor)]
+        prefetch(
+            int64(pool.ctypes.data) + 4 * cursor + 128
+        )  # There are too many size classes for the processor to follow.
 
 
 @dataclass(frozen=True)
 class _PackFit:
-    policy: Pack
+    packing: PackedRows
     patterns: Patterns
     spare_rows: int
-    segments: int
     mixing_rounds: int
     shards: int
     drop: bool
 
-    def held(self) -> FrozenShapes:
-        return {"max_segments": self.segments}
+    def frozen_shapes(self) -> FrozenShapes:
+        return self.packing.frozen_shapes(None)
 
     def _row_patterns(self, random: EpochRandom) -> Ints:
         """The pattern of every row of whole steps, and then that of filler once more."""
-        filler, per_step = len(self.patterns.repeats), self.shards * self.policy.rows
+        filler, per_step = len(self.patterns.repeats), self.shards * self.packing.rows
         count, rest = self.patterns.rows, self.patterns.rows % per_step
         spare = 0 if self.drop else -count % per_step
         rows = np.repeat(np.arange(filler + 1, dtype=np.int32), np.append(self.patterns.repeats, spare + 1))
@@ -213,31 +214,19 @@ class _PackFit:
             return rows[rest:] if random.shuffle else np.sort(rows[rest:])
         shuffle(rows[:count], random.key("rows"))
         if rest:  # The last step's rows are spread over its shards.
-            last = np.full((self.shards, self.policy.rows), filler, np.int32)
-            last[np.arange(self.policy.rows) < even_split(rest, self.shards)[:, None]] = rows[count - rest : count]
+            last = np.full((self.shards, self.packing.rows), filler, np.int32)
+            last[np.arange(self.packing.rows) < even_split(rest, self.shards)[:, None]] = rows[count - rest : count]
             rows[count - rest : -1] = last.ravel()
         return rows
 
     def deal(self, pieces: Pieces, random: EpochRandom) -> Layout:
-        histogram, policy, starts = pieces.histogram, self.policy, self._row_patterns(random)
+        histogram, starts = pieces.histogram, self._row_patterns(random)
         pool, cursors, _ = pieces.grouped(np.arange(len(histogram.counts)), len(histogram.counts), random.key("pieces"))
         order = np.empty(len(pool) + _STRIDE, np.int32)
         slots = starts_of(np.append(self.patterns.lengths, 0))  # The last pattern is that of filler.
-        kinds = np.append(self.patterns.kinds, np.zeros(_STRIDE, int)).astype(np.int32)
-        _fill_rows(starts, kinds, slots, pool, cursors, order)
-        order, limits = order[: starts[-1]], policy.lengths(histogram.sizes.shape[1])
-        mix, balance = self.mixing_rounds and random.shuffle, policy.cost and 1 < self.shards <= _WIDE
-        if len(order) and (mix or balance):
-            regrouping = Regrouping(starts, pieces.sizes(order), limits, self.segments)
-            if mix:
-                regrouping.mix(self.mixing_rounds, random.always("company"))
-            if balance:
-                costs = policy.costs(histogram.sizes)[pieces.kinds[order]]
-                regrouping.balance(costs, self.shards, policy.rows, random.always("balance"))
-            places, starts = regrouping.finish()
-            order = order[places]
-        layout = packed_layout(pieces, order, starts, policy.rows, limits, self.segments, self.spare_rows)
-        if len(order) and policy.cost and self.shards > _WIDE:
-            rows = replace(policy.arranger(pieces, self.shards, None), segments=self.segments, exact=True)
-            return rows.evened(layout, self.shards, int(np.count_nonzero(np.diff(starts))) - self.spare_rows)
+        size_classes = np.append(self.patterns.size_classes, np.zeros(_STRIDE, int)).astype(np.int32)
+        _fill_rows(starts, size_classes, slots, pool, cursors, order)
+        layout = self.packing.layout(pieces, order[: starts[-1]], starts, self.spare_rows)
+        if starts[-1] and self.mixing_rounds and random.shuffle:
+            return self.packing.mixed(layout, self.mixing_rounds, random.always("company"))
         return layout

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from infeed.planning.histogram import Histogram
 from infeed.planning.lanes import ExampleOrigins
 from infeed.planning.pieces import Oversized, Pieces
 from infeed.planning.plan import Planner, Settings, frozen_shapes
 from infeed.planning.policy import FrozenShapes, Policy, Tail
+from infeed.planning.sizes import Histogram
 
 
 def held_for(policy: Policy, sample: Histogram, origins: ExampleOrigins | None, settings: Settings) -> FrozenShapes:

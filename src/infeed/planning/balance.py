@@ -1,34 +1,46 @@
-"""Sharing out by load: spare shards among sets of pieces, and shards among the places of a step."""
+"""The fourth stage: evening out the cost of the shards that run side by side, since all wait for the slowest.
+
+Shard `s` of a step runs at the *place* `s % shards`. A policy moves pieces between shards, and this file whole shards.
+"""
 
 import numpy as np
 
 from infeed.arrays.kernels import kernel
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.planning.layout import Layout, check_rows
+from infeed.planning.policy import Policy
 
-MAX_ROWS = 1 << 27  # shards, or packed rows, in one arrangement
 
+def balanced_in_lanes(layout: Layout, policy: Policy, shards: int, fixed: int) -> Layout:
+    """Even out the steps while every piece stays at its place, so that a rank still reads only its own blocks.
 
-def check_rows(count: float) -> None:
-    if count > MAX_ROWS:
-        raise ValueError(
-            f"The plan would have {count:,.0f} shards or packed rows, nearly all filler, and the limit is "
-            f"{MAX_ROWS:,}. Use fewer shards or rows, or with per_step a larger one."
-        )
+    The shards at each place are evened out among themselves, and then those of like cost make a step. No piece enters
+    or leaves the first `fixed` steps. The others come costliest first.
+    """
+    steps = len(layout.firsts) // shards
+    by_place = np.arange(steps * shards).reshape(steps, shards).T.ravel()
+    cuts = np.unique([0, fixed, steps])[:-1]
+    runs = np.append(np.arange(shards)[:, None] * steps + cuts, steps * shards)
+    layout = policy.evened(layout.select(by_place), runs, quick=True)
+    costs = layout.costs(policy.costs).reshape(shards, steps)
+    turns = np.tile(np.arange(steps), (shards, 1))
+    turns[:, fixed:] = fixed + np.argsort(-costs[:, fixed:], axis=1, kind="stable")
+    return layout.select((np.arange(shards)[:, None] * steps + turns).T.ravel())
 
 
 @kernel
 def sink(heap: Ints, at: int, loads: Array) -> None:
     """Mend a heap of indices, least load first, after the load of `heap[at]` has grown."""
-    item = heap[at]
+    moving = heap[at]
     while 2 * at + 1 < len(heap):
         child = 2 * at + 1
         if child + 1 < len(heap) and loads[heap[child + 1]] < loads[heap[child]]:
             child += 1
-        if loads[heap[child]] > loads[item]:
+        if loads[heap[child]] > loads[moving]:
             break
         heap[at], at = heap[child], child
-    heap[at] = item
+    heap[at] = moving
 
 
 @kernel
@@ -44,16 +56,16 @@ def _share_out(costs: Array, counts: Ints, parts: Ints, starts: Ints, spare: Int
         if spare[run]:
             heapify(own, loads)
         for _ in range(spare[run]):
-            block = own[0]
-            parts[block] += 1
-            loads[block] = -costs[block] / parts[block] if parts[block] < counts[block] else parts[block]
+            chosen = own[0]
+            parts[chosen] += 1
+            loads[chosen] = -costs[chosen] / parts[chosen] if parts[chosen] < counts[chosen] else parts[chosen]
             sink(own, 0, loads)
 
 
 def rounded_up(parts: Ints, costs: Array, counts: Ints, starts: Ints, width: int) -> Ints:
-    """More `parts` for the blocks whose parts cost most, until each run of blocks has a multiple of `width`.
+    """More `parts` for the sets of pieces whose parts cost most, until each run of sets has a multiple of `width`.
 
-    A block of `counts` pieces gets more parts than that only if all of its run have as many.
+    A set of `counts` pieces gets more parts than that only if all of its run have as many.
     """
     parts, costs = parts.astype(np.int64), costs.astype(np.float64)
     spare = -np.diff(starts_of(parts)[starts]) % width

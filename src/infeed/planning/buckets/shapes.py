@@ -1,21 +1,91 @@
-"""Bucket shapes for several dimensions, by local search: replace one shape at a time by the best there is."""
+"""Fitting a few shapes to a histogram.
+
+In one dimension, dynamic programming finds the best lengths. In several, a local search replaces one shape at a time by
+the best that there is on a grid.
+"""
 
 import math
 from collections.abc import Callable
 
 import numpy as np
 
+from infeed.arrays.kernels import kernel
+from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.planning.buckets.boundaries import least_padding
-from infeed.planning.buckets.capacity import slots_for
-from infeed.planning.histogram import Histogram
+from infeed.planning.buckets.tails import slots_for
+from infeed.planning.sizes import Histogram
 
+_EXACT_WORK = 1 << 26  # buckets * candidates ** 2 in the search that counts filler
 _GRID = 1 << 14  # candidate shapes
-_WORK = 1 << 28  # candidates * shapes * replacements
+_JOINT_WORK = 1 << 28  # candidates * shapes * replacements
 _MOST_DIMENSIONS = 32
 _MOST_CANDIDATES = 1 << 20
 _PATIENCE = 64  # shapes beyond those allowed that are counted for the message
 _REMEDY = "List the shapes, raise the budget, or use Dynamic."
+
+
+@kernel
+def _add_bucket(before: Array, below: Ints, costs: Array, after: Array, choice: Ints) -> None:
+    """`after[j]` = the least `before[i] + (below[j] - below[i]) * costs[j - 1]` over `i <= j`.
+
+    The best `i` never falls as `j` grows, so each `j` looks only between the answers of two solved neighbours.
+    """
+    last, stride = len(costs), 1
+    while 2 * stride <= last:
+        stride *= 2
+    while stride:
+        for j in range(stride, last + 1, 2 * stride):
+            for i in range(choice[j - stride], min(j, choice[j + stride] if j + stride <= last else j) + 1):
+                spent = before[i] + (below[j] - below[i]) * costs[j - 1]
+                if i == choice[j - stride] or spent < after[j]:
+                    after[j], choice[j] = spent, i
+        stride //= 2
+
+
+def _trace(choices: Ints) -> Ints:
+    """The lengths that end the buckets, from each round's best start for each end."""
+    ends = [choices.shape[1] - 1]
+    for choice in choices[::-1]:
+        ends.append(choice[ends[-1]])
+    return np.asarray(np.setdiff1d(ends, [0]) - 1)
+
+
+def least_padding(counts: Ints, costs: Array, buckets: int) -> Ints:
+    """Which of the ascending lengths should end the buckets, for the least total cost with no filler. Exact."""
+    if buckets >= len(counts):
+        return np.arange(len(counts))
+    below, costs = starts_of(counts), np.array(costs, np.float64)
+    spent, choices = below * np.append(0.0, costs), np.zeros((buckets, len(below)), np.int32)
+    for choice in choices[1:]:
+        before, spent = spent, np.zeros(len(below))
+        _add_bucket(before, below, costs, spent, choice)
+    return _trace(choices)
+
+
+def least_emitted(counts: Ints, costs: Array, rows: Ints, buckets: int, shards: int) -> Ints:
+    """The same, with each bucket's filler counted.
+
+    Exact up to a few thousand lengths. Beyond, it chooses among a sample that includes the answer of
+    `least_padding`, and so is never worse than that.
+    """
+    buckets = min(buckets, len(counts))
+    candidates, most = np.arange(len(counts)), math.isqrt(_EXACT_WORK // buckets)
+    if len(counts) > most:
+        candidates = least_padding(counts, costs, buckets)
+        if buckets > most:
+            return candidates
+        evenly = np.arange(0, len(counts), 1 + 2 * len(counts) // most)
+        quantiles = np.searchsorted(np.cumsum(counts), np.arange(most // 2) * counts.sum() // (most // 2))
+        candidates = np.unique(np.concatenate([candidates, evenly, quantiles]))
+    below = np.append(0, np.cumsum(counts)[candidates])
+    # spent[b, j] is the least cost of the first j candidates in at most b buckets.
+    spent, choices = np.full((buckets + 1, len(below)), np.inf), np.zeros((buckets, len(below)), np.int64)
+    spent[:, 0] = 0
+    for j, end in enumerate(candidates, 1):
+        options = spent[:-1, :j] + slots_for(below[j] - below[:j], rows[end], shards) * costs[end]
+        choices[:, j] = options.argmin(axis=1)
+        spent[1:, j] = options[np.arange(buckets), choices[:, j]]
+    return candidates[_trace(choices)]
 
 
 def _too_few(needed: int | str, most: int) -> ValueError:
@@ -25,7 +95,7 @@ def _too_few(needed: int | str, most: int) -> ValueError:
     )
 
 
-def first_fit(sizes: Ints, shapes: Ints) -> Ints:
+def first_holding(sizes: Ints, shapes: Ints) -> Ints:
     """For each size, the first of `shapes` that holds it, or `len(shapes)`."""
     chosen = np.full(len(sizes), len(shapes))
     for index in reversed(range(len(shapes))):
@@ -101,7 +171,7 @@ class JointSearch:
     def _best_addition(self, shapes: Ints) -> tuple[Ints, float] | None:
         """The shape that lowers the total cost most and leaves nothing without a shape, and that total."""
         shapes = self._by_cost(shapes)
-        owners, costs = first_fit(self._sizes, shapes), self._costs(shapes)
+        owners, costs = first_holding(self._sizes, shapes), self._costs(shapes)
         totals, allowed = np.zeros(len(self._grid)), self._allowed
         for owner in np.unique(owners).tolist():
             mine, held = owners == owner, np.zeros(self._extent)
@@ -118,7 +188,7 @@ class JointSearch:
 
     def _emitted(self, shapes: Ints) -> float:
         """The cost of all rows, filler included, for shapes in order of cost."""
-        counts = np.bincount(first_fit(self._sizes, shapes), self._counts, len(shapes) + 1).astype(np.int64)
+        counts = np.bincount(first_holding(self._sizes, shapes), self._counts, len(shapes) + 1).astype(np.int64)
         slots = slots_for(counts[:-1], self._rows(shapes), self._shards)
         return np.inf if counts[-1] else float((slots * self._costs(shapes)).sum())
 
@@ -129,7 +199,7 @@ class JointSearch:
             shapes, total = np.vstack([shapes, found[0]]), found[1]
         kept = len(self._cover) if keep_cover else 0
         unchanged, movable = 0, len(shapes) - kept
-        for turn in range(_WORK // (len(self._grid) * len(shapes))):
+        for turn in range(_JOINT_WORK // (len(self._grid) * len(shapes))):
             if unchanged >= movable:
                 break
             index, unchanged = kept + turn % movable, unchanged + 1
@@ -149,7 +219,7 @@ class JointSearch:
     def _tightened(self, shapes: Ints, keep_cover: bool) -> Ints:
         """Shrink each shape from the grid to the examples that it holds."""
         tight = np.zeros_like(shapes)
-        np.maximum.at(tight, first_fit(self._histogram.sizes, shapes), self._histogram.sizes)
+        np.maximum.at(tight, first_holding(self._histogram.sizes, shapes), self._histogram.sizes)
         if keep_cover:
             tight[-1] = shapes[-1]
         return self._by_cost(tight[tight.any(axis=1)])
