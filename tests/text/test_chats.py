@@ -220,7 +220,7 @@ def test_processes_and_the_cache_give_the_same_examples_warning_and_errors(write
     assert len(expected[1]) == 1
     assert expected[1][0].startswith("10 example(s) have reasoning in an earlier turn")
 
-    monkeypatch.setattr("infeed.text.chats._BLOCKS_FOR_PROCESSES", 14)
+    monkeypatch.setattr("infeed.text.chats._PARTS_FOR_PROCESSES", 14)
     monkeypatch.setattr(Processes, "submit", lambda self, task: tasks.append(task) or submit(self, task))
     told_by(lambda: infeed.load(rows[:-1], tokenizer=tokenizer))
     assert not tasks

@@ -2,7 +2,6 @@
 
 import re
 from datetime import datetime
-from pathlib import Path
 
 import pytest
 from text.chatting import SHIPPED, TOOLS, calls, decoded, reply, result, source_of, tokenizer_of, user
@@ -14,7 +13,19 @@ from infeed.text.hugging_face import open_tokenizer
 pytestmark = pytest.mark.filterwarnings("ignore:.*example.s. (have|list)")
 
 NAMES = sorted(path.stem for path in SHIPPED.glob("*.jinja") if not path.stem.endswith("_training"))
-MANUAL = (Path(__file__).parents[2] / "docs" / "chats.md").read_text()
+# Twins that write another text than their templates. Our targets for that text must still be the twin's.
+OTHER_TEXT = {
+    *("qwen3", "qwen3_v2", "qwen3_instruct_2507_v2", "qwen3_thinking_2507", "qwen3_5_think", "qwen3_6"),
+    *("olmo3_instruct", "olmo3_instruct_v2", "olmo3_instruct_v3"),
+    *("deepseek_r1_distill", "deepseek_r1_distill_v2", "deepseekv3", "deepseekv3_v2", "deepseekv3_v5", "deepseekv3_v6"),
+}
+# Twins that mark other targets, which we do not follow.
+OTHER_TARGETS = {
+    "deepseekv3_v3",  # learns an empty turn in place of a call
+    "qwen3_5_nothink",  # writes the reasoning, and never learns it
+    *("deepseekv4_1_flash", "deepseekv4_1_flash_1017"),  # never learn the `</think>` that opens an earlier turn
+    *("laguna", "laguna_v2", "laguna_v3", "laguna_v4"),  # move the generation tags that the template has itself
+}
 CHATS = {
     "plain": [user("ASK1"), reply("SAY1"), user("ASK2"), reply("SAY2")],
     "tool": [user("ASK1"), calls({"thing": 'SAY1 "tea"'}), result("ASK2"), reply("SAY2")],
@@ -57,12 +68,8 @@ def bare(text):
     return re.sub(r"\s", "", text)
 
 
-def rows_naming(name):
-    return "".join(line for line in MANUAL.splitlines() if line.startswith("|") and f"`{name}`" in line)
-
-
 @pytest.mark.parametrize("name", NAMES)
-def test_replies_and_nothing_else_are_learnt_as_the_twin_has_them_or_the_manual_says_why(name):
+def test_replies_and_nothing_else_are_learnt_as_the_twin_has_them_but_for_known_differences(name):
     tokenizer = open_tokenizer(tokenizer_of(name))
     twin = source_of(f"{name}_training") if (SHIPPED / f"{name}_training.jinja").exists() else None
 
@@ -92,6 +99,6 @@ def test_replies_and_nothing_else_are_learnt_as_the_twin_has_them_or_the_manual_
         followed = decoded(infeed.load([row], tokenizer=tokenizer, chat_template=twin)[0], tokenizer_of(name))
         assert (followed[0], "".join(followed[1])) == marked
         if bare(marked[1]) != learnt:
-            assert rows_naming(name), (kind, learnt, marked[1])
-            if "another text" in rows_naming(name) and "never" not in rows_naming(name):
+            assert name in OTHER_TEXT | OTHER_TARGETS, (kind, learnt, marked[1])
+            if name in OTHER_TEXT:
                 assert ours(row, without_markers(twin))[1] == bare(marked[1])

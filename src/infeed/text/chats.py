@@ -19,8 +19,8 @@ from infeed.text.records import Encoded, RecordKind, TextOptions, bad_record, ch
 from infeed.text.rendering import CHAT_FIELDS, ChatRenderer, Rendered, RenderedChat
 from infeed.text.tokenizer import Bytes, Lists, Runs, as_runs
 
-# Fewer blocks of records are rendered sooner than processes would start.
-_BLOCKS_FOR_PROCESSES = 16
+# A part of the data takes about a tenth of a second to render, so fewer than this do not repay starting processes.
+_PARTS_FOR_PROCESSES = 16
 
 
 class Chats(RecordKind):
@@ -45,12 +45,12 @@ class Chats(RecordKind):
             list(fields), templates, *tokens, options.variables, options.eos, options.each_turn
         )
 
-    def rendered(self, blocks: Iterator[Records]) -> Generator[Records, None, None]:
+    def rendered(self, parts: Iterator[Records]) -> Generator[Records, None, None]:
         """Rendering holds the GIL, so a large amount of it goes to processes."""
-        blocks, ahead = tee(blocks)
+        parts, ahead = tee(parts)
         tasks = ((self._chats(records), self._is_arrow(records)) for records in ahead)
-        with closing(ordered_map(self._renderer, tasks, "processes", least=_BLOCKS_FOR_PROCESSES)) as results:
-            for records, rendered in zip(blocks, results, strict=True):
+        with closing(ordered_map(self._renderer, tasks, "processes", least=_PARTS_FOR_PROCESSES)) as results:
+            for records, rendered in zip(parts, results, strict=True):
                 yield replace(records, columns=records.columns | self._rendered_columns(records, rendered))
 
     def _is_arrow(self, records: Records) -> bool:

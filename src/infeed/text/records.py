@@ -164,10 +164,12 @@ class Encoded:
 class Tokenised:
     """The examples that some records gave, with all their fields."""
 
-    block: Records
+    examples: Records
     findings: Findings
     records: int  # how many they were made from
     rows: Ints | None = None  # as in Encoded
+
+    block = property(lambda self: self.examples)  # MOVED
 
 
 class RecordKind(ABC):
@@ -198,9 +200,9 @@ class RecordKind(ABC):
         """The fields that make the record one of this kind, or None if it is not one."""
         return None
 
-    def rendered(self, blocks: Iterator[Records]) -> Generator[Records, None, None]:
+    def rendered(self, parts: Iterator[Records]) -> Generator[Records, None, None]:
         """The records as `tokenise` takes them. This is the stage for work in Python, which threads cannot share."""
-        yield from blocks
+        yield from parts
 
     @abstractmethod
     def _encode(self, records: Records) -> Encoded: ...

@@ -29,7 +29,7 @@ KINDS: tuple[type[RecordKind], ...] = (Chats, Pairs, Alpaca, Text, TokenIds, Cha
 
 _OF_ALIGNED_FILES = (Chats, Pairs, Alpaca, Text)  # Files that are none of these are each tokenised on their own.
 _TELLING = TEXT_NAMES.union(SIDES, WORDS, [TOKENS, SPANS])  # the fields that a kind may look at
-_THREADS = 2  # A tokenizer spreads each block over all cores. A second thread hides the Python between its calls.
+_THREADS = 2  # A tokenizer spreads each part over all cores. A second thread hides the Python between its calls.
 
 
 class _Match(NamedTuple):
@@ -95,8 +95,8 @@ def find_kind(records: Records, options: TextOptions, aligned: bool, skips: bool
     return match.kind(options, match.fields, fields)
 
 
-def _rendered(kind: RecordKind | None, blocks: Iterator[Records]) -> Generator[Records, None, None]:
-    yield from kind.rendered(blocks) if kind else blocks
+def _rendered(kind: RecordKind | None, parts: Iterator[Records]) -> Generator[Records, None, None]:
+    yield from kind.rendered(parts) if kind else parts
 
 
 def _tokenised(kind: RecordKind | None, skips: bool, records: Records) -> Tokenised:
@@ -116,26 +116,26 @@ def _finished(
 
 
 class Tokenising:
-    """One pass over the blocks of records of the data called `name`. Without `options`, they pass as they are.
+    """One pass over the records of the data called `name`. Without `options`, they pass as they are.
 
     Attributes:
-        first: The first block, which shows the kind of the records.
-        blocks: Those that have not been tokenised yet.
-        alone: A function that tokenises any one block. It can be pickled.
+        first: The first part, which shows the kind of the records.
+        parts: The parts of the data, as its reader cuts them, that have not been tokenised yet.
+        alone: A function that tokenises any one part. It can be pickled.
         consumed, separate, info: Those of the RecordKind.
     """
 
     def __init__(
         self,
-        blocks: Iterator[Records],
+        parts: Iterator[Records],
         name: str,
         options: TextOptions | None,
         aligned: bool = False,
         skips: bool = False,
     ) -> None:
-        if (first := next(blocks, None)) is None:
+        if (first := next(parts, None)) is None:
             raise no_examples(name)
-        self.first, self.blocks = first, chain([first], blocks)
+        self.first, self.parts = first, chain([first], parts)
         kind = find_kind(first, options, aligned, skips) if options else None
         self._name, self._kind, self._skips = name, kind, skips
         self.alone = partial(_rendered_and_tokenised, kind, skips)
@@ -146,21 +146,22 @@ class Tokenising:
         self._filled = kind.filled if kind and options and not options.in_windows else ()
 
     convert = layout = property(lambda self: self)  # MOVED
+    blocks = property(lambda self: self.parts)  # MOVED
 
     def run(
         self, finish: Callable[[Tokenised], T], task: str, skip: int = 0, on_ray: bool = False
     ) -> Generator[T, None, None]:
-        """`finish` of each tokenised block but the first `skip`, in order, showing progress under the name `task`."""
+        """`finish` of each tokenised part but the first `skip`, in order, showing progress under the name `task`."""
         empty: set[str] = set()
-        blocks = self._noting_empty_fields(empty)
-        examples = sum(records.rows for records in islice(blocks, skip))
+        parts = self._noting_empty_fields(empty)
+        examples = sum(records.rows for records in islice(parts, skip))
         with ExitStack() as stack:
             if on_ray:
                 work = partial(_finished, self.alone, finish)
-                results = ordered_map(work, (records.compact() for records in blocks), "ray")
+                results = ordered_map(work, (records.compact() for records in parts), "ray")
             else:
                 work = partial(_finished, partial(_tokenised, self._kind, self._skips), finish)
-                rendered = stack.enter_context(closing(_rendered(self._kind, blocks)))
+                rendered = stack.enter_context(closing(_rendered(self._kind, parts)))
                 results = ordered_map(work, rendered, "threads", _THREADS)
             progress = stack.enter_context(ProgressLine(task))
             for result, rows, done in stack.enter_context(closing(results)):
@@ -173,9 +174,9 @@ class Tokenising:
             )
 
     def _noting_empty_fields(self, empty: set[str]) -> Iterator[Records]:
-        """The blocks. Meanwhile `empty` holds the fields of text that have been empty, or null, in all of them."""
+        """The parts. Meanwhile `empty` holds the fields of text that have been empty, or null, in all of them."""
         unfilled = set(self._filled)
-        for records in self.blocks:
+        for records in self.parts:
             for name in sorted(unfilled):
                 values = [value for value in records.values(name) if value is not None]
                 if any(not isinstance(value, str | list) or value for value in values):
