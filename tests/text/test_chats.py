@@ -215,7 +215,7 @@ def told_by(work):
 def test_processes_and_the_cache_give_the_same_examples_warning_and_errors(write, monkeypatch):
     rows = [{"messages": [user(str(n)), *(THINKING if n % 4 == 1 else TWO)[1:]]} for n in range(40)]
     tokenizer, submit, tasks = tokenizer_of("qwen3"), Processes.submit, []
-    monkeypatch.setattr("infeed.readers.sequences._ROWS", 3)
+    monkeypatch.setattr("infeed.readers.objects._ROWS", 3)
     expected = told_by(lambda: infeed.load(rows, tokenizer=tokenizer).fingerprint)
     assert len(expected[1]) == 1
     assert expected[1][0].startswith("10 example(s) have reasoning in an earlier turn")

@@ -1,12 +1,13 @@
 """The commands and their options. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import functools
+import inspect
 import os
 import re
 import sys
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,44 +28,72 @@ _ARGUMENTS = (
     r"|on_error|storage_options)="
 )
 
-# The options that several commands take. `inputs.reading_options` turns them into the arguments of `load`.
 Data = Annotated[
     list[str],
     Argument(metavar="DATA", help="Files, folders, globs or URLs; FIELD=FILE for each of several aligned files."),
 ]
-Tokenizer = Annotated[str | None, Option(metavar="NAME", help='"bytes", a Hugging Face name or a folder.')]
-Eos = Annotated[bool, Option("--eos", help="End each example with the tokenizer's end token.")]
-ChatTemplate = Annotated[
-    Path | None, Option(metavar="FILE", help="A Jinja template to use instead of the tokenizer's.")
-]
-ChatTemplateKwargs = Annotated[
-    str | None, Option(metavar="JSON", help="Variables for the chat template, as an object.")
-]
-EachTurn = Annotated[bool, Option("--each-turn", help="Make an example of each assistant turn.")]
-Split = Annotated[str | None, Option(metavar="NAME", help="Read only the files of this split, such as train.")]
-Tokenize = Annotated[list[str] | None, Option(metavar="FIELD", help="Tokenise this field on its own. Repeatable.")]
-Column = Annotated[
-    list[str] | None, Option(metavar="[FIELD=]COLUMN", help="Keep only this column, as in text=body. Repeatable.")
-]
-Format = Annotated[str | None, Option(metavar="NAME", help="The format, if the file names do not show it.")]
-OnError = Annotated[str, Option(metavar="MODE", help="raise at a bad record, or skip and list it.")]
-StorageOptions = Annotated[str | None, Option(metavar="JSON", help="For the file system of URLs, as an object.")]
 PackLength = Annotated[str | None, Option(metavar="LENGTH", help="Pack rows of this length; 512,1024 for two.")]
 Keep = Annotated[str, Option(metavar="END", help="What truncation keeps: start or end.")]
-Dim = Annotated[list[str] | None, Option(metavar="NAME=FIELD,...", help="Declare a dimension. Repeatable.")]
-Fixed = Annotated[list[str] | None, Option(metavar="FIELD", help="A list of constant length. Repeatable.")]
-Size = Annotated[
-    list[str] | None,
-    Option(metavar="[DIM=]FORMULA", help="Sizes from columns, as in 'audio=duration*16000'. Repeatable."),
-]
-Margin = Annotated[
-    list[str] | None, Option(metavar="[DIM=]N[%]", help="Room beyond the sizes, as in 160 or audio=10%. Repeatable.")
-]
-Unplanned = Annotated[
-    list[str] | None, Option(metavar="FIELD[=LENGTH]", help="Pad this field, but plan without it. Repeatable.")
-]
-Optional = Annotated[list[str] | None, Option(metavar="FIELD", help="A field that examples may lack. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def _reading_options(
+    tokenizer: Annotated[str | None, Option(metavar="NAME", help='"bytes", a Hugging Face name or a folder.')] = None,
+    eos: Annotated[bool, Option("--eos", help="End each example with the tokenizer's end token.")] = False,
+    chat_template: Annotated[
+        Path | None, Option(metavar="FILE", help="A Jinja template to use instead of the tokenizer's.")
+    ] = None,
+    chat_template_kwargs: Annotated[
+        str | None, Option(metavar="JSON", help="Variables for the chat template, as an object.")
+    ] = None,
+    each_turn: Annotated[bool, Option("--each-turn", help="Make an example of each assistant turn.")] = False,
+    tokenize: Annotated[
+        list[str] | None, Option(metavar="FIELD", help="Tokenise this field on its own. Repeatable.")
+    ] = None,
+    column: Annotated[
+        list[str] | None, Option(metavar="[FIELD=]COLUMN", help="Keep only this column, as in text=body. Repeatable.")
+    ] = None,
+    dim: Annotated[list[str] | None, Option(metavar="NAME=FIELD,...", help="Declare a dimension. Repeatable.")] = None,
+    fixed: Annotated[list[str] | None, Option(metavar="FIELD", help="A list of constant length. Repeatable.")] = None,
+    size: Annotated[
+        list[str] | None,
+        Option(metavar="[DIM=]FORMULA", help="Sizes from columns, as in 'audio=duration*16000'. Repeatable."),
+    ] = None,
+    margin: Annotated[
+        list[str] | None,
+        Option(metavar="[DIM=]N[%]", help="Room beyond the sizes, as in 160 or audio=10%. Repeatable."),
+    ] = None,
+    unplanned: Annotated[
+        list[str] | None, Option(metavar="FIELD[=LENGTH]", help="Pad this field, but plan without it. Repeatable.")
+    ] = None,
+    optional: Annotated[
+        list[str] | None, Option(metavar="FIELD", help="A field that examples may lack. Repeatable.")
+    ] = None,
+    format: Annotated[str | None, Option(metavar="NAME", help="The format, if the file names do not show it.")] = None,
+    split: Annotated[
+        str | None, Option(metavar="NAME", help="Read only the files of this split, such as train.")
+    ] = None,
+    on_error: Annotated[str, Option(metavar="MODE", help="raise at a bad record, or skip and list it.")] = "raise",
+    storage_options: Annotated[
+        str | None, Option(metavar="JSON", help="For the file system of URLs, as an object.")
+    ] = None,
+) -> None:
+    """The options of every command that reads data. Only this signature is used."""
+
+
+def _reads_data(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the reading options. Its first parameter gets them, as the arguments of `load`."""
+    shared = inspect.signature(_reading_options).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        from infeed.cli.inputs import load_arguments
+
+        command(load_arguments({name: given.pop(name) for name in shared}), **given)
+
+    run.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
+    return run
 
 
 def _check_count(value: int | None) -> int | None:
@@ -91,9 +120,10 @@ def _root(
 
 
 @app.command()
+@_reads_data
 def plan(
+    options: dict[str, Any],
     data: Data,
-    tokenizer: Tokenizer = None,
     pack: PackLength = None,
     buckets: Annotated[int | None, _count("Pad to at most K shapes.", "K")] = None,
     dynamic: Annotated[bool, Option("--dynamic", help="Give each shard a shape of its own.")] = False,
@@ -112,22 +142,6 @@ def plan(
     max_segments: Annotated[int | None, _count("The most examples in a packed row.")] = None,
     remainder: Annotated[str, Option(metavar="MODE", help="pad the last step, or drop it.")] = "pad",
     seed: Annotated[int, Option(metavar="N", help="Of the shuffle.")] = 0,
-    eos: Eos = False,
-    chat_template: ChatTemplate = None,
-    chat_template_kwargs: ChatTemplateKwargs = None,
-    each_turn: EachTurn = False,
-    tokenize: Tokenize = None,
-    column: Column = None,
-    dim: Dim = None,
-    fixed: Fixed = None,
-    size: Size = None,
-    margin: Margin = None,
-    unplanned: Unplanned = None,
-    optional: Optional = None,
-    format: Format = None,
-    split: Split = None,
-    on_error: OnError = "raise",
-    storage_options: StorageOptions = None,
     mix: Annotated[bool, Option("--mix", help="DATA is a mixture: NAME=DATA for each source, or a file.")] = False,
     weight: Annotated[list[str] | None, Option(metavar="NAME=W", help="A source's weight. Repeatable.")] = None,
     total: Annotated[str | None, Option(metavar="N", help="The length of a mixture's epoch, such as 1e11.")] = None,
@@ -165,7 +179,6 @@ def plan(
         from infeed.cli.plot import check_target, draw
 
         check_target(plot)
-    options = inputs.reading_options(locals())
     if is_mixture:
         options |= {"total": mixtures.number("--total", total, "--total 1e11")} if total else {}
         subject = mixtures.open_mixture(data, weight or [], options | ({"by": by} if by else {}))
@@ -179,68 +192,36 @@ def plan(
 
 
 @app.command()
+@_reads_data
 def show(
+    options: dict[str, Any],
     data: Data,
-    tokenizer: Tokenizer = None,
     examples: Annotated[int, Option("--examples", "-n", callback=_check_count, metavar="N", help="How many.")] = 3,
     first: Annotated[int, Option(metavar="N", help="The number of the first, from 0.")] = 0,
     pack: PackLength = None,
     max_length: Annotated[str | None, Option(metavar="LENGTH", help="Truncate longer examples.")] = None,
     keep: Keep = "start",
-    eos: Eos = False,
-    chat_template: ChatTemplate = None,
-    chat_template_kwargs: ChatTemplateKwargs = None,
-    each_turn: EachTurn = False,
-    tokenize: Tokenize = None,
-    column: Column = None,
-    dim: Dim = None,
-    fixed: Fixed = None,
-    size: Size = None,
-    margin: Margin = None,
-    unplanned: Unplanned = None,
-    optional: Optional = None,
-    format: Format = None,
-    split: Split = None,
-    on_error: OnError = "raise",
-    storage_options: StorageOptions = None,
 ) -> None:
     """Print a few examples as the model gets them, with their targets, special tokens and cuts."""
     from infeed.cli import inputs
     from infeed.cli.show import policy_of, print_examples
 
     policy = policy_of(inputs.lengths("--pack", pack), inputs.lengths("--max-length", max_length), keep)
-    options = inputs.reading_options(locals())
     print_examples(inputs.paths(data), options, policy, first, examples)
 
 
 @app.command()
+@_reads_data
 def prepare(
+    options: dict[str, Any],
     data: Data,
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="A new, empty or prepared folder or URL.")],
-    tokenizer: Tokenizer = None,
-    eos: Eos = False,
-    chat_template: ChatTemplate = None,
-    chat_template_kwargs: ChatTemplateKwargs = None,
-    each_turn: EachTurn = False,
-    tokenize: Tokenize = None,
-    column: Column = None,
-    dim: Dim = None,
-    fixed: Fixed = None,
-    size: Size = None,
-    margin: Margin = None,
-    unplanned: Unplanned = None,
-    optional: Optional = None,
-    format: Format = None,
-    split: Split = None,
-    on_error: OnError = "raise",
-    storage_options: StorageOptions = None,
     engine: Annotated[str | None, Option(metavar="NAME", help="ray spreads the work over a Ray cluster.")] = None,
 ) -> None:
     """Convert and tokenise data into Arrow files that open at once. A killed run continues."""
     from infeed.cli import folders, inputs
     from infeed.sources.prepare import prepare
 
-    options = inputs.reading_options(locals())
     options |= {"engine": engine} if engine else {}
     folders.print_prepared(prepare(inputs.paths(data), output, **options), options)
 

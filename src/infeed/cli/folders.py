@@ -13,7 +13,7 @@ from infeed.cli.terminal import print_line, print_table
 from infeed.sources.load import load
 from infeed.store import cache, fetched
 from infeed.store.credentials import hide_credentials
-from infeed.store.prepared import read_manifest
+from infeed.store.manifest import read_manifest
 
 _KEY_SHOWN = 12
 

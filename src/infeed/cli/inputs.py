@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -15,9 +16,8 @@ import numpy as np
 
 from infeed.arrays.types import Ints
 from infeed.planning.sizes import MAX_SIZE, as_sizes
-from infeed.readers.delimited import Sheet
+from infeed.readers.delimited import SHEETS, text_cells
 from infeed.readers.find import format_of, is_prepared
-from infeed.readers.input import File
 from infeed.readers.records import KNOWN_NAMES
 from infeed.readers.reporting import no_examples
 from infeed.sources.load import load
@@ -58,8 +58,8 @@ class _Verbatim:
     __str__ = __fspath__
 
 
-def reading_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """From a command's parameters, by name: the arguments of `load` and `prepare` that are not at their defaults."""
+def load_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """From the reading options, by name: the arguments of `load` and `prepare` that are not at their defaults."""
     template = given["chat_template"]
     options = {
         "tokenizer": given["tokenizer"],
@@ -196,7 +196,7 @@ def tokenizer_of(options: dict[str, Any]) -> Tokenizer | None:
     return open_tokenizer(options["tokenizer"]) if "tokenizer" in options else None
 
 
-def has_targets(source: Source) -> bool:
+def suits_causal_lm(source: Source) -> bool:
     """Whether `CausalLM` can take it. A label for each example is a classifier's."""
     fields = source.schema.fields
     is_language = len(source.dims) == 1 and TOKENS in fields and not source.schema.objection
@@ -227,8 +227,8 @@ def _bare_sizes(path: Path, options: dict[str, Any]) -> Ints | None:
             raise ValueError(f"{path} holds sizes only, so {', '.join(options)} cannot apply. Leave that out.")
         return _saved_sizes(path)
     format = options.get("format") or format_of(path)
-    if format in ("csv", "tsv") and path.is_file() and options.keys() <= {"format"}:
-        return _histogram(File(path, format))
+    if format in SHEETS and path.is_file() and options.keys() <= {"format"}:
+        return _histogram(path, format)
     return None
 
 
@@ -243,23 +243,24 @@ def _saved_sizes(path: Path) -> Ints:
         raise ValueError(f"{path}: {error}") from None
 
 
-def _histogram(file: File) -> Ints | None:
+def _histogram(file: Path, format: str) -> Ints | None:
     """The sizes in a sheet with a column of lengths, and perhaps one of counts. None for any other sheet."""
-    sheet = Sheet(file, KNOWN_NAMES | {*_LENGTHS, *_COUNTS})
-    first = next(sheet.blocks({}, (), ""), None)
-    found = list(first.columns) if first else []
+    parts = text_cells(file, format, KNOWN_NAMES | {*_LENGTHS, *_COUNTS})
+    if (first := next(parts, None)) is None:
+        return None
+    found = list(first.columns)
     length, count = (next((name for name in names if name in found), "") for names in (_LENGTHS, _COUNTS))
     if not length or not KNOWN_NAMES.isdisjoint(found):
         return None
     if not count and len(found) > 1:
         raise ValueError(f"{file} has the columns {found}. A histogram has length and count: rename them.")
     columns: dict[str, list[int]] = {name: [] for name in (length, count) if name}
-    for block in sheet.blocks({}, columns, ""):
+    for records in chain([first], parts):
         for name, numbers in columns.items():
-            for index, cell in enumerate(block.values(name)):
+            for index, cell in enumerate(records.values(name)):
                 if not _NUMBER.fullmatch(cell) or float(cell) > MAX_SIZE or float(cell) % 1:
                     raise ValueError(
-                        f"{block.place(index)}: {name} is {cell!r:.40}. Write a whole number from 0 to "
+                        f"{records.place(index)}: {name} is {cell!r:.40}. Write a whole number from 0 to "
                         f"{MAX_SIZE}, without separators."
                     )
                 numbers.append(int(float(cell)))

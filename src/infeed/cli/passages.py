@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.types import Array, Ints
-from infeed.collate.fields import ATTENTION
-from infeed.collate.targets import IGNORED
+from infeed.collate.targets import ATTENTION, IGNORED
 from infeed.readers.records import SIDE_IDS
 from infeed.store.dimensions import KIN, TARGETS, TOKENS
 

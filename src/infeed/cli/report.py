@@ -9,7 +9,7 @@ import numpy as np
 from infeed.arrays.padding import concatenate
 from infeed.arrays.types import Ints
 from infeed.cli.compare import Outcome, Settings
-from infeed.cli.inputs import Subject, has_targets
+from infeed.cli.inputs import Subject, suits_causal_lm
 from infeed.cli.mixtures import portions
 from infeed.cli.terminal import print_line, print_table
 from infeed.collate.causal_lm import CausalLM
@@ -53,7 +53,7 @@ def _best(outcomes: list[Outcome]) -> Outcome:
 
 def _targets(subject: Subject, settings: Settings, outcome: Outcome, tokenizer: Tokenizer | None) -> Targets | None:
     """None for data that is read in place from a store, all of which a count would fetch."""
-    if subject.source is None or subject.source.schema.remote or not has_targets(subject.source):
+    if subject.source is None or subject.source.schema.remote or not suits_causal_lm(subject.source):
         return None
     plan = settings.plan(subject.sizes, outcome.policy)
     return _count_targets(subject.source, plan, outcome.report.real_cells, tokenizer)

@@ -12,7 +12,7 @@ import numpy as np
 from rich.console import Console
 from rich.style import Style
 
-from infeed.cli.inputs import has_targets, opened, tokenizer_of
+from infeed.cli.inputs import opened, suits_causal_lm, tokenizer_of
 from infeed.cli.passages import Passage, Row, rows_of
 from infeed.cli.terminal import printable
 from infeed.collate.arrays import Arrays
@@ -125,7 +125,7 @@ def print_examples(data: Any, options: dict[str, Any], policy: Policy, first: in
 def _collate_for(source: Source) -> Collate:
     if source.dims == SIDE_IDS:
         return Preference()
-    return CausalLM(segment_ids=True) if has_targets(source) else Arrays()
+    return CausalLM(segment_ids=True) if suits_causal_lm(source) else Arrays()
 
 
 def _name(row: Row, ids: list[int], source: Source, first: int, policy: Policy) -> None:

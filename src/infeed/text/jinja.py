@@ -5,7 +5,6 @@ Jinja. This one is written for Jinja 3.1.6 to 3.1.x, and the one undocumented na
 """
 
 import json
-from collections.abc import Mapping
 from datetime import datetime
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -16,7 +15,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from infeed.text.messages import REASONING, Chat, Message, bad_chat
+from infeed.text.messages import REASONING, Chat, Message, Variables, bad_chat
 
 _TODAY = "2024-07-26"  # the day that Llama's templates name when they cannot ask
 
@@ -76,7 +75,12 @@ def _aliased(message: Message) -> Message:
 
 
 class JinjaTemplate:
-    """A `rendering.Template`. It gives the same text on any day."""
+    """A chat template that gives the same text on any day.
+
+    Attributes:
+        sought: The texts that it compares with or looks for.
+        marks_targets: Whether it has `{% generation %}` tags.
+    """
 
     def __init__(self, source: str) -> None:
         extensions: list[type[Extension]] = [_Generation, loopcontrols]
@@ -93,21 +97,22 @@ class JinjaTemplate:
         except Exception as error:
             raise ValueError(f"The chat template fails ({error}). Mend it.") from error
 
-    def render(
-        self,
-        chat: Chat,
-        tools: Any,
-        variables: Mapping[str, Any],
-        prompt: bool = False,
-        marks: tuple[str, str] = ("", ""),
-    ) -> str:
+    def render(self, chat: Chat, tools: Any, variables: Variables, prompt: bool = False, marks: str = "") -> str:
+        """The text, with the generation prompt if `prompt`. Two `marks` may stand for the generation tags."""
+
         def strftime_now(form: str) -> str:
             return datetime.fromisoformat(variables.get("today", _TODAY)).strftime(form)
 
         ours = {"messages": list(map(_aliased, chat)), "tools": tools, "add_generation_prompt": prompt}
         try:
             return self._compiled.render(
-                {"documents": None, **variables, **ours, "generation_marks": marks, "strftime_now": strftime_now}
+                {
+                    "documents": None,
+                    **variables,
+                    **ours,
+                    "generation_marks": marks or ("", ""),
+                    "strftime_now": strftime_now,
+                }
             )
         except Exception as error:  # A template is a program, and can raise anything.
             kind = "the chat template fails"

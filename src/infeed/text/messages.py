@@ -9,6 +9,7 @@ from infeed.errors import BadExample
 
 Message: TypeAlias = dict[str, Any]
 Chat: TypeAlias = list[Message]
+Variables: TypeAlias = Mapping[str, Any]  # of a chat template
 
 REASONING = ("reasoning_content", "thinking", "reasoning")  # in the order in which Transformers prefers them
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from infeed.errors import BadExample
 from infeed.text.messages import (
@@ -17,6 +17,7 @@ from infeed.text.messages import (
     Chat,
     Conversation,
     Message,
+    Variables,
     bad_chat,
     read_conversation,
     read_tools,
@@ -24,6 +25,11 @@ from infeed.text.messages import (
 )
 from infeed.text.stand_ins import STAND_IN, TEXT, StandIns
 from infeed.text.turns import Locator, Markers, Render, Style, Turn, style_of
+
+if TYPE_CHECKING:
+    from infeed.text.jinja import JinjaTemplate
+
+Template: TypeAlias = "JinjaTemplate | _PlainTemplate"
 
 CHAT_FIELDS = ("system", "tools", "chat_template_kwargs")  # which a record may have beside its messages
 
@@ -47,38 +53,16 @@ _EMPTY = "have no reply, and no message that the chat template writes. Check the
 _MEDIA = "have images or other media in a message. Only the template's token for each is kept: give them in a field"
 
 
-class Template(Protocol):
-    sought: frozenset[str]  # the texts that it compares with or looks for
-    marks_targets: bool  # whether it has `{% generation %}` tags
-
-    def render(
-        self,
-        chat: Chat,
-        tools: Any,
-        variables: Mapping[str, Any],
-        prompt: bool = False,
-        marks: tuple[str, str] = ("", ""),
-    ) -> str:
-        """The text, with the generation prompt if `prompt`. The two `marks` are written for the generation tags."""
-
-
 class _PlainTemplate:
     """Writes each message as its role, a colon and a space, its content, and a newline. It needs no Jinja."""
 
     sought = frozenset[str]()
     marks_targets = True
 
-    def render(
-        self,
-        chat: Chat,
-        tools: Any,
-        variables: Mapping[str, Any],
-        prompt: bool = False,
-        marks: tuple[str, str] = ("", ""),
-    ) -> str:
+    def render(self, chat: Chat, tools: Any, variables: Variables, prompt: bool = False, marks: str = "") -> str:
         lines = []
         for message in chat:
-            opens, closes = marks if message["role"] == "assistant" else ("", "")
+            opens, closes = tuple(marks) if marks and message["role"] == "assistant" else ("", "")
             lines.append(f"{message['role']}: {opens}{message['content'] or ''}\n{closes}")
         return "".join(lines) + "assistant: " * prompt
 
@@ -111,7 +95,7 @@ class ChatRenderer:
     templates: Mapping[str, str | None]  # by name; None is the plain one
     named_tokens: Mapping[str, Any]
     added_tokens: list[str]
-    variables: Mapping[str, Any]
+    variables: Variables
     eos: bool
     each_turn: bool
 

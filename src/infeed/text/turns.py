@@ -18,7 +18,7 @@ from infeed.errors import BadExample
 from infeed.text.messages import Chat, spellings
 from infeed.text.stand_ins import STAND_IN, TEXT, stand_in
 
-Render = Callable[..., str]  # takes a chat, and optionally the `prompt` or `marks` of `rendering.Template.render`
+Render = Callable[..., str]  # takes a chat, and optionally the `prompt` or `marks` of `JinjaTemplate.render`
 
 _OPENS, _CLOSES = "\U0010fffc", "\U0010fffd"  # private characters, which stand for a template's generation tags
 _CONTEXT = 8  # earlier turns that are rendered with each, so that the work is linear in a chat's length
@@ -222,7 +222,7 @@ class Locator:
 
         None if the template works on the text of a span, so that marking its ends changes it.
         """
-        chunks = re.split(f"([{_OPENS}{_CLOSES}])", self._render(self._chat, marks=(_OPENS, _CLOSES)))
+        chunks = re.split(f"([{_OPENS}{_CLOSES}])", self._render(self._chat, marks=_OPENS + _CLOSES))
         if "".join(chunks[::2]) != self.text:
             return None
         spans: list[tuple[int, int, int]] = []
