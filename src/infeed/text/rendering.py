@@ -62,13 +62,13 @@ class _PlainTemplate:
     def render(self, chat: Chat, tools: Any, variables: Variables, prompt: bool = False, marks: str = "") -> str:
         lines = []
         for message in chat:
-            opens, closes = tuple(marks) if marks and message["role"] == "assistant" else ("", "")
-            lines.append(f"{message['role']}: {opens}{message['content'] or ''}\n{closes}")
+            own = marks if message["role"] == "assistant" else ""
+            lines.append(f"{message['role']}: {own[:1]}{message['content'] or ''}\n{own[1:]}")
         return "".join(lines) + "assistant: " * prompt
 
 
 @lru_cache(maxsize=8)
-def _compiled(source: str | None) -> Template:
+def compiled_template(source: str | None) -> Template:
     if source is None:
         return _PlainTemplate()
     try:
@@ -76,6 +76,9 @@ def _compiled(source: str | None) -> Template:
     except ImportError:
         raise ImportError("A chat template needs jinja2: pip install 'infeed[text]'.") from None
     return JinjaTemplate(source)
+
+
+_compiled = compiled_template  # MOVED
 
 
 class RenderedChat(NamedTuple):
@@ -106,7 +109,9 @@ class ChatRenderer:
     def _studies(self) -> dict[str, "_TemplateStudy"]:
         markers = Markers(self.added_tokens, str(self.named_tokens.get("eos_token", "")))
         names = self.templates.keys() & {"default", "tool_use"}
-        return {name: _TemplateStudy(_compiled(self.templates[name]), self.named_tokens, markers) for name in names}
+        return {
+            name: _TemplateStudy(compiled_template(self.templates[name]), self.named_tokens, markers) for name in names
+        }
 
     def __call__(self, given: tuple[Mapping[str, list[Any]], bool]) -> list[Rendered]:
         """Render each record. `given` is their columns, and whether those come from Arrow."""
