@@ -189,7 +189,7 @@ def test_strings_are_all_paths_or_all_texts_and_a_mix_names_the_remedies(count, 
     write("my data/a.txt", "abc")
     texts, paths = ["See either/or in notes.txt"] * count, ["my data/*.txt"] * count
     assert infeed.load(texts, tokenizer="bytes").sizes.tolist() == [26] * count
-    assert infeed.load([*paths, "my data"], tokenizer="bytes").sizes.tolist() == [3] * (count + 1)
+    assert infeed.load([*paths, "my data", "my data/*"], tokenizer="bytes").sizes.tolist() == [3] * (count + 2)
     for mix in ([*texts, "notes.txt"], [*paths, "typo.jsnol"], ["hello", *paths]):
         with pytest.raises(ValueError, match=r'looks like a path.*Path objects.*\{"text": text\}'):
             infeed.load(mix, tokenizer="bytes")
@@ -248,7 +248,7 @@ def test_arrow_and_megatron_open_in_place(write, tmp_path, cache_folder):
     write("m.bin", np.concatenate(IDS).astype("<u2").tobytes())
     write("m.idx", megatron(IDS))
     shard = write("part.arrow", serialised(pa.feather.write_feather, dataset.to_list(), compression="uncompressed"))
-    for data in (tmp_path / "saved", shard, tmp_path / "m", tmp_path / "m.bin", f"{tmp_path}/m.*"):
+    for data in (tmp_path / "saved", shard, tmp_path / "m", tmp_path / "m.bin", [f"{tmp_path}/m"], f"{tmp_path}/m.*"):
         assert [example["input_ids"].tolist() for example in infeed.load(data)] == IDS
     assert not list(cache_folder.iterdir())
     datasets.DatasetDict(train=dataset, test=dataset).save_to_disk(tmp_path / "splits")

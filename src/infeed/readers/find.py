@@ -88,7 +88,9 @@ def _may_be_paths(values: Any) -> bool:
 def _looks_like_path(text: str) -> bool:
     """Whether a string is the address of data in a store, has a data file's name, or spells out an existing path."""
     # Every text of a corpus comes here, so sentences must leave quickly.
-    if not (text[-1:].isalnum() and format_of(text) if " " in text else "." in text or os.sep in text):
+    if " " in text and not (text[-1].isalnum() and format_of(text)):
+        return False
+    if "." not in text and os.sep not in text:
         return False
     if "://" in text:  # Web addresses may well be texts.
         is_data = not text.startswith(("http", "ftp")) or format_of(hide_credentials(text))
@@ -103,8 +105,15 @@ def _looks_like_path(text: str) -> bool:
 
 
 def _exists(text: str) -> bool:
-    """A word that is a folder's name is a path among paths, but a word among texts."""
-    return bool(text.strip("./")) and (os.path.isdir(text) or ("." in text and os.path.exists(text)))
+    """Whether there is a folder, a file or a Megatron dataset of this name, or something that it matches as a glob.
+
+    Such a string is a path among paths. Among texts it is a text, since many a word is also the name of a folder.
+    """
+    if "\0" in text or not (path := os.path.expanduser(text)).strip("./"):
+        return False
+    if os.path.isdir(path) or os.path.exists(f"{path}.idx") or ("." in path and os.path.exists(path)):
+        return True
+    return os.sep in path and next(glob.iglob(path), None) is not None
 
 
 def are_paths(values: Any) -> bool:

@@ -1,4 +1,7 @@
-"""PyTorch Geometric's graphs as records, and the tensors of its in-memory datasets as columns."""
+"""PyTorch Geometric's graphs as records, and the tensors of its in-memory datasets as columns.
+
+Those tensors are read from the private `_data` and `_num_nodes`, which is supported for version 2.8 and its patches.
+"""
 
 import math
 import sys

@@ -1,7 +1,7 @@
 """Data that is a Python object: Arrow tables, data frames, Hugging Face datasets, and anything that is indexed.
 
 The order of a Hugging Face dataset's rows is read from its private `_indices`, since every public way copies the table.
-That is tested with `datasets` 5.2, and holds within its version 5.
+That is supported for `datasets` 5.x, and tested with 5.2.
 """
 
 import sys

@@ -140,7 +140,7 @@ def sift(attempt: Callable[[Ints], T], count: int, place: Place, skipped: Findin
     def tried(rows: Ints) -> list[T]:
         try:
             return [attempt(rows)]
-        except ValueError as error:
+        except ValueError as error:  # A bad row may cause an error of another kind while others are with it.
             if skipped is None:
                 raise
             if len(rows) == 1:
