@@ -1,1 +1,1 @@
-"""Files, tables and Python objects in, blocks of records out."""
+"""Reading files, tables and Python objects as records. Start at `find.open_input`, or at `formats.FORMATS`."""

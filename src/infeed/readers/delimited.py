@@ -254,10 +254,6 @@ def _are_totals(cells: list[str]) -> bool:
     return bool(_TOTAL.fullmatch(first) and rest) and all(_spelling(cell) != "text" for cell in rest)
 
 
-class Sheet(_Sheet):  # MOVED
-    def blocks(self, *_: Any) -> Iterator[Records]: return self.cells()  # fmt: skip  # MOVED
-
-
 def text_cells(path: Location, format: str, expected: Collection[str]) -> Iterator[Records]:
     """The records of a file in one of the `SHEETS` formats, with every cell as text."""
     return _Sheet(File(path, format), expected).cells()
