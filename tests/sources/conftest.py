@@ -32,4 +32,4 @@ def write(tmp_path):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Three lines to a block, so that a short file has several blocks and shards."""
-    monkeypatch.setattr("infeed.readers.lines.BLOCK_ROWS", 3)
+    monkeypatch.setattr("infeed.readers.lines.ROWS_AT_ONCE", 3)

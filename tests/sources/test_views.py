@@ -334,6 +334,8 @@ def test_a_concat_within_a_concat_keeps_each_parts_order_of_dimensions():
     joined = infeed.concat([[{"a": [5] * 4, "b": []}], inner[::-1].assign(x=[7, 8])])
     assert joined.sizes.tolist() == joined.fetch(np.arange(3)).sizes.tolist() == [[4, 0], [1, 2], [3, 1]]
     assert (joined.summary.totals.tolist(), joined[2]["x"]) == ([8, 3], 8)
+    (batch,) = Loader(infeed.concat([inner[1:], inner[:1]]), Fixed(2), shuffle=False)
+    assert (batch["a"].tolist(), batch["b"].tolist()) == ([[1, 0, 0], [4, 4, 4]], [[2, 2], [3, 0]])
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ class Concat(Source):
         fields, dimensions = dict(self.schema.fields), self.schema.dimensions
         dims = dict.fromkeys(axis for field in fields.values() for axis in field.axes if isinstance(axis, str))
         tables = [run.source.columns_of(None) for run in self._runs]
-        table = join(tables, fields, tuple(filter(dimensions.is_unplanned, dims))).select(self._rows)
+        table = join(tables, fields, self.schema.dims, tuple(filter(dimensions.is_unplanned, dims))).select(self._rows)
         table.place = partial(_place, tables, [run.name for run in self._runs], self._firsts, self._rows)
         return table
 

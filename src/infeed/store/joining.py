@@ -37,9 +37,15 @@ def _fits(field: Field | None, joined: Field) -> bool:
     return field is not None and field.axes == joined.axes and field.dtype.hasobject == joined.dtype.hasobject
 
 
-def join(tables: Sequence[Table], fields: dict[str, Field], unplanned: tuple[str, ...]) -> Table:
-    """The examples of `tables` in turn. A field is faulty in a table that lacks it, or has it with other axes."""
-    dims = tuple(dim for dim in tables[0].dims if dim not in unplanned and all(dim in one.dims for one in tables))
+def join(
+    tables: Sequence[Table], fields: dict[str, Field], planned: tuple[str, ...], unplanned: tuple[str, ...]
+) -> Table:
+    """The examples of `tables` in turn. A field is faulty in a table that lacks it, or has it with other axes.
+
+    The dimensions that all the tables have come in the order of `planned`.
+    """
+    candidates = dict.fromkeys([*planned, *tables[0].dims])
+    dims = tuple(dim for dim in candidates if dim not in unplanned and all(dim in one.dims for one in tables))
     dims += unplanned
     sizes = np.concatenate([_sizes(table, dims) for table in tables])
     made: dict[Any, Any] = {}  # Most columns share their rows.

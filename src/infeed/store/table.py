@@ -300,7 +300,7 @@ def bind(
     for name, (column, shape) in plain.items():
         varying = not all(isinstance(size, int) for size in shape)
         if varying and lenient and name not in used:
-            is_dimension = dimensions.names is None or name in dimensions.names
+            is_dimension = dimensions.names is None or name in dimensions.names or dimensions.is_unplanned(name)
             plain[name] = _tolerated(name, plain[name], is_dimension, like[name] if like else None)
         elif column.faulty and (varying or name in used):
             if not dimensions.is_optional(name):
