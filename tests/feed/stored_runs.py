@@ -22,10 +22,11 @@ SPLIT = Pack(16, rows=2, oversize="split")
 
 class Resumable:
     def __init__(self, examples):
-        self.examples, self.position = examples, 0
+        self.examples, self.position, self.read = examples, 0, []
 
     def __iter__(self):
         while self.position < len(self.examples):
+            self.read.append(self.position)
             self.position += 1
             yield self.examples[self.position - 1]
 

@@ -10,7 +10,7 @@ from corpora import assert_same_items, heavy_tailed, name_of, policies
 
 import infeed
 from infeed import Loader, Pack, Shards
-from infeed.planning.windows.provenance import deal_lanes
+from infeed.feed.mixing.window import deal_lanes
 from infeed.sources.order import SourceOrder
 
 SIZES = 1 + heavy_tailed(12_000, most=63)
@@ -85,7 +85,9 @@ def test_a_state_of_a_full_shuffle_finishes_its_epoch_and_goes_on_by_blocks():
     seen = ids_of(whole, 100)
     blocks.load_state_dict(whole.state_dict())
     assert sorted(seen + ids_of(blocks)) == list(range(12_000))
-    assert (blocks.epoch, blocks.state_dict()["kind"]) == (1, "blocks")
+    fresh = over(Pack(64))
+    fresh.set_epoch(1)
+    assert ids_of(blocks, 100) == ids_of(fresh, 100)
 
 
 def test_seek_and_map_work_across_windows():
@@ -101,7 +103,7 @@ def test_a_corpus_above_the_limit_goes_by_blocks_of_itself(monkeypatch):
     monkeypatch.setattr("infeed.feed.mixing.supplier.WHOLE_LIMIT", 20_000)
     part = infeed.load(TABLE)
     loader = Loader(infeed.concat([part, part.split(0.1)[0]]), Pack(64, rows=8))
-    assert loader.state_dict()["kind"] == "blocks"
+    assert loader.plan.report().examples < 2000
     assert sorted(ids_of(loader)) == list(range(22_800))
 
 
@@ -115,3 +117,13 @@ def test_the_borders_between_lanes_hardly_move_from_window_to_window():
         assert np.ptp(np.bincount(lanes)) <= 1
         borders.append(slots[lanes == 8].min() / 1e6)
     assert np.std(borders) < 0.0055
+
+
+def test_any_epoch_has_an_order_of_its_own():
+    loader, orders = over(Pack(64, rows=8)), []
+    for epoch in (10**17, 10**300):
+        loader.set_epoch(epoch)
+        orders.append(ids_of(loader, 100))
+        loader.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+        assert sorted(orders[-1] + ids_of(loader)) == list(range(12_000))
+    assert set(orders[0]) != set(orders[1])

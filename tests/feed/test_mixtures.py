@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from corpora import OnDemand, assert_same_items, heavy_tailed, name_of, policies
+from feed.stored_runs import Resumable
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -137,7 +138,7 @@ def test_a_restore_at_any_step_continues_bit_for_bit(policy, shuffle):
 
 LEGS = st.tuples(
     st.dictionaries(st.sampled_from("abc"), st.integers(1, 3), min_size=1),
-    st.sampled_from(policies(24, oversize="split")),
+    st.sampled_from([policy for length in (9, 24) for policy in policies(length, oversize="split")]),
     st.integers(1, 3),
     st.sampled_from([True, "blocks"]),
     st.integers(0, 40),
@@ -149,8 +150,8 @@ LEGS = st.tuples(
 def test_any_change_at_a_resume_repeats_and_skips_nothing(legs):
     steps, state = [], None
     for leg, (weights, policy, shards, shuffle, count) in enumerate([*legs, (WEIGHTS, *legs[0][1:4], None)]):
-        # A source that is taken out has the examples that it had begun again whole, so all stay until the last leg.
-        mixture = mixed(dict.fromkeys(reversed("abc") if leg % 2 else "abc", 0) | weights, total=9000)
+        # In every other leg, the sources without a weight are taken out.
+        mixture = mixed(weights if leg % 2 else dict.fromkeys("cba", 0) | weights, total=9000)
         loader = Loader(mixture, policy, shards=shards, shuffle=shuffle, seed=leg)
         if state:
             loader.load_state_dict(state)
@@ -262,7 +263,12 @@ def test_many_repeats_are_warned_of_with_their_number():
         (lambda: infeed.mix({"a": infeed.stream(ROWS["a"])}), "Give mix the weights"),
         (lambda: infeed.mix({"a": SOURCES["a"][:0]}), "'a' has no examples"),
         (lambda: infeed.mix(SOURCES | {"d": [{"audio": [1]}]}), "dimensions of 'd'"),
-        (lambda: Loader(mixed(), Pack(30)), "In the source 'a': Example .* too large"),
+        (lambda: Loader(mixed(), Pack(30)), r"Example \d+ of the source 'a' .* too large"),
+        (
+            lambda: Loader(infeed.mix({"s": infeed.stream([]), "c": SOURCES["c"]}, {"s": 1, "c": 1}), Pack(30)),
+            r"Example \d+ of the source 'c' .* too large",
+        ),
+        (lambda: Loader(mixed(), Pack(64)).set_epoch(10**17), "cannot count"),
         (lambda: Loader(mixed(), Pack(10, oversize="drop")), "No tokens of the source 'c' fit"),
         (lambda: Loader(mixed(), Pack(64)).seek(1), "not a mixture"),
         (lambda: Loader(SOURCES["a"], Pack(64)).consumed(), "infeed.mix"),
@@ -309,3 +315,105 @@ def test_windows_that_join_the_same_sources_share_what_is_known_of_their_blocks(
     first, second, other = joined("ab", [0, 1]), joined("ab", [5]), joined("ba", [5])
     assert first.columns["input_ids"].values is second.columns["input_ids"].values
     assert [table.example(0)["input_ids"][0] for table in (first, second, other)] == [1, 5001, 10**8 + 5001]
+
+
+def books_and_pages(weight, total=60_000):
+    sources = {
+        "pages": [{"input_ids": [1] * (3 + i % 11)} for i in range(6000)],
+        "books": [{"input_ids": [2] * 400}] * 90,
+    }
+    return infeed.mix(sources, {"pages": 1 - weight, "books": weight}, total=total)
+
+
+@pytest.mark.parametrize(
+    ("weight", "total", "length"), [(0.3, 70_000, 16), (0.1, 60_000, 16), (0, 50_000, 16), (0.3, 60_000, 48)]
+)
+def test_amid_split_documents_new_shares_hold_at_once_and_the_epoch_keeps_its_total(weight, total, length):
+    first = Loader(books_and_pages(0.3), Pack(16, rows=8, oversize="split"))
+    before = np.concatenate(tokens_by_step(itertools.islice(first.steps(), 60)))
+    second = Loader(books_and_pages(weight, total), Pack(length, rows=8, oversize="split"))
+    second.load_state_dict(first.state_dict())
+    assert second.consumed() == first.consumed()
+    after = tokens_by_step(second.steps())
+    assert (np.concatenate(after[:40]) == 2).mean() == pytest.approx(weight, abs=0.04 if weight else 0)
+    assert len(before) + sum(map(len, after)) == pytest.approx(total, abs=210)
+    assert second.consumed()["books"].tokens == (np.concatenate([before, *after]) == 2).sum()
+
+
+@pytest.mark.parametrize("lengths", [(8, 40), (40, 8)])
+def test_consumed_counts_what_was_handed_out_whatever_is_truncated_later(lengths):
+    first, second = (Loader(mixed(), Pack(length, oversize="truncate")) for length in lengths)
+    steps = list(itertools.islice(first.steps(), 50))
+    second.load_state_dict(first.state_dict())
+    for more in (0, 70):
+        steps += itertools.islice(second.steps(), more)
+        counted = np.bincount(np.concatenate(tokens_by_step(steps)) // 10**8).tolist()
+        assert [consumed.tokens for consumed in second.consumed().values()] == counted
+
+
+@pytest.mark.parametrize("per_step", [None, 5])
+@pytest.mark.parametrize("policy", policies(12, oversize="split"), ids=name_of)
+def test_no_part_of_a_split_example_repeats_before_its_pass_ends(policy, per_step):
+    loader = Loader(mixed({"a": 1, "c": 2}, total=300, by="examples"), policy, per_step=per_step)
+    assert_pass_after_pass(tokens_by_step([*loader.steps(), *loader.steps()]))
+
+
+@pytest.mark.parametrize("remainder", ["pad", "drop"])
+@pytest.mark.parametrize("total", [5000, 5900, 7100])
+def test_a_collate_function_gets_examples_in_every_batch_of_the_epoch(total, remainder):
+    loader = Loader(mixed(total=total), infeed.Dynamic(200), shards=7, collate=len, remainder=remainder)
+    assert min(counts := list(loader)) > 0
+    assert sum(counts) == sum(consumed.examples for consumed in loader.consumed().values())
+
+
+def test_a_mixture_that_begins_with_a_dataset_can_be_truncated():
+    mixture = infeed.mix({"a": OnDemand(ROWS["a"]), "b": SOURCES["b"]})
+    tokens = tokens_by_step(Loader(mixture, Pack(8, oversize="truncate"), collate=CausalLM()).steps())
+    assert sum(map(len, tokens)) == np.minimum(np.append(SIZES["a"], SIZES["b"]), 8).sum()
+
+
+@pytest.mark.parametrize("options", [{"total": 3000}, {"total": 101, "by": "examples"}])
+@pytest.mark.parametrize("oversize", ["split", "drop"])
+def test_set_epoch_leaps_to_where_the_run_would_have_come(oversize, options):
+    run, leaping = (Loader(mixed(**options), Pack(40, rows=4, oversize=oversize)) for _ in "ab")
+    for _ in range(9):
+        list(run)
+    leaping.set_epoch(9)
+    assert leaping.consumed() == run.consumed()
+    assert_same_items(list(leaping), list(run))
+    leaping.set_epoch(10**9)
+    list(leaping)
+    amounts = [getattr(consumed, options.get("by", "tokens")) for consumed in leaping.consumed().values()]
+    np.testing.assert_allclose(amounts, np.array([0.6, 0.3, 0.1]) * options["total"] * (10**9 + 1), atol=60, rtol=0)
+
+
+def test_the_passes_of_many_sources_end_in_few_windows():
+    sources = {f"s{i}": infeed.load(np.ones((100 + i, 4), np.int32)) for i in range(100)}
+    loader = Loader(infeed.mix(sources, dict.fromkeys(sources, 1)), Pack(256, rows=4))
+    plans = {id(plan): plan for plan in (loader.plan for _ in loader if loader.epoch == 0)}
+    assert len(plans) < 10
+    assert {consumed.examples for consumed in loader.consumed().values()} <= {149, 150}
+
+
+def test_a_stream_resumes_by_its_own_state_and_its_passes_do_not_grow_the_state():
+    def make(iterable):
+        sources = {"a": SOURCES["a"], "b": infeed.stream(iterable, window=10)}
+        return Loader(infeed.mix(sources, {"a": 1, "b": 1}), Pack(64))
+
+    loader, sizes = make(Resumable(ROWS["b"])), []
+    for steps in (30, 600):
+        list(itertools.islice(loader, steps))
+        sizes.append(len(json.dumps(loader.state_dict())))
+    assert sizes[1] < 1.2 * sizes[0]
+    while loader.consumed()["b"].examples % 70 < 55:
+        next(iter(loader))
+    resumed = make(iterable := Resumable(ROWS["b"]))
+    resumed.load_state_dict(loader.state_dict())
+    assert iterable.read[0] > 0
+    assert_same_items(list(itertools.islice(resumed, 30)), list(itertools.islice(loader, 30)))
+
+
+def test_an_error_in_a_stream_names_the_source_and_the_index():
+    broken = infeed.stream([*ROWS["b"][:23], {"input_ids": None}], window=10)
+    with pytest.raises(ValueError, match="Example 23 of the source 'b'"):
+        list(Loader(infeed.mix({"a": SOURCES["a"], "b": broken}, {"a": 1, "b": 1}), Pack(64)))

@@ -43,13 +43,17 @@ def test_k_steps_and_a_restore_equal_an_uninterrupted_run(policy, prefetch):
 
 @given(
     st.lists(
-        st.tuples(st.integers(0, 3), st.integers(1, 4), st.integers(0, 9), st.integers(0, 1)), min_size=2, max_size=5
+        st.tuples(
+            st.integers(0, 3), st.integers(1, 4), st.integers(0, 9), st.integers(0, 1), st.sampled_from([7, 24, 50])
+        ),
+        min_size=2,
+        max_size=5,
     )
 )
 def test_any_chain_of_settings_gives_each_token_once(legs):
     items, state = [], None
-    for leg, (which, shards, steps, seed) in enumerate(legs):
-        loader = Loader(SOURCE, policies(24, oversize="split")[which], shards=shards, seed=seed)
+    for leg, (which, shards, steps, seed, length) in enumerate(legs):
+        loader = Loader(SOURCE, policies(length, oversize="split")[which], shards=shards, seed=seed)
         if state:
             loader.load_state_dict(state)
         if loader.epoch == 0:
@@ -127,12 +131,12 @@ def test_a_state_survives_torch_load_and_a_change_of_container():
     [
         (lambda: saved_state(data=DATA[1:]), "other data"),
         (lambda: saved_state(data=[example | {"label": 0} for example in DATA]), "other data"),
-        (lambda: saved_state(Pack(16, oversize="split")), "split at length 16"),
+        (lambda: saved_state(Pack(16, oversize="split")), 'Keep oversize="split"'),
         (lambda: saved_state() | {"step": 3}, "damaged"),
-        (lambda: saved_state() | {"seen": "AAAA"}, "damaged"),
-        (lambda: saved_state() | {"seen": b"AAAA"}, "damaged"),
+        (lambda: saved_state() | {"position": "AAAA"}, "damaged"),
+        (lambda: saved_state() | {"position": b"AAAA"}, "damaged"),
         (lambda: {key: value for key, value in saved_state().items() if key != "epoch"}, "damaged"),
-        (lambda: saved_state() | {"version": 2}, "version 2.*Upgrade"),
+        (lambda: saved_state() | {"version": 3}, "version 3.*Upgrade"),
         (lambda: Loader(infeed.stream(DATA), Fixed(4)).state_dict(), "over a stream"),
         (dict, "not a loader state"),
         (lambda: None, "not a loader state"),

@@ -8,6 +8,7 @@ import datasets
 import numpy as np
 import pytest
 from corpora import all_tokens, assert_same_items, examples, heavy_tailed, name_of, policies, tokens_of
+from feed.stored_runs import Resumable
 
 import infeed
 
@@ -134,26 +135,11 @@ def test_a_restore_with_other_settings_still_gives_each_token_once():
     assert sorted(tokens_of(items)) == all_tokens(DATA)
 
 
-class Resumable:
-    def __init__(self):
-        self.position, self.read = 0, []
-
-    def __iter__(self):
-        while self.position < len(DATA):
-            self.read.append(self.position)
-            self.position += 1
-            yield DATA[self.position - 1]
-
-    def state_dict(self):
-        return {"position": self.position}
-
-    def load_state_dict(self, state):
-        self.position = state["position"]
-
-
 def test_the_iterables_own_state_spares_the_replay():
-    iterable = Resumable()
-    loader, resumed = (infeed.Loader(infeed.stream(it, window=50), infeed.Fixed(5)) for it in (Resumable(), iterable))
+    iterable = Resumable(DATA)
+    loader, resumed = (
+        infeed.Loader(infeed.stream(it, window=50), infeed.Fixed(5)) for it in (Resumable(DATA), iterable)
+    )
     list(itertools.islice(loader, 53))
     resumed.load_state_dict(loader.state_dict())
     assert_same_items(list(resumed), list(loader))
@@ -215,3 +201,30 @@ def test_a_version_1_state_opens():
     loader = over(infeed.Pack(16, rows=2, oversize="split"), 20, examples(fixture["sizes"]))
     loader.load_state_dict(fixture["state"])
     assert sorted(fixture["tokens_before"] + tokens_of(loader)) == all_tokens(examples(fixture["sizes"]))
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        ([], {}, "gave no examples"),
+        (examples([3] * 9), {"remainder": "drop"}, "9 examples do not fill one step"),
+        (examples([30] * 9), {}, "All 9 examples are too large"),
+    ],
+)
+def test_an_epoch_without_a_step_says_why(data, options, message):
+    with pytest.raises(ValueError, match=message):
+        list(over(infeed.Fixed(10, max_length=8, oversize="drop"), 4, data, **options))
+
+
+def test_a_url_is_refused_without_its_password():
+    with pytest.raises(TypeError, match=r"bucket.*infeed\.load") as raised:
+        infeed.stream("memory://me:hunter2@bucket/data?token=hunter2")
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_generator_that_was_only_looked_at_can_still_be_restored():
+    loader, resumed = (infeed.Loader(infeed.stream(iter(DATA), window=50), infeed.Pack(200)) for _ in "ab")
+    list(itertools.islice(loader, 20))
+    resumed.specs()
+    resumed.load_state_dict(loader.state_dict())
+    assert_same_items(list(resumed), list(loader))

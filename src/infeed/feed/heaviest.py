@@ -30,8 +30,8 @@ def heaviest_shards(layout: Layout, policy: Policy) -> list[int]:
 def _survives(step: Callable[[Any], object], loader: Any) -> bool:
     try:
         with loader:
-            for item in loader.heaviest():
-                step(item)
+            for batch in loader.heaviest():
+                step(batch)
         return True
     except Exception as error:
         if not isinstance(error, MemoryError) and not any(sign in str(error).lower() for sign in _OUT_OF_MEMORY):
@@ -45,12 +45,12 @@ def _survives(step: Callable[[Any], object], loader: Any) -> bool:
 def largest_budget(
     step: Callable[[Any], object], make_loader: Callable[[int], Any], least: int, most: int, *, multiple_of: int = 1
 ) -> int:
-    """The largest budget for which `step` survives the heaviest items of `make_loader(budget)`.
+    """The largest budget for which `step` survives the heaviest batches of `make_loader(budget)`.
 
     Budgets double from `least` until memory runs out or `most` is reached, and are then bisected.
 
     Args:
-        step: Does with an item what training does. Any error but running out of memory is raised. It must use no
+        step: Does with a batch what training does. Any error but running out of memory is raised. It must use no
             collective, since one rank may fail where another does not.
         make_loader: As `lambda budget: Loader(data, Dynamic(budget))`. The number may as well be rows of `Pack`.
         multiple_of: Only multiples of this are tried.

@@ -1,37 +1,59 @@
-"""One pass over the rest of an epoch."""
+"""Iterating over the rest of an epoch, by batches or by steps, while threads work ahead."""
 
 import os
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from typing import Any
 
-from infeed.feed.builder import Bundle, Tracking
+from infeed.feed.builder import BuiltBatches, Tracking
 from infeed.feed.device import Device
 from infeed.feed.position import Position
-from infeed.feed.reading import Unreadable
-from infeed.feed.stretches import Stretch
+from infeed.feed.ranks import RankSlice
+from infeed.feed.reading import FailedExample
+from infeed.feed.window import BatchRange
 from infeed.feed.workers import Workers
-from infeed.parallel.background import Background
-from infeed.parallel.threads import Threads
+from infeed.parallel.threads import Background, Threads
+from infeed.sources.mixture import example_name
+
+
+def _planned_ahead(ranges: Iterator[BatchRange], rank_slice: RankSlice) -> Iterator[BatchRange]:
+    """While one window is in use, another thread plans the next, and starts to fetch this rank's examples of it."""
+
+    def following() -> BatchRange | None:
+        if (batches := next(ranges, None)) and (source := batches.window.data.source).schema.remote:
+            layout = batches.plan.layout
+            pieces = layout.held_by(rank_slice.shards(batches.first, batches.end))
+            source.columns_of(layout.pieces.origins(pieces)[0]).prefetch()
+        return batches
+
+    with closing(Threads(1)) as thread:
+        batches = following()
+        while batches:
+            coming = None if batches.window.data.final else thread.submit(following)
+            yield batches
+            batches = coming.result() if coming else None
 
 
 def _sent(
-    stretches: Iterator[Stretch], workers: Workers, threads: Threads, device: Device, tracking: Tracking
-) -> Generator[tuple[Stretch, Bundle], None, None]:
-    for stretch in stretches:
-        for bundle in workers.bundles(stretch, threads, tracking):
+    ranges: Iterator[BatchRange], workers: Workers, threads: Threads, device: Device, tracking: Tracking
+) -> Generator[tuple[BatchRange, BuiltBatches], None, None]:
+    for batches in ranges:
+        for built in workers.bundles(batches, threads, tracking):
             # Only now, so that those still waiting for their turn take no room on the device.
-            bundle.items = list(map(device.send, bundle.items))
-            error, bundle.error = bundle.error, None
-            if bundle.items:
-                yield stretch, bundle
+            built.batches = list(map(device.send, built.batches))
+            error, built.error = built.error, None
+            if built.batches:
+                yield batches, built
             if error:
                 raise error
 
 
 class _Running:
-    def __init__(self, owner: object, threads: Threads, background: Background[tuple[Stretch, Bundle]]) -> None:
+    def __init__(
+        self, owner: object, threads: Threads, background: Background[tuple[BatchRange, BuiltBatches]]
+    ) -> None:
         self._threads, self.background, self._process = threads, background, os.getpid()
         self.finalizer = weakref.finalize(owner, self.stop)
 
@@ -49,8 +71,8 @@ class _Running:
         self.finalizer.detach()
 
 
-class Pass(Iterator[Any]):
-    """Starts its threads at the first item, and stops them at the last, on an error, or when it is dropped.
+class BatchIterator(Iterator[Any]):
+    """Starts its threads at the first batch, and stops them at the last, on an error, or when it is dropped.
 
     It is not a generator, because one that has raised reports the end of its data if asked again. This tries again.
     """
@@ -62,13 +84,13 @@ class Pass(Iterator[Any]):
         device: Device,
         prefetch: int,
         tracking: Tracking,
-        errors: list[Unreadable],
-        begin: Callable[["Pass"], Threads],
+        errors: list[FailedExample],
+        begin: Callable[["BatchIterator"], Threads],
     ) -> None:
         self._position, self._workers, self._device, self._prefetch = position, workers, device, prefetch
         self._tracking, self._errors, self._begin = tracking, errors, begin
         self._running: _Running | None = None
-        self._held: tuple[Stretch, Bundle] | None = None
+        self._in_hand: tuple[BatchRange, BuiltBatches] | None = None
         self._index = self._epoch = 0
         self._finished, self._refusal = False, ""
 
@@ -76,22 +98,23 @@ class Pass(Iterator[Any]):
         position = self._position
         before, errors = position.point, len(self._errors)
         try:
-            held, index = self._held, self._index
-            if held is None or index == len(held[1].items):
-                held, index = self._next_bundle(), 0
-            stretch, bundle = held
-            item = self._device.receive(bundle.items[index])
-            for unreadable in bundle.unreadable.get(index, ()) if bundle.unreadable else ():
-                warnings.warn(f"Example {unreadable.id} became filler: {unreadable.error}", stacklevel=2)
-                self._errors.append(unreadable)
-            bundle.items[index], self._index = None, index + 1
-            position.handed_out(stretch, bundle.first + index + 1)
-            if position.point.supplier.epoch != self._epoch:
+            in_hand, index = self._in_hand, self._index
+            if in_hand is None or index == len(in_hand[1].batches):
+                in_hand, index = self._next_built(), 0
+            batches, built = in_hand
+            batch = self._device.receive(built.batches[index])
+            for failed in built.failed.get(index, ()) if built.failed else ():
+                name = example_name(failed.id, batches.window.data.names)
+                warnings.warn(f"{name} became filler: {failed.error}", stacklevel=2)
+                self._errors.append(failed)
+            built.batches[index], self._index = None, index + 1
+            position.handed_out(batches, built.first + index + 1)
+            if position.epoch != self._epoch:
                 self._finish()
-            return (bundle.tracks[index], item) if self._tracking else item
+            return (built.tracks[index], batch) if self._tracking else batch
         except StopIteration:
             raise
-        except BaseException:  # Such as Ctrl-C, at any line above. The caller has not got the item.
+        except BaseException:  # Such as Ctrl-C, at any line above. The caller has not got the batch.
             if not self._refusal:
                 position.point, self._finished = before, False
                 del self._errors[errors:]
@@ -99,7 +122,7 @@ class Pass(Iterator[Any]):
                 self._workers.close()
             raise
 
-    def _next_bundle(self) -> tuple[Stretch, Bundle]:
+    def _next_built(self) -> tuple[BatchRange, BuiltBatches]:
         if self._finished:
             raise StopIteration
         if self._refusal:
@@ -107,25 +130,26 @@ class Pass(Iterator[Any]):
         if self._running is None or not self._running.is_here:
             self._start()
         assert self._running is not None
-        if (
-            held := self._running.background.next()
-        ) is None:  # A stream may turn out to be over only after its last item.
-            self._position.start(self._epoch + 1)
+        in_hand = self._running.background.next()
+        if in_hand is None:  # A stream may turn out to be over only after its last batch.
+            self._position.finish_epoch()
             self._finish()
             raise StopIteration
-        self._held, self._index = held, 0
-        return held
+        self._in_hand, self._index = in_hand, 0
+        return in_hand
 
     def _start(self) -> None:
         threads = self._begin(self)
-        stretches, self._epoch = self._position.ahead(threads.check), self._position.epoch
+        ranges, self._epoch = self._position.ahead(threads.check), self._position.epoch
+        if self._position.supplier.plans_ahead:
+            ranges = _planned_ahead(ranges, self._workers.builder.rank_slice)
         device = self._device.for_pass()
-        background = Background(_sent(stretches, self._workers, threads, device, self._tracking), self._prefetch)
+        background = Background(_sent(ranges, self._workers, threads, device, self._tracking), self._prefetch)
         self._running = _Running(self, threads, background)
 
     def pause(self) -> None:
-        """Stop the threads and forget what they have made. The next item starts them again."""
-        self._held = None
+        """Stop the threads and forget what they have made. The next batch starts them again."""
+        self._in_hand = None
         if self._running:
             self._running.stop()
         self._running = None
@@ -138,3 +162,26 @@ class Pass(Iterator[Any]):
         """Stop the threads. The loader keeps its place."""
         self._refusal = reason
         self.pause()
+
+
+class StepIterator(Iterator[list[Any]]):
+    """Gives whole steps or nothing: after an error or Ctrl-C, the position is again that of the step's start."""
+
+    def __init__(self, batches: BatchIterator, position: Position) -> None:
+        self._batches, self._position = batches, position
+
+    def __next__(self) -> list[Any]:
+        step: list[Any] = []
+        start = self._position.point
+        try:
+            while not (step and self._position.is_between_steps):
+                step.append(next(self._batches))
+            return step
+        except BaseException:
+            if step:
+                self._batches.pause()
+                self._position.point = start
+            raise
+
+    def close(self) -> None:
+        self._batches.close()

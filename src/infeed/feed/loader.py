@@ -1,4 +1,4 @@
-"""The Loader: a source and a policy in, items on devices out."""
+"""The Loader: a source and a policy in, batches on devices out."""
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -8,36 +8,70 @@ from typing import Any, Literal, Self
 
 from infeed.arrays.types import Ints, whole
 from infeed.collate.arrays import Arrays
-from infeed.collate.base import Collate
-from infeed.collate.function import CollateFunction
+from infeed.collate.base import Collate, CollateFunction, check_function_can
 from infeed.feed.builder import BatchBuilder, Tracking
 from infeed.feed.device import device_for
 from infeed.feed.heaviest import heaviest_shards
-from infeed.feed.iterator import Pass
-from infeed.feed.matching import check_collate, opened_for, policy_for, suppliers_for
-from infeed.feed.mixing.supplier import Consumed, MixtureSupplier
+from infeed.feed.iterator import BatchIterator, StepIterator
+from infeed.feed.mixing.supplier import MixtureSupplier, OneSourceSupplier, goes_by_blocks
 from infeed.feed.outputs import per_example
 from infeed.feed.position import Position
+from infeed.feed.progress import Consumed
 from infeed.feed.ranks import Shards, TorchJob, check_agreement, rank_slice_of, running_job
-from infeed.feed.reading import ExampleReader, Transform, Unreadable
-from infeed.feed.steps import Steps
-from infeed.feed.supplier import WholeSource
-from infeed.feed.window import WindowPlanner
+from infeed.feed.reading import ExampleReader, FailedExample, Transform
+from infeed.feed.supplier import WholeSupplier
 from infeed.feed.workers import Workers
 from infeed.parallel.threads import Threads
-from infeed.planning.buckets.policy import Buckets
-from infeed.planning.pack.policy import Pack
 from infeed.planning.plan import Plan, Settings
 from infeed.planning.policy import Policy, Remainder
+from infeed.sources.load import open_source
 from infeed.sources.mixture import Mixture
+from infeed.sources.options import Options
 from infeed.sources.source import Source
 from infeed.sources.stream import Stream
+from infeed.store.credentials import hide_credentials
 
 MAX_WORKERS = 4096
 
 
-def _no_pass() -> None:
+def _no_iterator() -> None:
     """Like a weak reference that has died."""
+
+
+def _shown(argument: object) -> str:
+    return hide_credentials(repr(argument))[:200]
+
+
+def _check_collate(collate: Any, policy: Policy, same_shape: bool, stack: bool) -> None:
+    if not isinstance(collate, Collate):
+        if not callable(collate) or (isinstance(collate, type) and issubclass(collate, Collate)):
+            raise TypeError(
+                "collate must be a Collate such as CausalLM(), or a function of a list of examples; "
+                f"got {_shown(collate)}."
+            )
+        check_function_can(policy, same_shape or stack)
+    if same_shape and not policy.same_shape:
+        raise ValueError(
+            f"{type(policy).__name__} gives each shard its own shape, so it cannot join the shards of several devices "
+            "in one array. Use Buckets, which has one shape a step."
+        )
+
+
+def _opened(data: Any, collate: Collate | CollateFunction, policy: Policy) -> Source | Stream | Mixture:
+    """As by `load` with its defaults, but for what the collate asks."""
+    if isinstance(data, Stream | Mixture):
+        return data
+    if isinstance(collate, Collate):
+        return open_source(data, Options().apart(collate.apart))
+    return open_source(data, Options(), measured=policy.needs_sizes)
+
+
+def _policy_for(collate: Collate | CollateFunction, policy: Policy, source: Source) -> Policy:
+    if not isinstance(collate, Collate):
+        return policy
+    if source.schema.objection and "labels" not in collate.apart:
+        raise ValueError(source.schema.objection)
+    return collate.policy_for(policy, source)
 
 
 class Loader:
@@ -46,13 +80,13 @@ class Loader:
     Args:
         source: Anything that `load` takes, a `stream` or a `mix`.
         policy: `Fixed`, `Dynamic`, `Buckets` or `Pack`.
-        collate: What an item is: a `Collate`, by default `Arrays()`, or a function of a list of examples.
+        collate: What a batch is: a `Collate`, by default `Arrays()`, or a function of a list of examples.
         transform: `transform(example, rng)` returns the example to use. `rng` depends on `(seed, epoch, id)` alone.
         per_step, seed, shuffle, remainder: As for `plan`. `shuffle="blocks"` is for data that is remote or larger
             than the memory: it shuffles runs of neighbouring examples, and then the examples of many runs.
         shards: Shards in a step, or a `Shards`. By default one for each process of the running job.
         to: None for NumPy, `"torch"`, a torch device, `"jax"`, a JAX device or a `jax.sharding.Sharding`.
-        prefetch: How far a background thread works ahead, in items or small runs of them. 0 uses no thread.
+        prefetch: How far a background thread works ahead, in batches or small runs of them. 0 uses no thread.
         workers: Threads that read, transform and collate examples. The output is the same for any number.
         processes: Give each worker a process, for code that holds the GIL. They last until `close`.
         on_error: `"filler"` makes filler of an example whose reading or transform raises, and lists it in `errors`.
@@ -77,11 +111,11 @@ class Loader:
         on_error: Literal["raise", "filler"] = "raise",
     ) -> None:
         if not (transform is None or callable(transform)):
-            raise TypeError(f"transform must be a function of (example, rng), got {transform!r}.")
+            raise TypeError(f"transform must be a function of (example, rng), got {_shown(transform)}.")
         if isinstance(shuffle, str) and shuffle != "blocks":
-            raise ValueError(f'shuffle must be True, False or "blocks", got {shuffle!r}.')
+            raise ValueError(f'shuffle must be True, False or "blocks", got {_shown(shuffle)}.')
         if on_error not in ("raise", "filler"):
-            raise ValueError(f'on_error must be "raise" or "filler", got {on_error!r}.')
+            raise ValueError(f'on_error must be "raise" or "filler", got {_shown(on_error)}.')
         self._prefetch, workers = whole("prefetch", prefetch, 0), whole("workers", workers, 0, MAX_WORKERS)
         if processes and not workers:
             raise ValueError("processes=True needs workers= to say how many.")
@@ -93,18 +127,28 @@ class Loader:
         self.settings = Settings(
             policy, self.rank_slice.count, seed, bool(shuffle), remainder, not is_function, per_step
         )
-        check_collate(collate, policy, self.rank_slice.same_shape, shards.stack)
+        _check_collate(collate, policy, self.rank_slice.same_shape, shards.stack)
         reader = ExampleReader(transform, seed, on_error == "filler", raw=is_function)
-        builder = BatchBuilder(self.rank_slice, shards.stack, collate, reader, isinstance(policy, Buckets | Pack))
+        builder = BatchBuilder(self.rank_slice, shards.stack, collate, reader, policy.fixed_shapes)
         self._workers = Workers(builder, workers, processes, background=self._prefetch > 0)
-        self.source = source if isinstance(source, Stream | Mixture) else opened_for(source, collate, policy)
-        planner = WindowPlanner(self.settings, partial(policy_for, collate))
-        self._position = Position(suppliers_for(self.source, self.settings, shuffle, builder), planner, self.rank_slice)
-        if self.has_length:
-            self._position.current()  # An empty plan is an error now, not at the first item.
-        self._pass: Callable[[], Pass | None] = _no_pass
-        self.errors: list[Unreadable] = []
+        self.source = _opened(source, collate, policy)
+        self._policy_for = partial(_policy_for, collate, policy)
+        self._position = self._first_position(shuffle, reader)
+        self._iterator: Callable[[], BatchIterator | None] = _no_iterator
+        self.errors: list[FailedExample] = []
         """The `(epoch, id, error)` of each example of this process that `on_error="filler"` has replaced."""
+
+    def _first_position(self, shuffle: object, reader: ExampleReader) -> Position:
+        data, arguments = self.source, (self.settings, self._policy_for)
+        if isinstance(data, Mixture):
+            return Position(MixtureSupplier(data, *arguments, shuffle, reader), self.rank_slice)
+        by_windows = partial(OneSourceSupplier, data, *arguments, "blocks", reader)
+        if isinstance(data, Stream):
+            return Position(by_windows(), self.rank_slice)
+        at_once = partial(WholeSupplier, data, *arguments)
+        if len(data) and goes_by_blocks(data, shuffle):
+            return Position(by_windows(), self.rank_slice, at_once)
+        return Position(at_once(), self.rank_slice, by_windows)
 
     @property
     def plan(self) -> Plan:
@@ -113,29 +157,29 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next item."""
+        """The epoch of the next batch."""
         return self._position.epoch
 
     @property
     def accumulation(self) -> int:
-        """Items in a step, unless that varies."""
+        """Batches in a step, unless that varies."""
         if self.settings.per_step:
-            raise TypeError("With per_step, the number of items in a step varies. Iterate over loader.steps().")
+            raise TypeError("With per_step, the number of batches in a step varies. Iterate over loader.steps().")
         return self.rank_slice.accumulation
 
     @property
     def has_length(self) -> bool:
         """False for a stream, and for a mixture that has one."""
-        return self._position.point.supplier.has_length
+        return self._position.supplier.has_length
 
     @property
     def handed_out(self) -> int:
-        """The items of `plan` that are with the caller."""
+        """The batches of `plan` that are with the caller."""
         return self._position.current().first
 
     @property
     def step_count(self) -> int:
-        """The steps that `len` counts the items of."""
+        """The steps that `len` counts the batches of."""
         return self._sized("step_count").length().steps
 
     @property
@@ -145,29 +189,29 @@ class Loader:
 
     @property
     def items_done(self) -> int:
-        """The items that `len` counts and that have been handed out."""
+        """The batches that `len` counts and that have been handed out."""
         return self._position.done().shards // self.rank_slice.width
 
     def __len__(self) -> int:
-        """Items in the epoch, or in its rest after a restore with other settings, counting those handed out."""
+        """Batches in the epoch, or in its rest after a restore with other settings, counting those handed out."""
         return self._sized("len()").length().shards // self.rank_slice.width
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return self._new_pass(self._position, None)
+        return self._new_iterator(self._position, None)
 
     def steps(self) -> Iterator[list[Any]]:
-        """Iterate over optimiser steps, each a list of this process's items."""
-        return Steps(self._new_pass(self._position, None), self._position)
+        """Iterate over optimiser steps, each a list of this process's batches."""
+        return StepIterator(self._new_iterator(self._position, None), self._position)
 
     def with_ids(self) -> Iterator[tuple[Ints, Any]]:
-        """Iterate over `(ids, item)`. The ids are on the host, in the shape of `example_mask`; -1 is filler."""
-        return self._new_pass(self._position, "ids")
+        """Iterate over `(ids, batch)`. The ids are on the host, in the shape of `example_mask`; -1 is filler."""
+        return self._new_iterator(self._position, "ids")
 
     def map(self, function: Callable[[Any], Any], *, per_token: bool | None = None) -> list[Any]:
-        """Call `function` on a whole epoch's items, and return its output for each example, in source order.
+        """Call `function` on a whole epoch's batches, and return its output for each example, in source order.
 
         It must return an array or list whose leading axes are those of `example_mask` or `graph_mask`, or a dict or
         tuple of such. An array with an entry for each token of packed or flat rows is cut into each example's own.
@@ -175,8 +219,9 @@ class Loader:
         and all get all outputs. The loader keeps its place.
         """
         source, job = self._source_for("map()"), running_job(self._shards.group, self._device)
-        count, whole_source = len(source), {"source": partial(WholeSource, source)}
-        position = Position(whole_source, self._position.planner, self.rank_slice)
+        count, supplier = len(source), self._position.supplier
+        supplier = supplier if supplier.is_whole else WholeSupplier(source, self.settings, self._policy_for)
+        position = Position(supplier, self.rank_slice)
         layout, own = position.current().plan.layout, len(self.rank_slice.own)
         shared = own < self.rank_slice.width
         if len(layout.pieces.further) or (layout.ends - layout.firsts).sum() < count:
@@ -189,37 +234,37 @@ class Loader:
         if per_token and not isinstance(self.collate, Collate):
             raise ValueError("per_token needs to know where the tokens lie, which a collate function does not tell.")
         outputs: dict[int, Any] = {}
-        with closing(self._new_pass(position, "cells")) as items:
-            for (ids, cells), item in items:
+        with closing(self._new_iterator(position, "cells")) as batches:
+            for (ids, cells), batch in batches:
                 if isinstance(self.collate, Collate):
                     ids = self.collate.output_ids(ids, own, self._shards.stack)
                 outputs.update(
-                    zip(ids[ids >= 0].tolist(), per_example(function(item), ids, cells, per_token), strict=True)
+                    zip(ids[ids >= 0].tolist(), per_example(function(batch), ids, cells, per_token), strict=True)
                 )
         for part in job.gather_objects(outputs) if shared and isinstance(job, TorchJob) else ():
             outputs.update(part)
         return [outputs.get(index) for index in range(count)]
 
     def heaviest(self) -> list[Any]:
-        """The epoch's items with the most cells, the most examples and the longest one, to try a step on beforehand.
+        """The epoch's batches with the most cells, the most examples and the longest one, to try a step on beforehand.
 
         Every rank gets the same number, of one to three. The loader keeps its place. Of data that is planned a window
         at a time, these are the current window's.
         """
-        stretch, device = self._position.current(), self._device
-        shards = heaviest_shards(stretch.plan.layout, self.settings.policy)
-        return [device.receive(device.send(self._workers.one(stretch, shard))) for shard in shards]
+        current, device = self._position.current(), self._device
+        shards = heaviest_shards(current.plan.layout, self.settings.policy)
+        return [device.receive(device.send(self._workers.one(current, shard))) for shard in shards]
 
     def specs(self) -> list[dict[str, Any]]:
-        """For each of `plan.shapes`, the `.shape` and `.dtype` of every array in an item, to compile ahead.
+        """For each of `plan.shapes`, the `.shape` and `.dtype` of every array in a batch, to compile ahead.
 
         For JAX these are `jax.ShapeDtypeStruct`s, with their sharding.
         """
         if not isinstance(self.collate, Collate):
             raise TypeError("specs() cannot know the shapes that a collate function gives. Use an infeed.Collate.")
-        stretch = self._position.current()
-        items = self._workers.blanks(stretch, self._position.planner.shapes(stretch.window))
-        return [self._device.specs(item) for item in items]
+        current = self._position.current()
+        batches = self._workers.blanks(current, current.window.shapes())
+        return [self._device.specs(batch) for batch in batches]
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. If that is the current one, keep the place in it."""
@@ -239,7 +284,8 @@ class Loader:
         """For each source of a mixture, the `.examples` and `.tokens` of all whole steps so far, on all ranks."""
         if not isinstance(self.source, Mixture):
             raise TypeError("consumed() is for a Loader over infeed.mix. See steps_done and epoch.")
-        return self._position.asked(MixtureSupplier.consumed)
+        progress = self._position.progress()
+        return {name: progress.bookmark(name).consumed for name in self.source.names}
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last whole step handed out, as JSON values. The same on every rank."""
@@ -247,7 +293,7 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state`: bit for bit with the same plan, and else with a new plan for the examples not seen."""
-        if running := self._pass():
+        if running := self._iterator():
             running.pause()
         self._position.restore(state)
         self._interrupt("a state was loaded")
@@ -256,7 +302,7 @@ class Loader:
         """Raise, naming the difference, unless all ranks have the same plan and position. Call it on every rank."""
         if job := running_job(self._shards.group, self._device):
             window, plan, _, _ = self._position.current()
-            source = window.content.source
+            source = window.data.source
             position = {"examples": len(source), "epoch": window.epoch, "step": self.steps_done}
             digests = {"the data's fingerprint": source.fingerprint, "the plan's fingerprint": plan.fingerprint}
             check_agreement(job, vars(self.settings) | position | digests, self.rank_slice)
@@ -269,8 +315,8 @@ class Loader:
         self._workers.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the position, and no running pass."""
-        return vars(self) | {"_pass": _no_pass}
+        """A copy has the position, and no running iterator."""
+        return vars(self) | {"_iterator": _no_iterator}
 
     def __enter__(self) -> Self:
         return self
@@ -290,18 +336,18 @@ class Loader:
         return self.source
 
     def _interrupt(self, reason: str) -> None:
-        if running := self._pass():
+        if running := self._iterator():
             running.close(reason)
 
-    def _new_pass(self, position: Position, tracking: Tracking) -> Pass:
+    def _new_iterator(self, position: Position, tracking: Tracking) -> BatchIterator:
         if rank_slice_of(self._shards, self._device) != self.rank_slice:
             raise RuntimeError("A distributed job started or ended after this Loader was made. Make the Loader anew.")
-        return Pass(position, self._workers, self._device, self._prefetch, tracking, self.errors, self._begin)
+        return BatchIterator(position, self._workers, self._device, self._prefetch, tracking, self.errors, self._begin)
 
-    def _begin(self, new: Pass) -> Threads:
-        """There is one position, so one pass runs at a time."""
-        if self._pass() is not new:
+    def _begin(self, new: BatchIterator) -> Threads:
+        """There is one position, so one iterator runs at a time."""
+        if self._iterator() is not new:
             self._interrupt("another iteration over its loader has begun")
-            self._pass = weakref.ref(new)
+            self._iterator = weakref.ref(new)
         sources = self.source.sources.values() if isinstance(self.source, Mixture) else [self.source]
         return self._workers.threads(all(isinstance(one, Stream) or one.schema.complete for one in sources))

@@ -1,4 +1,4 @@
-"""Cutting what a model returns for an item into one output for each example."""
+"""Cutting what a model returns for a batch into one output for each example."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -148,15 +148,15 @@ def _rank_and_size(shards: Shards) -> tuple[int, int]:
 
 
 def rank_slice_of(shards: Shards, placement: Device) -> RankSlice:
-    devices, blocks = int(shards.devices), placement.row_blocks()
-    if blocks and devices not in (1, len(blocks.own)):
-        raise ValueError(f"devices={devices}, but the sharding gives this process {len(blocks.own)} shards. Omit it.")
-    if blocks and blocks.spans_processes:
+    devices, rows = int(shards.devices), placement.row_shards()
+    if rows and devices not in (1, len(rows.own)):
+        raise ValueError(f"devices={devices}, but the sharding gives this process {len(rows.own)} shards. Omit it.")
+    if rows and rows.spans_processes:
         if shards.rank is not None or shards.world_size is not None:
             raise ValueError("A sharding across processes decides who owns what. Omit rank and world_size.")
-        width, own, same_shape = blocks.count, blocks.own, blocks.count > 1
+        width, own, same_shape = rows.count, rows.own, rows.count > 1
     else:
-        devices = blocks.count if blocks else devices
+        devices = rows.count if rows else devices
         rank, size = _rank_and_size(shards)
         width, own, same_shape = size * devices, tuple(range(rank * devices, (rank + 1) * devices)), devices > 1
     count = int(shards.count or width)

@@ -1,31 +1,157 @@
-"""The saved form of a loader's position: plain JSON values, with a version and a checksum."""
+"""The saved form of a loader's position, version 2.
+
+A state has the same keys, with an int or a string each, for all data and at every step. So a checkpointer that
+loads into the state of a new Loader, as `torch.distributed.checkpoint` does, needs no wrapper.
+
+    version     2
+    epoch       The epoch of the next batch.
+    step        The whole steps that the epoch has handed out, as `Loader.steps_done` counts them.
+    examples    How many the data has, not counting those of streams.
+    source      The data's fingerprint. For a mixture it is derived from those of its sources; a stream has none.
+    position    All that a restore reads: Base64 of Zstandard of a line of JSON, followed by the bytes of its arrays.
+    checksum    The XXH3-64 of the other keys, as JSON with sorted keys.
+
+In the line of JSON, `{"bits": n}` stands for the next array of `n` booleans, eight to a byte with the first in the
+highest bit. `{"ints": n}` stands for `n` little-endian int64s, stored as all their lowest bytes, then all their next
+bytes, and so on, which compresses well. The JSON is a `SavedState`, with the fields that are described below and in
+`progress.py`. A set of positions is a mask of those before the bookmark's `next`. Token ranges are three arrays: the
+step from the previous range's position, the start, and the length, which is 0 for "to the end".
+
+Position `p` of a source of `n` examples lies in pass `p // n`, and `sources/order.py` maps it to an example, so that
+function is part of the format.
+
+A state holds two points of the run. `progress` is the point after the last whole step, from which any settings can go
+on. `window.start` is the point from which the window in hand was drawn. If drawing and planning from there gives that
+window again, the run goes on inside it, bit for bit.
+"""
 
 import base64
-import re
+import io
+import json
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 
-from infeed.arrays.types import Array
-from infeed.feed.window import Window
-from infeed.planning.pieces import Pieces
-from infeed.sources.schema import REVISION
+from infeed.arrays.types import Array, Ints
+from infeed.feed.progress import (
+    TO_THE_END,
+    Bookmark,
+    Carried,
+    Consumed,
+    Count,
+    Losses,
+    Progress,
+    StreamMark,
+    StreamProfile,
+    StreamProgress,
+    mask_before,
+    positions_before,
+)
 from infeed.sources.source import Source
 from infeed.store.checksums import fields_checksum
-from infeed.store.fingerprint import digest
+from infeed.store.fingerprint import derived, digest
+from infeed.store.table import Field
 
-VERSION = 1
+VERSION = 2
+
+DataKind: TypeAlias = Literal["source", "stream", "mixture"]
 
 
-def sealed(kind: str, **fields: Any) -> dict[str, Any]:
-    state = {"version": VERSION, "kind": kind, **fields}
+class SavedOrder(NamedTuple):
+    """The arguments of a `SourceOrder`, which says what example a position stands for."""
+
+    key: int | None
+    group: int | None  # None for a full shuffle
+    blocks: str  # a digest of where the blocks start
+
+
+class SavedSource(NamedTuple):
+    """What a source with a length is known by."""
+
+    examples: int
+    fingerprint: str
+    input_fingerprint: str
+    order: SavedOrder | None  # None if the source is planned whole, so that a position is an index
+
+    @classmethod
+    def of(cls, source: Source, order: SavedOrder | None = None) -> Self:
+        return cls(len(source), source.fingerprint, source.input_fingerprint, order)
+
+    def check(self, source: Source, name: str = "") -> None:
+        """Raise unless `source` is the same data, as far as can be told. `name` is its name in a mixture."""
+        if self.examples == len(source):
+            if self.fingerprint == source.fingerprint or self.input_fingerprint == source.input_fingerprint:
+                return
+            if digest(np.ones((len(source), 1), np.int32)) in (self.fingerprint, source.fingerprint):
+                warnings.warn(
+                    "Under Fixed with a collate function, as in this run or the saved one, a dataset is not looked "
+                    "into. So it is taken for the same data by its number of examples alone.",
+                    stacklevel=2,
+                )
+                return
+        raise other_data(
+            name,
+            f"has changed from {self.examples:,} examples with the fingerprint {self.fingerprint} to "
+            f"{len(source):,} with {source.fingerprint}",
+        )
+
+
+def other_data(
+    name: str, how: str, remedy: str = "Load the same data with the same tokenizer and options"
+) -> ValueError:
+    """The error for a state of other data. `name` is that of a mixture's source, or empty."""
+    called = f"the source {name!r}" if name else "the source"
+    afresh = "give the source a new name, so that it starts afresh" if name else "start afresh with set_epoch()"
+    return ValueError(f"This state is for other data: {called} {how}. {remedy}, or {afresh}.")
+
+
+class SavedWitness(NamedTuple):
+    span: tuple[int, int]
+    fingerprints: tuple[str, str]
+
+
+class SavedWindow(NamedTuple):
+    start: Progress  # without its streams, since those of the later point reach back to it
+    fingerprint: str  # of its examples and its plan
+    step: int  # the next of that plan
+
+
+@dataclass(frozen=True)
+class SavedState:
+    kind: DataKind
+    sources: Mapping[str, SavedSource]  # all but the streams, and also those that have left a mixture
+    progress: Progress
+    window: SavedWindow | None = None  # None if nothing of the next window has been handed out
+    shapes_for: str = ""  # a digest of the policy and the sizes that the frozen shapes suit
+    by: str = ""  # what a mixture's clock counts
+    shares: Mapping[str, float] | None = None  # of a mixture's sources, at its clock
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the epoch is planned as one window."""
+        return self.kind == "source" and self.sources[""].order is None
+
+
+def write_state(saved: SavedState, step: int) -> dict[str, Any]:
+    sources = [source for name, source in saved.sources.items() if saved.shares is None or name in saved.shares]
+    fingerprints = [source.fingerprint for source in sources]
+    state = {
+        "version": VERSION,
+        "epoch": saved.progress.epoch,
+        "step": step,
+        "examples": sum(source.examples for source in sources),
+        "source": derived("mix", *fingerprints) if saved.kind == "mixture" else "".join(fingerprints),
+        "position": _encoded(_state_to_json(saved)),
+    }
     return state | {"checksum": fields_checksum(state)}
 
 
-def opened(state: Any, kinds: Sequence[str]) -> dict[str, Any]:
-    """The fields of `state`, once it is known to be whole and of one of these `kinds`."""
+def checked_version(state: Any) -> int:
+    """Raise unless `state` is whole, and of a version that can be read."""
     version = state.get("version") if isinstance(state, Mapping) else None
     if not isinstance(version, int):
         raise ValueError(
@@ -36,92 +162,148 @@ def opened(state: Any, kinds: Sequence[str]) -> dict[str, Any]:
             f"This loader state has format version {version}, newer than the {VERSION} that this release of infeed "
             "reads. Upgrade infeed."
         )
-    fields = {key: value for key, value in state.items() if key != "checksum"}
     try:
-        whole = state.get("checksum") == fields_checksum(fields)
+        is_intact = state.get("checksum") == fields_checksum({k: v for k, v in state.items() if k != "checksum"})
     except TypeError:
-        whole = False
-    if not whole:
+        is_intact = False
+    if not is_intact:
         raise ValueError("This loader state is damaged: it does not match its checksum. Use an earlier checkpoint.")
-    if fields["kind"] not in kinds:
-        theirs, ours = ("source" if kind == "blocks" else kind for kind in (fields["kind"], kinds[0]))
-        raise ValueError(f"This state is of a loader over a {theirs}, but this loader is over a {ours}.")
-    return fields
+    return version
 
 
-def describe(setting: object) -> str:
-    """Its `repr`, less the addresses of functions, which differ between processes."""
-    return re.sub(r" at 0x\w+", "", ascii(setting))
+def check_kind(saved: str, own: DataKind) -> None:
+    if saved != own:
+        raise ValueError(f"This state is of a loader over a {saved}, but this loader is over a {own}.")
 
 
-def window_fields(window: Window, step: int) -> dict[str, Any]:
-    """What a state says of the window in hand, after so many steps of its plan."""
+def read_state(state: Mapping[str, Any]) -> SavedState:
+    saved = _decoded(state["position"])
+    window = saved["window"]
+    return SavedState(
+        saved["kind"],
+        {name: SavedSource(n, a, b, order and SavedOrder(*order)) for name, n, a, b, order in saved["sources"]},
+        _progress_from_json(saved["progress"]),
+        window and SavedWindow(_progress_from_json(window["start"]), window["fingerprint"], window["step"]),
+        saved["shapes_for"],
+        saved["by"],
+        saved["shares"] and dict(saved["shares"]),
+    )
+
+
+# What goes by a source's name is a list, so that no name can be taken for the mark of an array.
+
+
+def _state_to_json(saved: SavedState) -> dict[str, Any]:
+    window = saved.window
     return {
-        "revision": REVISION,
-        "plan": window.plan.fingerprint if window.plan else None,
-        "step": step,
-        "split_length": window.pieces.oversized.split_length,
-        "seen": _encoded(window.seen_after(step)),
-        "base": _encoded(window.base),
-    } | ({"pieces": len(window.pieces)} if window.pieces.oversized.split_length else {})
+        "kind": saved.kind,
+        "sources": [[name, *source] for name, source in saved.sources.items()],
+        "progress": _progress_to_json(saved.progress),
+        "window": window and window._asdict() | {"start": _progress_to_json(window.start)},
+        "shapes_for": saved.shapes_for,
+        "by": saved.by,
+        "shares": saved.shares and list(saved.shares.items()),
+    }
 
 
-def recognises(saved: Mapping[str, Any], source: Source) -> bool:
-    """Whether `source`, which has as many examples as were saved, is the saved data, as far as can be told."""
-    if saved["source"] == source.fingerprint:
-        return True
-    if saved.get("revision", 1) < source.schema.revision:
-        cause = "This state is from an earlier release, and a correction may since have changed how this data is read"
-    elif digest(np.ones((len(source), 1), np.int32)) in (saved["source"], source.fingerprint):
-        cause = "Under Fixed with a collate function, as in this run or the saved one, a dataset is not looked into"
-    else:
-        return False
-    parts = " If sizes have changed, later parts of split examples may come again." if saved.get("split_length") else ""
-    warnings.warn(f"{cause}. So it is taken for the same data by its number of examples alone.{parts}", stacklevel=2)
-    return True
+def _progress_to_json(progress: Progress) -> dict[str, Any]:
+    return vars(progress) | {
+        "bookmarks": [[name, _bookmark_to_json(bookmark)] for name, bookmark in progress.bookmarks.items()],
+        "streams": [[name, _stream_to_json(stream)] for name, stream in progress.streams.items()],
+    }
 
 
-def saved_masks(saved: Mapping[str, Any], source: Source, pieces: Pieces) -> tuple[Array | None, Array | None]:
-    """The pieces that were handed out before the saved plan was made, and by now. The former only serves to make
-    that plan again, whose fingerprint then shows whether the pieces are the same."""
-    before, now = saved["split_length"], pieces.oversized.split_length
-    is_corrected = "source" in saved and saved["source"] != source.fingerprint
-    if not (is_corrected and None in (before, now)):
-        check_split_length(before, now)
-    if not is_corrected and saved.get("pieces", len(pieces)) != len(pieces):
-        raise ValueError(
-            "In the saved epoch, examples were split into other parts, so those handed out cannot be told from the "
-            "rest. Keep the margin until the epoch ends."
-        )
-    return _decoded(saved["base"], pieces, before, False), _decoded(saved["seen"], pieces, before, is_corrected)
+def _progress_from_json(saved: dict[str, Any]) -> Progress:
+    typed: dict[str, Any] = {
+        "count": Count(*saved["count"]),
+        "losses": Losses(*saved["losses"]),
+        "bookmarks": {name: _bookmark_from_json(bookmark) for name, bookmark in saved["bookmarks"]},
+        "streams": {name: _stream_from_json(stream) for name, stream in saved["streams"]},
+    }
+    return Progress(**saved | typed)
 
 
-def check_split_length(before: int | None, now: int | None) -> None:
-    if before != now:
-        was, is_now = (f"split at length {n}" if n else "not split" for n in (before, now))
-        raise ValueError(
-            f"In the saved epoch, examples were {was}; with this policy they are {is_now}, so the parts handed out "
-            "cannot be told from the rest. Keep the split length until the epoch ends."
-        )
+def _bookmark_to_json(bookmark: Bookmark) -> dict[str, Any]:
+    """A key is left out if it would hold nothing."""
+    saved: dict[str, Any] = {"next": bookmark.next, "owed": bookmark.owed, "consumed": bookmark.consumed}
+    if len(bookmark.backlog):
+        saved["backlog"] = bookmark.backlog
+    if len((carried := bookmark.carried).positions):
+        saved["carried"] = [mask_before(bookmark.next, carried.positions), carried.waited, carried.lanes]
+    if len(bookmark.done):
+        positions, starts, ends = bookmark.done.T
+        saved["done"] = [np.diff(positions, prepend=0), starts, np.where(ends == TO_THE_END, 0, ends - starts)]
+    return saved
 
 
-def _encoded(mask: Array | None) -> str | None:
-    """A bit for each entry, first entry in the highest bit, as Base64. None if there is no mask."""
-    return None if mask is None else base64.b64encode(np.packbits(mask).tobytes()).decode()
+def _bookmark_from_json(saved: dict[str, Any]) -> Bookmark:
+    typed: dict[str, Any] = {"consumed": Consumed(*saved["consumed"])}
+    if "carried" in saved:
+        mask, waited, lanes = saved["carried"]
+        typed["carried"] = Carried(positions_before(saved["next"], mask), waited, lanes)
+    if "done" in saved:
+        steps, starts, lengths = saved["done"]
+        typed["done"] = np.column_stack([np.cumsum(steps), starts, np.where(lengths, starts + lengths, TO_THE_END)])
+    return Bookmark(**saved | typed)
 
 
-def decoded_mask(text: str | None, count: int) -> Array:
-    return np.unpackbits(np.frombuffer(base64.b64decode(text or "") + b"\0", np.uint8), count=count) > 0
+def _stream_to_json(stream: StreamProgress) -> dict[str, Any]:
+    mark, profile = stream.mark, stream.profile
+    return {
+        "mark": mark._replace(state=json.dumps(mark.state)),
+        "profile": profile and profile._asdict() | {"fields": fields_to_json(profile.fields)},
+        "witnesses": [[witness.span, witness.fingerprints] for witness in stream.witnesses],
+    }
 
 
-def _decoded(text: str | None, pieces: Pieces, split_length: int | None, has_other_parts: bool) -> Array | None:
-    """After a correction, the further parts of an example follow its first if it was whole. If it was split, their
-    bits may be those of other parts, so they count as unseen: a repeat is the lesser harm."""
-    if text is None:
-        return None
-    mask = decoded_mask(text, len(pieces))
-    if split_length is None:
-        mask[pieces.examples :] = mask[pieces.further[:, 0]]
-    elif has_other_parts:
-        mask[pieces.examples :] = False
-    return mask
+def _stream_from_json(saved: dict[str, Any]) -> StreamProgress:
+    (position, turn, offset, state), profile = saved["mark"], saved["profile"]
+    return StreamProgress(
+        StreamMark(position, turn, offset, json.loads(state)),
+        profile and StreamProfile(**profile | {"fields": fields_from_json(profile["fields"])}),
+        [SavedWitness(tuple(span), tuple(fingerprints)) for span, fingerprints in saved["witnesses"]],
+    )
+
+
+def fields_to_json(fields: Mapping[str, Field]) -> list[Any]:
+    return [[name, field.dtype.name, field.axes] for name, field in fields.items()]
+
+
+def fields_from_json(saved: Sequence[Any]) -> dict[str, Field]:
+    return {name: Field(np.dtype(dtype), tuple(axes)) for name, dtype, axes in saved}
+
+
+def _encoded(values: dict[str, Any]) -> str:
+    arrays: list[bytes] = []
+
+    def stored(value: Array | np.generic) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        if value.dtype == bool:
+            arrays.append(np.packbits(value).tobytes())
+            return {"bits": len(value)}
+        arrays.append(value.astype("<i8").view(np.uint8).reshape(-1, 8).T.tobytes())
+        return {"ints": len(value)}
+
+    line = json.dumps(values, default=stored, separators=(",", ":")).encode() + b"\n"
+    return base64.b64encode(pa.compress(b"".join([line, *arrays]), "zstd", asbytes=True)).decode()
+
+
+def _decoded(text: str) -> Any:
+    content = io.BytesIO(pa.input_stream(pa.py_buffer(base64.b64decode(text)), compression="zstd").read())
+
+    def restored(entry: dict[str, Any]) -> Any:
+        if "bits" in entry:
+            return unpacked_bits(content.read(-(-entry["bits"] // 8)), entry["bits"])
+        return unpacked_ints(content.read(8 * entry["ints"])) if "ints" in entry else entry
+
+    return json.loads(content.readline(), object_hook=restored)
+
+
+def unpacked_bits(content: bytes, count: int) -> Array:
+    """Bits that `content` is too short for are False."""
+    return np.unpackbits(np.frombuffer(content or b"\0", np.uint8), count=count).view(bool)
+
+
+def unpacked_ints(content: bytes) -> Ints:
+    return np.ascontiguousarray(np.frombuffer(content, np.uint8).reshape(8, -1).T).view("<i8").ravel()

@@ -1,98 +1,152 @@
-"""Where an epoch's windows come from."""
+"""Where an epoch's windows come from, and the supplier of a source that is planned whole. `mixing/` has the other."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar, TypeAlias
 
-from infeed.feed.state import recognises
-from infeed.feed.window import Content, Losses, Window
+import numpy as np
+
+from infeed.feed.progress import NO_RANGES, Bookmark, Losses, Progress
+from infeed.feed.state import DataKind, SavedSource, SavedState
+from infeed.feed.window import Window, WindowData
+from infeed.planning.plan import EmptyPlan, Plan, Planner, Settings
+from infeed.planning.policy import Policy
+from infeed.sources.mixture import Mixture
 from infeed.sources.source import Source
+from infeed.sources.stream import Stream
+
+Check: TypeAlias = Callable[[], None]  # raises to cancel a long read
+PolicyFor: TypeAlias = Callable[[Source], Policy]  # the policy to plan some data with, once the collate has had its say
 
 
-class Found(NamedTuple):
-    supplier: "Supplier"  # to go on with
-    content: Content | None  # None at an epoch's start
-    is_saved: bool = True  # False if it is a new window, of which nothing has been handed out
-
-
-class Tally:
-    """Keeps the `dropped` and `truncated` of a stream or a mixture, as far as windows have been planned."""
-
-    def __init__(self, owner: Any, losses: Losses | None = None) -> None:
-        self._owner, self.losses = owner, losses or Losses()
-
-    def note(self, window: Window) -> None:
-        before, self.losses = self.losses, window.losses
-        self._owner.dropped += window.losses.dropped - before.dropped
-        self._owner.truncated += window.losses.truncated - before.truncated
-
-    def publish(self) -> None:
-        """After a restore."""
-        self._owner.dropped, self._owner.truncated = self.losses
+def never_cancel() -> None:
+    """A `Check` for work that nothing cancels."""
 
 
 class Supplier(ABC):
-    """The examples of one epoch, a window at a time. Every rank's must give the same."""
+    """Makes the window that follows any point of a run. Every rank's makes the same."""
 
-    kind: ClassVar[str]  # in a state
-    is_whole: ClassVar[bool] = False  # whether an epoch is one window, which is there without any reading
-    plans_ahead: ClassVar[bool] = False  # whether the next window is planned, and fetched, while one is in use
+    data: Source | Stream | Mixture
+    plans_ahead = False  # whether the next window is planned, and fetched, while one is in use
+    is_whole: ClassVar[bool] = False  # whether an epoch is one window
     has_length = True  # whether an epoch's windows can be planned without reading any example
-    epoch: int
+
+    @property
+    def kind(self) -> DataKind:
+        return "source" if isinstance(self.data, Source) else "stream" if isinstance(self.data, Stream) else "mixture"
 
     @abstractmethod
-    def at(self, epoch: int, window: Window | None) -> "Supplier":
-        """The supplier of an epoch from its start. `window` is the latest of this one that was in use, if any."""
+    def window(self, progress: Progress, check: Check) -> Window | None:
+        """None if the epoch has no example left. After an error, it may be asked for the same one again."""
 
     @abstractmethod
-    def after(self, previous: Window | None, check: Callable[[], None]) -> Content | None:
-        """The first window, or the one after `previous`, which was not final. None if no example is left.
+    def at_epoch(self, epoch: int, progress: Progress) -> "tuple[Supplier, Progress]":
+        """What goes on from the start of `epoch`, in a run that has come as far as `progress`. It reads nothing."""
 
-        It may be asked for the same one again, after an error. `check` raises to cancel a long read.
-        """
+    @abstractmethod
+    def saved(self, progress: Progress) -> SavedState: ...
 
-    def planned(self, window: Window) -> None:  # noqa: B027
-        """Take note of what became of a window."""
+    @abstractmethod
+    def restored(self, saved: SavedState) -> "tuple[Supplier, SavedState]":
+        """The supplier that goes on from a state, and as much of the state as still holds. Raises for other data."""
+
+    def reopened(self) -> AbstractContextManager["Supplier"]:
+        """The same supplier, to try a state on. If the block raises, this one and the data are as they were."""
+        return nullcontext(self)
+
+    def caught_up(self, progress: Progress, check: Check) -> Progress:
+        """With the bookmarks at the start of the epoch, if `at_epoch` has left them behind."""
+        return progress
+
+    def count_losses(self, window: Window) -> None:
+        """Add those of a window to the `dropped` and `truncated` of a stream or a mixture."""
+        if not isinstance(self.data, Source):
+            self.data.dropped += window.end.losses.dropped - window.start.losses.dropped
+            self.data.truncated += window.end.losses.truncated - window.start.losses.truncated
+
+    def set_losses(self, losses: Losses) -> None:
+        if not isinstance(self.data, Source):
+            self.data.dropped, self.data.truncated = losses
 
     def extent(self, window: Window) -> tuple[int, float]:
-        """The examples up to the end of `window`, and what share of the epoch that is."""
-        return len(window.content.source), 1.0
-
-    @abstractmethod
-    def saved(self, window: Window | None, step: int, has_begun: bool) -> dict[str, Any]:
-        """What `finding` needs, as JSON values. Until the run `has_begun`, ranks may differ in what they know."""
-
-    @abstractmethod
-    def finding(self, saved: Mapping[str, Any]) -> AbstractContextManager[Found]:
-        """The saved window. Raises if the data differs.
-
-        If that or the block raises, this supplier is as it was.
-        """
+        """For a progress line: the examples up to the end of `window`, and what share of the epoch that is."""
+        return len(window.data.source), 1.0
 
 
-class WholeSource(Supplier):
-    kind, is_whole = "source", True
+def check_can_split(bookmark: Bookmark, policy: Policy) -> None:
+    if len(bookmark.done) and policy.oversize != "split":
+        raise ValueError(
+            "In the saved epoch, some examples were split and only parts of them were handed out, but this policy "
+            'takes no parts. Keep oversize="split", at any length, until the epoch ends.'
+        )
 
-    def __init__(self, source: Source, epoch: int = 0) -> None:
-        self._source, self.epoch = source, epoch
 
-    def at(self, epoch: int, window: Window | None) -> Supplier:
-        return WholeSource(self._source, epoch)
+@dataclass(frozen=True, eq=False)
+class _WholeWindow(Window):
+    planner: Planner  # of all the examples
 
-    def after(self, previous: Window | None, check: Callable[[], None]) -> Content:
-        return Content(self._source)
+    def progress_at(self, step: int) -> Progress:
+        handed_out, before = self.handed_out(step), self.start.bookmark("")
+        backlog = ~handed_out.finished & before.backlog if before.next else ~handed_out.finished
+        return Progress(
+            self.epoch, bookmarks={"": Bookmark(len(backlog), backlog, done=handed_out.done)}, epoch_start=0.0
+        )
 
-    def saved(self, window: Window | None, step: int, has_begun: bool) -> dict[str, Any]:
-        return {"source": self._source.fingerprint, "examples": len(self._source)}
+    @property
+    def end(self) -> Progress:
+        return Progress(self.epoch + 1)
 
-    @contextmanager
-    def finding(self, saved: Mapping[str, Any]) -> Iterator[Found]:
-        source = self._source
-        if saved["examples"] != len(source) or not recognises(saved, source):
-            raise ValueError(
-                f"This state is for other data ({saved['examples']:,} examples, fingerprint {saved['source']}) than "
-                f"the loader's ({len(source):,} examples, {source.fingerprint}). Load the same data with "
-                "the same tokenizer and options, or start afresh with set_epoch()."
+    @property
+    def fingerprint(self) -> str:
+        return self.plan.fingerprint if self.plan else ""
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        plans = [self.plan, Plan(self.planner, self.epoch) if self.start.has_begun else None]
+        return list(dict.fromkeys(shape for plan in plans if plan for shape in plan.shapes))
+
+
+class WholeSupplier(Supplier):
+    """An epoch is one window. After a resume under other settings, it has the examples that were not handed out."""
+
+    is_whole = True
+
+    def __init__(self, source: Source, settings: Settings, policy_for: PolicyFor) -> None:
+        self.data, self._examples, self._settings, self._policy_for = source, WindowData(source), settings, policy_for
+
+    @cached_property
+    def _planner(self) -> Planner:
+        """The examples are cut and fitted once, for all epochs."""
+        if not len(self._examples.source):
+            raise EmptyPlan("There are no examples, so the plan would be empty.")
+        policy = self._policy_for(self._examples.source)
+        return Planner(self._examples.cut(policy), replace(self._settings, policy=policy))
+
+    def window(self, progress: Progress, check: Check) -> Window:
+        planner, bookmark = self._planner, progress.bookmark("")
+        if not progress.has_begun:
+            return _WholeWindow(
+                self._examples, progress, NO_RANGES, planner.pieces, Plan(planner, progress.epoch), planner
             )
-        yield Found(self.at(saved["epoch"], None), None if saved["seen"] is None else Content(source))
+        pieces = self._examples.cut(planner.settings.policy, bookmark.done) if len(bookmark.done) else planner.pieces
+        pieces = pieces.without(~np.append(bookmark.backlog, bookmark.backlog[pieces.further[:, 0]]))
+        try:
+            plan = Plan(Planner(pieces, planner.settings, planner.frozen_shapes()), progress.epoch)
+        except EmptyPlan:
+            plan = None
+        return _WholeWindow(self._examples, progress, bookmark.done, pieces, plan, planner)
+
+    def at_epoch(self, epoch: int, progress: Progress) -> tuple[Supplier, Progress]:
+        return self, Progress(epoch)
+
+    def saved(self, progress: Progress) -> SavedState:
+        return SavedState("source", {"": SavedSource.of(self._examples.source)}, progress)
+
+    def restored(self, saved: SavedState) -> tuple[Supplier, SavedState]:
+        saved.sources[""].check(self._examples.source)
+        check_can_split(saved.progress.bookmark(""), policy := self._settings.policy)
+        if saved.window and len(saved.window.start.bookmark("").done) and policy.oversize != "split":
+            return self, replace(saved, window=None)
+        return self, saved

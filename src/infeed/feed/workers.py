@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from infeed.feed.builder import BatchBuilder, BuildRequest, BuiltBatches, Schedule, Tracking
-from infeed.feed.stretches import Stretch as BatchRange
+from infeed.feed.window import BatchRange
 from infeed.parallel.ordered import Pending, in_order
 from infeed.parallel.processes import Processes, Shared
 from infeed.parallel.threads import Threads
@@ -63,7 +63,7 @@ class Workers:
         """Ends with the last batch that is `wanted`, or with a bundle that has an error."""
         if wanted.first >= wanted.end:
             return
-        source, schedule = wanted.window.content.source, _schedule(wanted)
+        source, schedule = wanted.window.data.source, _schedule(wanted)
         route, gathers = self._route(source, schedule, threads, tracking), self.builder.gathers(source)
         first = wanted.first
         while first < wanted.end:
@@ -139,7 +139,7 @@ class Workers:
 
     def blanks(self, wanted: BatchRange, shapes: list[tuple[int, ...]]) -> list[dict[str, Any]]:
         """For each shard shape, a batch that is all filler."""
-        built = self.builder.blanks(wanted.window.content.source, _schedule(wanted), shapes, self._schema)
+        built = self.builder.blanks(wanted.window.data.source, _schedule(wanted), shapes, self._schema)
         self._schema = built.schema
         return built.batches
 
@@ -150,7 +150,7 @@ class Workers:
         if len(builder.rank_slice.own) == 1:
             builder = replace(builder, rank_slice=replace(builder.rank_slice, own=(place,)))
         request = BuildRequest(batch, batch + 1, schema=self._schema)
-        built = builder.build(wanted.window.content.source, _schedule(wanted), request)
+        built = builder.build(wanted.window.data.source, _schedule(wanted), request)
         if built.error:
             raise built.error
         return built.batches[0]
@@ -163,8 +163,8 @@ class Workers:
 
 
 def _schedule(wanted: BatchRange) -> Schedule:
-    data = wanted.window.content
-    return Schedule(wanted.plan.layout, wanted.window.epoch, data.ids, data.passes)
+    data = wanted.window.data
+    return Schedule(wanted.plan.layout, wanted.window.epoch, data.ids, data.passes, data.names)
 
 
 def _bytes_of(batch: Any) -> int:

@@ -13,11 +13,12 @@ from infeed.sources.concat import Concat
 from infeed.sources.load import load
 from infeed.sources.source import Source
 from infeed.sources.stream import Stream
+from infeed.store.credentials import hide_credentials
 
 Weights: TypeAlias = Mapping[str, float] | Callable[[int], Mapping[str, float]] | None
 
 STRIDE = 10**12  # between the ids of two sources
-_MOST = 2**53  # of `total`, so that it can be counted in floats
+MOST_COUNTED = 2**53  # tokens or examples of a run, so that floats can count them
 
 
 def example_name(id: int, names: Sequence[str]) -> str:
@@ -55,7 +56,7 @@ class Mixture:
         given = self.weights(int(amount)) if callable(self.weights) else self.weights
         where = f"weights({int(amount)})" if callable(self.weights) else "weights"
         if not isinstance(given, Mapping):
-            raise TypeError(f"{where} must be a dict from the names of the sources to numbers, got {given!r:.80}.")
+            raise TypeError(f"{where} must be a dict from the names of the sources to numbers, got {_shown(given)}.")
         if odd := sorted(given.keys() ^ self.sources.keys(), key=str):
             raise ValueError(
                 f"{where} must name each source and no other, but differs in {odd!s:.200}. Give a weight of 0 to leave "
@@ -63,7 +64,9 @@ class Mixture:
             )
         for name, weight in given.items():
             if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
-                raise ValueError(f"{where} gives {name!r} the weight {weight!r}. Give a finite number, 0 or more.")
+                raise ValueError(
+                    f"{where} gives {name!r} the weight {_shown(weight)}. Give a finite number, 0 or more."
+                )
         shares = np.array([given[name] for name in self.names], np.float64)
         if not shares.any():
             raise ValueError(f"{where} is 0 for every source, so there is nothing to draw.")
@@ -91,9 +94,11 @@ def mix(
     if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) for name in sources):
         raise TypeError('mix takes a dict of sources by name, as in {"web": web, "code": code}.')
     if by not in ("tokens", "examples"):
-        raise ValueError(f'by must be "tokens" or "examples", got {by!r}.')
+        raise ValueError(f'by must be "tokens" or "examples", got {_shown(by)}.')
     if total is not None:  # 1e11 is as good as 10**11.
-        total = whole("total", int(total) if isinstance(total, float) and total.is_integer() else total, most=_MOST)
+        total = whole(
+            "total", int(total) if isinstance(total, float) and total.is_integer() else total, most=MOST_COUNTED
+        )
     mixture = Mixture({name: _opened(name, data) for name, data in sources.items()}, weights, total, by, field)
     if weights is not None:
         mixture.shares_at(0)
@@ -102,6 +107,10 @@ def mix(
     if sized := {name: source for name, source in mixture.sources.items() if isinstance(source, Source)}:
         Concat(list(sized.values()), list(map(repr, sized)))  # It refuses other dimensions and tokenizers.
     return mixture
+
+
+def _shown(argument: object) -> str:
+    return hide_credentials(repr(argument))[:80]
 
 
 def _opened(name: str, data: Any) -> Source | Stream:

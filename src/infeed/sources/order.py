@@ -64,18 +64,19 @@ class SourceOrder:
     def count(self) -> int:
         return int(self.block_starts[-1])
 
-    def locate(self, positions: Ints) -> Located:
-        """`positions` ascend."""
+    def locate(self, positions: Ints, first_pass: int = 0) -> Located:
+        """`positions` ascend, and count from the start of `first_pass`."""
         ids, groups, slots = np.empty((3, len(positions)), np.int64)
         at = 0
         while at < len(positions):
             turn, place = divmod(int(positions[at]), self.count)
-            firsts, starts, bounds = _line(self, turn)
+            firsts, starts, bounds = _line(self, first_pass + turn)
             group = int(np.searchsorted(starts[bounds], place, side="right")) - 1
             blocks = slice(bounds[group], bounds[group + 1])
             start, count = int(starts[blocks.start]), int(starts[blocks.stop] - starts[blocks.start])
             some = slice(at, int(np.searchsorted(positions, turn * self.count + start + count)))
-            slots[some] = start + _permuted(positions[some] - turn * self.count - start, count, self.key, turn, group)
+            within = positions[some] - turn * self.count - start
+            slots[some] = start + _permuted(within, count, self.key, first_pass + turn, group)
             block = blocks.start + np.searchsorted(starts[blocks][1:], slots[some], side="right")
             ids[some], groups[some] = firsts[block] + slots[some] - starts[block], turn * len(bounds) + group
             at = some.stop

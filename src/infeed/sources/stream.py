@@ -6,23 +6,17 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from infeed.arrays.types import whole
 from infeed.sources.measuring import Measuring
 from infeed.sources.options import Options
-from infeed.sources.sized import are_computed, each_of
+from infeed.sources.sizes import are_computed, each_of
+from infeed.store.credentials import hide_credentials
 
 _ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None)})
-
-
-class Mark(NamedTuple):
-    """A place in a stream."""
-
-    position: int
-    state: Any = None  # what the iterable's own `state_dict` gave there, if it has one that is JSON
 
 
 class Cursor:
@@ -39,14 +33,15 @@ class Cursor:
         self.position += 1
         return example
 
-    def mark(self) -> Mark:
+    def state(self) -> Any:
+        """What the iterable's own `state_dict` gives here. None unless it has one that is JSON."""
         if self._stateful is None or not self.position:
-            return Mark(self.position)
+            return None
         state = self._stateful.state_dict()
         try:
-            return Mark(self.position, json.loads(json.dumps(state)))
+            return json.loads(json.dumps(state))
         except (TypeError, ValueError):
-            return Mark(self.position)
+            return None
 
 
 def snapshot(value: Any) -> Any:
@@ -97,8 +92,11 @@ class Stream:
         """Let a stream that `is_one_shot` be opened again, given all the examples that were read from it."""
         self._factory = chain(examples, self._factory)
 
-    def open(self, epoch: int, mark: Mark) -> Cursor:
-        """A cursor at `mark` if that has a state, and else at the start. Earlier cursors may move with it."""
+    def open(self, epoch: int, position: int, state: Any) -> Cursor:
+        """A cursor at `position`, given the iterable's own `state` there, and else at the start.
+
+        Earlier cursors may move with it.
+        """
         iterable = self._factory() if callable(self._factory) else self._factory
         last, first_state = self._last
         if iterable is not last:
@@ -111,7 +109,7 @@ class Stream:
         elif first_state is not None:
             iterable.load_state_dict(copy.deepcopy(first_state))
         elif isinstance(iterable, Iterator):
-            raise UsedUp(
+            raise RuntimeError(
                 "This stream's iterator has been used, and cannot start again. Give stream() a function that makes "
                 "a new one each time."
             )
@@ -119,15 +117,11 @@ class Stream:
             iterable.set_epoch(epoch)
         iterator = None if _is_stateful(iterable) else iter(iterable)
         stateful: Any = iterable if iterator is None else iterator if _is_stateful(iterator) else None
-        position = 0
-        if stateful is not None and mark.state is not None:
-            stateful.load_state_dict(copy.deepcopy(mark.state))
-            position = mark.position
+        if stateful is None or state is None:
+            position = 0
+        else:
+            stateful.load_state_dict(copy.deepcopy(state))
         return Cursor(iter(iterable) if iterator is None else iterator, stateful, position)
-
-
-class UsedUp(RuntimeError):
-    """A stream could not be opened again, and is where it was."""
 
 
 def stream(
@@ -158,7 +152,10 @@ def stream(
             optional: As for `load`.
     """
     if isinstance(factory, str | bytes | Mapping) or not (callable(factory) or hasattr(factory, "__iter__")):
-        raise TypeError(f"stream takes an iterable of examples or a function that makes one, not {factory!r:.80}.")
+        raise TypeError(
+            "stream takes an iterable of examples or a function that makes one, not "
+            f"{hide_credentials(repr(factory), factory):.80}. To read a path or a URL, use infeed.load."
+        )
     if sizes is not None and not all(map(are_computed, each_of(sizes))):
         raise TypeError('The sizes of a stream come from its fields, as in sizes={"audio": "samples"}.')
     if any(isinstance(one, Measuring) and one.keep for one in each_of(sizes)):

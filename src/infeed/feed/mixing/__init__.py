@@ -1,1 +1,1 @@
-"""The windows of a mixture, and of a source that is shuffled by blocks, which is a mixture of one."""
+"""The windows of a mixture. A stream, and a source that is shuffled by blocks, are each a mixture of one."""

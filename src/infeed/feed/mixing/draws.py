@@ -1,23 +1,22 @@
 """Which positions of each source make the next window. A pure function of the sizes.
 
-A clock counts the tokens or examples of the run. Each source is owed its share of it, and an example is *due* when half
-of it is owed. A window takes what is due by some time, so no source is ever more than half an example off its share.
+A clock counts the tokens or examples of a mixture's run. As it advances, each source is owed its share. An example is
+*due* once its source is owed half of that example's size, and a window takes what is due by some time. So a source is
+never more than half an example off its share, unless it is made to wait at the end of a pass.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from infeed.arrays.types import Array, Ints
-from infeed.feed.mixing.parts import Part
-from infeed.feed.mixing.recipe import MixtureWeights
-from infeed.planning.fixed import Fixed
-from infeed.planning.pack.policy import Pack
+from infeed.feed.mixing.cycles import StreamCycle
+from infeed.feed.mixing.weights import Measured, MixtureWeights
+from infeed.feed.progress import NO_POSITIONS, Bookmark, Carried, Consumed, Progress
+from infeed.feed.supplier import Check
 from infeed.planning.plan import Settings
-from infeed.planning.policy import Policy
 
 # Examples in a window. The most keeps a state small, which has a bit for each, unless that makes too few steps.
 _LEAST, _MOST, _FOR_A_SOURCE, _FOR_A_LANE = 1 << 16, 1 << 19, 256, 4096
@@ -27,188 +26,222 @@ _ROUNDING = 0.25  # of a token: more than floats lose
 _PATIENCE = 1 << 22  # examples of a stream that count for nothing, after which it is given up
 
 
-@dataclass(frozen=True)
-class Bookmark:
-    """Where a source is."""
-
-    next: int = 0  # the first position that was never drawn
-    backlog: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # drawn by an earlier run, and not handed out
-    owed: float = 0.0
-    examples: int = 0  # that have been drawn and fit
-    tokens: int = 0
-
-    def positions(self, first: int, end: int) -> Ints:
-        """Those of the coming examples from number `first` up to `end`."""
-        fresh = np.arange(max(first, len(self.backlog)), end) + (self.next - len(self.backlog))
-        return np.concatenate([self.backlog[first:end], fresh])
-
-
-@dataclass(frozen=True)
-class Progress:
-    bookmarks: tuple[Bookmark, ...]
-    clock: float = 0.0
-    began: float | None = None  # the clock at the epoch's start, once something has been drawn in it
-
-
 class Draw(NamedTuple):
     positions: list[Ints]  # of each source
-    after: Progress
-    span: tuple[float, float]  # on the clock: from when, and for how long
+    after: Progress  # with the bookmarks and the clock moved past them
     final: bool
-    ends_pass: bool  # whether some source's next example is of another pass than its first here
+    steps_left: float  # about how many the epoch has after them; 0 if that is not known
+    ends_pass: bool = False  # whether some source's next example is of another pass than its first here
+    shares: Array = np.ones(1)  # by which the sources were drawn
 
 
 class _Coming(NamedTuple):
     """A source's next examples, up to the first that is not due in time."""
 
     positions: Ints
-    kept: Array
-    tokens: Ints
-    amounts: Ints
-    due: Array
+    measured: Measured
+    due: Array  # on the clock, from the start of the window
     in_pass: int  # how many are of the same pass as the first
 
+    @property
+    def next_pass_due(self) -> float:
+        """When the first example of a later pass is due that counts for anything."""
+        counting = self.in_pass + np.flatnonzero(self.measured.amounts[self.in_pass :])[:1]
+        return max(0.0, float(self.due[counting[0]])) if len(counting) else math.inf
 
-def _in_a_step(policy: Policy, sizes: Array) -> float:
-    """About how many examples of these mean sizes a shard holds."""
-    sizes = np.maximum(sizes, 1)
-    if isinstance(policy, Pack):
-        return policy.rows * max(1.0, min((policy.lengths(len(sizes)) / sizes).min(), policy.max_segments or math.inf))
-    budget, listed = getattr(policy, "budget", None), getattr(policy, "shapes", [[1]])
-    return max(1.0, budget / max(1.0, policy.costs(sizes[None])[0])) if budget else float(np.max(listed, axis=0)[0])
+
+def sizes_left(sizes: Ints, done: Ints) -> Ints:
+    """The sizes of some examples, less the token ranges of them that are `done`."""
+    if not len(done):
+        return sizes
+    whole = sizes[done[:, 0], 0]
+    lengths = np.minimum(done[:, 2], whole) - np.minimum(done[:, 1], whole)
+    return np.asarray(sizes - np.bincount(done[:, 0], lengths, len(sizes)).astype(np.int64)[:, None])
+
+
+def ranges_among(positions: Ints, done: Ints) -> tuple[Ints, Ints]:
+    """Of token ranges by position: those of the ascending `positions`, by their places there, and all the others."""
+    if not (len(done) and len(positions)):
+        return done[:0], done
+    places = np.minimum(np.searchsorted(positions, done[:, 0]), len(positions) - 1)
+    among = positions[places] == done[:, 0]
+    return np.column_stack([places[among], done[among, 1:]]), done[~among]
 
 
 class Drawer:
-    def __init__(
-        self, recipe: MixtureWeights, parts: Sequence[Part], settings: Settings, lanes: int, most: int | None
-    ) -> None:
-        """A window has about `most` examples or fewer, if that makes a step."""
-        self._recipe, self._parts, self._settings, self._most = recipe, parts, settings, most or math.inf
-        self._wanted = max(_LEAST, _FOR_A_SOURCE * len(parts), _FOR_A_LANE * lanes)
-        policy = settings.policy
-        rows = min(policy.rows, policy.max_rows or policy.rows) if isinstance(policy, Fixed) else 0
-        self.multiple = settings.per_step or rows * settings.shards  # of examples, where a step has a set number
+    def __init__(self, weights: MixtureWeights, settings: Settings, lanes: int) -> None:
+        self._weights, self._settings, self._cycles = weights, settings, weights.cycles
+        self._wanted = max(_LEAST, _FOR_A_SOURCE * len(self._cycles), _FOR_A_LANE * lanes)
+        self._most = min([_MOST, *(one.stream.window for one in self._cycles if isinstance(one, StreamCycle))])
 
-    def _lengths(self, shares: Array) -> tuple[float, float]:
-        """The amounts of a step, and of a window."""
-        rates = shares / self._recipe.means
-        sizes = rates @ self._recipe.mean_sizes / rates.sum()
-        step = self.multiple or self._settings.shards * _in_a_step(self._settings.policy, sizes)
-        window = max(_FEWEST_STEPS * step, min(_MOST, self._most, max(self._wanted, _ENOUGH_STEPS * step)))
+    def lengths(self, shares: Array) -> tuple[float, float]:
+        """How far the clock goes in a step, and in a window."""
+        settings, rates = self._settings, shares / self._weights.means
+        sizes = np.maximum(rates @ self._weights.mean_sizes / rates.sum(), 1)
+        policy = self._weights.policy
+        policy = replace(policy, oversize="truncate") if policy.oversize == "drop" else policy  # Else it may weigh 0.
+        step = settings.per_step or settings.shards / max(1e-9, policy.load(sizes[None])[0])
+        fewest = _FEWEST_STEPS * max(step, settings.shards)
+        window = max(fewest, min(self._most, max(self._wanted, _ENOUGH_STEPS * step)))
         return step / rates.sum(), window / rates.sum()
 
-    def draw(self, progress: Progress, check: Callable[[], None]) -> Draw:
-        recipe, clock = self._recipe, progress.clock
-        began = clock if progress.began is None else progress.began
-        end = max(clock, began + recipe.total)
-        left, shares = end - clock, recipe.shares(clock, 0)
-        least, amount = self._lengths(shares)
+    def draw(self, progress: Progress, check: Check) -> Draw:
+        weights, clock = self._weights, progress.clock
+        began = clock if progress.epoch_start is None else progress.epoch_start
+        end = max(clock, began + weights.total)
+        left, shares = end - clock, weights.shares(clock, 0)
+        step, amount = self.lengths(shares)
         amount = left if left < 1.25 * amount else amount
         with np.errstate(divide="ignore", invalid="ignore"):  # No window outlasts a source's pass by much.
-            amount = min(amount, max(least, np.nan_to_num(2 * recipe.amounts / shares, nan=math.inf).min()))
-        amount = min(left, max(least, recipe.steady(clock, amount)))
-        while True:
-            shares = recipe.shares(clock, amount)
-            coming = [self._coming(i, mark, shares[i], amount, check) for i, mark in enumerate(progress.bookmarks)]
-            counts, taken = self._take(coming, shares, min(least, amount), amount, left, progress)
-            if counts is not None:
-                break
-            least = 1.25 * least + 1
-            amount = min(left, max(amount, least))
-        bookmarks = tuple(
-            _moved(mark, some, count, share * taken)
-            for mark, some, count, share in zip(progress.bookmarks, coming, counts, shares.tolist(), strict=True)
-        )
+            amount = min(amount, max(step, np.nan_to_num(2 * weights.amounts / shares, nan=math.inf).min()))
+        amount = min(left, max(step, weights.steady(clock, amount)))
+        shares = weights.shares(clock, amount)
+
+        marks = [progress.bookmark(cycle.name) for cycle in self._cycles]
+        coming = [self._coming(i, mark, shares[i], amount, check) for i, mark in enumerate(marks)]
+        deadlines = self._deadlines(coming, shares, step)
+        time = min(amount, deadlines.min())
+        counts = [int(np.searchsorted(some.due, time, side="right")) for some in coming]
+        if time >= left and not weights.by_tokens:  # The epoch has just as many as were asked for.
+            counts = _earliest(coming, round(sum(mark.owed for mark in marks) + left), counts)
+        final = time >= left
+        for number, some in enumerate(coming):
+            has_next_pass = some.measured.amounts[some.in_pass : counts[number]].any()
+            if not (has_next_pass and self._is_short(number, shares[number], step)):
+                final, counts[number] = final and not has_next_pass, min(counts[number], some.in_pass)
+
+        moved = {
+            cycle.name: replace(
+                mark.after_drawing(count), owed=mark.owed + share * time - int(some.measured.amounts[:count].sum())
+            )
+            for cycle, mark, some, count, share in zip(
+                self._cycles, marks, coming, counts, shares.tolist(), strict=True
+            )
+        }
+        clock = end if time >= left else clock + time
         return Draw(
             [some.positions[:count] for some, count in zip(coming, counts, strict=True)],
-            Progress(bookmarks, end if taken >= left else clock + taken, began),
-            (clock, amount),
-            taken >= left,
+            replace(progress, bookmarks={**progress.bookmarks, **moved}, clock=clock, epoch_start=began),
+            final,
+            (left - time) / step,
             any(0 < some.in_pass <= count < len(some.due) for some, count in zip(coming, counts, strict=True)),
+            shares,
         )
 
-    def _coming(self, number: int, mark: Bookmark, share: float, amount: float, check: Callable[[], None]) -> _Coming:
-        part, recipe, count, reached = self._parts[number], self._recipe, 0, 0.0
-        found: list[tuple[Ints, Array, Ints, Ints]] = []
+    def _measure(self, number: int, mark: Bookmark, positions: Ints, check: Check) -> Measured:
+        sizes = self._cycles[number].sizes(positions, check)
+        return self._weights.measure(number, sizes_left(sizes, ranges_among(positions, mark.done)[0]))
+
+    def _coming(self, number: int, mark: Bookmark, share: float, amount: float, check: Check) -> _Coming:
+        if not share:
+            return _Coming(NO_POSITIONS, Measured(NO_POSITIONS, NO_POSITIONS, NO_POSITIONS), NO_POSITIONS, 0)
+        cycle, weights, count, reached = self._cycles[number], self._weights, 0, 0
+        found: list[Measured] = []
         wanted = max(0.0, mark.owed + share * amount) + 1
-        while share:
+        while not found or reached - found[-1].amounts[-1] <= wanted:
             check()
-            more = 8 + max(count // 4, int(min(_MOST, 1.05 * max(0, wanted - reached) / recipe.means[number])))
-            positions = mark.positions(count, count + more)
-            found.append((positions, *recipe.measure(number, part.sizes(positions))))
-            count, reached = count + more, reached + int(found[-1][3].sum())
-            if reached - found[-1][3][-1] > wanted:
-                break
-            if not reached and (
-                count > _PATIENCE or part.passes(positions[-1:])[0] > part.passes(found[0][0][:1])[0] + 1
-            ):
+            more = 8 + max(count // 4, int(min(_MOST, 1.05 * max(0, wanted - reached) / weights.means[number])))
+            found.append(self._measure(number, mark, positions := mark.coming(count, count + more), check))
+            count, reached = count + more, reached + int(found[-1].amounts.sum())
+            if not reached and (count > _PATIENCE or np.ptp(cycle.passes(np.append(mark.coming(0, 1), positions))) > 1):
                 raise ValueError(
-                    f"No {recipe.mixture.by} of {part.name} fit {self._settings.policy.limits()}, so its share cannot "
+                    f"No {weights.mixture.by} of {cycle.called} fit {weights.policy.limits()}, so its share cannot "
                     "be met. Raise the limit, or give it the weight 0."
                 )
-        if not found:
-            return _Coming(none := np.zeros(0, np.int64), none, none, none, none, 0)
-        positions, kept, tokens, amounts = map(np.concatenate, zip(*found, strict=True))
-        due, passes = (np.cumsum(amounts) - amounts / 2 - mark.owed - _ROUNDING / 2) / share, part.passes(positions)
-        return _Coming(positions, kept, tokens, amounts, due, int(np.searchsorted(passes, passes[0], side="right")))
+        positions, measured = mark.coming(0, count), Measured(*map(np.concatenate, zip(*found, strict=True)))
+        due = (np.cumsum(measured.amounts) - measured.amounts / 2 - mark.owed - _ROUNDING / 2) / share
+        passes = cycle.passes(positions)
+        return _Coming(positions, measured, due, int(np.searchsorted(passes, passes[0], side="right")))
 
-    def _take(
-        self, coming: list[_Coming], shares: Array, least: float, amount: float, left: float, progress: Progress
-    ) -> tuple[list[int] | None, float]:
-        """How many examples of each source to take, and by what time they are due. None if they make no step.
+    def _is_short(self, number: int, share: float, step: float) -> bool:
+        """Whether a whole pass over a source takes less than a step, so that a step must have more than one."""
+        return bool(self._weights.amounts[number] < share * step)
 
-        A window ends with a source's pass, since its plan mixes what it holds; but not before it is a step long, if
-        steps have a set number of examples or the whole pass is shorter than that.
+    def _deadlines(self, coming: list[_Coming], shares: Array, step: float) -> Array:
+        """For each source, the latest time at which the window may end.
+
+        A plan mixes all that its window holds, so a window has only one pass over each source. A source whose pass
+        ends may wait a little, and catch up in the next window. Each window costs work for every source, so the more
+        sources there are, the longer they wait for each other, though never for more than half a pass.
         """
-        deadlines = [
-            _deadline(some, share, whole)
-            for some, share, whole in zip(coming, shares, self._recipe.amounts, strict=True)
-        ]
-        with np.errstate(divide="ignore", invalid="ignore"):
-            can_wait = (self._recipe.amounts / shares < least) | bool(self.multiple)
-        time = min(amount, np.where(can_wait, np.maximum(deadlines, least), deadlines).min())
-        due = [
-            some.due if limit < time else some.due[: some.in_pass]
-            for some, limit in zip(coming, deadlines, strict=True)
-        ]
-        counts = [int(np.searchsorted(times, time, side="right")) for times in due]
-        if time < left and self.multiple:
-            counted = [some.kept[: len(times)] for some, times in zip(coming, due, strict=True)]
-            have = sum(int(mask[:count].sum()) for mask, count in zip(counted, counts, strict=True))
-            if have < self.multiple:
-                return None, time
-            counts, last = _earliest(due, counted, have - have % self.multiple)
-            return counts, min(time, max(last, time / 1024))
-        if time >= left and not self._recipe.by_tokens:  # The epoch has just as many as were asked for.
-            wanted = round(sum(mark.owed for mark in progress.bookmarks) + left)
-            counted = [some.amounts[: len(times)] for some, times in zip(coming, due, strict=True)]
-            if wanted != sum(int(mask[:count].sum()) for mask, count in zip(counted, counts, strict=True)):
-                counts = _earliest(due, counted, wanted)[0]
-        return counts, time
+        weights, deadlines = self._weights, np.full(len(coming), math.inf)
+        shortest = len(coming) ** 2 / 2 / (shares / weights.means).sum()
+        for number, (some, share) in enumerate(zip(coming, shares.tolist(), strict=True)):
+            if (due := some.next_pass_due) < math.inf:
+                lagging = due * share / (share - _LAG) if share > _LAG else math.inf
+                deadline = np.fmin(max(lagging + 1, shortest), due + weights.amounts[number] / share / 2)
+                deadlines[number] = max(deadline, step) if self._is_short(number, share, step) else deadline
+        return deadlines
+
+    # Skipping what is left of an epoch, or whole epochs
+
+    def skipped(self, progress: Progress, check: Check) -> Progress:
+        """`progress`, a window or a leap nearer to the start of its epoch. What is passed over counts as consumed."""
+        weights = self._weights
+        if not math.isfinite(weights.total):
+            raise ValueError(
+                f"A mixture with a stream and no total= has one endless epoch, and no epoch {progress.epoch}."
+            )
+        # A stream has to be read, and a schedule followed, so only other mixtures can leap.
+        if weights.fixed_shares is not None and not weights.mixture.has_streams:
+            progress = self._leap(progress, weights.fixed_shares, check)
+        draw = self.draw(progress, check)
+        bookmarks = dict(draw.after.bookmarks)
+        for number, (cycle, positions) in enumerate(zip(self._cycles, draw.positions, strict=True)):
+            mark = bookmarks[cycle.name]
+            if len(positions):
+                mark = _consuming(mark, self._measure(number, mark, positions, check), len(positions))
+            done = mark.done[np.isin(mark.done[:, 0], mark.backlog_positions)]
+            bookmarks[cycle.name] = replace(mark, carried=Carried(), done=done)
+        after = replace(draw.after, bookmarks=bookmarks)
+        return replace(after, epoch_start=None, skip=after.skip - 1) if draw.final else after
+
+    def _leap(self, progress: Progress, shares: Array, check: Check) -> Progress:
+        """To one window before the end of the last epoch that is skipped, in at most two passes over each source."""
+        total = self._weights.total
+        began = (progress.clock if progress.epoch_start is None else progress.epoch_start) + (progress.skip - 1) * total
+        if (amount := began + total - min(total, self.lengths(shares)[1]) - progress.clock) <= 0:
+            return progress
+        moved = {
+            cycle.name: self._paid(number, progress.bookmark(cycle.name), share * amount, check)
+            for number, (cycle, share) in enumerate(zip(self._cycles, shares.tolist(), strict=True))
+            if share
+        }
+        bookmarks = {**progress.bookmarks, **moved}
+        return replace(progress, bookmarks=bookmarks, clock=progress.clock + amount, epoch_start=began, skip=1)
+
+    def _paid(self, number: int, mark: Bookmark, earned: float, check: Check) -> Bookmark:
+        """The bookmark after all the examples that a source is owed in full, once it has `earned` so much more."""
+        mark, length = replace(mark, owed=mark.owed + earned), len(self._cycles[number].sample)
+        while True:
+            check()
+            if not (mark.next % length or len(mark.backlog)) and mark.owed >= self._weights.amounts[number]:
+                examples, tokens, amount = self._weights.whole_pass(number)
+                passes = int(mark.owed // max(1, amount))
+                consumed = Consumed(mark.consumed.examples + passes * examples, mark.consumed.tokens + passes * tokens)
+                mark = replace(
+                    mark, next=mark.next + passes * length, owed=mark.owed - passes * amount, consumed=consumed
+                )
+            count = min(_MOST, len(mark.backlog_positions) or length - mark.next % length)
+            measured = self._measure(number, mark, mark.coming(0, count), check)
+            taken = int(np.searchsorted(np.cumsum(measured.amounts), mark.owed))
+            owed = mark.owed - int(measured.amounts[:taken].sum())
+            mark = replace(_consuming(mark, measured, taken).after_drawing(taken), owed=owed)
+            if taken < count:
+                return mark
 
 
-def _deadline(some: _Coming, share: float, whole: float) -> float:
-    """The latest time at which a window can end without the source's next pass."""
-    if some.in_pass == len(some.due):
-        return math.inf
-    time = max(0.0, float(some.due[some.in_pass]))
-    lagging = time * share / (share - _LAG) if share > _LAG else math.inf
-    return float(np.fmin(lagging + 1, time + whole / share / 2))
+def _consuming(mark: Bookmark, measured: Measured, count: int) -> Bookmark:
+    examples, tokens = int(measured.kept[:count].sum()), int(measured.tokens[:count].sum())
+    return replace(mark, consumed=Consumed(mark.consumed.examples + examples, mark.consumed.tokens + tokens))
 
 
-def _earliest(due: list[Array], counted: list[Array], wanted: int) -> tuple[list[int], float]:
-    """How many of each source make the first `wanted` of those that are counted, and when the last is due."""
-    times, sources = np.concatenate(due), np.arange(len(due)).repeat(list(map(len, due)))
-    order = np.argsort(times, kind="stable")
-    order = order[: np.searchsorted(np.cumsum(np.concatenate(counted)[order]), wanted) + (wanted > 0)]
-    return np.bincount(sources[order], minlength=len(due)).tolist(), float(times[order].max(initial=0))
-
-
-def _moved(mark: Bookmark, some: _Coming, count: int, earned: float) -> Bookmark:
-    return Bookmark(
-        mark.next + max(0, count - len(mark.backlog)),
-        mark.backlog[count:],
-        mark.owed + earned - int(some.amounts[:count].sum()),
-        mark.examples + int(some.kept[:count].sum()),
-        mark.tokens + int(some.tokens[:count].sum()),
-    )
+def _earliest(coming: list[_Coming], wanted: int, counts: list[int]) -> list[int]:
+    """How many of each source make the `wanted` examples that are due first, unless `counts` have that many."""
+    if wanted == sum(int(some.measured.amounts[:count].sum()) for some, count in zip(coming, counts, strict=True)):
+        return counts
+    sources = np.arange(len(coming)).repeat([len(some.due) for some in coming])
+    order = np.argsort(np.concatenate([some.due for some in coming]), kind="stable")
+    counted = np.cumsum(np.concatenate([some.measured.amounts for some in coming])[order])
+    order = order[: np.searchsorted(counted, wanted) + (wanted > 0)]
+    return list(map(int, np.bincount(sources[order], minlength=len(coming))))

@@ -1,34 +1,44 @@
-"""A mixture's windows, and finding a saved one again."""
+"""The supplier of a mixture, and of its two cases of one source: a stream, and a source that is shuffled by blocks."""
 
 import copy
-import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from infeed.arrays.random import derive
-from infeed.feed.mixing.assembly import Carried, assemble
-from infeed.feed.mixing.draws import Bookmark, Draw, Drawer, Progress
-from infeed.feed.mixing.parts import Part, SourcePart, StreamPart
-from infeed.feed.mixing.recipe import MixtureWeights
-from infeed.feed.mixing.resuming import SavedMixture, saved_window
-from infeed.feed.mixing.saved import saved_bookmark
-from infeed.feed.supplier import Found, Supplier, Tally
-from infeed.feed.window import Content, Losses, Window
-from infeed.planning.pack.policy import Pack
-from infeed.planning.plan import Settings
-from infeed.sources.mixture import Mixture
-from infeed.sources.schema import REVISION
+from infeed.errors import naming
+from infeed.feed.mixing.cycles import Cycle, SourceCycle, StreamCycle
+from infeed.feed.mixing.draws import Draw, Drawer
+from infeed.feed.mixing.weights import MixtureWeights
+from infeed.feed.mixing.window import Gathered, MixtureWindow, gather
+from infeed.feed.progress import NO_POSITIONS, Count, Losses, Progress, StreamMark, StreamProgress
+from infeed.feed.ranks import describe
+from infeed.feed.reading import ExampleReader
+from infeed.feed.state import SavedSource, SavedState, other_data
+from infeed.feed.supplier import Check, PolicyFor, Supplier, check_can_split, never_cancel
+from infeed.feed.window import Window
+from infeed.planning.lanes import ExampleOrigins
+from infeed.planning.plan import EmptyPlan, Plan, Planner, Settings, frozen_shapes
+from infeed.planning.policy import Tail
+from infeed.sources.mixture import MOST_COUNTED, Mixture
 from infeed.sources.source import Source
 from infeed.sources.stream import Stream
+from infeed.store.fingerprint import derived
 
 WHOLE_LIMIT = 1 << 27  # examples, above which shuffle=True goes by blocks
 # Blocks that are shuffled together. More mix better, and take more of the cache. A lane gets two that others have too.
 _GROUP, _GROUP_FOR_A_LANE = 256, 32
-_PATIENCE = 32  # windows, after which what waits goes out with filler
+# Once an example has waited through so many windows, all that wait go out, with filler if need be. That bounds both its
+# delay and how far back a restore has to read.
+_PATIENCE = 16
+# A window of a stream that makes no step grows by `window` examples. From this many times on it doubles instead, so
+# that the work stays in proportion.
+_GROWTHS = 8
 
 
 def goes_by_blocks(source: Source | Stream, shuffle: object) -> bool:
@@ -37,170 +47,272 @@ def goes_by_blocks(source: Source | Stream, shuffle: object) -> bool:
     return shuffle == "blocks" or source.schema.remote or len(source) > WHOLE_LIMIT
 
 
-class Consumed(NamedTuple):
-    """What has been handed out of one source."""
-
-    examples: int
-    tokens: int
-
-
 class MixtureSupplier(Supplier):
-    kind, plans_ahead = "mixture", True
+    """The sources go on from epoch to epoch, each with its share of a clock."""
 
-    def __init__(self, mixture: Mixture, settings: Settings, shuffle: object) -> None:
-        self.mixture, self._settings, self.epoch = mixture, settings, 0
-        self.has_length, self._tally = not mixture.has_streams, Tally(mixture)
-        group = max(_GROUP, _GROUP_FOR_A_LANE * settings.shards)
+    def __init__(
+        self,
+        data: Mixture | Source | Stream,
+        settings: Settings,
+        policy_for: PolicyFor,
+        shuffle: object,
+        reader: ExampleReader,
+    ) -> None:
+        self.data, self.plans_ahead = data, not isinstance(data, Stream)
+        mixture = data if isinstance(data, Mixture) else Mixture({"": data}, None, None, "examples", None)
+        self._mixture, self._settings, self._policy_for, self._reader = mixture, settings, policy_for, reader
+        self.has_length = not mixture.has_streams
         by_blocks = {name: goes_by_blocks(source, shuffle) for name, source in mixture.sources.items()}
         self._lanes = settings.shards if any(by_blocks.values()) and not settings.per_step else 1
-        self._own_parts: list[Part] = [
-            StreamPart(self._called(name), source)
+        group = max(_GROUP, _GROUP_FOR_A_LANE * settings.shards)
+        self._orders = {  # the key and the group of each source that no state has an order for
+            name: (derive("order", settings.seed, name) if settings.shuffle else None, group if goes else None)
+            for name, goes in by_blocks.items()
+        }
+        self._retired: Mapping[str, SavedSource] = {}  # the sources that only an earlier run had
+        self._cycles = self._new_cycles()
+        self._check()
+
+    def _new_cycles(self, first_pass: int = 0) -> list[Cycle]:
+        names = self._mixture.names if self.kind == "mixture" else ()
+        return [
+            StreamCycle(source, self._reader, names, number)
             if isinstance(source, Stream)
-            else SourcePart(self._called(name), source, self._key(name), group if by_blocks[name] else None)
-            for name, source in mixture.sources.items()
+            else SourceCycle(name, source, *self._orders[name], first_pass)
+            for number, (name, source) in enumerate(self._mixture.sources.items())
         ]
-        self._use(self._own_parts)
-        self._retired: dict[str, Any] = {}  # the saved places of sources that an earlier run had
-        # The epoch's start is worked out when it is needed, from a known point: its epoch, and the progress there.
-        self._known = 0, Progress((Bookmark(),) * len(self._parts))
-        self._carried, self._losses = Carried.nothing(len(self._parts)), self._tally.losses
-        if self.has_length:
-            self.recipe.check()
 
-    def _called(self, name: str) -> str:
-        return f"the source {name!r}"
-
-    def _key(self, name: str) -> int | None:
-        return derive("order", self._settings.seed, name) if self._settings.shuffle else None
-
-    def _use(self, parts: list[Part]) -> None:
-        windows = [source.window for source in self.mixture.sources.values() if isinstance(source, Stream)]
-        self._parts, self.recipe = (
-            parts,
-            MixtureWeights(self.mixture, parts, self._settings.policy, self.kind == "blocks"),
-        )
-        self._drawer = Drawer(self.recipe, parts, self._settings, self._lanes, min(windows, default=None))
-
-    def at(self, epoch: int, window: Window | None) -> Supplier:
+    def _with(self, cycles: list[Cycle]) -> Self:
         other = copy.copy(self)
-        other.epoch, other._carried, other._losses = epoch, Carried.nothing(len(self._parts)), self._tally.losses
-        if epoch < self._known[0] or (epoch == self._known[0] and self._known[1].began is not None):
-            other._known = 0, Progress((Bookmark(),) * len(self._parts))
-        elif window and epoch > self.epoch:
-            other._known = self.epoch, window.content.notes.draw.after
+        other._cycles = cycles
+        for name in ("_weights", "_drawer", "_caught_up"):
+            vars(other).pop(name, None)
         return other
 
-    def _start(self, check: Callable[[], None] = lambda: None) -> Progress:
-        """Earlier epochs are drawn to their ends, which reads sizes alone."""
-        epoch, progress = self._known
-        while epoch < self.epoch:
-            if not np.isfinite(self.recipe.total):
-                raise ValueError(
-                    f"A mixture with a stream and no total= has one endless epoch, and no epoch {self.epoch}."
-                )
-            while progress.began is None or progress.clock < progress.began + self.recipe.total:
-                progress = self._drawer.draw(progress, check).after
-            epoch, progress = self._known = epoch + 1, replace(progress, began=None)
-        return progress
+    def _check(self) -> None:
+        """Refuse what can be refused before anything is read. The dimensions have the order of the first source's."""
+        sized = [cycle for cycle in self._cycles if isinstance(cycle, SourceCycle)]
+        if self.has_length:
+            self._weights.check_sizes()
+            if self.kind == "mixture":
+                self._weights.warn_of_repeats()
+        elif sized and (sized[0] is self._cycles[0] or len(sized[0].source.summary.largest) == 1):
+            MixtureWeights(self._mixture, sized, self._policy_for(sized[0].source.fetch(NO_POSITIONS))).check_sizes()
 
-    def after(self, previous: Window | None, check: Callable[[], None]) -> Content | None:
-        progress = previous.content.notes.draw.after if previous else self._start(check)
-        carried = Carried.out_of(previous) if previous else self._carried
-        for part, waiting, mark in zip(self._parts, carried.positions, progress.bookmarks, strict=True):
-            part.forget_before(min([*waiting[:1], *mark.backlog[:1], mark.next]))
-        while not any(map(len, (*carried.positions, *(draw := self._drawer.draw(progress, check)).positions))):
+    @property
+    def streams(self) -> dict[str, StreamCycle]:
+        return {cycle.name: cycle for cycle in self._cycles if isinstance(cycle, StreamCycle)}
+
+    @cached_property
+    def _weights(self) -> MixtureWeights:
+        """With a stream, the streams must have been told where the run is."""
+        return MixtureWeights(self._mixture, self._cycles, self._policy_for(self._cycles[0].sample.fetch(NO_POSITIONS)))
+
+    @cached_property
+    def _drawer(self) -> Drawer:
+        return Drawer(self._weights, self._settings, self._lanes)
+
+    # Windows
+
+    def _go_to(self, progress: Progress, check: Check) -> None:
+        for name, stream in self.streams.items():
+            stream.go_to(progress.streams.get(name, StreamProgress()), progress.bookmark(name), check)
+
+    def _kept(self, start: Progress, after: Progress) -> Progress:
+        """`after`, with what it takes to read again what the streams have given since `start`."""
+        kept = {name: one.keep(start.bookmark(name), after.bookmark(name).next) for name, one in self.streams.items()}
+        return replace(after, streams={**after.streams, **kept})
+
+    @cached_property
+    def _caught_up(self) -> dict[Progress, Progress]:
+        return {}
+
+    def caught_up(self, progress: Progress, check: Check) -> Progress:
+        if progress.skip and progress not in self._caught_up:
+            self._go_to(moved := progress, check)
+            while moved.skip:
+                moved = self._kept(moved, self._drawer.skipped(moved, check))
+            self._caught_up.clear()
+            self._caught_up[progress] = moved
+        return self._caught_up.get(progress, progress)
+
+    def _draw(self, progress: Progress, check: Check) -> Draw:
+        return self._drawer.draw(progress, check)
+
+    def window(self, progress: Progress, check: Check) -> Window | None:
+        start = self.caught_up(progress, check)
+        self._go_to(start, check)
+        carries = any(len(start.bookmark(cycle.name).carried.positions) for cycle in self._cycles)
+        draw = self._draw(start, check)
+        while not (carries or any(map(len, draw.positions))):
             if draw.final:
                 return None
-            progress = draw.after
-        return replace(self._content(draw, carried), losses=previous.losses if previous else self._losses)
+            draw = self._draw(draw.after, check)
+        draw = draw._replace(after=self._kept(start, draw.after))
+        mixture = self._mixture if self.kind == "mixture" else None
+        policy = self._weights.policy if self._lanes > 1 else None
+        return self._planned(gather(self._cycles, draw, mixture, policy, self._lanes), replace(start, streams={}))
 
-    def _content(self, draw: Draw, carried: Carried) -> Content:
-        content = assemble(self.recipe, self._parts, draw, carried, self._settings.policy, self._lanes)
-        # Pack puts what waits first, and a set number a step leaves nothing. Else it could come late, or never.
-        schema = content.source.schema
-        if (
-            isinstance(self._settings.policy, Pack) and not (schema.group_by or schema.unique_by)
-        ) or self._drawer.multiple:
-            return content
-        return replace(content, overdue=draw.ends_pass or derive("overdue", content.number or 0) % _PATIENCE == 0)
+    def _planned(self, gathered: Gathered, start: Progress) -> Window:
+        data, shapes, origins = gathered.data, start.shapes, self._origins(gathered)
+        policy = self._policy_for(data.source)
+        seed = derive(self._settings.seed, sum(start.bookmark(name).next for name in gathered.names))
+        settings, pieces = replace(self._settings, policy=policy, seed=seed), data.cut(policy, gathered.done)
+        # A stream that is one window is planned like a whole source, in the shapes that suit it best.
+        if shapes is None and pieces.histogram.total and (origins or not data.final):
+            shapes = frozen_shapes(pieces, settings, self._weights.largest if origins else None)
+        try:
+            with naming(data.name_of):
+                plan = Plan(Planner(pieces, settings, shapes, self._tail(gathered), origins), start.epoch)
+        except EmptyPlan:
+            plan = None
+        is_mixture = self.kind == "mixture"
+        return MixtureWindow(
+            data,
+            start,
+            gathered.done,
+            pieces,
+            plan,
+            gathered,
+            replace(gathered.draw.after, shapes=shapes),
+            replace(policy, **shapes or {}),
+            self._weights.counted if is_mixture else None,
+            is_mixture and self._weights.by_tokens,
+        )
 
-    def planned(self, window: Window) -> None:
-        self._tally.note(window)
+    def _origins(self, gathered: Gathered) -> ExampleOrigins | None:
+        lanes, counted = gathered.lanes, self._weights.counted if self._weights.by_tokens else None
+        return ExampleOrigins(gathered.sources, gathered.waited > 0, lanes and lanes.of_examples, counted)
+
+    def _tail(self, gathered: Gathered) -> Tail | None:
+        """What becomes of the examples that fill no step."""
+        draw = gathered.draw
+        if draw.final:
+            return None
+        is_urgent = draw.ends_pass or gathered.waited.max() >= _PATIENCE
+        # A collate function takes no filler, so enough examples must be kept back for the last step's shards.
+        may_keep_nothing = self._settings.filler or self._settings.shards == 1 or draw.steps_left >= 2
+        return "flush" if is_urgent and may_keep_nothing else "carry"
 
     def extent(self, window: Window) -> tuple[int, float]:
-        after = window.content.notes.draw.after
-        return sum(mark.examples for mark in after.bookmarks), (after.clock - after.began) / self.recipe.total
+        end = window.end
+        done = 1.0 if end.epoch_start is None else (end.clock - end.epoch_start) / self._weights.total
+        return sum(mark.consumed.examples for mark in end.bookmarks.values()), done
 
-    def consumed(self, window: Window | None, step: int) -> dict[str, Consumed]:
-        """What has been drawn, less what the window has yet to hand out."""
-        marks = (window.content.notes.draw.after if window else self._start()).bookmarks
-        counts = np.array([(mark.examples, mark.tokens) for mark in marks])
-        if window and window.content.provenance:
-            pieces, sources, seen = window.pieces, window.content.provenance.sources, window.seen_after(step)
-            fitting = pieces.kinds < len(pieces.histogram.counts)
-            unseen = np.flatnonzero(fitting if seen is None else fitting & ~seen)
-            examples, tokens = (
-                pieces.origins(unseen)[0],
-                (pieces.histogram.sizes @ self.recipe.counted)[pieces.kinds[unseen]],
-            )
-            counts[:, 0] -= np.bincount(
-                sources[np.unique(examples) if len(pieces.further) else examples], minlength=len(marks)
-            )
-            counts[:, 1] -= np.bincount(sources[examples], tokens, len(marks)).astype(np.int64)
-        return {name: Consumed(*count) for name, count in zip(self.mixture.names, counts.tolist(), strict=True)}
+    # Going elsewhere
 
-    def saved(self, window: Window | None, step: int, has_begun: bool) -> dict[str, Any]:
-        notes: Any = window and window.content.notes
-        progress, consumed = notes.draw.after if notes else self._start(), self.consumed(window, step)
-        places, where = saved_window(window, self.recipe) if window else ([{}] * len(self._parts), None)
-        sources = {
-            name: part.saved(notes and notes.sources[i], progress.bookmarks[i].next)
-            | {
-                "revision": REVISION,
-                "bookmark": saved_bookmark(progress.bookmarks[i]),
-                "consumed": list(consumed[name]),
-            }
-            | places[i]
-            for i, (name, part) in enumerate(zip(self.mixture.names, self._parts, strict=True))
-        }
-        clock = {"by": self.mixture.by, "clock": progress.clock}
-        losses = list(window.losses if window else self._losses)
-        saved = {"names": list(sources), "sources": self._retired | sources, "window": where, "losses": losses} | clock
-        return dict(json.loads(json.dumps(saved)))  # NumPy's floats pass for JSON's, but torch.load refuses them.
+    def at_epoch(self, epoch: int, progress: Progress) -> tuple[Supplier, Progress]:
+        if self.has_length and epoch > MOST_COUNTED // self._weights.total:
+            raise ValueError(
+                f"Epoch {epoch} would start after more than {MOST_COUNTED:,} {self._mixture.by}, which a mixture "
+                "cannot count. Use a smaller number, or another seed for another order."
+            )
+        skip = progress.skip + epoch - progress.epoch
+        if skip < (progress.epoch_start is not None):
+            return self, Progress(epoch, skip=epoch, shapes=progress.shapes, losses=progress.losses)
+        return self, replace(progress, epoch=epoch, count=Count(), skip=skip)
+
+    def _shares_at(self, clock: float) -> dict[str, float]:
+        mixture = self._mixture
+        shares = self._weights.shares(clock, 0) if mixture.weights is None else mixture.shares_at(max(0.0, clock))
+        return dict(zip(mixture.names, shares.tolist(), strict=True))
+
+    @cached_property
+    def _shapes_for(self) -> str:
+        sized = (cycle.source.summary.largest.tolist() for cycle in self._cycles if isinstance(cycle, SourceCycle))
+        return derived(describe(self._settings.policy), *sized)
+
+    def saved(self, progress: Progress) -> SavedState:
+        sources = {name: source for name, source in self._retired.items() if name in progress.bookmarks}
+        sources |= {cycle.name: cycle.saved for cycle in self._cycles if isinstance(cycle, SourceCycle)}
+        shares = self._shares_at(progress.clock) if self.kind == "mixture" else None
+        return SavedState(self.kind, sources, progress, None, self._shapes_for, self._mixture.by, shares)
 
     @contextmanager
-    def finding(self, saved: Mapping[str, Any]) -> Iterator[Found]:
-        found, former = copy.copy(self), SavedMixture(saved)
-        found._use([former.part(name, part) for name, part in zip(self.mixture.names, self._own_parts, strict=True)])
-        found.epoch, found._losses = saved["epoch"], Losses(*saved["losses"])
-        found._tally, found._carried = Tally(self.mixture, found._losses), Carried.nothing(len(self._parts))
-        found._retired = former.retired(self.mixture.names)
-        if former.goes_on_under(found.recipe, found._parts):
-            progress, draw, carried = former.as_it_was()
-            found._known = found.epoch, progress
-            yield Found(found, found._content(draw, carried) if draw else None)
+    def reopened(self) -> Iterator[Supplier]:
+        counter = self.data if isinstance(self.data, Stream) else self._mixture
+        other, losses = self._with(self._new_cycles()), Losses(counter.dropped, counter.truncated)
+        try:
+            with ExitStack() as stack:
+                for old, new in zip(self.streams.values(), other.streams.values(), strict=True):
+                    old.give_back()
+                    stack.enter_context(new.on_trial())
+                yield other
+        except BaseException:
+            self.set_losses(losses)
+            raise
+
+    def _restored_cycle(self, cycle: Cycle, saved: SavedState) -> Cycle:
+        source = saved.sources.get(cycle.name)
+        if isinstance(cycle, SourceCycle) and source:
+            return cycle.restored(source, 0 if self.kind == "mixture" else saved.progress.epoch)
+        if source or (isinstance(cycle, SourceCycle) and cycle.name in saved.progress.streams):
+            raise other_data(cycle.name, "was no stream" if source else "was a stream")
+        return cycle
+
+    def restored(self, saved: SavedState) -> tuple[Supplier, SavedState]:
+        other = self._with([self._restored_cycle(cycle, saved) for cycle in self._cycles])
+        other._retired = {name: source for name, source in saved.sources.items() if name not in self._mixture.sources}
+        progress, window = saved.progress, saved.window
+        for name in self._mixture.names:
+            check_can_split(progress.bookmark(name), self._settings.policy)
+        has_same_weights = self.kind != "mixture" or (
+            saved.by == self._mixture.by and saved.shares == other._shares_at(progress.clock)
+        )
+        if not has_same_weights:
+            progress = _reweighed(saved, self._mixture.by)
+        if not (has_same_weights and saved.shapes_for == self._shapes_for):
+            progress, window = replace(progress, shapes=None), None
+        if window:
+            window = window._replace(start=replace(window.start, streams=progress.streams))
+        for name, stream in other.streams.items():  # They are read once, for both points of the run.
+            waiting = window.start.bookmark(name).waiting if window else NO_POSITIONS
+            stream.go_to(progress.streams.get(name, StreamProgress()), progress.bookmark(name), never_cancel, waiting)
+        return other, replace(saved, progress=progress, window=window)
+
+
+def _reweighed(saved: SavedState, by: str) -> Progress:
+    """Under other weights, no source is owed anything, and the clock shows what has been handed out."""
+    progress, marks = saved.progress, saved.progress.bookmarks
+    consumed = np.sum([(0, 0), *(mark.consumed for mark in marks.values())], axis=0).tolist()
+    before, now = (consumed[unit == "tokens"] for unit in (saved.by, by))
+    rate = now / before if before else 1.0
+    return replace(
+        progress,
+        bookmarks={name: replace(mark, owed=0.0) for name, mark in marks.items()},
+        clock=float(round(rate * round(progress.clock - sum(mark.owed for mark in marks.values())))),
+        epoch_start=progress.epoch_start and float(round(rate * progress.epoch_start)),
+    )
+
+
+class OneSourceSupplier(MixtureSupplier):
+    """A stream, or a source that is shuffled by blocks. An epoch is one pass over it, so there is no clock to keep."""
+
+    def _draw(self, progress: Progress, check: Check) -> Draw:
+        (cycle,), mark = self._cycles, progress.bookmark("")
+        backlog = len(mark.backlog_positions)
+        if isinstance(cycle, StreamCycle):
+            count, carried = cycle.stream.window, len(mark.carried.positions)
+            count *= carried // count if carried >= _GROWTHS * count else 1
+            read = backlog + cycle.read_to(mark.next + count - backlog, check) - mark.next
+            count, final, steps_left = read, read < count, 0.0
         else:
-            progress, found._carried = former.rest(found.recipe, found._parts, self._settings.policy)
-            found._known = found.epoch, progress
-            content = found.after(None, lambda: None)
-            yield Found(found, content, is_saved=False) if content else Found(found.at(found.epoch + 1, None), None)
-        found._tally.publish()
+            step, length = self._drawer.lengths(np.ones(1))
+            left = backlog + len(cycle.sample) - mark.next
+            count = left if left < 1.25 * length else math.ceil(length)
+            final, steps_left = count == left, (left - count) / step
+        after = replace(progress, bookmarks={"": mark.after_drawing(count)}, epoch_start=0.0)
+        return Draw([mark.coming(0, count)], after, final, steps_left)
 
+    def _origins(self, gathered: Gathered) -> ExampleOrigins | None:
+        return super()._origins(gathered) if self.has_length else None
 
-class BlocksSupplier(MixtureSupplier):
-    """One source, of which an epoch is one pass."""
+    def extent(self, window: Window) -> tuple[int, float]:
+        drawn = window.end.bookmark("").next
+        return drawn, drawn / len(self._cycles[0].sample)
 
-    kind = "blocks"
-
-    def __init__(self, source: Source, settings: Settings) -> None:
-        super().__init__(Mixture({"": source}, None, None, "examples", None), settings, "blocks")
-
-    def _called(self, name: str) -> str:
-        return "the source"
-
-    def at(self, epoch: int, window: Window | None) -> Supplier:
-        other, count = copy.copy(self), len(self._parts[0].sample)
-        other._use(self._own_parts)
-        other.epoch, other._known = epoch, (epoch, Progress((Bookmark(epoch * count),), float(epoch * count)))
-        other._carried = Carried.nothing(1)
-        return other
+    def at_epoch(self, epoch: int, progress: Progress) -> tuple[Supplier, Progress]:
+        profile = progress.streams.get("", StreamProgress()).profile
+        streams = {name: StreamProgress(StreamMark(turn=epoch), profile) for name in self.streams}
+        start = Progress(epoch, streams=streams, shapes=progress.shapes, losses=progress.losses)
+        return self._with(self._new_cycles(epoch)), start
