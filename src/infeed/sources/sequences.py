@@ -177,9 +177,9 @@ def _tokenised(tokenising: Tokenising) -> tuple[pa.Table, Ints, Findings]:
     """The ids and their targets, which are all held in memory, and the record of each example."""
     tables, rows, findings, first = [], [], Findings(), 0
     for made in tokenising.run(lambda made: made, "Tokenising"):
-        if made.block.rows:
-            tables.append(pa.table({n: v for n, v in made.block.columns.items() if not isinstance(v, list)}))
-            rows.append(first + (np.arange(made.block.rows) if made.rows is None else made.rows))
+        if made.examples.rows:
+            tables.append(pa.table({n: v for n, v in made.examples.columns.items() if not isinstance(v, list)}))
+            rows.append(first + (np.arange(made.examples.rows) if made.rows is None else made.rows))
         findings.add(made.findings)
         first += made.records
     if not tables:
