@@ -62,3 +62,11 @@ def test_a_refusal_names_the_url_and_not_the_key(s3, tmp_path):
         with pytest.raises(PermissionError, match=url) as caught:
             infeed.prepare(data, folder, tokenizer="bytes", storage_options=options | {"secret": "wrong-secret"})
         assert "wrong-secret" not in str(caught.value)
+
+
+def test_a_glob_passes_over_the_markers_of_folders(s3):
+    url, options = s3
+    store = s3fs.S3FileSystem(**options)
+    for name, content in {"raw/": b"", "raw/more_$folder$": b"", "raw/more/a.jsonl": lines(["a"])}.items():
+        store.call_s3("put_object", Bucket=url.removeprefix("s3://"), Key=name, Body=content)
+    assert len(infeed.load(f"{url}/raw/**", tokenizer="bytes", storage_options=options)) == 1

@@ -144,6 +144,7 @@ def test_a_killed_run_gives_no_data_and_is_continued(pairs, tmp_path, expected):
 
 def test_a_full_disk_is_an_error_and_the_next_run_is_right(pairs, tmp_path, expected):
     assert "Make room" in start(pairs, tmp_path / "out", room=5000).communicate()[1].splitlines()[-1]
+    assert not list((tmp_path / "out").rglob("*.draft"))
     with pytest.raises(ValueError, match="damaged or missing"):
         infeed.load(tmp_path / "out")
     assert infeed.load(infeed.prepare(pairs, tmp_path / "out", tokenizer="bytes")).fingerprint == expected.fingerprint
@@ -229,6 +230,47 @@ def test_version_1_1_of_the_format_opens_with_its_irregular_fields(examples):
         {"input_ids": [98, 99], "id": "b2", "url": "u", "meta": {"title": 1984}, "marks": [[4]]},
     ]
     assert source.fingerprint == "4f34b134c3096c30eee5ca8db364dc3b"
+
+
+@pytest.mark.parametrize("prefix", ["", "file://"])
+@pytest.mark.parametrize("options", [{}, {"fixed": ["id"]}], ids=["by the index", "whole"])
+def test_version_1_3_of_the_format_opens(prefix, options):
+    source = infeed.load(f"{prefix}{FIXTURE.with_name('prepared_v1_3')}", **options)
+    assert dict(zip(source.dims, source.sizes.T.tolist(), strict=True)) == {
+        "audio": [12, 22, 32],
+        "input_ids": [2, 3, 4],
+    }
+    assert [example["target_turns"].tolist() for example in source] == [[0, 0], [0, 0, 1], [0, 0, 1, 1]]
+    assert [example["url"] for example in source] == ["u", "u", None]
+    assert [example["meta"] for example in source] == [{"at": (n, b"a")} for n in range(3)]
+    assert options or source.fingerprint == "108a71f35a1dcb272d4d17db2ddd19bc"
+
+
+def test_the_input_is_known_whatever_tokenising_makes_of_it(pairs, write, tmp_path, monkeypatch):
+    def known(data=pairs, **options):
+        return infeed.load(data, tokenizer="bytes", **options).input_fingerprint
+
+    source = infeed.load(pairs, tokenizer="bytes")
+    for number, data in enumerate([source, pairs]):
+        folder = infeed.prepare(data, tmp_path / str(number), **{"tokenizer": "bytes"} if number else {})
+        assert infeed.load(folder).input_fingerprint == known()
+    others = [known(write("other.jsonl", PAIRS[::-1])), known(columns=["prompt", "response"]), known(unplanned="edges")]
+    assert len({known(), infeed.load(folder, columns=["input_ids"]).input_fingerprint, *others}) == 5
+    encode = Bytes.encode
+    monkeypatch.setattr(Bytes, "encode", lambda self, texts: encode(self, [text.replace("?", "!") for text in texts]))
+    monkeypatch.setattr("infeed.sources.convert._RECIPE", -1)
+    corrected = infeed.load(pairs, tokenizer="bytes")
+    assert (corrected.fingerprint != source.fingerprint, corrected.input_fingerprint) == (
+        True,
+        source.input_fingerprint,
+    )
+
+
+def test_preparing_into_a_folder_of_an_earlier_version_leaves_none_of_its_files(pairs, tmp_path):
+    for number, prefix in enumerate(["", "file://"]):
+        folder = shutil.copytree(FIXTURE, tmp_path / str(number))
+        assert len(infeed.load(infeed.prepare(pairs, f"{prefix}{folder}", tokenizer="bytes"))) == len(PAIRS)
+        assert not list(folder.glob("*.npy"))
 
 
 def test_prepare_replaces_only_its_own_files_and_only_on_success(pairs, write, tmp_path):

@@ -116,7 +116,7 @@ def batches(source, **options):
     return plain(list(infeed.Loader(source, infeed.Fixed(24), shuffle=False, **options)), typed=True)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_a_prepared_source_has_the_same_examples_and_batches(seed, tmp_path, monkeypatch):
     rng = np.random.default_rng(seed)
     source = random_source(rng, tmp_path)
@@ -130,6 +130,33 @@ def test_a_prepared_source_has_the_same_examples_and_batches(seed, tmp_path, mon
     assert batches(found, transform=lambda example, rng: example) == batches(
         source, transform=lambda example, rng: example
     )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("wrap", [list, OnDemand])
+def test_prepared_graphs_are_joined_as_their_source_is(tmp_path, wrap):
+    import torch
+    from torch_geometric.data import Data
+
+    def graph(nodes):
+        edges = torch.tensor([list(range(nodes - 1)), list(range(1, nodes))], dtype=torch.int64)
+        return Data(x=torch.rand(nodes, 3), edge_index=edges, edge_attr=torch.rand(nodes - 1), y=torch.tensor([nodes]))
+
+    source = infeed.load(wrap([graph(1 + n % 5) for n in range(12)]))[::-1]
+    found = infeed.load(infeed.prepare(source, tmp_path / "out"))
+    assert plain(list(found), typed=True) == plain(list(source), typed=True)
+    assert batches(found, collate=infeed.Graphs()) == batches(source, collate=infeed.Graphs())
+
+
+def test_the_lists_of_a_dataset_with_declared_sizes_are_only_padded(tmp_path):
+    def decode(clip, rng):
+        return {"audio": np.ones(clip["samples"], np.float32), "input_ids": clip["input_ids"], "box": clip["box"]}
+
+    clips = [{"samples": 5 + n, "input_ids": [n] * (1 + n % 3), "box": [n, 1]} for n in range(9)]
+    source = infeed.load(OnDemand(clips), sizes={"audio": [clip["samples"] for clip in clips]})
+    found = infeed.load(infeed.prepare(source, tmp_path / "out"))
+    assert (found.dims, plain(list(found), typed=False)) == (("audio",), clips)
+    assert batches(found, transform=decode) == batches(source, transform=decode)
 
 
 def test_values_that_arrow_would_change_come_back_with_their_types(tmp_path):

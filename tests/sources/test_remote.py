@@ -1,12 +1,16 @@
 """Prepared data at a URL: little is fetched, nothing is lost, and no credential shows."""
 
+import errno
 import gc
 import json
 import pickle
+import shutil
 import subprocess
 import sys
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +19,9 @@ from stores import watching
 
 import infeed
 from infeed.cli.store import clear_cache, print_cache
+from infeed.store.cache import cached, taking_turns
 from infeed.store.checksums import checksum
-from infeed.store.credentials import hide_credentials
-from infeed.store.fetched import through_cache
+from infeed.store.fetched import KEY, through_cache
 from infeed.store.manifest import read_manifest, sealed
 
 COUNT = 600
@@ -177,6 +181,61 @@ def test_processes_share_a_small_cache_within_its_bound(cache_folder):
     assert 0 < cached_bytes(cache_folder) <= 200_000
 
 
+SUSPENDED = """
+import sys
+from filelock import FileLock
+
+with FileLock(sys.argv[1]), FileLock(sys.argv[2]):
+    print(flush=True)
+    input()
+"""
+
+
+def test_a_process_that_stops_in_the_middle_of_a_fetch_holds_up_no_other(cache_folder, monkeypatch):
+    monkeypatch.setattr("infeed.store.fetched._FETCH_WAIT", 0.1)
+    monkeypatch.setattr("infeed.store.fetched._LEDGER_WAIT", 0.1)
+    (entry := cache_folder / KEY).mkdir(parents=True)
+    command = [sys.executable, "-c", SUSPENDED, entry / "a.lock", entry / ".lock"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        assert [through_cache(key, checksum(b"abc"), lambda: b"abc", 1000).to_pybytes() for key in "ab"] == [b"abc"] * 2
+        holder.communicate(b"\n")
+    through_cache("a", checksum(b"abc"), lambda: b"abc", 1000)
+    assert cached_bytes(cache_folder) == 3
+
+
+def test_a_process_that_waits_long_for_another_to_convert_says_so(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("infeed.store.cache._QUIET", 0.01)
+    with ThreadPoolExecutor(1) as pool:
+        with taking_turns(tmp_path / ".lock", "the first"):
+            built = pool.submit(
+                cached, tmp_path, lambda to: (to / "a").write_text("b"), lambda at: (at / "a").read_text()
+            )
+            while not (caplog.text or built.done()):
+                time.sleep(0.01)
+        assert built.result() == "b"
+    assert f"Waiting for another process that is writing {tmp_path}" in caplog.text
+
+
+def test_a_block_that_a_full_disk_cuts_short_is_not_left_in_the_cache(cache_folder, monkeypatch):
+    def write_half(path, content):
+        path.write_text("a")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", write_half)
+    assert through_cache("a", checksum(b"abc"), lambda: b"abc", 1000).to_pybytes() == b"abc"
+    assert not cached_bytes(cache_folder)
+
+
+@pytest.mark.parametrize("chain", ["simplecache", "filecache", "blockcache", "zip"])
+def test_a_chained_url_gives_the_batches_of_the_folder(folder, tmp_path, chain):
+    url, options = f"{chain}::file://{folder}", {chain: {"cache_storage": str(tmp_path / "copies")}}
+    if chain == "zip":
+        url, options = f"zip://data::file://{shutil.make_archive(tmp_path / 'all', 'zip', folder.parent)}", None
+    batches = infeed.Loader(infeed.load(url, storage_options=options), infeed.Fixed(8))
+    assert seen(batches) == seen(loader(folder, shuffle="blocks"))
+
+
 def test_reading_goes_on_where_no_cache_can_be_written(folder, watch, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("INFEED_CACHE", str(tmp_path / "file" / "cache"))
@@ -231,19 +290,6 @@ def test_credentials_reach_no_state_file_name_or_message(folder, watch, cache_fo
             shown += traceback.format_exception_only(error)
             error = error.__cause__ or error.__context__
     assert not [text for text in shown if "hidden" in text]
-
-
-@pytest.mark.parametrize(
-    ("url", "name"),
-    [
-        ("s3://key:se/cret@bucket/a", "s3://bucket/a"),
-        ("https://me:p@ss@host:80/a@b?sig=1/2&x", "https://host:80/a@b"),
-        ("s3://bucket/part-?.jsonl", "s3://bucket/part-?.jsonl"),
-        ("zip://a::s3://key:secret@bucket/a.zip", "zip://a::s3://bucket/a.zip"),
-    ],
-)
-def test_a_safe_name_lacks_the_credentials_and_nothing_else(url, name):
-    assert hide_credentials(url) == name
 
 
 def test_a_missing_package_is_named(monkeypatch):

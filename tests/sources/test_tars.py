@@ -1,5 +1,6 @@
 """WebDataset's tar shards."""
 
+import errno
 import gzip
 import io
 import json
@@ -12,6 +13,7 @@ from itertools import islice
 import fsspec
 import numpy as np
 import pytest
+from stores import watching
 from webdataset import tariterators
 
 import infeed
@@ -249,3 +251,20 @@ def test_names_with_dots_that_would_each_be_a_field_are_refused_and_many_shared_
         infeed.load(dotted)
     frames = shard("frames.tar", [f"video{i}.{frame}.jpg" for i in range(3) for frame in range(100)])
     assert infeed.load(frames).sizes.tolist() == [100] * 3
+
+
+@pytest.mark.parametrize("where", ["store", "disk"])
+def test_an_outage_raises_and_makes_no_filler(tmp_path, monkeypatch, where):
+    def fail(*_):
+        raise ConnectionResetError("reset") if where == "store" else OSError(errno.EIO, "Input/output error")
+
+    (path := tmp_path / "a.tar").write_bytes(packed(members_of(range(12))))
+    watch = watching()
+    data = infeed.load(f"watched://{path}" if where == "store" else path, sizes={"audio": "samples"})
+    loader = Loader(data, Fixed(4), transform=decode, on_error="filler", prefetch=0)
+    found = clips_in(islice(loader, 1))
+    with monkeypatch.context() as patch:
+        patch.setattr(*(watch, "spoil") if where == "store" else (type(path), "open"), fail)
+        with pytest.raises(OSError, match=r"a\.tar"):
+            next(iter(loader))
+    assert sorted(found + clips_in(loader)) == list(range(12))

@@ -26,13 +26,14 @@ from infeed.readers.reporting import no_examples
 from infeed.sources.schema import End
 from infeed.sources.sizes import Margin
 from infeed.sources.source import Source
-from infeed.store.dimensions import TARGETS, TOKENS
+from infeed.store.dimensions import TARGETS, TOKENS, Dimensions
 from infeed.store.exact import OBJECTS, VALUES, exact_array
 from infeed.store.from_arrow import number_type
+from infeed.store.from_python import measure_records
 from infeed.store.manifest import DECLARED, Planning, fields_as_json
 from infeed.store.table import Record, Table
 from infeed.store.targets import SPANS, span_array
-from infeed.store.unfolding import table_from_records
+from infeed.store.unfolding import unfold_and_bind
 from infeed.text.records import TextInfo
 
 _UNSEEN = 1024  # the most cells that a size counts for in a run, if no field has it: a path may stand for hours
@@ -50,10 +51,25 @@ class _Run:
         return list(self._source.read(self.ids.tolist()))
 
     @cached_property
+    def _bound(self) -> tuple[Table, Dimensions]:
+        schema = self._source.schema
+        if schema.complete:
+            return self._source.columns_of(self.ids), schema.dimensions
+        measured, dimensions = measure_records(self.examples, self.place), schema.dimensions
+        # Where sizes were declared by name, the examples' other lists are only padded, as they are in a batch.
+        placed = {*dimensions.sized, *dimensions.fixed, *(name for name, axis in dimensions.declared if not axis)}
+        for name, (column, shape) in measured.items() if dimensions.sized else ():
+            if shape and not column.faulty and name not in placed and dimensions.leader(name, measured) == name:
+                dimensions = dimensions.without_planning(name).apart({name} - {TOKENS})
+        return unfold_and_bind(measured, len(self.ids), dimensions, self.place)
+
+    @property
     def table(self) -> Table:
-        if self._source.schema.complete:
-            return self._source.columns_of(self.ids)
-        return table_from_records(self.examples, self._source.schema.dimensions, place=self.place)
+        return self._bound[0]
+
+    @property
+    def dimensions(self) -> Dimensions:
+        return self._bound[1]
 
     @cached_property
     def names(self) -> list[str]:
@@ -169,9 +185,11 @@ class SourceInput(Input):
         wanted = columns and {name.lower() for name in columns.values()}
         forms, measured = dict[str, set[Any]](), set[str]()
         self._bounded = np.zeros(len(self._dims), bool)  # whether the sizes along each dimension are declared
-        self._unfolds = False
+        self._unfolds, self._unplanned, self._separate = False, dict[str, int | None](), set[str]()
         for run in self._runs():
             self._unfolds |= bool(run.table.wholes)
+            self._unplanned |= run.dimensions.unplanned
+            self._separate |= run.dimensions.separate
             has_targets |= TARGETS in run.table.fields
             self._bounded |= np.not_equal(*run.sizes(self._dims)).any(axis=0)
             for name in run.names:
@@ -202,10 +220,10 @@ class SourceInput(Input):
         is_named, is_as_loaded = are_held or bool(dimensions.sized), not self.options.has_tokenizer
         return Planning(
             declared=[[name, axis, dim] for (name, axis), dim in dimensions.declared.items()],
-            separate=sorted(dimensions.separate),
+            separate=sorted(self._separate),
             fixed=sorted(dimensions.fixed),
             optional=sorted(dimensions.optional),
-            unplanned=dimensions.unplanned,
+            unplanned=self._unplanned,
             names=list(dims) if are_held and is_as_loaded else None,
             sized=[dim for dim, is_bounded in zip(dims, self._bounded, strict=True) if is_bounded and is_named],
             count=None if is_named else len(dims),

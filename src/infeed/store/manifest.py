@@ -5,11 +5,13 @@ batches are the blocks. `index.bin` has what planning must know of each example:
 
     version, key     of the format, and of the input and options that the folder was made from
     examples, source, text, input_fingerprint, skipped, warnings    what was read, and what reading it showed
+    yields           how many examples each table of records gave, unless each record gave one
     planning         what was said of the dimensions: see `Planning`
     schema           of the part files, serialised by Arrow, in base 64
     parts            for each file, the rows of its blocks, and the end and checksum of each block and of the footer
     index            the size and checksum of that file, the bytes of each block's entry, and what the entries hold
     columns          for each, its dtype and shape, and where the index has the sizes that vary and a mask of faults
+    declared         where the index has the declared sizes
     digests          of each column, for the fingerprint
     binding          what opening the folder whole with no options would find, if that is just its columns
     checksum         of all the above
