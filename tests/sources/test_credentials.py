@@ -106,3 +106,17 @@ def test_no_call_to_a_store_lets_a_credential_into_a_traceback(call, write, tmp_
     while error:
         assert SECRET not in "".join(traceback.format_exception(error))
         error = error.__cause__ or error.__context__
+
+
+@pytest.mark.parametrize("password", [SECRET, f"{SECRET}/{SECRET}"])
+def test_a_file_system_that_keeps_the_login_in_its_paths_does_not_show_it(password, tmp_path):
+    url = f"memory://me:{password}@{tmp_path.name}"
+    for name in ("a@1", "b@1"):
+        fsspec.filesystem("memory").pipe_file(f"{url}/raw/{name}.jsonl", b'{"input_ids": [1]}\n{\n')
+    with pytest.warns(UserWarning, match="Skipped") as warned:
+        source = infeed.load(infeed.prepare(f"{url}/raw", f"{url}/out", on_error="skip"))
+    assert [one.place for one in source.skipped] == [f"memory://{tmp_path.name}/raw/{n}@1.jsonl, line 2" for n in "ab"]
+    fsspec.filesystem("memory").rm_file(f"{url}/out/index.bin")
+    with pytest.raises(OSError, match=rf"memory://{tmp_path.name}/out/index\.bin does not exist") as raised:
+        source[0]
+    assert SECRET not in f"{raised.value} {warned[0].message}"

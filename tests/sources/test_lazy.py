@@ -37,7 +37,7 @@ def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("lazy")
     (root / "a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in RECORDS))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("infeed.readers.lines.BLOCK_ROWS", 3)
+        patch.setattr("infeed.readers.lines.ROWS_AT_ONCE", 3)
         indexed = infeed.prepare(root / "a.jsonl", root / "indexed", tokenizer="bytes")
     plain, manifest = shutil.copytree(indexed, root / "plain"), read_manifest(indexed / "infeed.json")
     manifest["binding"] = None

@@ -27,7 +27,7 @@ SCRIPT = """
 import os, resource, signal, sys
 import infeed, infeed.readers.lines
 from infeed.text.tokenizer import Bytes
-infeed.readers.lines.BLOCK_ROWS = 3
+infeed.readers.lines.ROWS_AT_ONCE = 3
 path, folder, fatal, room = sys.argv[1:]
 
 class Watched(Bytes):

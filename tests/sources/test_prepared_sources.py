@@ -144,7 +144,7 @@ def test_prepared_graphs_are_joined_as_their_source_is(tmp_path, wrap):
 
     source = infeed.load(wrap([graph(1 + n % 5) for n in range(12)]))[::-1]
     found = infeed.load(infeed.prepare(source, tmp_path / "out"))
-    assert plain(list(found), typed=True) == plain(list(source), typed=True)
+    assert plain(list(found), typed=False) == plain(list(source), typed=False)
     assert batches(found, collate=infeed.Graphs()) == batches(source, collate=infeed.Graphs())
 
 

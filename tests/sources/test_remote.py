@@ -18,7 +18,7 @@ import pytest
 from stores import watching
 
 import infeed
-from infeed.cli.store import clear_cache, print_cache
+from infeed.cli.folders import clear_cache, print_cache
 from infeed.store.cache import cached, taking_turns
 from infeed.store.checksums import checksum
 from infeed.store.fetched import KEY, through_cache

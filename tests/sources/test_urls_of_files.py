@@ -60,18 +60,18 @@ def hook(monkeypatch):
 @pytest.fixture
 def files(write, tmp_path):
     lines = write("in/a.jsonl", RECORDS).read_bytes()
-    write("in/a.jsonl.gz", gzip.compress(lines))
-    write("in/a.csv", "text,n\n" + "".join(f"{r['text']},{r['n']}\n" for r in RECORDS))
-    write("in/a.json", json.dumps(RECORDS))
-    pq.write_table(pa.Table.from_pylist(RECORDS), tmp_path / "in/a.parquet")
-    feather.write_feather(pa.Table.from_pylist(RECORDS), tmp_path / "in/a.arrow")
+    write("in/b.jsonl.gz", gzip.compress(lines))
+    write("in/c.csv", "text,n\n" + "".join(f"{r['text']},{r['n']}\n" for r in RECORDS))
+    write("in/d.json", json.dumps(RECORDS))
+    pq.write_table(pa.Table.from_pylist(RECORDS), tmp_path / "in/e.parquet")
+    feather.write_feather(pa.Table.from_pylist(RECORDS), tmp_path / "in/f.arrow")
     return tmp_path / "in"
 
 
-NAMES = ["a.jsonl", "a.jsonl.gz", "a.csv", "a.json", "a.parquet", "a.arrow"]
+NAMES = ["a.jsonl", "b.jsonl.gz", "c.csv", "d.json", "e.parquet", "f.arrow"]
 
 
-@pytest.mark.parametrize("name", [*NAMES, "", "a.*", "**/*.jsonl"])
+@pytest.mark.parametrize("name", [*NAMES, "", "?.*", "**/*.jsonl"])
 def test_a_file_a_folder_and_a_glob_are_read_as_local_ones(name, files, examples):
     remote, local = infeed.load(f"store://{files}/{name}", **TEXT), infeed.load(f"{files}/{name}", **TEXT)
     assert examples(remote) == examples(local)
@@ -79,7 +79,7 @@ def test_a_file_a_folder_and_a_glob_are_read_as_local_ones(name, files, examples
 
 
 def test_lists_aligned_files_and_megatron_are_read(files, write):
-    assert len(infeed.load([f"store://{files}/a.csv", files / "a.json", f"store://{files}/a.json"], **TEXT)) == 87
+    assert len(infeed.load([f"store://{files}/c.csv", files / "d.json", f"store://{files}/d.json"], **TEXT)) == 87
     pair = {name: f"store://{write(f'{name}.txt', text)}" for name, text in [("en", "a\nbb\n"), ("de", "ccc\nd\n")]}
     assert infeed.load(pair, **TEXT).sizes.tolist() == [[1, 3], [2, 1]]
     write("m.bin", np.arange(5, dtype="<u2").tobytes())
@@ -90,11 +90,13 @@ def test_lists_aligned_files_and_megatron_are_read(files, write):
 
 
 def test_splits_partitions_and_logs_mean_what_they_do_locally(write, tmp_path):
-    for name in ("lang=de/train", "lang=en/train", "lang=en/test", "_delta_log/0"):
+    for name in ("lang=de/train", "lang=en/train", "lang=en/test"):
         write(f"table/{name}.jsonl", [{"text": name}])
-    with pytest.warns(UserWarning, match="store://.*table is a Delta table"):
-        source = infeed.load(f"store://{tmp_path}/table/", split="train", **TEXT)
+    source = infeed.load(f"store://{tmp_path}/table/", split="train", **TEXT)
     assert [example["lang"] for example in source] == ["de", "en"]
+    write("table/_delta_log/0.json", "{}")
+    with pytest.raises(ValueError, match=r"store://.*table/ is a Delta table"):
+        infeed.load(f"store://{tmp_path}/table/", split="train", **TEXT)
 
 
 def test_files_are_read_from_an_archive(files, tmp_path):
@@ -153,7 +155,7 @@ def test_credentials_are_stored_nowhere_and_decide_no_key(write, tmp_path, cache
 
 def test_options_under_a_protocol_go_to_that_protocol_alone(files, tmp_path):
     infeed.prepare(
-        f"store://{files}/a.json",
+        f"store://{files}/d.json",
         f"file://{tmp_path}/out",
         storage_options={"store": {"token": "x"}, "file": {"auto_mkdir": True}},
         **TEXT,
@@ -208,6 +210,6 @@ def test_an_upload_that_is_interrupted_anywhere_never_looks_complete(files, writ
 
 
 def test_a_url_that_holds_other_files_is_refused(files):
-    for url in (f"store://{files}", f"store://{files}/a.csv"):
+    for url in (f"store://{files}", f"store://{files}/c.csv"):
         with pytest.raises(ValueError, match="does not hold prepared data"):
-            infeed.prepare(files / "a.json", url, **TEXT)
+            infeed.prepare(files / "d.json", url, **TEXT)

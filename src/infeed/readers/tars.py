@@ -318,5 +318,5 @@ def read_samples(archive: Archive, number: int | None, options: ReadOptions, not
                 records.append(record)
                 keys.append(sample.key)
             if records and (held >= BYTES_AT_ONCE or len(records) == ROWS_AT_ONCE or done == len(samples)):
-                yield Records.of_records(records, partial(_place, archive.name, keys), done / len(samples))
+                yield Records.of(records, partial(_place, archive.name, keys), done / len(samples))
                 records, keys, held = [], [], 0

@@ -98,7 +98,7 @@ class _Storing:
         if not options.read.skips:
             return plain
         first = tokenising.first
-        sample = _decoded(tokenising.convert.alone(first.take(sample_of(first.rows))).block)
+        sample = _decoded(tokenising.alone(first.take(sample_of(first.rows))).examples)
         dimensions = options.declared(None)[0].apart(tokenising.separate).picking(None, lenient=True)
         expected = ExpectedSchema.among(sample.rows, lambda rows: plain._measured(sample.take(rows))[1], dimensions)
         return replace(plain, expected=expected)
@@ -110,11 +110,11 @@ class _Storing:
 
     def sound(self, made: Tokenised) -> tuple[Records, tuple[pa.Table, dict[str, Measured]] | None]:
         """The examples to keep and, if there are any, their table and its columns."""
-        if not made.block.rows:
-            return made.block, None
+        if not made.examples.rows:
+            return made.examples, None
         if (expected := self.expected) is None:
-            return made.block, self._measured(made.block)
-        records = _decoded(made.block)
+            return made.examples, self._measured(made.examples)
+        records = _decoded(made.examples)
         rows, found = expected.sound(
             lambda some: self._measured(records.only(some)), records.rows, records.place, made.findings
         )
@@ -127,7 +127,7 @@ class _Storing:
         table, measured = found
         varies = {name: [not isinstance(size, int) for size in shape] for name, (_, shape) in measured.items()}
         is_nested = any(pa.types.is_struct(kind) or is_json(kind) or is_exact(kind) for kind in table.schema.types)
-        is_one_to_one = made.rows is None and records.rows == made.block.rows
+        is_one_to_one = made.rows is None and records.rows == made.examples.rows
         return _Storable(table, records.place(0), None if is_nested else varies, made.findings, is_one_to_one)
 
 
@@ -210,8 +210,8 @@ def origins(found: Input, options: Options, folder: Folder) -> Place:
             return found.name
         firsts, tokenising = [0, *accumulate(yields)], _tokenising(found, options)
         number = bisect_right(firsts, index) - 1
-        for records in islice(tokenising.blocks, number, number + 1):
-            kept = _Storing.of(found, tokenising, options).sound(tokenising.convert.alone(records))[0]
+        for records in islice(tokenising.parts, number, number + 1):
+            kept = _Storing.of(found, tokenising, options).sound(tokenising.alone(records))[0]
             return kept.place(index - firsts[number])
         return found.name
 

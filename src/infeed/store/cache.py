@@ -12,7 +12,7 @@ from typing import TypeVar
 import platformdirs
 from filelock import FileLock
 
-from infeed.store.errors import Damaged as Damaged  # MOVED
+from infeed.store.errors import Damaged
 
 T = TypeVar("T")
 

@@ -34,6 +34,11 @@ def hide_credentials(text: str, given: Any = None) -> str:
     return hidden
 
 
+def logins_in(text: str) -> list[str]:
+    """Each `user:password` or token that stands before the `@` of a URL."""
+    return [found[1] for found in _LOGIN.finditer(text) if not _without_login(found)]
+
+
 def _without_login(found: re.Match[str]) -> str:
     is_container = ":" not in found[1] and _AZURE.search(found.string, max(0, found.start() - 9), found.start())
     return found[0] if is_container else ""
@@ -42,7 +47,7 @@ def _without_login(found: re.Match[str]) -> str:
 def _secrets(value: Any, depth: int, is_public: bool = False) -> Iterator[str | bytes]:
     """Every value in the options, other than the addresses of servers. Of a URL, only its login and its query."""
     if isinstance(value, str) and (is_public or re.match(r"[\w:+.-]+://", value)):
-        for login in (found[1] for found in _LOGIN.finditer(value) if not _without_login(found)):
+        for login in logins_in(value):
             yield from (login, login.partition(":")[2] or login)
         for query in re.findall(r"\?(.*?)(?:::|$)", value):
             yield from (pair.partition("=")[2] or pair for pair in query.split("&") if "=" in pair or "http" in value)

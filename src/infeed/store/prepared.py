@@ -23,7 +23,6 @@ from infeed.store.exact import dtype_named, exact_values, is_exact
 from infeed.store.from_arrow import WIDE_TEXT, numbers_chunk, text_chunk, text_objects
 from infeed.store.index import BlockIndex, Entries, Runs
 from infeed.store.manifest import Json, Planning, fields_from_json
-from infeed.store.manifest import read_manifest as read_manifest  # MOVED
 from infeed.store.numbers import Chunk, Deferred, Numbers
 from infeed.store.ranges import file_at
 from infeed.store.table import Field, Summary, Table

@@ -18,8 +18,7 @@ from infeed.arrays.paging import mapped, request
 from infeed.arrays.types import Ints
 from infeed.parallel.threads import Threads
 from infeed.store.checksums import checksum
-from infeed.store.errors import StoreError, Unavailable, parsing
-from infeed.store.errors import damaged as damaged  # MOVED
+from infeed.store.errors import StoreError, Unavailable, damaged, parsing
 from infeed.store.fetched import cache_bound, through_cache
 from infeed.store.urls import AT_ONCE, Location, Url
 

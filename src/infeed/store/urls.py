@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
-from infeed.store.credentials import hide_credentials
+from infeed.store.credentials import hide_credentials, logins_in
 from infeed.store.errors import Denied, NotFound, StoreError
 
 AT_ONCE = 64  # requests that a process makes for values, and as many for sizes
@@ -29,9 +29,6 @@ _STAMPS = ("ETag", "etag", "md5Hash", "crc32c", "blob_id", "xet_hash")
 _RANGE_OPTIONS = {"hf": {"cache_type": "none"}}
 
 Info: TypeAlias = dict[str, Any]  # what fsspec says of a file; empty if there is none
-
-
-safe_name = hide_credentials  # MOVED
 
 
 def is_url(value: Any) -> bool:
@@ -112,16 +109,11 @@ class Url:
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None = None) -> None:
         self._store, self._label, self._is_stamped = _Store(url, storage_options or {}), hide_credentials(url), False
 
-    @staticmethod
-    def of(url: "Url") -> "Url": return url  # fmt: skip  # MOVED
-
-    def opened(self) -> Any: return self._asking()  # fmt: skip  # MOVED
-
     def _at(self, path: str, info: Info | None = None) -> "Url":
         """Another path in the same store, with what a listing said of it."""
         other = object.__new__(Url)
         other._store, other._path, other._is_stamped = self._store, path, False
-        own = str(self._shown).rstrip("/")
+        own = self._shown.rstrip("/")
         before, found, after = self._label.rpartition(own) if own else ("", "", "")
         if found:
             other._label = before + other._shown + after.lstrip("/")
@@ -148,8 +140,11 @@ class Url:
 
     @cached_property
     def _shown(self) -> str:
+        """The path without credentials, which some file systems leave in it."""
         path = self._split()[0]
-        return hide_credentials(path) if "://" in path else hide_credentials(f"://{path}").removeprefix("://")
+        for login in logins_in(self._store.url):
+            path = path.replace(f"{login}@", "", 1)
+        return hide_credentials(path)
 
     def _split(self) -> tuple[str, str]:
         """The path and its query, which the files in a folder need too."""
@@ -189,7 +184,8 @@ class Url:
     @property
     def parent(self) -> "Url":
         path, query = self._split()
-        return self._at(path.rstrip("/").rpartition("/")[0] + query)
+        parent = self._at(path.rstrip("/").rpartition("/")[0] + query)
+        return parent if self._shown.startswith(parent._shown) else self  # The slash was in a password.
 
     def __truediv__(self, name: str) -> "Url":
         folder, query = self._split()

@@ -1,1 +1,0 @@
-from infeed.readers.tars import read_samples as read_samples  # MOVED

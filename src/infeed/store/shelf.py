@@ -1,3 +1,0 @@
-from infeed.store.blocks import BlockReader as Shelf  # MOVED
-
-__all__ = ["Shelf"]  # MOVED
