@@ -17,7 +17,8 @@ import numpy as np
 from infeed.arrays.types import Ints
 from infeed.planning.sizes import MAX_SIZE, as_sizes
 from infeed.readers.delimited import SHEETS, text_cells
-from infeed.readers.find import format_of, is_prepared
+from infeed.readers.find import is_prepared
+from infeed.readers.formats import format_of
 from infeed.readers.records import KNOWN_NAMES
 from infeed.readers.reporting import no_examples
 from infeed.sources.load import load
