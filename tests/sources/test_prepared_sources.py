@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import scipy.sparse
+from corpora import OnDemand
 
 import infeed
 from infeed.ops import Sparse
@@ -59,17 +60,6 @@ FIELDS = IN_JSON | {
     "counts": (lambda rng: scipy.sparse.csr_matrix(matrix(rng)), {"unplanned": ["counts"]}),
     "origin": (lambda rng: {"raw": b"\xff", 7: ("a", None)}, {}),
 }
-
-
-class OnDemand:
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, index):
-        return self.rows[index]
 
 
 def random_source(rng, folder):

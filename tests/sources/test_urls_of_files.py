@@ -95,7 +95,7 @@ def test_splits_partitions_and_logs_mean_what_they_do_locally(write, tmp_path):
     source = infeed.load(f"store://{tmp_path}/table/", split="train", **TEXT)
     assert [example["lang"] for example in source] == ["de", "en"]
     write("table/_delta_log/0.json", "{}")
-    with pytest.raises(ValueError, match=r"store://.*table/ is a Delta table"):
+    with pytest.raises(ValueError, match=r"store://.*table/? is a Delta table"):
         infeed.load(f"store://{tmp_path}/table/", split="train", **TEXT)
 
 

@@ -86,6 +86,8 @@ class _Files(NamedTuple):
 
 
 class _Block:
+    """One record batch, which is fetched once however many windows and columns want it."""
+
     __slots__ = ("__weakref__", "_coming", "_files", "_spot", "batch", "made")
 
     def __init__(self, files: _Files, spot: tuple[int, ...]) -> None:

@@ -10,10 +10,10 @@ position in turn; and with spans, how many each has, their starts, and how far b
 """
 
 import os
-import sys
 import threading
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import count, pairwise
 from typing import Any, TypeAlias
 
@@ -30,6 +30,7 @@ from infeed.store.ranges import File
 Runs: TypeAlias = tuple[Ints, Ints]  # start, end, start, end, ... of all spans, and where those of each example begin
 
 _MOST_BYTES, _OVERHEAD = 1 << 28, 512  # of the unpacked entries that a process holds, and of each beside its numbers
+_SERIALS = count()  # which tell one index from another among those
 
 
 class IndexBuilder:
@@ -133,24 +134,10 @@ def _joined(parts: Iterable[Array]) -> Array:
     return np.concatenate([np.zeros(0, np.uint8), *parts])
 
 
-class _Recent:
-    """The unpacked entries that this process used last, of any index."""
-
-    def __init__(self) -> None:
-        self.reset()
-        if sys.platform != "win32":
-            os.register_at_fork(after_in_child=self.reset)
-
-    def reset(self) -> None:
-        self.lock = threading.Lock()
-        self.entries = cachetools.LRUCache[tuple[int, int], Array](_MOST_BYTES, self._size)
-
-    @staticmethod
-    def _size(numbers: Array) -> int:
-        return min(numbers.nbytes + _OVERHEAD, _MOST_BYTES)
-
-
-_RECENT, _SERIALS = _Recent(), count()
+@cache
+def _recent(process: int) -> "tuple[threading.Lock, cachetools.LRUCache[tuple[int, int], Array]]":
+    """The unpacked entries that a process used last, of any index. A fork gets its own, as the lock may be held."""
+    return threading.Lock(), cachetools.LRUCache(_MOST_BYTES, lambda one: min(one.nbytes + _OVERHEAD, _MOST_BYTES))
 
 
 class BlockIndex:
@@ -168,12 +155,13 @@ class BlockIndex:
 
     def some(self, blocks: Ints, rows: Ints) -> Entries:
         """Of these `rows`, as counted in just these `blocks`."""
-        with _RECENT.lock:
-            found = {block: _RECENT.entries.get((self._serial, block)) for block in blocks.tolist()}
+        lock, recent = _recent(os.getpid())
+        with lock:
+            found = {block: recent.get((self._serial, block)) for block in blocks.tolist()}
         if missing := [block for block, numbers in found.items() if numbers is None]:
             read = self._read(missing)
-            with _RECENT.lock:
-                _RECENT.entries.update({(self._serial, block): numbers for block, numbers in read.items()})
+            with lock:
+                recent.update({(self._serial, block): numbers for block, numbers in read.items()})
             found |= read
         unpacked = [numbers for block in blocks.tolist() if (numbers := found[block]) is not None]
         return Entries(unpacked, self._spots["rows"][blocks].tolist(), rows, self._description)

@@ -65,6 +65,8 @@ def _write_whole(path: Path, pieces: Iterable[bytes]) -> list[int]:
 
 
 class _OpenFile:
+    """A part file that is being written. It gets its name once it is whole."""
+
     def __init__(self, path: Path, schema: pa.Schema) -> None:
         self._path, self._draft = path, path.with_suffix(".draft")
         self._file = self._draft.open("wb")
