@@ -1,4 +1,4 @@
-"""A mixture for `infeed plan`: reading one from arguments or a file, and what a run would take of each source."""
+"""A mixture for `infeed plan`: reading one from arguments or a file."""
 
 import json
 import math
@@ -14,9 +14,6 @@ import numpy as np
 
 from infeed.arrays.types import Ints
 from infeed.cli.inputs import Subject, as_data, load_code, opened, paths, title_of
-from infeed.feed.mixing.parts import SourcePart
-from infeed.feed.mixing.recipe import MixtureWeights
-from infeed.planning.policy import Policy
 from infeed.sources.concat import order_of_dims
 from infeed.sources.mixture import Mixture, mix
 from infeed.sources.source import Source
@@ -45,18 +42,6 @@ class _Description:
     sources: dict[str, tuple[Any, dict[str, Any]]]  # the data of each, and its own options
     weights: dict[str, float] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)  # of all sources, with `total` and `by`
-
-
-@dataclass(frozen=True)
-class Portion:
-    """What an epoch takes of one source. Tokens are those that are handed out."""
-
-    name: str
-    examples: int
-    source_tokens: int  # in one pass
-    share: float  # of the mixture's tokens or examples
-    tokens: int
-    passes: float
 
 
 def open_mixture(arguments: list[str], weights: list[str], options: dict[str, Any]) -> Subject:
@@ -148,16 +133,3 @@ def _sample(mixture: Mixture, sources: list[Source]) -> tuple[Ints, tuple[str, .
         order = order_of_dims(source, sources[0], name, mixture.names[0])
         parts.append(np.vstack([source.sizes_of(head), source.summary.largest])[:, order])
     return np.concatenate(parts), sources[0].dims
-
-
-def portions(mixture: Mixture, policy: Policy) -> list[Portion]:
-    sources = {name: source for name, source in mixture.sources.items() if isinstance(source, Source)}
-    recipe = MixtureWeights(mixture, [SourcePart(name, source, None, None) for name, source in sources.items()], policy)
-    found = []
-    for i, ((name, source), share) in enumerate(zip(sources.items(), recipe.shares(0, recipe.total), strict=True)):
-        tokens, amount = round(float(recipe.mean_sizes[i] @ recipe.counted) * len(source)), recipe.amounts[i]
-        if policy.oversize in ("drop", "truncate"):
-            _, tokens, amount = (int(part.sum()) for part in recipe.measure(i, source.sizes_of(None)))
-        passes = float(share * recipe.total / amount) if amount else 0.0
-        found.append(Portion(name, len(source), tokens, float(share), round(passes * tokens), passes))
-    return found

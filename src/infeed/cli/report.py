@@ -10,9 +10,9 @@ from infeed.arrays.padding import concatenate
 from infeed.arrays.types import Ints
 from infeed.cli.compare import Outcome, Settings
 from infeed.cli.inputs import Subject, suits_causal_lm
-from infeed.cli.mixtures import portions
 from infeed.cli.terminal import print_line, print_table
 from infeed.collate.causal_lm import CausalLM
+from infeed.feed.mixing.weights import portions
 from infeed.planning.plan import Plan
 from infeed.sources.mixture import Mixture
 from infeed.sources.source import Source

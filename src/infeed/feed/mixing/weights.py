@@ -3,8 +3,9 @@
 import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,12 +39,6 @@ class MixtureWeights:
         self.mixture, self.by_tokens = mixture, mixture.by == "tokens"
         self.cycles, self.policy = cycles, policy
         self._whole_passes: dict[int, tuple[int, int, int]] = {}
-
-    @classmethod
-    def of_sources(cls, mixture: Mixture, policy: Policy) -> Self:
-        """For a mixture without streams."""
-        sized = [(name, source) for name, source in mixture.sources.items() if isinstance(source, Source)]
-        return cls(mixture, [SourceCycle(name, source, None, None) for name, source in sized], policy)
 
     @cached_property
     def _orders(self) -> list[list[int]]:
@@ -172,3 +167,27 @@ class MixtureWeights:
             warnings.warn(
                 f"An epoch will repeat {listed}{more}. Lower the weight or total, unless that is meant.", stacklevel=5
             )
+
+
+@dataclass(frozen=True)
+class Portion:
+    """What an epoch takes of one source. Tokens are those that are handed out."""
+
+    name: str
+    examples: int
+    source_tokens: int  # in one pass
+    share: float  # of the mixture's tokens or examples
+    tokens: int
+    passes: float
+
+
+def portions(mixture: Mixture, policy: Policy) -> list[Portion]:
+    """For each source of a mixture without streams."""
+    sized = [(name, source) for name, source in mixture.sources.items() if isinstance(source, Source)]
+    weights = MixtureWeights(mixture, [SourceCycle(name, source, None, None) for name, source in sized], policy)
+    found = []
+    for number, ((name, source), share) in enumerate(zip(sized, weights.shares(0, weights.total), strict=True)):
+        _, tokens, amount = weights.whole_pass(number)
+        passes = float(share * weights.total / amount) if amount else 0.0
+        found.append(Portion(name, len(source), tokens, float(share), round(passes * tokens), passes))
+    return found

@@ -1,1 +1,0 @@
-from infeed.feed.mixing.weights import MixtureWeights as MixtureWeights  # MOVED
