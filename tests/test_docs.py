@@ -11,7 +11,7 @@ from launch import finish, started
 import infeed
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks_of(page):
@@ -40,7 +40,7 @@ def test_links_lead_to_files_and_headings(page):
 
 
 def test_the_readme_lists_every_page_and_the_reference_every_name():
-    assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
+    assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[2:])
     assert all(f"`{name}" in (ROOT / "docs" / "api.md").read_text() for name in infeed.__all__)
 
 
@@ -64,7 +64,7 @@ def test_the_quickstart_stops_on_one_process_and_resumes_on_two(tmp_path, monkey
 
 def test_pretraining_resumes_on_two_processes_with_another_source(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    prepare, train = blocks_of(ROOT / "docs" / "pretraining.md")
+    prepare, train, *_ = blocks_of(ROOT / "docs" / "pretraining.md")
     exec(prepare, {})
     (tmp_path / "pretrain.py").write_text(train)
     tokens = []

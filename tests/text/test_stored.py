@@ -74,7 +74,7 @@ def test_a_state_resumes_on_data_that_is_now_read_otherwise(name, tmp_path, monk
 def test_a_run_that_is_continued_knows_what_the_first_part_showed(write, tmp_path, monkeypatch):
     chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     path = write("a.jsonl", [{"messages": [chat[0], {**chat[1], "reasoning": "c"}]}] + [{"messages": chat}] * 20)
-    monkeypatch.setattr("infeed.readers.lines.BLOCK_ROWS", 3)
+    monkeypatch.setattr("infeed.readers.lines.ROWS_AT_ONCE", 3)
     with monkeypatch.context() as patch:
         patch.setattr(Writer, "finish", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):

@@ -32,7 +32,7 @@ from infeed.store.from_python import as_record, measure_records
 from infeed.store.table import Record
 from infeed.store.targets import SPANS, span_array
 from infeed.text.records import TextOptions, first_of, list_array, text_info
-from infeed.text.rendering import _compiled as compiled_template
+from infeed.text.rendering import compiled_template
 from infeed.text.tokenizer import Runs, as_runs, joined
 
 Made: TypeAlias = tuple[list[str], dict[str, pa.Array]]  # the fields that tokenising used up, and those that it made
@@ -54,12 +54,10 @@ def earlier_fingerprint(source: Source, revision: int) -> str | None:
         return None
 
 
-def first_release_fingerprint(source: Source) -> str | None:  # MOVED
-    return earlier_fingerprint(source, 1)  # MOVED
-
-
 def _as_released(revision: int, data: Any, options: Options) -> Source:
     source = open_source(data, options)
+    if "tool_mask" in source.schema.fields:  # It had a dimension of its own.
+        source = open_source(data, options := options.apart(["tool_mask"]))
     if (is_path(data) and is_prepared(Path(data))) or not (options.text or source.schema.complete):
         return source  # A folder opens as it was written, and of a dataset only the sizes count.
     found = open_input(data, options.read)
