@@ -81,4 +81,5 @@ def test_a_run_that_is_continued_knows_what_the_first_part_showed(write, tmp_pat
             infeed.prepare(path, tmp_path / "out", tokenizer="bytes")
     with pytest.warns(UserWarning, match="1 example.*reasoning.*line 1"):
         infeed.prepare(path, tmp_path / "out", tokenizer="bytes")
-    assert len(infeed.load(tmp_path / "out")) == 21
+    with pytest.warns(UserWarning, match="1 example.*reasoning.*line 1"):
+        assert len(infeed.load(tmp_path / "out")) == 21
