@@ -130,11 +130,13 @@ def test_windows_of_a_large_corpus_resume_with_another_margin(mixed, monkeypatch
 
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
-def test_a_margin_that_splits_examples_otherwise_is_refused_within_an_epoch(shuffle):
+def test_a_margin_that_splits_examples_otherwise_resumes_with_each_token_once(shuffle):
     def make(margin):
-        data = infeed.load([{"x": [1] * n} for n in range(5, 25)], margin=margin)
+        data = infeed.load([{"x": 100 * n + np.arange(n)} for n in range(5, 25)], margin=margin)
         return infeed.Loader(data, infeed.Fixed(2, max_length=8, oversize="split"), shuffle=shuffle)
 
-    next(iter(first := make(0)))
-    with pytest.raises(ValueError, match="Keep the margin"):
-        make(3).load_state_dict(first.state_dict())
+    first, resumed = make(0), make(3)
+    batches = list(itertools.islice(first, 5))
+    resumed.load_state_dict(first.state_dict())
+    tokens = [token for batch in [*batches, *resumed] for token in batch["x"][batch["x_mask"]].tolist()]
+    assert sorted(tokens) == [100 * n + i for n in range(5, 25) for i in range(n)]

@@ -233,7 +233,6 @@ def _joined_schema(schemas: list[Schema], names: Sequence[str]) -> Schema:
         margin=schemas[0].margin if all(schema.margin == schemas[0].margin for schema in schemas) else {},
         remote=any(schema.remote for schema in schemas),
         text=_shared_text([schema.text for schema in schemas], names),
-        revision=max(schema.revision for schema in schemas),  # TEMP
         objection=next((schema.objection for schema in schemas if schema.objection), ""),
         skipped=tuple(one for schema in schemas for one in schema.skipped),
     )

@@ -18,8 +18,6 @@ from infeed.store.table import Field, LabelsDiffer, Record, Table, typed_fields
 from infeed.store.unfolding import table_from_records, unfold_and_bind
 from infeed.text.records import TextInfo
 
-REVISION = 2  # TEMP
-
 T = TypeVar("T")
 End: TypeAlias = Literal["opening", "closing"]
 
@@ -46,7 +44,6 @@ class Schema:
     # Why `labels` has a dimension of its own though nobody asked for one. An error, except to a collate that would.
     objection: str = ""
     skipped: tuple[Skipped, ...] = ()  # the records that `on_error="skip"` left out
-    revision: int = 1  # TEMP
 
     @property
     def has_targets(self) -> bool:

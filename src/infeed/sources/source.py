@@ -93,10 +93,6 @@ class Source(ABC):
         """As `select`, in time and memory that go with the number of `ids` and not with the source."""
         return self if ids is None else self.select(ids)
 
-    def excerpt(self, ids: Ints) -> "Source": return self.fetch(ids)  # fmt: skip  # MOVED
-
-    def expect(self, ids: Ints) -> None: self.columns_of(ids).prefetch()  # fmt: skip  # MOVED
-
     # Knowing the data.
 
     @cached_property
