@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infeed.arrays.padding import CopyMap, Ragged, fill_value, mask, pad, pad_and_stack
+from infeed.arrays.padding import CopyMap, Ragged, fill_value, mask, pad, pad_and_stack, pad_int32_as_int64
 
 
 @given(
@@ -73,3 +73,21 @@ def test_the_kernel_never_reads_or_writes_outside_its_arrays(origins, extents):
 def test_a_padding_value_that_would_change_is_refused(value, dtype):
     with pytest.raises(ValueError, match="cannot be stored"):
         fill_value(value, np.dtype(dtype))
+
+
+@given(st.lists(st.tuples(_SIZES, _SIZES), min_size=1, max_size=40), _SIZES)
+def test_int32_is_widened_exactly(runs, tail):
+    gaps, sizes = np.array(runs).T
+    arrays = [(np.arange(size) * 1_000_003 - 2**31 + i).astype(np.int32) for i, size in enumerate(sizes)]
+    places = CopyMap(int((gaps + sizes).sum()) + tail, np.cumsum(gaps + sizes) - sizes, None, sizes[:, None])
+    expected = np.full(places.cells, 2**40)
+    for start, array in zip(places.origins, arrays, strict=True):
+        expected[start : start + len(array)] = array
+    np.testing.assert_array_equal(pad_int32_as_int64(Ragged.of(arrays), places, 2**40), expected, strict=True)
+
+
+@pytest.mark.parametrize("origins", [[0, 1], [0, 3], [-1, 2]])
+def test_widened_runs_may_not_overlap_or_overflow(origins):
+    ragged = Ragged.of([np.ones(2, np.int32)] * 2)
+    with pytest.raises(IndexError, match="overlap, or reach beyond"):
+        pad_int32_as_int64(ragged, CopyMap(4, np.array(origins), None, ragged.sizes), 0)

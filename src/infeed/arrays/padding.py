@@ -7,9 +7,9 @@ from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 
-from infeed.arrays.kernels import address_of, copy_bytes, int64, kernel, prefetch
+from infeed.arrays.kernels import address_of, copy_bytes, inlined, int64, kernel, prefetch, read_int32
+from infeed.arrays.memory import empty
 from infeed.arrays.paging import request
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
@@ -20,17 +20,7 @@ _LINE = 64  # bytes in a cache line
 _LONG = 2048  # bytes from which the C library copies faster than a loop
 _FILLER = 1 << 13  # bytes that gaps are copied from
 _WINDOW = np.arange(2 * _LINE) < _LINE
-_LARGE = 1 << 16  # bytes from which an array's memory comes from Arrow
-
-
-def empty(shape: tuple[int, ...], dtype: Any) -> Array:
-    """`np.empty` for the arrays of batches.
-
-    The C library gives large blocks back to the system as soon as they are freed, and faulting their pages in again
-    takes longer than filling them. Arrow's allocator keeps them for a while.
-    """
-    size = int(math.prod(shape)) * np.dtype(dtype).itemsize
-    return np.empty(shape, dtype) if size < _LARGE else np.ndarray(shape, dtype, pa.allocate_buffer(size))
+_MISPLACED = "Parts to be copied overlap, or reach beyond the output."
 
 
 @dataclass(slots=True)
@@ -87,6 +77,15 @@ class CopyMap:
         return CopyMap(self.cells, self.origins[kept], frames, self.extents[kept], corners, skips)
 
 
+@inlined
+def _ask_ahead(sources: Ints, counts: Ints, width: int, i: int) -> None:
+    """Start loading the runs that come soon after run `i`. Shuffled examples lie where the processor cannot guess."""
+    if i + _FAR < len(sources):
+        prefetch(sources[i + _FAR])
+        for line in range(_LINE, 6 * _LINE, _LINE):
+            prefetch(sources[i + _NEAR] + min(line, counts[i + _NEAR] * width - 1))
+
+
 @kernel
 def _scatter(out: int, cells: int, width: int, fill: Array, sources: Ints, targets: Ints, counts: Ints) -> bool:
     """Copy run i, `counts[i]` cells of `width` bytes at `sources[i]`, to cell `targets[i]` of `out`.
@@ -99,10 +98,7 @@ def _scatter(out: int, cells: int, width: int, fill: Array, sources: Ints, targe
         target, size = (targets[i] * width, counts[i] * width) if i < len(sources) else (end, 0)
         if target < done or size < 0 or target + size > end:
             return False
-        if i + _FAR < len(sources):
-            prefetch(sources[i + _FAR])
-            for line in range(_LINE, 6 * _LINE, _LINE):
-                prefetch(sources[i + _NEAR] + min(line, counts[i + _NEAR] * width - 1))
+        _ask_ahead(sources, counts, width, i)
         if target - done <= _LINE <= end - done:  # What goes beyond the gap is overwritten next.
             copy_bytes(out + done, filler, _LINE)
         else:
@@ -115,6 +111,25 @@ def _scatter(out: int, cells: int, width: int, fill: Array, sources: Ints, targe
         elif size:
             copy_bytes(out + target, sources[i], size)
         done = target + size
+    return True
+
+
+@kernel
+def _scatter_int32(out: Ints, fill: int, sources: Ints, targets: Ints, counts: Ints) -> bool:
+    """`_scatter` from int32, as tokens are stored, to int64, as models take them. It saves a pass over the batch."""
+    done = 0
+    for i in range(len(sources)):
+        if targets[i] < done or counts[i] < 0 or targets[i] + counts[i] > len(out):
+            return False
+        _ask_ahead(sources, counts, 4, i)
+        gap, run, source = out[done : targets[i]], out[targets[i] : targets[i] + counts[i]], sources[i]
+        for at in range(len(gap)):
+            gap[at] = fill
+        for at in range(len(run)):
+            run[at] = read_int32(source + 4 * at)
+        done = targets[i] + counts[i]
+    for at in range(done, len(out)):
+        out[at] = fill
     return True
 
 
@@ -167,13 +182,28 @@ def pad(ragged: Ragged, places: CopyMap, fill: Any = None) -> Array:
     if ragged.dtype.hasobject:
         raise TypeError("Python objects cannot be copied as bytes.")
     value = b"\0" if fill is None else fill_value(fill, ragged.dtype).tobytes()
-    out = empty((places.cells, *ragged.cell), ragged.dtype)
+    out, runs = empty((places.cells, *ragged.cell), ragged.dtype), _requested_runs(ragged, places)
+    if not _scatter(address_of(out), places.cells, ragged.cell_bytes, _filler(value), *runs):
+        raise IndexError(_MISPLACED)
+    return out
+
+
+def pad_int32_as_int64(ragged: Ragged, places: CopyMap, fill: int) -> Array:
+    """As `pad`, for lists of int32."""
+    if ragged.dtype != np.int32 or ragged.cell:
+        raise TypeError(f"These are no lists of int32, but have cells of {ragged.dtype} {list(ragged.cell)}.")
+    out = empty((places.cells,), np.int64)
+    if not _scatter_int32(out, fill, *_requested_runs(ragged, places)):
+        raise IndexError(_MISPLACED)
+    return out
+
+
+def _requested_runs(ragged: Ragged, places: CopyMap) -> list[Ints]:
+    """`_runs` as the kernels take them. If they are out on disk, they are asked for all at once."""
     runs = [np.ascontiguousarray(part, np.int64) for part in _runs(ragged, places)]
     if ragged.paged:
         request(runs[0], runs[2] * ragged.cell_bytes)
-    if not _scatter(address_of(out), places.cells, ragged.cell_bytes, _filler(value), *runs):
-        raise IndexError("Parts to be copied overlap, or reach beyond the output.")
-    return out
+    return runs
 
 
 @kernel

@@ -12,7 +12,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from infeed.arrays.kernels import address_of, index, kernel
-from infeed.arrays.padding import CopyMap, Ragged, empty, mask, pad
+from infeed.arrays.memory import as_int64, cut, empty
+from infeed.arrays.padding import CopyMap, Ragged, mask, pad, pad_int32_as_int64
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.collate.truncation import Truncation
@@ -56,17 +57,13 @@ def _row_origins(shapes: Ints, row_cells: Ints, counts: Ints, rows: Ints, starts
         done, rows_before = done + counts[batch], rows_before + height
 
 
-def _views(flat: Array, starts: Ints, shapes: Ints) -> list[Array]:
-    """Views of the consecutive parts of contiguous `flat` along its first axis, which becomes their `shapes`."""
-    count, cell = len(shapes), flat.shape[1:]
-    axes = shapes.T.tolist() + [[size] * count for size in cell]  # A list for each part would wake the collector.
-    if all(sizes.count(sizes[0]) == count for sizes in axes):
-        return list(flat.reshape(count, *(sizes[0] for sizes in axes)))
-    if flat.dtype.hasobject:
-        return list(map(np.reshape, np.split(flat, starts[1:-1]), zip(*axes, strict=True)))
-    # One call for each view takes half the time of slicing and reshaping.
-    dtype, offsets = flat.dtype, (starts[:-1] * (math.prod(cell) * flat.itemsize)).tolist()
-    return [np.ndarray(shape, dtype, flat, at) for shape, at in zip(zip(*axes, strict=True), offsets, strict=True)]
+@kernel
+def _add_up_rows(rows: Ints, lengths: Ints, before: Ints) -> None:
+    """Add to `before`, which is zeros, the `lengths` of the earlier pieces in each piece's row."""
+    for d in range(lengths.shape[1]):
+        for piece in range(1, len(rows)):
+            if rows[piece] == rows[piece - 1]:
+                before[piece, d] = before[piece - 1, d] + lengths[piece - 1, d]
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,11 +166,10 @@ class Block:
     @cached_property
     def before(self) -> Ints:
         """[m, k]: how much of its row is taken by earlier pieces."""
-        if self.pieces.slots is None:
-            return np.zeros_like(self.lengths)
-        running = np.cumsum(self.lengths, axis=0) - self.lengths
-        opens = np.diff(self.pieces.rows, prepend=-1) > 0
-        return self._outer(running - np.maximum.accumulate(running * opens[:, None], axis=0))
+        before = np.zeros(self.lengths.shape, np.int64)
+        if self.packed:
+            _add_up_rows(self.pieces.rows, np.ascontiguousarray(self.lengths, np.int64), before)
+        return self._outer(before)
 
     def _outer(self, corners: Ints) -> Ints:
         """`corners` with 0 along the inner dimensions, where the pieces of a row do not follow each other."""
@@ -218,7 +214,7 @@ class Block:
                 f"The array has {len(flat)} entries, but the batches have {grid.places.cells} along {axes!r}."
             )
         flat = np.ascontiguousarray(flat)
-        return _views(flat, grid.starts, grid.shapes)
+        return cut(flat, grid.starts, grid.shapes)
 
     def ragged(self, name: str) -> Ragged:
         """A numeric field's values, of the whole examples that the pieces are from."""
@@ -226,10 +222,25 @@ class Block:
 
     def field(self, name: str, fill: Any = None, side: Side = "right", present: Array | None = None) -> Array:
         """A field's values in their places, and `fill` around them. A mask of the pieces may say which have one."""
-        field, pieces = self.fields[name], None if present is None else np.flatnonzero(present)
-        table = self.table.select(pieces)
-        if field.dtype.hasobject:
-            return self.each(*table.objects(name), pieces)
+        pieces = None if present is None else np.flatnonzero(present)
+        if self.fields[name].dtype.hasobject:
+            return self.each(*self.table.select(pieces).objects(name, for_batch=True), pieces)
+        return self._padded(name, pad, fill, side, pieces)
+
+    def int64_field(self, name: str, fill: int) -> Array:
+        """As `field`, for a list of integers in any dtype, which need not hold `fill`."""
+        field = self.fields[name]
+        if field.dtype in (np.int32, np.int64):
+            return self._padded(name, pad if field.dtype == np.int64 else pad_int32_as_int64, fill, "right", None)
+        if np.iinfo(field.dtype).min <= fill <= np.iinfo(field.dtype).max:
+            return as_int64(self.field(name, fill))
+        return np.where(self._mask(field.axes, "right"), self.field(name).astype(np.int64), fill)
+
+    def _padded(
+        self, name: str, copy: Callable[[Ragged, CopyMap, Any], Array], fill: Any, side: Side, pieces: Ints | None
+    ) -> Array:
+        """A numeric field of these `pieces`, or of all, which `copy` puts in its places."""
+        field, table = self.fields[name], self.table.select(pieces)
         grid = self._grid(field.ragged, side)
         check_cells(grid.largest * math.prod(field.cell), f"The array of {name!r}")
         places = grid.places
@@ -238,7 +249,7 @@ class Block:
         elif field.ragged and self.keeps_end:
             places = replace(places, skips=table.along(field.ragged, self.whole - self.lengths, 0))
         whole, places = (self.whole, places) if pieces is None else (self.whole[pieces], places.only(pieces))
-        flat = pad(table.ragged(name, whole), places, fill)
+        flat = copy(table.ragged(name, whole), places, fill)
         if self._truncation and len(field.ragged) == 1:
             pieces = np.arange(len(self.lengths)) if pieces is None else pieces
             self._truncation.mend(flat, name, self.starts(field.ragged, side), pieces)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from infeed.arrays.kernels import index, kernel
-from infeed.arrays.padding import empty
+from infeed.arrays.memory import empty
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.collate.base import Batches, Collate

@@ -11,7 +11,7 @@ from infeed.arrays.types import Array, Ints
 from infeed.collate.base import Batches
 from infeed.collate.block import Block
 from infeed.collate.targets import IGNORED, Runs, examples_in_step
-from infeed.collate.tokens import TokenCollate, as_int64, boundaries, token_field, without_cache
+from infeed.collate.tokens import TokenCollate, boundaries, token_field, without_cache
 from infeed.planning.policy import UNFIT, Policy
 from infeed.readers.records import PROMPT_LENGTH, SIDE_IDS
 from infeed.sources.source import Source
@@ -76,7 +76,7 @@ def _prompt_lengths(block: Block, sizes: Ints) -> Ints:
             f"Preference needs {PROMPT_LENGTH!r}, a whole number: how many of the tokens of each side are the prompt. "
             "Add it, with the prompt in both sides, or load the texts with tokenizer=."
         )
-    lengths = as_int64(block.field(PROMPT_LENGTH))[block.starts(())]
+    lengths = block.field(PROMPT_LENGTH)[block.starts(())].astype(np.int64)
     if (wrong := (lengths < 0) | (lengths > sizes)).any():
         i = int(wrong.argmax())
         raise block.bad_example(

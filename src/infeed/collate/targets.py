@@ -57,6 +57,7 @@ class Runs(NamedTuple):
     lengths: Ints
 
     def counts(self, parts: int) -> Ints:
+        """The targets in each of so many parts."""
         return np.bincount(self.parts, self.lengths, parts).astype(np.int64)
 
     def labels(self, values: Array, starts: Ints, shift: bool = False) -> Array:
@@ -107,8 +108,9 @@ class TargetRule:
             owners, starts, ends = self._marked(table, marks, turns, parts)
         elif turns is not None:
             owners, starts, ends = turns
-        else:
-            owners, starts, ends = np.arange(len(parts.whole)), np.zeros_like(parts.whole), parts.whole
+        else:  # All tokens are learnt.
+            starts = np.minimum(parts.kept, self.context)
+            return Runs(np.arange(len(starts)), starts + parts.shifts, parts.kept - starts)
         if self.last:
             chosen = np.flatnonzero(ends > starts)
             chosen = chosen[np.diff(owners[chosen], append=-1) != 0]
@@ -232,7 +234,7 @@ class TargetRule:
             return self.count(block.source, d, pieces.ids, pieces.offsets, pieces.sizes[:, d], fields)
 
         if block.is_whole_steps:
-            return np.maximum(np.bincount(block.batch_of, own, len(block)).astype(np.int64), 1)
+            return np.maximum(_sums(own, block.counts), 1)
         if not block.is_stored:
             _check_counts(block, own, expected(block.pieces), collate)
         return np.maximum(block.step_sums(expected), 1)
@@ -240,6 +242,11 @@ class TargetRule:
 
 # The targets of whole examples, for the rules that have to read marks to find them.
 _KNOWN: WeakKeyDictionary[Source, dict[TargetRule, Ints]] = WeakKeyDictionary()
+
+
+def _sums(values: Ints, counts: Ints) -> Ints:
+    """The totals of consecutive groups of `values`, which have `counts` members."""
+    return np.diff(starts_of(values)[starts_of(counts)])
 
 
 def _fields_of(block: Block) -> Container[str]:
@@ -283,5 +290,5 @@ def examples_in_step(block: Block) -> Ints:
 
 def loss_weights(block: Block, own: Ints, totals: Ints) -> dict[str, Sequence[Any]]:
     """The `totals` of each batch's step, and each shard's share of them. `own` is what each piece adds to them."""
-    shards = np.diff(starts_of(own)[starts_of(block.pieces.counts)]).reshape(len(block), block.joined)
+    shards = _sums(own, block.pieces.counts).reshape(len(block), block.joined)
     return {"num_items_in_batch": list(totals), "loss_weight": list((shards / totals[:, None]).astype(np.float32))}

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from infeed.arrays.padding import empty
+from infeed.arrays.memory import as_int64
 from infeed.arrays.types import Array, whole
 from infeed.collate.arrays import kept_fields
 from infeed.collate.base import Batches, Collate
@@ -34,14 +34,6 @@ class TokenCollate(Collate):
         return {**arrays, **kept_fields(block, self.keep, arrays)}
 
 
-def as_int64(values: Array) -> Array:
-    if values.dtype == np.int64:
-        return values
-    wide = empty(values.shape, np.int64)
-    wide[...] = values
-    return wide
-
-
 def token_field(block: Block, name: str, fill: int) -> Array:
     """A field of token ids or labels as int64, which is what losses and embeddings take."""
     field = block.fields[name]
@@ -50,9 +42,7 @@ def token_field(block: Block, name: str, fill: int) -> Array:
             f"{name!r} must be a list of integers whose length is a dimension, but it has the dtype {field.dtype} and "
             f"the axes {list(field.axes)}. For text, pass tokenizer= to load; for lists of one length, dims=."
         )
-    if np.iinfo(field.dtype).min <= fill <= np.iinfo(field.dtype).max:
-        return as_int64(block.field(name, fill))
-    return np.where(block.mask(str(field.axes[0])), block.field(name).astype(np.int64), fill)
+    return block.int64_field(name, fill)
 
 
 def boundaries(block: Block, dim: str, *, joined: bool, causal: bool, segment_ids: bool) -> dict[str, Array]:

@@ -135,7 +135,7 @@ class Joiner:
         some = slice(None) if present is None else np.flatnonzero(present)
         table, starts = block.table if isinstance(some, slice) else block.table.select(some), axis.starts[some]
         if field.dtype.hasobject:
-            objects, blank = table.objects(name)
+            objects, blank = table.objects(name, for_batch=True)
             values = np.full(cells, blank, object)
             values[starts] = objects
             return Joined(values, axis, present=present)
