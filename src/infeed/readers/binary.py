@@ -4,12 +4,11 @@ import os
 import shutil
 import struct
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,8 +21,6 @@ from infeed.readers.records import BYTES_AT_ONCE, ROWS_AT_ONCE, Records, choose_
 from infeed.store.dimensions import TOKENS
 from infeed.store.errors import StoreError
 from infeed.store.urls import Location
-
-_Batches: TypeAlias = Iterator[tuple[pa.RecordBatch, float]]  # each with the share of the file that has been read
 
 _MEGATRON_HEADER = struct.Struct("<9sQBQ")  # magic, version, dtype, sequences; then the number of document bounds
 _MEGATRON_DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
@@ -91,7 +88,7 @@ def _open_arrow(file: File, options: ReadOptions) -> pa.Table | None:
     if options.skips or file.compression or not isinstance(file.path, Path):
         return None
     with _naming_damage(file):
-        content, batches = _mapped(file.path), []
+        content, batches = mapped(file.path), []
         for batch in _batches(content):
             buffers = [buffer for column in batch.columns for buffer in column.buffers() if buffer and buffer.size > 64]
             if any(not 0 <= buffer.address - content.address < content.size for buffer in buffers):
@@ -100,43 +97,39 @@ def _open_arrow(file: File, options: ReadOptions) -> pa.Table | None:
         return pa.Table.from_batches(batches) if batches else pa.table({})
 
 
-def _read_batches(batches: Callable[..., _Batches], file: File, reading: Reading) -> Iterator[Records]:
-    """The records of a format that Arrow reads. `batches` takes the file, its plain local copy and `columns=`."""
-    columns = reading.options.columns
-    columns = columns and {new: old for new, old in columns.items() if old not in file.partition}
+def _read_arrow(file: File, _: Reading) -> Iterator[Records]:
     with _naming_damage(file), _uncompressed(file) as path:
-        first = 0
-        for batch, done in batches(file, path, columns):
-            choose_names(batch.schema.names, columns, file.row)
-            batch.validate(full=True)
-            for records in table_records(pa.table(batch), None, shifted(file.row, first)):
-                yield replace(records, done=done)
+        content, first, read = mapped(path), 0, 0
+        for batch in _batches(content):
+            read += batch.nbytes
+            yield from _records(batch, file, first, min(1.0, read / content.size))
             first += batch.num_rows
 
 
-def _arrow(file: File, path: Path, columns: Mapping[str, str] | None) -> _Batches:
-    content, read = _mapped(path), 0
-    for batch in _batches(content):
-        read += batch.nbytes
-        yield batch, min(1.0, read / content.size)
-
-
-def _parquet(file: File, path: Path, columns: Mapping[str, str] | None) -> _Batches:
-    options = {"buffer_size": BYTES_AT_ONCE, "pre_buffer": False, "page_checksum_verification": True}
-    with pa.OSFile(os.fsencode(path)) as stored, pq.ParquetFile(stored, **options) as reader:
-        metadata, read = reader.metadata, 0
+def _read_parquet(file: File, reading: Reading) -> Iterator[Records]:
+    columns = reading.options.columns
+    columns = columns and {new: old for new, old in columns.items() if old not in file.partition}
+    with _naming_damage(file), _uncompressed(file) as path, pa.OSFile(os.fsencode(path)) as stored:
+        reader = pq.ParquetFile(stored, buffer_size=BYTES_AT_ONCE, pre_buffer=False, page_checksum_verification=True)
+        metadata, first = reader.metadata, 0
         names = choose_names(reader.schema_arrow.names, columns, file.row).values()
         # pandas saves the index of a filtered frame as a column, which is no part of the examples.
         wanted = [name for name in dict.fromkeys(names) if columns or not name.startswith("__index_level_")]
         size = sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
         rows = max(1, min(ROWS_AT_ONCE, BYTES_AT_ONCE * metadata.num_rows // max(1, size)))
         for batch in reader.iter_batches(rows, columns=wanted, use_threads=False):
-            read += batch.num_rows
-            yield batch, read / metadata.num_rows
+            yield from _records(batch, file, first, (first + batch.num_rows) / metadata.num_rows)
+            first += batch.num_rows
 
 
-ARROW = Format((".arrow", ".arrows", ".feather", ".ipc"), partial(_read_batches, _arrow), _open_arrow)
-PARQUET = Format((".parquet", ".pq", ".parq"), partial(_read_batches, _parquet))
+def _records(batch: pa.RecordBatch, file: File, first: int, done: float) -> Iterator[Records]:
+    choose_names(batch.schema.names, None, file.row)  # It refuses two columns of one name.
+    batch.validate(full=True)
+    return (replace(some, done=done) for some in table_records(pa.table(batch), None, shifted(file.row, first)))
+
+
+ARROW = Format((".arrow", ".arrows", ".feather", ".ipc"), _read_arrow, _open_arrow)
+PARQUET = Format((".parquet", ".pq", ".parq"), _read_parquet)
 
 
 def _halves(path: Location) -> list[Location]:

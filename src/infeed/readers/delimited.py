@@ -161,10 +161,6 @@ def _find_dialect(file: File, expected: Collection[str]) -> _Dialect:
             if (score := (is_named, is_table, len(cells))) > best_score:
                 spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
                 best, best_score = _Dialect(delimiter, header=line, spaced=spaced), score
-    header = next(_rows(Lines(file, Findings()), replace(best, quoted=best.delimiter != "\t")), (0, []))
-    if len(header[1]) > MAX_FIELDS:
-        cause = f"has more than the limit of {MAX_FIELDS:,} different columns"
-        raise Lines(file).fault(cause, "Put such values in one column, as a list.", header[0])
     return replace(best, quoted=_has_quoting(file, best)) if best.delimiter == "\t" else best
 
 
@@ -221,6 +217,9 @@ class _Sheet:
     def _rows(self, lines: Lines) -> Iterator[tuple[int, int, Record]]:
         rows = _rows(lines, self.dialect)
         line, header = next(rows, (0, []))
+        if len(header) > MAX_FIELDS:
+            cause = f"has more than the limit of {MAX_FIELDS:,} different columns"
+            raise lines.fault(cause, "Put such values in one column, as a list.", line)
         if not is_utf8("".join(header)):
             raise lines.fault("is not UTF-8 text", "Save the file as UTF-8.", line)
         names = [plain_name(cell) or f"unnamed_{i}" for i, cell in enumerate(header)]

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
@@ -185,14 +185,13 @@ class _Search:
     def __init__(self, pattern: str, options: ReadOptions) -> None:
         self._pattern, self._name, self._options = os.path.expanduser(pattern), _shown(pattern), options
         self._others: list[Location] = []  # the files in folders whose names show no format
-        self._is_whole = False  # whether the pattern names one file
 
     def files(self) -> tuple[PurePath, list[File]]:
         """The part of the pattern that is spelt out, and the files."""
         root, matches = self._matches()
         # Megatron's two files are one, and a glob may match both a folder and its files.
         found = list(dict.fromkeys(file for path in matches for file in self._files_at(path)))
-        if self._is_whole:
+        if matches[0].parts == root.parts and not matches[0].is_dir():  # The pattern names one file.
             return root, found
         self._check_folders([*matches, *(file.path for file in found)], root)
         found = self._without_tars(self._without_documents(found))
@@ -207,18 +206,14 @@ class _Search:
     def _matches(self) -> tuple[PurePath, list[Location]]:
         text = self._pattern
         path = Url(text, self._options.storage_options) if is_url(text) else Path(text)
-        is_glob = glob.has_magic(self._name)
-        if path.exists() if isinstance(path, Url) else os.path.exists(text):
-            self._is_whole = not path.is_dir()
-            return PurePath(*path.parts), [path]
+        exists: Callable[[Any], bool] = Url.exists if isinstance(path, Url) else os.path.exists
         found: list[Location] = []
-        if is_glob:
+        if exists(path) and text:
+            return PurePath(*path.parts), [path]
+        if glob.has_magic(self._name):
             found += path.matches() if isinstance(path, Url) else map(Path, sorted(glob.glob(text, recursive=True)))
-        elif isinstance(path, Path) or not format_of(path):  # It may be the prefix of a Megatron dataset.
-            index = path.parent / f"{path.name}.idx"
-            if index.exists() if isinstance(index, Url) else os.path.exists(index):
-                self._is_whole = True
-                return PurePath(*index.parts), [index]
+        elif (isinstance(path, Path) or not format_of(path)) and exists(index := path.parent / f"{path.name}.idx"):
+            return PurePath(*index.parts), [index]  # It was the prefix of a Megatron dataset.
         if not found:
             raise FileNotFoundError(
                 f"There is no file or folder {hide_credentials(text)!r:.200}. Check the path; to load texts, pass a "

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
-from pathlib import PurePath
 
 import pyarrow as pa
 import xxhash
@@ -44,7 +43,7 @@ def split_name(name: str) -> tuple[str, str]:
     return (stem, dot + extension.lower()) if stem else (name, "")
 
 
-def format_of(path: PurePath | Location | str) -> str | None:
+def format_of(path: Location | str) -> str | None:
     """The format that a file's name shows."""
     if not (suffix := split_name(path if isinstance(path, str) else path.name)[1]):
         return None
@@ -60,6 +59,7 @@ class Files(Input):
         more = f" and {len(files) - 1} more" if len(files) > 1 else ""
         super().__init__(f"{files[0]}{more}", options)
         self.files = files
+        self._leading = files  # those that are read in turn, each with any that are aligned with it
 
     def digest(self) -> str:
         hasher = xxhash.xxh3_128()
@@ -78,20 +78,15 @@ class Files(Input):
                         hasher.update(content)
         return str(hasher.hexdigest())
 
-    def _start(self) -> Reading:
-        reading = Reading(self.files, self.options)
-        self.findings = reading.findings
-        return reading
-
-    def _read(self, file: File, reading: Reading) -> Iterator[Records]:
-        return FORMATS[file.format].read(file, reading)
+    def _read(self, number: int, reading: Reading) -> Iterator[Records]:
+        return FORMATS[self.files[number].format].read(self.files[number], reading)
 
     def read(self) -> Iterator[Records]:
-        reading, sizes = self._start(), [file.path.stat().st_size + 1 for file in self.files]
-        total = sum(sizes)
-        for file, size, end in zip(self.files, sizes, accumulate(sizes), strict=True):
-            for records in self._finished(self._read(file, reading), file, reading):
-                yield replace(records, done=(end - size + records.done * size) / total)
+        reading, sizes = Reading(self.files, self.options), [file.path.stat().st_size + 1 for file in self._leading]
+        self.findings, starts = reading.findings, [0, *accumulate(sizes)]
+        for number, file in enumerate(self._leading):
+            for records in self._finished(self._read(number, reading), file, reading):
+                yield replace(records, done=(starts[number] + records.done * sizes[number]) / starts[-1])
 
     def _finished(self, found: Iterator[Records], file: File, reading: Reading) -> Iterator[Records]:
         """What a file's reader has `found`, with the fields of its partition, and as `columns=` names them."""
@@ -146,12 +141,7 @@ class Tars(Files):
         described = [(str(file) * self.options.skips, file.partition, stamp_of(file)) for file in self.files]
         return str(xxhash.xxh3_128_hexdigest(ascii(described).encode()))
 
-    @cached_property
-    def _numbers(self) -> dict[File, int]:
-        return {file: number for number, file in enumerate(self.files)}
-
-    def _read(self, file: File, reading: Reading) -> Iterator[Records]:
-        number = self._numbers[file]
+    def _read(self, number: int, reading: Reading) -> Iterator[Records]:
         return read_samples(self.archives[number], number, reading.options, reading.findings)
 
 
@@ -165,14 +155,10 @@ class Aligned(Files):
             counts = {name: len(files) for name, files in fields.items()}
             raise ValueError(f"Aligned fields need the same number of files, but have {counts}.")
         super().__init__([file for files in fields.values() for file in files], options)
-        self._fields = fields
+        self._fields, self._leading = fields, next(iter(fields.values()))
 
     def digest(self) -> str:
         return f"{list(self._fields)}{super().digest()}"
 
-    def read(self) -> Iterator[Records]:
-        reading, sets = self._start(), list(zip(*self._fields.values(), strict=True))
-        for number, files in enumerate(sets):
-            found = read_aligned(dict(zip(self._fields, files, strict=True)), reading)
-            for records in self._finished(found, files[0], reading):
-                yield replace(records, done=(number + records.done) / len(sets))
+    def _read(self, number: int, reading: Reading) -> Iterator[Records]:
+        return read_aligned({name: files[number] for name, files in self._fields.items()}, reading)

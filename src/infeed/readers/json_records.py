@@ -12,12 +12,13 @@ import numpy as np
 from infeed.readers.input import File, Format, Reading
 from infeed.readers.lines import FENCE, FENCED, Lines, start_of
 from infeed.readers.records import BYTES_AT_ONCE, KNOWN_NAMES, MAX_RECORD, TOO_DEEP, TOO_LONG, Records, plain_name
-from infeed.readers.reporting import Findings
 from infeed.store.arrow_types import is_sparse
 from infeed.store.from_python import as_record
 from infeed.store.table import Record
 
 _SPACE = re.compile(r"[ \t\n\ufeff]*")
+_ARRAY_OF_RECORDS = re.compile(r"\s*\[\s*\{")
+_LISTS_ON_LINES = re.compile(r"\s*\[.*\][ \t]*\n\s*\[")  # a whole list, such as a chat, and the start of another
 _DEPTHS = bytes.maketrans(b'"[{]}', bytes([0, 1, 1, 255, 255]))  # as int8
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[{]}'))
 _MANY_FIELDS = 128
@@ -30,8 +31,8 @@ _MEND = "Mend or remove it; if the file is cut off, fetch it again."
 def _read_json(file: File, reading: Reading) -> Iterator[Records]:
     """Either format under either name, except that lines which are lists of numbers need the name `.jsonl`."""
     lines, asked = Lines(file, reading.skipped), KNOWN_NAMES | reading.picked | reading.tokenised
-    starts_as_array = _Scanner(Lines(file, Findings())).starts_array_of_records()
-    by_line = _has_lists_on_lines(file) if starts_as_array else file.format == "jsonl"
+    start = start_of(file)
+    by_line = _LISTS_ON_LINES.match(start) if _ARRAY_OF_RECORDS.match(start) else file.format == "jsonl"
     values = _by_line(lines) if by_line else _Scanner(lines).values()
     found = ((line, size, record) for line, size, value in values if (record := _record(value, lines, line)))
     for held, numbers in lines.gathered(found):
@@ -40,12 +41,6 @@ def _read_json(file: File, reading: Reading) -> Iterator[Records]:
 
 JSON = Format((".json",), _read_json)
 JSON_LINES = Format((".jsonl", ".ndjson", ".jsonlines"), _read_json)
-
-
-def _has_lists_on_lines(file: File) -> bool:
-    """Whether the first line is a whole list, such as a chat, and another list follows."""
-    lines = filter(None, map(str.strip, Lines(file, Findings()).pieces(BYTES_AT_ONCE)))
-    return next(lines).endswith("]") and next(lines, "").startswith("[")
 
 
 def _with_rare_fields_apart(records: list[Record], asked: Collection[str]) -> list[Record]:
@@ -139,18 +134,12 @@ class _Scanner:
         self._text, self._at = "".join(parts), 0
         return len(parts) > 1
 
-    def _too_long(self) -> ValueError:
-        return self._lines.fault(TOO_LONG, line=self._line)
-
     def _read_rest_of_value(self) -> bool:
         """Parsing a long value again at each doubling would take many seconds to find it past the limit."""
-        if (unread := len(self._text) - self._at) > MAX_RECORD:
-            raise self._too_long() from None
-        if unread < BYTES_AT_ONCE:
-            return self._read_more()
-        found = self._read_more(MAX_RECORD + 1 - unread)
-        if len(self._text) > MAX_RECORD and not _closes(self._text):
-            raise self._too_long() from None
+        unread = len(self._text) - self._at
+        found = self._read_more(0 if unread < BYTES_AT_ONCE else MAX_RECORD + 1 - unread)
+        if unread > MAX_RECORD or (len(self._text) > MAX_RECORD and not _closes(self._text)):
+            raise self._lines.fault(TOO_LONG, line=self._line) from None
         return found
 
     def _may_be_cut(self, at: int) -> bool:
@@ -193,13 +182,10 @@ class _Scanner:
                 raise self._fault(*_malformed(error), self._line) from None
         found = self._line, end - self._at, value
         if end - self._at > MAX_RECORD:
-            raise self._too_long()
+            raise self._lines.fault(TOO_LONG, line=self._line)
         is_text = self._lines.is_text(self._text[self._at : end], self._line)
         self._move_to(end)
         return [found] if is_text else []
-
-    def starts_array_of_records(self) -> bool:
-        return self._take("[") and self._peek() == "{"
 
     def values(self) -> Iterator[tuple[int, int, Any]]:
         """The entries of one array, or else values that follow one another. Each with its line and size."""

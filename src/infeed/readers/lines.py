@@ -15,7 +15,6 @@ from infeed.arrays.types import Ints
 from infeed.errors import BadExample, Place
 from infeed.readers.input import DAMAGE, File, Format, Reading
 from infeed.readers.records import BYTES_AT_ONCE, MAX_RECORD, ROWS_AT_ONCE, TOO_LONG, Records
-from infeed.readers.records import ROWS_AT_ONCE as BLOCK_ROWS
 from infeed.readers.reporting import SKIP_HINT, Findings, sift
 from infeed.store.dimensions import TOKENS
 from infeed.store.errors import StoreError
@@ -115,7 +114,7 @@ class Lines:
             held.append(record)
             numbers.append(number)
             total += size
-            if total >= BYTES_AT_ONCE or len(held) == min(BLOCK_ROWS, ROWS_AT_ONCE):
+            if total >= BYTES_AT_ONCE or len(held) == ROWS_AT_ONCE:
                 yield held, numbers
                 held, numbers, total = [], [], 0
         if held:

@@ -86,8 +86,6 @@ class Records:
             raise BadExample(place(index), "too many fields", f"the data {TOO_WIDE}", index=index)
         return cls({name: [record.get(name) for record in records] for name in names}, len(records), place, done)
 
-    of_records = of  # MOVED
-
     def values(self, name: str) -> list[Any]:
         column = self.columns.get(name, [None] * self.rows)
         if isinstance(column, list):

@@ -1,3 +1,0 @@
-from infeed.readers.reporting import ProgressLine as Progress  # MOVED
-
-__all__ = ["Progress"]  # MOVED
