@@ -81,7 +81,6 @@ class _Storable(NamedTuple):
     where: str  # names the first example
     varies: dict[str, list[bool]] | None  # for each axis of each field, unless some may yet be unfolded
     findings: Findings
-    is_one_to_one: bool  # whether each record gave one example
 
 
 @dataclass(frozen=True)
@@ -123,12 +122,11 @@ class _Storing:
     def __call__(self, made: Tokenised) -> _Storable:
         records, found = self.sound(made)
         if found is None:
-            return _Storable(pa.table({}), "", {}, made.findings, False)
+            return _Storable(pa.table({}), "", {}, made.findings)
         table, measured = found
         varies = {name: [not isinstance(size, int) for size in shape] for name, (_, shape) in measured.items()}
         is_nested = any(pa.types.is_struct(kind) or is_json(kind) or is_exact(kind) for kind in table.schema.types)
-        is_one_to_one = made.rows is None and records.rows == made.examples.rows
-        return _Storable(table, records.place(0), None if is_nested else varies, made.findings, is_one_to_one)
+        return _Storable(table, records.place(0), None if is_nested else varies, made.findings)
 
 
 def _decoded(records: Records) -> Records:
@@ -165,17 +163,16 @@ def _build(found: Input, options: Options, partial: Path, key: str, content: str
         with log.open("w", 1) as lines, closing(results):
             lines.writelines(earlier)
             for stored in results:
-                lines.write(json.dumps([len(stored.table), stored.is_one_to_one, asdict(stored.findings)]) + "\n")
+                lines.write(json.dumps([len(stored.table), asdict(stored.findings)]) + "\n")
                 if len(stored.table):
                     if must_bind and not writer.tables and stored.varies is not None:
                         dimensions.bind(stored.varies)
                     writer.add(stored.table, stored.where)
-        findings, counts, is_one_to_one = found.findings, [], True
+        findings, counts = found.findings, []
         with log.open() as lines:
-            for count, is_plain, of_table in map(json.loads, lines):
+            for count, of_table in map(json.loads, lines):
                 findings.add(Findings.of(of_table))
                 counts.append(count)
-                is_one_to_one &= is_plain
         if found.digest() != content:
             writer.forget()
             raise ValueError(f"{found.name} changed while it was being read. Run again once it is complete.")
@@ -191,7 +188,7 @@ def _build(found: Input, options: Options, partial: Path, key: str, content: str
             "input_fingerprint": derived(read, given) if read and any(given.values()) else read,
             "warnings": findings.messages(),
             "skipped": findings.listed(),
-            "yields": [] if is_one_to_one else counts,
+            "yields": counts,
         }
         writer.finish(description, replace(planning, separate=sorted({*planning.separate, *tokenising.separate})))
         log.unlink()
@@ -199,16 +196,9 @@ def _build(found: Input, options: Options, partial: Path, key: str, content: str
 
 def origins(found: Input, options: Options, folder: Folder) -> Place:
     """Names an example of the `folder` that `convert` gave by the record that it came from. Slow, for messages."""
-    yields = folder.manifest["yields"]  # the examples of each table, unless there is one for each record
 
     def place(index: int) -> str:
-        if not yields:
-            for records in found.read():
-                if index < records.rows:
-                    return records.place(index)
-                index -= records.rows
-            return found.name
-        firsts, tokenising = [0, *accumulate(yields)], _tokenising(found, options)
+        firsts, tokenising = [0, *accumulate(folder.manifest["yields"])], _tokenising(found, options)
         number = bisect_right(firsts, index) - 1
         for records in islice(tokenising.parts, number, number + 1):
             kept = _Storing.of(found, tokenising, options).sound(tokenising.alone(records))[0]

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from glob import has_magic
@@ -78,8 +79,13 @@ def open_converted(found: Input, options: Options) -> Source:
     """An input through the cache. Tar files leave their members where they are, and only their index goes there."""
     if isinstance(found, Tars):
         return _open_tars(found, options)
-    _repeat_warnings(folder := convert(found, options))
-    return _open(folder, options.after_reading(), origins(found, options, folder))
+    return _open_entry(convert(found, options), found, options)
+
+
+def _open_entry(folder: Folder, found: Input, options: Options, through: Through = dict) -> Source:
+    source = _open(folder, options.after_reading(), origins(found, options, folder), through)
+    _repeat_warnings(folder)  # Only now, since tar files may be opened twice.
+    return source
 
 
 def _repeat_warnings(folder: Folder) -> None:
@@ -150,19 +156,14 @@ def _input_digest(stored: str | None, options: Options) -> str | None:
 def _open_tars(found: Tars, options: Options) -> Source:
     """Samples that have no other size are planned by the bytes of their members."""
     through = partial(_with_members, found.archives)
-    try:
-        folder = convert(found, options)
-        source = _open(folder, options.after_reading(), origins(found, options, folder), through)
-    except NothingToSize:
-        folder = convert(found, replace(options, sizes={_BYTES: _BYTES}))
-        rows = np.arange(folder.manifest["examples"])
-        sizes = np.zeros(len(rows), np.int64)
-        for addresses in _addresses(folder.measured()[0]).values():
-            sizes += [Address.of(packed).size if packed else 0 for packed in addresses.take(rows)]
-        options = replace(options, sizes={_BYTES: sizes})
-        source = _open(folder, options.after_reading(), origins(found, options, folder), through)
-    _repeat_warnings(folder)
-    return source
+    with suppress(NothingToSize):
+        return _open_entry(convert(found, options), found, options, through)
+    folder = convert(found, replace(options, sizes={_BYTES: _BYTES}))
+    rows = np.arange(folder.manifest["examples"])
+    sizes = np.zeros(len(rows), np.int64)
+    for addresses in _addresses(folder.measured()[0]).values():
+        sizes += [Address.of(packed).size if packed else 0 for packed in addresses.take(rows)]
+    return _open_entry(folder, found, replace(options, sizes={_BYTES: sizes}), through)
 
 
 def _addresses(index: dict[str, Measured]) -> dict[str, Objects]:

@@ -15,7 +15,7 @@ import pyarrow as pa
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.store.errors import damaged, parsing
-from infeed.store.ranges import VALUE_REQUESTS, File, LocalFile, file_at
+from infeed.store.ranges import File, LocalFile, file_at, submit_request
 from infeed.store.urls import Location
 
 _SPOT = np.dtype([("file", "i4"), ("rows", "i4"), ("start", "i8"), ("end", "i8"), ("checksum", "u8")])
@@ -24,17 +24,13 @@ _AHEAD, _MOST_HELD = 32, 256  # remote blocks, when nobody says which will be re
 
 
 class PartFile:
-    """An Arrow file in ranges: each block, the first with the schema before it, and last the footer.
+    """An Arrow file in ranges: each block, the first with the schema before it, and last the footer."""
 
-    Args:
-        entry: What the manifest says of the file.
-        disposable: Whether to delete it if it is damaged, so that the next load builds it anew.
-    """
-
-    def __init__(self, folder: Location, entry: dict[str, Any], disposable: bool = False) -> None:
+    def __init__(self, folder: Location, entry: dict[str, Any]) -> None:
+        """`entry` is what the manifest says of the file."""
         self.path = folder / Path(entry["file"]).name
         self.rows, self.ends, self.checksums = entry["rows"], entry["ends"], entry["checksums"]
-        self.file = file_at(self.path, self.ends[-1], disposable)
+        self.file = file_at(self.path, self.ends[-1])
 
     def _read(self, number: int) -> pa.Buffer:
         return self.file.read(self.ends[number - 1] if number else 0, self.ends[number], self.checksums[number])
@@ -43,17 +39,17 @@ class PartFile:
         for number in range(len(self.ends)):
             self._read(number)
 
-    def footer(self) -> pa.Buffer:
+    def _footer(self) -> pa.Buffer:
         return self._read(len(self.rows))
 
     def schema(self) -> pa.Schema:
         with parsing(self.path):
-            return pa.ipc.open_file(_MAGIC + self.footer().to_pybytes()).schema
+            return pa.ipc.open_file(_MAGIC + self._footer().to_pybytes()).schema
 
     def batches(self) -> list[pa.RecordBatch]:
         """Those of a local file. Their values are left unread, and so unchecked."""
         assert isinstance(self.file, LocalFile)
-        self.footer()
+        self._footer()
         with parsing(self.path):
             reader = pa.ipc.open_file(self.file.content())
             batches = [reader.get_batch(i) for i in range(reader.num_record_batches)]
@@ -100,7 +96,7 @@ class _Block:
         if self.batch is not None:
             return None
         if self._coming is None or self._coming[0] != os.getpid() or self._coming[1].done():
-            self._coming = os.getpid(), VALUE_REQUESTS.submit(partial(_read_if_wanted, weakref.ref(self)))
+            self._coming = os.getpid(), submit_request("values", partial(_read_if_wanted, weakref.ref(self)))
         return self._coming[1]
 
     def read(self) -> None:

@@ -5,7 +5,7 @@ batches are the blocks. `index.bin` has what planning must know of each example:
 
     version, key     of the format, and of the input and options that the folder was made from
     examples, source, text, input_fingerprint, skipped, warnings    what was read, and what reading it showed
-    yields           how many examples each table of records gave, unless each record gave one
+    yields           how many examples each table of records gave
     planning         what was said of the dimensions: see `Planning`
     schema           of the part files, serialised by Arrow, in base 64
     parts            for each file, the rows of its blocks, and the end and checksum of each block and of the footer

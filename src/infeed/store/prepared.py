@@ -37,7 +37,7 @@ class Folder:
         self.path, self.manifest = path.absolute(), manifest
         self.in_cache = isinstance(path, Path) and is_cached(path)
         self.planning = Planning(**manifest["planning"])
-        self.parts = [PartFile(self.path, entry, self.in_cache) for entry in manifest["parts"]]
+        self.parts = [PartFile(self.path, entry) for entry in manifest["parts"]]
         if index := manifest["index"]:
             self._index_file = file_at(self.path / Path(index["file"]).name, index["ends"][-1])
 
@@ -46,11 +46,6 @@ class Folder:
         for part in self.parts:
             part.check()
         self._index_file.read(0, None, self.manifest["index"]["checksums"][0])
-
-    def check_footers(self) -> None:
-        """Those of local files. Other programs need them to read the files, so damage to them is worth an error."""
-        for part in () if self.reader.is_remote else self.parts:
-            part.footer()
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -66,7 +61,6 @@ class Folder:
 
     def measured(self) -> tuple[dict[str, Measured], Ints | None]:
         """The columns with all their sizes; and `[n, k]` declared sizes, if there are any."""
-        self.check_footers()
         entries, measured = self.index.whole(), dict[str, Measured]()
         for name, stored in self.manifest["columns"].items():
             faulty = None if stored["faults"] is None else entries.mask(stored["faults"])
@@ -161,7 +155,6 @@ class IndexedBlocks(_FolderBlocks):
         return entries.sizes(self._binding["planned"])
 
     def _whole(self) -> tuple[Table, Ints]:
-        self._folder.check_footers()
         outline = self._of(self._folder.index.whole())
         return self._table(self._reader, None, outline, example_number), outline.planned
 

@@ -1,15 +1,13 @@
 """Checked ranges of the files of prepared data, whether those lie here or at a URL."""
 
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -26,37 +24,29 @@ _GAP = 1 << 14  # bytes between two ranges that are cheaper to fetch than to ski
 _MOST_KEPT = 1 << 14  # mappings. Linux allows a process four times as many.
 
 
-class _Requests:
-    """A process's threads for requests. Each kind has its own, so that sizes never wait behind values."""
-
-    def __init__(self) -> None:
-        self.reset()
-        if sys.platform != "win32":
-            os.register_at_fork(after_in_child=self.reset)
-
-    def reset(self) -> None:
-        self._threads, self._lock = Threads(AT_ONCE, "infeed-requests"), threading.Lock()
-
-    def submit(self, task: Callable[[], Any]) -> Future[Any]:
-        with self._lock:
-            return self._threads.submit(task)
+_THREADS: dict[tuple[str, int], tuple[Threads, threading.Lock]] = {}  # by process too, since a fork has none
 
 
-VALUE_REQUESTS, _SIZE_REQUESTS = _Requests(), _Requests()
+def submit_request(kind: Literal["values", "sizes"], task: Callable[[], Any]) -> Future[Any]:
+    """Each kind has its own threads, so that sizes never wait behind values."""
+    if (key := (kind, os.getpid())) not in _THREADS:
+        _THREADS.setdefault(key, (Threads(AT_ONCE, "infeed-requests"), threading.Lock()))
+    threads, lock = _THREADS[key]
+    with lock:
+        return threads.submit(task)
 
 
 class LocalFile:
     """Mapped for as long as this object lives, so that it may be deleted; past a limit, only while it is in use."""
 
-    def __init__(self, location: Path, size: int | None, disposable: bool = False) -> None:
-        """A file that is `disposable` is deleted if it is damaged, so that the next load builds it anew."""
-        self.location, self._size, self._disposable = location, size, disposable
+    def __init__(self, location: Path, size: int | None) -> None:
+        self.location, self._size = location, size
         self._content: Callable[[], pa.Buffer | None] = lambda: None
         self._sound: set[int] = set()
         self._mapped = 0, 0  # the inode and its size
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LocalFile, (self.location, self._size, self._disposable)
+        return LocalFile, (self.location, self._size)
 
     def content(self) -> pa.Buffer:
         """All of it, unchecked."""
@@ -92,9 +82,6 @@ class LocalFile:
         part = pa.foreign_buffer(content.address + start, content[start:end].size, content)
         if start not in self._sound:
             if checksum(part) != expected:
-                if self._disposable:
-                    with suppress(OSError):
-                        self.location.unlink()
                 raise damaged(self.location)
             self._sound.add(start)
         return part
@@ -110,6 +97,8 @@ _KEEPING: weakref.WeakSet[LocalFile] = weakref.WeakSet()
 
 
 class RemoteFile:
+    """As LocalFile, at a URL. Checked ranges pass through the cache."""
+
     def __init__(self, location: Url) -> None:
         self.location, self._bound = location, cache_bound()
 
@@ -127,18 +116,18 @@ class RemoteFile:
         return through_cache(key, expected, partial(self._fetch, start, end, expected), self._bound)
 
     def pieces(self, starts: Ints, ends: Ints) -> Iterator[tuple[int, Any]]:
-        tasks = [(s, _SIZE_REQUESTS.submit(partial(self._fetch, s, e))) for s, e in _joined(starts, ends, _GAP)]
+        tasks = [(s, submit_request("sizes", partial(self._fetch, s, e))) for s, e in _joined(starts, ends, _GAP)]
         return ((start, task.result()) for start, task in tasks)
 
 
 File: TypeAlias = LocalFile | RemoteFile
 
 
-def file_at(location: Location, size: int | None = None, disposable: bool = False) -> File:
+def file_at(location: Location, size: int | None = None) -> File:
     """A local file is mapped at once, and so known to be there in full."""
     if isinstance(location, Url):
         return RemoteFile(location)
-    (file := LocalFile(location, size, disposable)).content()
+    (file := LocalFile(location, size)).content()
     return file
 
 

@@ -98,7 +98,6 @@ class _OldFolder(Folder):
         return pa.Table.from_batches([batch for part in self.parts for batch in part.batches()])
 
     def measured(self) -> tuple[dict[str, Measured], Ints | None]:
-        self.check_footers()
         shapes, irregular = self.manifest["shapes"], self.manifest.get("irregular", ())
         has_plain_spans = SPANS in self.schema.names and _SPANS not in self._arrays
         table = self._table() if irregular or has_plain_spans else self.schema.empty_table()
