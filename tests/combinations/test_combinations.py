@@ -96,7 +96,7 @@ def test_a_combination_keeps_every_promise(seed, loaders, tmp_path):
         rest = oracle.checked_steps(taken(resumed), data, other) if resumed[0].epoch == 0 else []
         oracle.check_epoch(steps[:stop] + rest, data, other)
 
-    assert types_of(first_state) == types_of(state) == types_of(state_of(ranks))
+    assert types_of(first_state) == types_of(state) == types_of(state_of(ranks[-1:]))
 
 
 @pytest.mark.parametrize(
