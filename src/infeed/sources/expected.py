@@ -16,10 +16,11 @@ from infeed.arrays.types import Ints
 from infeed.errors import BadExample, Place, example_number
 from infeed.readers.reporting import Findings, sift
 from infeed.sources.schema import Schema, settle
+from infeed.store.binding import bind
 from infeed.store.column import Measured, Objects, Spans
 from infeed.store.dimensions import ALWAYS_USED, INNER_MASK, TARGETS, Dimensions
 from infeed.store.errors import StoreError
-from infeed.store.table import Field, bind, place_among
+from infeed.store.table import Field, place_among
 from infeed.store.unfolding import lists_of_lists, unfold_and_bind
 
 T = TypeVar("T")

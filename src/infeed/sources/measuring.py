@@ -109,7 +109,8 @@ class Measuring:
             return ids, read(ids) if digest else None
 
         task, parts = partial(_task, work, None if digest else read), []
-        results = checked_map(task, argument, -(-count // _AT_ONCE), _are_alike, self.workers, _MANY // _AT_ONCE)
+        tasks, least = -(-count // _AT_ONCE), _MANY // _AT_ONCE
+        results = checked_map(task, argument, tasks, lambda a, b: _listed(a) == _listed(b), self.workers, least)
         with ProgressLine("Measuring") as progress, closing(results):
             for part in results:
                 parts.append(part)
@@ -132,10 +133,6 @@ def _task(work: Work, read: Any, argument: tuple[Ints, list[Record] | None]) -> 
 
 def _listed(found: Found) -> list[Any]:
     return [[dim, one.tolist()] for dim, one in found.sizes.items()]
-
-
-def _are_alike(first: Found, second: Found) -> bool:
-    return _listed(first) == _listed(second)
 
 
 def _unlike(index: int) -> ValueError:

@@ -11,11 +11,12 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from infeed.errors import Place, example_number
 from infeed.readers.reporting import Skipped
+from infeed.store.binding import LabelsDiffer
 from infeed.store.column import Measured
 from infeed.store.dimensions import KIN, TARGETS, TOKENS, Dimensions
 from infeed.store.from_python import is_untyped, measure_records
-from infeed.store.table import Field, LabelsDiffer, Record, Table, typed_fields
-from infeed.store.unfolding import table_from_records, unfold_and_bind
+from infeed.store.table import Field, Record, Table, typed_fields
+from infeed.store.unfolding import unfold_and_bind
 from infeed.text.records import TextInfo
 
 T = TypeVar("T")
@@ -114,7 +115,8 @@ def conform(records: Sequence[Record], schema: Schema, place: Place = example_nu
 
     A table that is used up before the records could change may `borrow` their large arrays.
     """
-    return table_from_records(records, schema.dimensions, place=place, like=schema.fields, borrow=borrow)
+    measured = measure_records(records, place, schema.fields, borrow)
+    return unfold_and_bind(measured, len(records), schema.dimensions, place, schema.fields)[0]
 
 
 def shows_types(records: Sequence[Record], known: Schema) -> bool:

@@ -24,12 +24,13 @@ from infeed.sources.sizes import are_computed, computed
 from infeed.sources.source import Source, View
 from infeed.sources.stored import open_columns
 from infeed.sources.views import Change
+from infeed.store.binding import bind
 from infeed.store.column import Column, Objects
 from infeed.store.dimensions import KIN, TARGETS, TOKENS, Dimensions
 from infeed.store.fingerprint import as_bytes, column_digest, digest
 from infeed.store.from_arrow import measure_table, stored_targets
 from infeed.store.from_python import as_column, as_record, measure_records
-from infeed.store.table import Record, Table, bind, place_among
+from infeed.store.table import Record, Table, place_among
 from infeed.store.targets import SPANS
 from infeed.text.records import TextInfo
 from infeed.text.tokenising import Tokenising
@@ -120,8 +121,8 @@ def _opened(data: Any, options: Options) -> Source:
     ids, rows, findings, made = pa.table({}), np.arange(count if skips else 0), Findings(), Columns()
     if options.text:
         hasher = xxhash.xxh3_128(options.text.given().encode())
-        blocks = _digested(text_records(data, options.read), hasher)
-        tokenising = Tokenising(blocks, "The data", options.text, skips=skips)
+        parts = _digested(text_records(data, options.read), hasher)
+        tokenising = Tokenising(parts, "The data", options.text, skips=skips)
         ids, rows, findings = _tokenised(tokenising)
         made, consumed = _measured(ids), tokenising.consumed
         if like := options.like:  # What tokenising uses up is no field, whatever a saved state lists.
@@ -148,12 +149,12 @@ def _opened(data: Any, options: Options) -> Source:
     return _on_demand(data, columns, made, options, schema)
 
 
-def _digested(blocks: Iterator[Records], hasher: xxhash.xxh3_128) -> Iterator[Records]:
-    """Hands on each block once the hasher has seen all of it. The data may change later, or be costly to read again."""
-    for block in blocks:
-        for name in block.columns:
-            hasher.update(json.dumps(str(name)).encode() + as_bytes(block.values(name)))
-        yield block
+def _digested(parts: Iterator[Records], hasher: xxhash.xxh3_128) -> Iterator[Records]:
+    """Hands on each part once the hasher has seen all of it. The data may change later, or be costly to read again."""
+    for records in parts:
+        for name in records.columns:
+            hasher.update(json.dumps(str(name)).encode() + as_bytes(records.values(name)))
+        yield records
 
 
 def _computed(data: Any, options: Options, in_memory: bool) -> Any:
@@ -193,7 +194,7 @@ def _measured(table: pa.Table) -> Columns:
 
 
 def _sound(read: Callable[[int], Record], rows: Ints, dimensions: Dimensions, skipped: Findings) -> Ints:
-    """The examples that have the usual form. `rows` has the record of each, which names it."""
+    """The examples that have the expected form. `rows` has the record of each, which names it."""
 
     def place(index: int) -> str:
         return example_number(int(rows[index]))

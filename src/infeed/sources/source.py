@@ -16,14 +16,12 @@ import numpy as np
 
 from infeed.arrays.padding import pad_and_stack
 from infeed.arrays.types import Array, Ints
-from infeed.errors import example_number
 from infeed.readers.reporting import Skipped
-from infeed.sources.schema import End, Schema
+from infeed.sources.schema import End, Schema, infer
 from infeed.sources.views import Change, as_ids, held_out_ids
 from infeed.store.fingerprint import derived, digest, table_digests
-from infeed.store.from_python import as_column, as_record, measure_records
+from infeed.store.from_python import as_column, as_record
 from infeed.store.table import Record, Summary, Table
-from infeed.store.unfolding import unfold_and_bind
 
 T = TypeVar("T")
 Maker: TypeAlias = Callable[[Sequence["Source"]], "Source"]  # from the parents of a source to that source
@@ -70,7 +68,7 @@ class Source(ABC):
         """How many special tokens each example has there."""
         return np.full(len(ids), getattr(self.schema.text, where))
 
-    # The rest of `Blocks`, as it is for data that lies in memory.
+    # The rest of `Blocks`, as it is for data that is not stored in blocks.
 
     @cached_property
     def summary(self) -> Summary:
@@ -87,7 +85,9 @@ class Source(ABC):
         return True
 
     def _block_starts(self, parents: list[Ints]) -> Ints:
-        return even_blocks(len(self), self.summary)
+        mean = 1 + int(self.summary.totals.sum()) // max(1, len(self))
+        length = min(_BLOCK_EXAMPLES, max(1, _BLOCK_CELLS >> mean.bit_length()))
+        return np.append(np.arange(0, len(self), length), len(self))
 
     def fetch(self, ids: Ints | None) -> "Source":
         """As `select`, in time and memory that go with the number of `ids` and not with the source."""
@@ -98,22 +98,18 @@ class Source(ABC):
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the data, the same in every process."""
-        return self._folded(lambda source, parents: source._digest(*parents) if parents else source._own_digest)
+        if not self._parents:
+            return self._digest()
+        return self._folded(lambda source, parents: source._digest(*parents) if parents else source.fingerprint)
 
     @cached_property
     def input_fingerprint(self) -> str:
         """As `fingerprint`, but of the text that was read and the options given, and not of the tokens made of them."""
-        return self._folded(lambda source, parents: source._digest(*parents) if parents else source._input_digest)
-
-    @cached_property
-    def _own_digest(self) -> str:
-        return self._digest()
-
-    @cached_property
-    def _input_digest(self) -> str:
+        if self._parents:
+            return self._folded(lambda one, parents: one._digest(*parents) if parents else one.input_fingerprint)
         schema = self.schema
         if schema.input_digest is None or not schema.tokenised:
-            return schema.input_digest or self._own_digest
+            return schema.input_digest or self.fingerprint
         of_tokens = {schema.dimensions.declared.get((name, 0), name) for name in schema.tokenised}
         sizes = self.sizes_of(None)[:, [d for d, dim in enumerate(schema.dims) if dim not in of_tokens]]
         return derived(schema.input_digest, digest(sizes, *table_digests(self.columns_of(None), schema.tokenised)))
@@ -178,9 +174,7 @@ class Source(ABC):
         """The names of the dimensions, in the order of the columns of `sizes`."""
         if self.schema.complete or self.schema.dimensions.names:
             return self.schema.dims
-        measured = measure_records([self.first_example()], example_number)
-        table, dimensions = unfold_and_bind(measured, 1, self.schema.dimensions)
-        return dimensions.planned(table.dims)
+        return infer([self.first_example()], self.schema).dims
 
     @property
     def skipped(self) -> tuple[Skipped, ...]:
@@ -362,13 +356,6 @@ class View(Source):
         (found,), (ids, held) = parents, (self._change.ids, self._change.held)
         found = found if ids is None else derived("select", found, ids)
         return derived("assign", found, table_digests(held)) if held is not None and self._change.assigned else found
-
-
-def even_blocks(count: int, summary: Summary) -> Ints:
-    """The `block_starts` of examples that are not stored in blocks."""
-    mean = 1 + int(summary.totals.sum()) // max(1, count)
-    length = min(_BLOCK_EXAMPLES, max(1, _BLOCK_CELLS >> mean.bit_length()))
-    return np.append(np.arange(0, count, length), count)
 
 
 def _rebuilt(steps: list[Source | tuple[Maker, list[int]]]) -> Source:

@@ -16,7 +16,7 @@ from infeed.sources.measuring import Examples
 from infeed.sources.options import Options
 from infeed.sources.schema import Schema, settle
 from infeed.sources.sizes import are_computed, computed, no_size
-from infeed.sources.source import NO_IDS, Source, even_blocks
+from infeed.sources.source import NO_IDS, Source
 from infeed.store.column import Measured
 from infeed.store.dimensions import Dimensions
 from infeed.store.fingerprint import digest, table_digests
@@ -35,31 +35,11 @@ class Originals(NamedTuple):
     data: Any
 
 
-class TableBlocks:
-    """The `Blocks` of a table that is at hand whole, with the sizes to plan it with."""
-
-    def __init__(self, table: Table, sizes: Ints) -> None:
-        self._table, self._sizes = table, sizes
-
-    @property
-    def block_starts(self) -> Ints:
-        return even_blocks(len(self._table), self.summary)
-
-    @cached_property
-    def summary(self) -> Summary:
-        return Summary.of(self._sizes)
-
-    def sizes_of(self, ids: Ints | None) -> Ints:
-        return self._sizes if ids is None else self._sizes.take(ids, axis=0)
-
-    def fetch(self, ids: Ints | None) -> tuple[Table, Ints]:
-        return self._table.select(ids), self.sizes_of(ids)
-
-
 class Stored(Source):
-    """Examples in blocks of columns, of which no more is opened than is asked for.
+    """Examples in columns.
 
     Args:
+        data: A table with the sizes to plan it with; or blocks of such, of which no more is opened than is asked for.
         schema: What the columns do not tell.
         fingerprint: That of the data, if it is known.
         digests: Or else those of the columns, if they are known.
@@ -69,7 +49,7 @@ class Stored(Source):
 
     def __init__(
         self,
-        blocks: StoredBlocks,
+        data: tuple[Table, Ints] | StoredBlocks,
         schema: Schema,
         *,
         fingerprint: str | None = None,
@@ -77,28 +57,25 @@ class Stored(Source):
         originals: Any = None,
         reopen: Callable[[], Source] | None = None,
     ) -> None:
-        self._blocks, self._fingerprint, self._digests, self._reopen = blocks, fingerprint, digests, reopen
+        self._fingerprint, self._digests, self._reopen = fingerprint, digests, reopen
         self._originals = None if originals is None else Originals(originals)
-        self._is_at_hand, self._looked_at = isinstance(blocks, TableBlocks), 0
-        count = len(self._whole[0]) if self._is_at_hand else int(blocks.block_starts[-1])
+        self._data, self._looked_at = data, 0
+        self._empty = data[0].select(NO_IDS) if isinstance(data, tuple) else data.fetch(NO_IDS)[0]
+        count = len(data[0]) if isinstance(data, tuple) else int(data.block_starts[-1])
         super().__init__(schema.of_table(self._empty), count)
 
     @cached_property
     def _whole(self) -> tuple[Table, Ints]:
-        return self._blocks.fetch(None)
-
-    @cached_property
-    def _empty(self) -> Table:
-        return self._blocks.fetch(NO_IDS)[0]
+        return self._data if isinstance(self._data, tuple) else self._data.fetch(None)
 
     @property
-    def _is_open(self) -> bool:
-        return self._is_at_hand or "_whole" in vars(self)
+    def _blocks(self) -> StoredBlocks | None:
+        return None if isinstance(self._data, tuple) else self._data
 
     def sizes_of(self, ids: Ints | None) -> Ints:
-        if ids is None:
-            return self._whole[1]
-        return self._whole[1].take(ids, axis=0) if self._is_open else self._blocks.sizes_of(ids)
+        if ids is not None and self._blocks and "_whole" not in vars(self):
+            return self._blocks.sizes_of(ids)
+        return self._whole[1] if ids is None else self._whole[1].take(ids, axis=0)
 
     def columns_of(self, ids: Ints | None) -> Table:
         return (self._whole[0] if ids is None or len(ids) else self._empty).select(ids)
@@ -107,36 +84,27 @@ class Stored(Source):
         if raw and self._originals:
             return read_many(self._originals.data, ids)
         self._looked_at += len(ids)
-        if self._is_open or self._looked_at > _FEW:
-            return map(self._whole[0].example, ids)
-        return map(self._blocks.fetch(np.array(ids, np.int64))[0].example, range(len(ids)))
+        if self._blocks and self._looked_at <= _FEW and "_whole" not in vars(self):
+            return map(self._blocks.fetch(np.array(ids, np.int64))[0].example, range(len(ids)))
+        return map(self._whole[0].example, ids)
 
     @cached_property
     def summary(self) -> Summary:
-        return self._blocks.summary
+        return super().summary if self._blocks is None else self._blocks.summary
 
     def _block_starts(self, parents: list[Ints]) -> Ints:
-        return self._blocks.block_starts
+        return super()._block_starts(parents) if self._blocks is None else self._blocks.block_starts
 
     def fetch(self, ids: Ints | None) -> Source:
-        if ids is None or self._is_at_hand:  # A view keeps the originals, and is pickled without a copy of files.
-            return super().fetch(ids)
-        return Stored(TableBlocks(*self._blocks.fetch(ids)), self.schema)
+        return (
+            super().fetch(ids) if ids is None or self._blocks is None else Stored(self._blocks.fetch(ids), self.schema)
+        )
 
     def _digest(self, *parents: str) -> str:
         return self._fingerprint or digest(self._whole[1], *self._digests or table_digests(self._whole[0]))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return (self._reopen, ()) if self._reopen else super().__reduce_ex__(protocol)
-
-
-def planned_sizes(table: Table, dimensions: Dimensions, declared: Ints | None) -> Ints:
-    """The table's sizes along its planned dimensions, with any that were `declared` in place of the measured ones."""
-    dims = dimensions.planned(table.dims)
-    sizes = table.sizes if dims == table.dims and declared is None else table.sizes[:, : len(dims)].copy()
-    if declared is not None:
-        sizes[:, [dims.index(dim) for dim in dimensions.sized or dims]] = declared
-    return sizes
 
 
 def open_columns(
@@ -146,7 +114,7 @@ def open_columns(
     schema: Schema,
     place: Place,
     *,
-    blocks: Callable[[Table, Ints], StoredBlocks] = TableBlocks,
+    blocks: Callable[[Table, Ints], StoredBlocks] | None = None,
     digests: list[dict[str, str]] | None = None,
     originals: Any = None,
     reopen: Callable[..., Source] | None = None,
@@ -178,9 +146,14 @@ def open_columns(
     dimensions = dimensions.picking(options.read.columns, reopen is not None or schema.text.tokenizer is not None)
     known = replace(schema, dimensions=dimensions, exact=declared is None)
     table, schema = settle(measured, count, known, place, options.like)
-    blocks = TableBlocks if table.wholes else blocks  # Columns that were unfolded lie in memory, and not in the folder.
-    sizes = planned_sizes(table, schema.dimensions, declared)
-    return Stored(blocks(table, sizes), schema, digests=digests, originals=originals, reopen=reopen)
+    dims, sizes = schema.dims, table.sizes
+    if dims != table.dims or declared is not None:
+        sizes = sizes[:, : len(dims)].copy()
+    if declared is not None:
+        sizes[:, [dims.index(dim) for dim in dimensions.sized or dims]] = declared
+    # Columns that were unfolded lie in memory, and not in the folder.
+    data = blocks(table, sizes) if blocks and not table.wholes else (table, sizes)
+    return Stored(data, schema, digests=digests, originals=originals, reopen=reopen)
 
 
 def open_in_place(found: Input, options: Options) -> Stored | None:

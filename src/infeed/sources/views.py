@@ -12,11 +12,12 @@ from infeed.arrays.types import Array, Ints, whole
 from infeed.errors import example_number
 from infeed.sources.schema import Schema
 from infeed.sources.sizes import Margin
+from infeed.store.binding import bind
 from infeed.store.column import Column, Measured, Objects
 from infeed.store.dimensions import TARGETS, TOKENS, Dimensions
 from infeed.store.from_python import measure_values
 from infeed.store.numbers import Chunk, Numbers
-from infeed.store.table import Record, Table, bind
+from infeed.store.table import Record, Table
 
 
 @dataclass(frozen=True, eq=False)

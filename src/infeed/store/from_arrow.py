@@ -57,14 +57,11 @@ def plain_types(table: pa.Table) -> pa.Table:
     return table
 
 
-def _is_view(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind))
-
-
 def _plain_type(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
         return _plain_type(kind.value_type)
-    if _is_view(kind) or (_is_list(kind) and _plain_type(kind.value_type) != kind.value_type):
+    is_view = pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind)
+    if is_view or (_is_list(kind) and _plain_type(kind.value_type) != kind.value_type):
         return pa.large_list(_plain_type(kind.value_type))
     if pa.types.is_string_view(kind):
         return pa.large_string()

@@ -17,30 +17,21 @@ from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.sparse import as_sparse, is_scipy, is_sparse
 from infeed.arrays.types import Array, Ints
 from infeed.errors import BadExample, Place, example_number
+from infeed.store.binding import bind
 from infeed.store.column import Column, Faults, Measured, Objects, field_fault, is_jagged, is_list, too_ragged
 from infeed.store.dimensions import ALWAYS_USED, INNER_MASK, KIN, SPARSE_PARTS, TARGETS, TOKENS, Dimensions
 from infeed.store.from_python import is_untyped, measure_records, measure_values
 from infeed.store.numbers import UNKNOWN, Chunk, Numbers
-from infeed.store.table import Field, Record, Table, Whole, bind, place_among
+from infeed.store.table import Field, Record, Table, Whole, place_among
 
 _AT_ONCE = 256  # objects that are taken from a column together, to see what it holds
 
 _Unfold: TypeAlias = Callable[[str, Array], dict[str, Measured]]  # a field's name and values -> its parts
 
 
-def table_from_records(
-    records: Sequence[Record],
-    dimensions: Dimensions,
-    *,
-    place: Place = example_number,
-    like: Mapping[str, Field] | None = None,
-    borrow: bool = False,
-) -> Table:
-    """Copy `records` into columns. With `like` those are the fields, and there may be no records.
-
-    A table that is used up before the records could change may `borrow` their large arrays.
-    """
-    return unfold_and_bind(measure_records(records, place, like, borrow), len(records), dimensions, place, like)[0]
+def table_from_records(records: Sequence[Record], dimensions: Dimensions) -> Table:
+    """Copy `records` into columns, with whatever fields they have."""
+    return unfold_and_bind(measure_records(records, example_number), len(records), dimensions)[0]
 
 
 def unfold_and_bind(
@@ -138,9 +129,6 @@ class _Unfolding:
         sound = (value for value in _each(held, rows[~is_faulty]) if _is_typed(value))
         return all(map(_is_nested, islice(sound, 1))) and any(map(is_jagged, _each(held, rows[is_faulty])))
 
-    def _declare(self, axes: Mapping[tuple[str, int], str]) -> None:
-        self.dimensions = self.dimensions.declaring(axes)
-
     def _declare_inner(self, name: str) -> None:
         self.dimensions = self.dimensions.nesting(name, self.dimensions.leader(name, self._names))
 
@@ -169,17 +157,18 @@ class _Unfolding:
         parts = self.columns(self._measured(name, values, partial(_as_mapping, keys)))[0]
         lists, tokens = [key for key, (_, shape) in parts.items() if shape], f"{name}.{TOKENS}"
         if listed:
-            self._declare({(key, 0): name for key in lists})
+            self.dimensions = self.dimensions.declaring({(key, 0): name for key in lists})
         elif tokens in lists:
             kin = [key for key in lists if key.removeprefix(f"{name}.") in KIN - {"labels"}]
-            self._declare({(key, 0): self.dimensions.declared.get((tokens, 0), tokens) for key in kin})
+            dim = self.dimensions.declared.get((tokens, 0), tokens)
+            self.dimensions = self.dimensions.declaring({(key, 0): dim for key in kin})
         self.dimensions = self.dimensions.picking(lists, lenient=False)
         return parts
 
     def _sparse(self, name: str, values: Array) -> dict[str, Measured]:
         """Their stored cells are a dimension, which is planned only if nothing else is."""
         *listed, dense_shape = (f"{name}.{part}" for part in SPARSE_PARTS)
-        self._declare({(part, 0): name for part in listed})
+        self.dimensions = self.dimensions.declaring({(part, 0): name for part in listed})
         self.dimensions = replace(self.dimensions, fixed=self.dimensions.fixed | {dense_shape})
         if not (self._is_bare or name in (self.dimensions.names or self.dimensions.sized)):
             self.dimensions = self.dimensions.without_planning(name)
