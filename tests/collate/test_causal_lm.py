@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import infeed
 from infeed import CausalLM, Loader, Pack, Shards
+from infeed.errors import BadExample
 
 TEMPLATE = "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}|{% endfor %}"
 CHATS = [
@@ -334,3 +335,9 @@ def test_a_weight_in_a_mask_is_refused_unless_the_batch_keeps_it(name, weight):
         list(Loader(data, Pack(8), collate=CausalLM()))
     (batch,) = Loader(data, infeed.Fixed(2), collate=CausalLM(keep=name), shuffle=False)
     np.testing.assert_array_equal(batch[name], [[0, 1, 1], [0, 1, weight]])
+
+
+def test_an_error_names_the_source_of_a_mixture():
+    good, bad = ({"input_ids": [1, 2], "position_ids": [0, last]} for last in (1, 0))
+    with pytest.raises(BadExample, match="Example 2 of the source 'b' has position_ids"):
+        list(Loader(infeed.mix({"a": [good] * 9, "b": [good, good, bad]}), Pack(8), collate=CausalLM()))

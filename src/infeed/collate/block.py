@@ -12,9 +12,9 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from infeed.arrays.kernels import address_of, index, kernel
-from infeed.arrays.memory import as_int64, cut, empty
+from infeed.arrays.memory import as_int64, cut
 from infeed.arrays.padding import CopyMap, Ragged, mask, pad, pad_int32_as_int64
-from infeed.arrays.runs import ranges, starts_of
+from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.collate.truncation import Truncation
 from infeed.collate.unplanned import UnplannedLengths, inner_dims
@@ -28,21 +28,6 @@ from infeed.store.table import Table
 
 Side: TypeAlias = Literal["left", "right"]
 Axes: TypeAlias = tuple[str | int, ...]  # the ragged axes of an array; () for one value an example
-
-
-@kernel
-def _number_segments(out: Ints, targets: Ints, lengths: Ints, slots: Ints) -> None:
-    """Write `slots[i] + 1` to the `lengths[i]` cells from `targets[i]`, and 0 to the gaps."""
-    done = 0
-    for i in range(len(targets) + 1):
-        gap = out[done : targets[i] if i < len(targets) else len(out)]
-        for at in range(len(gap)):
-            gap[at] = 0
-        if i < len(targets):
-            done = targets[i] + lengths[i]
-            run, number = out[targets[i] : done], slots[i] + 1
-            for at in range(len(run)):
-                run[at] = number
 
 
 @kernel
@@ -216,10 +201,6 @@ class Block:
         flat = np.ascontiguousarray(flat)
         return cut(flat, grid.starts, grid.shapes)
 
-    def ragged(self, name: str) -> Ragged:
-        """A numeric field's values, of the whole examples that the pieces are from."""
-        return self.table.ragged(name, self.whole)
-
     def field(self, name: str, fill: Any = None, side: Side = "right", present: Array | None = None) -> Array:
         """A field's values in their places, and `fill` around them. A mask of the pieces may say which have one."""
         pieces = None if present is None else np.flatnonzero(present)
@@ -261,9 +242,9 @@ class Block:
         flat[self.starts(()) if pieces is None else self.starts(())[pieces]] = values
         return flat
 
-    def _mask(self, axes: Axes, side: Side) -> Array:
+    def _mask(self, axes: Axes, side: Side, values: Array | None = None) -> Array:
         places = self._grid(axes, side).places
-        return mask(places.cells, self.starts(axes, side), places.extents[:, 0])
+        return mask(places.cells, self.starts(axes, side), places.extents[:, 0], values)
 
     def example_mask(self) -> Array:
         """bool: True for each piece, False for filler."""
@@ -292,17 +273,12 @@ class Block:
 
     def owners(self, dim: str, side: Side = "right") -> list[Array]:
         """Each batch's `[rows, length]`: the piece that each cell is of, or -1."""
-        lengths, flat = self.lengths[:, self.dims.index(dim)], np.full(self._grid((dim,), side).places.cells, -1)
-        flat[ranges(self.starts((dim,), side), lengths)] = np.arange(len(lengths)).repeat(lengths)
-        return self.split(flat, dim, side)
+        return self.split(self._mask((dim,), side, np.arange(1, len(self.lengths) + 1)) - 1, dim, side)
 
     def segment_ids(self, dim: str, side: Side = "right") -> Array:
         """int32: the number of each cell's piece in its row, from 1; 0 on padding."""
-        places = self._grid((dim,), side).places
-        flat = empty((places.cells,), np.int32)
         slots = np.zeros_like(self.pieces.rows) if self.pieces.slots is None else self.pieces.slots
-        _number_segments(flat, self.starts((dim,), side), np.ascontiguousarray(places.extents[:, 0]), slots)
-        return flat
+        return self._mask((dim,), side, (slots + 1).astype(np.int32))
 
     @cached_property
     def _steps(self) -> Ints:

@@ -114,7 +114,7 @@ class CausalLM(TokenCollate):
         tokens = token_field(block, TOKENS, self._pad_id(block))
         dim, joined = str(fields[TOKENS].axes[0]), block.packed or self.flat
         rule, starts = self._rule(dim, block.keeps_end), block.starts((dim,))
-        runs = rule.runs(block.table, rule.parts_of(block))
+        runs = rule.runs_in(block)
         _check_no_weights(block, dim, [name for name in rule.marks if name not in ("labels", ATTENTION, *self.keep)])
         _check_positions(block, dim)
         given = token_field(block, "labels", 0) if "labels" in fields else tokens

@@ -117,11 +117,11 @@ class Encoder(TokenCollate):
             rule = masking = _Masking(
                 dim, (TOKENS,), framed=True, keeps_end=block.keeps_end, share=self.mask, vocabulary=self._vocabulary
             )
-            own = rule.runs(block.table, rule.parts_of(block)).lengths
+            own = rule.runs_in(block).lengths
             labels = block.split(masking.hide(block, tokens[TOKENS], own), dim)
         elif name and block.fields[name].ragged:
             rule = TargetRule(dim, (name,), labels=name, framed=True, keeps_end=block.keeps_end)
-            own = rule.runs(block.table, rule.parts_of(block)).counts(len(own))
+            own = rule.runs_in(block).counts(len(own))
             labels = block.split(token_field(block, name, IGNORED), dim)
         elif name:
             labels = block.split(_example_labels(block, name))

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, whole
 from infeed.collate.base import Batches
 from infeed.collate.block import Block
@@ -112,11 +111,9 @@ class Seq2Seq(TokenCollate):
             arrays["decoder_input_ids"] = [_shifted(rows, self.decoder_start, pad_id) for rows in arrays["labels"]]
         arrays["example_mask"] = block.split(block.example_mask(), ())
         if self.count:
-            before, starts = starts_of(labels != IGNORED), block.starts((dim,))
-            own = before[starts + block.lengths[:, block.dims.index(dim)]] - before[starts]
             rule = TargetRule(dim, (name,), labels=name, keeps_end=block.keeps_end)
-            totals = rule.step_totals(block, own, "Seq2Seq")
-            arrays |= loss_weights(block, own, totals)
+            own = rule.runs_in(block).counts(len(block.lengths))
+            arrays |= loss_weights(block, own, rule.step_totals(block, own, "Seq2Seq"))
         return self._with_kept(block, arrays)
 
 

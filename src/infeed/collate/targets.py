@@ -162,11 +162,12 @@ class TargetRule:
             kept -= moved
         return Parts(whole - kept, kept, whole, moved) if self.keeps_end else Parts(starts, kept, whole, 0 * moved)
 
-    def parts_of(self, block: Block) -> Parts:
-        """The pieces of `block`, as they have turned out."""
+    def runs_in(self, block: Block) -> Runs:
+        """The targets of the pieces of `block`, as they have turned out."""
         d, pieces = block.dims.index(self.dim), block.pieces
         offsets = None if self.dim in block.unplanned else pieces.offsets
-        return self._parts(block.source, pieces.ids, offsets, pieces.sizes[:, d], block.whole[:, d])
+        parts = self._parts(block.source, pieces.ids, offsets, pieces.sizes[:, d], block.whole[:, d])
+        return self.runs(block.table, parts)
 
     def count(
         self, source: Source, d: int, ids: Ints, offsets: Ints | None, room: Ints, fields: Container[str] = ()
@@ -226,7 +227,8 @@ class TargetRule:
         Unless they may be `read`, examples that are not held in columns are taken to be targets throughout.
         """
         d, is_unplanned = block.dims.index(self.dim), self.dim in block.unplanned
-        fields = _fields_of(block) if read or is_unplanned else ()
+        # Plain text and filler have no turns, where the other shards may.
+        fields = {*block.fields, *[TARGETS] * block.has_targets} if read or is_unplanned else ()
 
         def expected(pieces: PlannedPieces) -> Ints:
             if is_unplanned:
@@ -247,11 +249,6 @@ _KNOWN: WeakKeyDictionary[Source, dict[TargetRule, Ints]] = WeakKeyDictionary()
 def _sums(values: Ints, counts: Ints) -> Ints:
     """The totals of consecutive groups of `values`, which have `counts` members."""
     return np.diff(starts_of(values)[starts_of(counts)])
-
-
-def _fields_of(block: Block) -> Container[str]:
-    """Those of the examples of a step. Plain text and filler have no turns, where the other shards may."""
-    return {*block.fields, TARGETS} if block.has_targets else block.fields
 
 
 def _known_turns(table: Table) -> Turns:

@@ -207,7 +207,7 @@ def _renumber(out: Ints, sources: Ints, width: int, stride: int, starts: Ints, c
 
 def join_edges(block: Block, names: tuple[str, ...], out: Array, edges: Axis, nodes: Axis) -> None:
     """Write the edges in the fields `names` to `out`, `[2, edges]`, with the numbers that nodes have in their union."""
-    given = [block.ragged(name) for name in names]
+    given = [block.table.ragged(name, block.whole) for name in names]
     if given[0].dtype not in (np.int32, np.int64) or given[0].dtype != given[-1].dtype:
         given = [Ragged.over(concatenate(one)[0].astype(np.int64), one.sizes, one.cell) for one in given]
     for one in given:

@@ -75,7 +75,6 @@ class BuildRequest(NamedTuple):
     check: Callable[[], None] = _go_on  # raises to cancel
     parts: int = 1  # to read a batch's examples in
     run: Callable[[Any], Any] = _in_turn  # does those reads, and gives their results in order
-    sample: Schema | None = None  # MOVED
 
 
 @dataclass(slots=True)
@@ -89,14 +88,6 @@ class BuiltBatches:
     failed: dict[int, list[FailedExample]] = field(default_factory=dict)  # by the place in `batches`
     error: Exception | None = None
     pieces: int = 0
-
-    sample = property(lambda self: self.schema)  # MOVED
-    items = property(lambda self: self.batches, lambda self, value: setattr(self, "batches", value))  # MOVED
-    unreadable = property(lambda self: self.failed)  # MOVED
-
-
-Order = BuildRequest  # MOVED
-Bundle = BuiltBatches  # MOVED
 
 
 @dataclass(frozen=True)
@@ -120,7 +111,7 @@ class BatchBuilder:
 
     def build(self, source: Source, schedule: Schedule, request: BuildRequest) -> BuiltBatches:
         request.check()
-        built = BuiltBatches(request.first, request.schema or request.sample)
+        built = BuiltBatches(request.first, request.schema)
         reading = _Reading(self, source, schedule, request, built)
         try:
             if isinstance(self.collate, Collate):
@@ -142,9 +133,6 @@ class BatchBuilder:
         collating = _Collating(_Reading(self, source, schedule, BuildRequest(0, 1), built), self.collate)
         built.batches = list(map(collating.blank, shapes))
         return built
-
-    def blank(self, source: Source, schedule: Schedule, shape: tuple[int, ...], built: BuiltBatches) -> Any:  # MOVED
-        return self.blanks(source, schedule, [shape], built.schema).batches[0]
 
 
 class _Reading(NamedTuple):

@@ -30,9 +30,6 @@ class FailedExample(NamedTuple):
     error: str
 
 
-Unreadable = FailedExample  # MOVED
-
-
 class Wanted(NamedTuple):
     """Some `examples` of a source, which the user knows by `ids`."""
 

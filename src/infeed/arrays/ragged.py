@@ -1,1 +1,0 @@
-from infeed.arrays.padding import Ragged as Ragged  # MOVED

@@ -1,1 +1,0 @@
-from infeed.collate.targets import ATTENTION as ATTENTION  # MOVED

@@ -1,3 +1,0 @@
-from infeed.sources.schema import Schema as Sample  # MOVED
-
-__all__ = ["Sample"]  # MOVED
