@@ -19,10 +19,10 @@ TEXTS = [f"text {i} " + "a" * (i % 7) for i in range(300)]
 # Notes the process and the first text of each block. At the text given, it kills its worker or its driver, once.
 SCRIPT = """
 import os, signal, sys, warnings
-import infeed, infeed.readers.lines, infeed.readers.progress
+import infeed, infeed.readers.lines, infeed.readers.reporting
 from infeed.store.writer import Writer
 from infeed.text.tokenizer import Bytes
-infeed.readers.lines.BLOCK_ROWS, infeed.readers.progress._QUIET = 3, 0
+infeed.readers.lines.ROWS_AT_ONCE, infeed.readers.reporting._QUIET = 3, 0
 path, folder, log, victim = sys.argv[1:]
 
 class Watched(Bytes):
@@ -124,8 +124,8 @@ def words():
 @pytest.mark.filterwarnings("ignore:Skipped")
 @pytest.mark.parametrize("kind", ["small files", "chats", "table", "aligned"])
 def test_the_folder_is_that_of_a_local_run(kind, address, tmp_path, monkeypatch):
-    monkeypatch.setattr("infeed.readers.lines.BLOCK_ROWS", 16)
-    monkeypatch.setattr("infeed.readers.blocks.BLOCK_ROWS", 16)
+    monkeypatch.setattr("infeed.readers.lines.ROWS_AT_ONCE", 16)
+    monkeypatch.setattr("infeed.readers.records.ROWS_AT_ONCE", 16)
     if kind == "small files":
         for i in range(20):
             saved(tmp_path / "in" / f"{i:02}.jsonl", [{"text": f"<s> {text}", "n": i} for text in TEXTS[i::20]])
