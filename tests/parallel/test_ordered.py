@@ -41,7 +41,7 @@ def test_the_amount_of_work_decides_where_it_runs(engine, tasks, workers, is_her
 
 @pytest.mark.parametrize(("tasks", "processes"), [(4, 1), (5, 2)])
 def test_checked_work_goes_to_processes_by_its_amount(tasks, processes):
-    found = list(checked_map(lambda i: (i, os.getpid()), int, tasks, lambda a, b: a[0] == b[0], least=5))
+    found = list(checked_map(lambda i: (i, os.getpid()), int, tasks, lambda a, b: a[0] == b[0], None, least=5))
     assert [i for i, _ in found] == list(range(tasks))
     assert len({pid == os.getpid() for _, pid in found}) == processes
 

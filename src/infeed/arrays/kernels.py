@@ -73,9 +73,11 @@ def kernel(function: F, inline: bool = False) -> F:
     if numba.config.DISABLE_JIT:
         return cast(F, _refuse_to_interpret)
     options = {"nogil": True, "error_model": "numpy", "forceinline": inline}
-    # Leaving out a wrapper for C, and the reference counting that allocation needs, shortens the first run's compiling.
-    shortcuts = {"no_cfunc_wrapper": True, "_nrt": False} if _KNOWN_NUMBA else {}
+    # Leaving out unused wrappers, and the reference counting that allocation needs, shortens the first run's compiling.
+    shortcuts = {"no_cfunc_wrapper": True, "no_cpython_wrapper": inline, "_nrt": False} if _KNOWN_NUMBA else {}
     compiled = numba.njit(**options, **shortcuts)(function)
+    if inline:  # Its code is cached as part of its callers'.
+        return cast(F, compiled)
     with suppress(RuntimeError):  # Numba found no folder that it may write to, so each process compiles anew.
         if _KNOWN_NUMBA:
             vars(compiled).update(_cache=_Cache(function))
@@ -85,7 +87,10 @@ def kernel(function: F, inline: bool = False) -> F:
 
 
 def inlined(function: F) -> F:
-    """A small kernel for an inner loop. A call passes every array as seven words, which can outweigh the work."""
+    """A small kernel for an inner loop, which only other kernels may call, and never Python.
+
+    A real call passes every array as seven words, which can outweigh the work.
+    """
     return kernel(function, inline=True)
 
 

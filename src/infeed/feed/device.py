@@ -67,19 +67,18 @@ class Device:
     def receive(self, sent: Any) -> Any:
         return sent
 
-    def spec(self, name: str, array: Any) -> Any:
-        """Describe what `array` would become."""
-        return Spec(np.shape(array), np.asarray(array).dtype)
-
     def specs(self, batch: dict[str, Any]) -> dict[str, Any]:
         """Describe what each array of `batch` would become."""
-        return {name: self.spec(name, array) for name, array in batch.items()}
+        held = {name: self._held(value) if _is_numeric(value) else np.asarray(value) for name, value in batch.items()}
+        return {name: Spec(tuple(array.shape), array.dtype) for name, array in held.items()}
+
+    def _held(self, array: Any) -> Any:
+        """`array` on the host, in the type and the dtype that it has on the device."""
+        return array
 
     def row_shards(self) -> RowShards | None:
         """How the target divides the rows of an array, if it does."""
         return None
-
-    def row_blocks(self) -> RowShards | None: return self.row_shards()  # fmt: skip  # MOVED
 
 
 def _is_array(value: Any) -> bool:
@@ -134,18 +133,14 @@ def _map_object(value: Any, inner: Callable[[Any], Any]) -> Any:
     return value
 
 
-def _as_it_is(value: Any) -> Any:
-    return value
-
-
 class TorchHost(Device):
     """Makes tensors that share the memory of the arrays."""
 
     def send(self, batch: Any) -> Any:
         return _map_arrays(batch, self._move, self._move_itself)
 
-    def spec(self, name: str, array: Any) -> Any:
-        return Spec(array.shape, as_tensor(array).dtype) if _is_numeric(array) else super().spec(name, array)
+    def _held(self, array: Any) -> Any:
+        return as_tensor(array)
 
     def _move(self, array: Any, name: Any) -> Any:
         return as_tensor(array)
@@ -172,11 +167,7 @@ class TorchDevice(TorchHost):
     def receive(self, sent: Any) -> Any:
         return super().send(sent)
 
-    def spec(self, name: str, array: Any) -> Any:
-        return super().spec(name, array) if not _is_numeric(array) else Spec(array.shape, self._held(array).dtype)
-
     def _held(self, array: Any) -> Any:
-        """As a tensor of a dtype that the device has."""
         import torch
 
         tensor = as_tensor(array)
@@ -208,7 +199,7 @@ class Cuda(TorchDevice):
         import torch
 
         with self.as_current(), torch.cuda.stream(self._stream):
-            return _map_arrays(batch, self._move, _as_it_is), self._stream.record_event()
+            return _map_arrays(batch, self._move, lambda value: value), self._stream.record_event()
 
     def receive(self, sent: Any) -> Any:
         """An object that moves itself does so only here, as its tensors cannot be recorded."""
@@ -289,19 +280,16 @@ class JaxLocal(Device):
             placed = iter(self._put(arrays, batch))
         return _map_arrays(batch, lambda *_: next(placed), _refuse_for_jax)
 
-    def spec(self, name: str, array: Any) -> Any:
-        return self.specs({name: array})[name]
-
     def specs(self, batch: dict[str, Any]) -> dict[str, Any]:
         import jax
 
-        def described(name: str, placed: Any) -> Any:
+        def described(placed: Any) -> Any:
             if not isinstance(placed, jax.Array):
-                return Device.spec(self, name, placed)
+                return Spec(np.shape(placed), np.asarray(placed).dtype)
             sharding = None if self._target is None else placed.sharding
             return jax.ShapeDtypeStruct(placed.shape, placed.dtype, sharding=sharding)
 
-        return {name: described(name, placed) for name, placed in self.send(batch).items()}
+        return {name: described(placed) for name, placed in self.send(batch).items()}
 
     def _put(self, arrays: list[Array], batch: Any) -> Any:
         import jax

@@ -19,9 +19,9 @@ from infeed.sources.stored import Originals
 
 # The most in a bundle. With more pieces, their addresses would not stay in the processor's cache.
 _MOST_BYTES, _MOST_BATCHES, _MOST_PIECES = 8 << 20, 256, 1 << 15
-_LARGE_BATCH = 1 << 19  # bytes, from which a bundle may have twice as many, so as to hold several
+_LARGE_BATCH = 1 << 18  # bytes, from which a bundle may have twice as many, so as to hold several
 # The most of examples that are read one by one, which are all held until their bundle is collated.
-_MOST_READ_BYTES, _MOST_READ_PIECES = 2 << 20, 256
+_MOST_READ_BYTES, _MOST_READ_PIECES = 2 << 20, 1 << 10
 _GROWTH = 16  # from one bundle to the next, since a few batches may not be typical
 _GATHERED_AHEAD = 4  # bundles
 _THREADS_A_PART = 4  # for each part that a batch's examples are read in

@@ -12,9 +12,9 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import chain, islice
+from operator import call
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 import cloudpickle
@@ -58,10 +58,6 @@ def in_order(submit: Callable[[A], Pending], tasks: Iterable[A], ahead: int, hel
         yield queue.popleft().result()
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def ordered_map(
     work: Callable[[A], T], arguments: Iterable[A], engine: Engine, workers: int | None = None, least: int = 0
 ) -> Generator[T, None, None]:
@@ -75,7 +71,8 @@ def ordered_map(
         least: With fewer arguments than this, workers are not worth starting, and this thread does the work.
     """
     if workers is None:
-        workers = max(2, min(cores(), _MOST_WORKERS))
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        workers = max(2, min(cores, _MOST_WORKERS))
     arguments = iter(arguments)
     head = list(islice(arguments, least))
     # A module that loads its data on import would otherwise start processes without end.
@@ -89,8 +86,7 @@ def ordered_map(
             threads = stack.enter_context(closing(Threads(workers)))
             yield from in_order(threads.submit, (partial(work, argument) for argument in arguments), workers + 1)
         elif engine == "ray" and (ray := stack.enter_context(_running_ray())):
-            cluster = stack.enter_context(closing(_Cluster(ray, work)))
-            yield from in_order(cluster.submit, arguments, max(_RAY_AHEAD, 2 * cluster.cpus))
+            yield from _map_on_ray(ray, work, arguments)
         else:
             if engine == "ray":
                 warnings.warn(
@@ -98,12 +94,9 @@ def ordered_map(
                     "first, or set RAY_ADDRESS.",
                     stacklevel=2,
                 )
-            shared, processes = Shared(work), stack.enter_context(closing(Processes(workers)))
-            yield from in_order(processes.submit, (partial(_call, shared, one) for one in arguments), 4 * workers)
-
-
-def _call(work: Any, argument: Any) -> Any:
-    return work(argument)
+            shared: Any = Shared(work)
+            processes = stack.enter_context(closing(Processes(workers)))
+            yield from in_order(processes.submit, (partial(call, shared, one) for one in arguments), 4 * workers)
 
 
 def checked_map(
@@ -111,8 +104,8 @@ def checked_map(
     argument: Callable[[int], A],
     count: int,
     alike: Callable[[T, T], bool],
-    workers: int | None = None,
-    least: int = 256,
+    workers: int | None,
+    least: int,
 ) -> Generator[T, None, None]:
     """`work(argument(i))` for each `i` below `count`, for work of the user's that may not suit other processes.
 
@@ -172,35 +165,26 @@ def _running_ray() -> Iterator[Any]:
             signal.signal(signal.SIGTERM, handler)
 
 
-class _Cluster:
-    """Ray's workers, as a pool for one `work`. Ray places the tasks, and runs again those of a worker that died."""
+def _map_on_ray(ray: Any, work: Callable[[A], T], arguments: Iterable[A]) -> Iterator[T]:
+    """Ray places the tasks, and runs again those of a worker that died."""
+    remote, stored = ray.remote(max_retries=_RAY_RETRIES)(_on_ray), ray.put(cloudpickle.dumps(work))
+    under_way: deque[Any] = deque()
 
-    def __init__(self, ray: Any, work: Callable[[Any], Any]) -> None:
-        self.ray, self.cpus = ray, int(ray.cluster_resources().get("CPU", 0))
-        self.under_way: set[Any] = set()
-        self._remote, self._work = ray.remote(max_retries=_RAY_RETRIES)(_on_ray), ray.put(cloudpickle.dumps(work))
-
-    def submit(self, argument: Any) -> Pending:
+    def submit(argument: A) -> Any:
         # Ray would fetch a reference for every task, but leaves alone one that is in a list.
-        self.under_way.add(reference := self._remote.remote([self._work], cloudpickle.dumps(argument)))
-        return _RayTask(self, reference)
+        under_way.append(remote.remote([stored], cloudpickle.dumps(argument)))
+        return under_way[-1].future()
 
-    def close(self) -> None:
-        for reference in self.under_way:
-            self.ray.cancel(reference)
-
-
-@dataclass
-class _RayTask:
-    cluster: _Cluster
-    reference: Any
-
-    def result(self) -> Any:
-        raised, value = pickle.loads(self.cluster.ray.get(self.reference))
-        self.cluster.under_way.remove(self.reference)
-        if raised:
-            raise value
-        return value
+    try:
+        for reply in in_order(submit, arguments, max(_RAY_AHEAD, 2 * int(ray.cluster_resources().get("CPU", 0)))):
+            under_way.popleft()
+            raised, value = pickle.loads(reply)
+            if raised:
+                raise value
+            yield value
+    finally:
+        for reference in under_way:
+            ray.cancel(reference)
 
 
 @lru_cache(maxsize=1)

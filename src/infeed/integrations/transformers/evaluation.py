@@ -107,8 +107,6 @@ class Evaluation:
 
 
 def evaluation_loop(loop: Method, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-    return (
-        dataloader.run(loop, *args, **kwargs)
-        if isinstance(dataloader, Evaluation)
-        else loop(dataloader, *args, **kwargs)
-    )
+    if isinstance(dataloader, Evaluation):
+        return dataloader.run(loop, *args, **kwargs)
+    return loop(dataloader, *args, **kwargs)

@@ -1,1 +1,0 @@
-from infeed.parallel.threads import Background as Background  # MOVED

@@ -1,2 +1,0 @@
-from infeed.parallel.threads import Buffer as Buffer  # MOVED
-from infeed.parallel.threads import Closed as Closed  # MOVED

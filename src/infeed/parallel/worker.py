@@ -1,1 +1,0 @@
-from infeed.parallel.processes import portable as portable  # MOVED
