@@ -30,8 +30,8 @@ def over(policy, shuffle="blocks", **options):
     return Loader(infeed.load(TABLE), policy, shuffle=shuffle, **options)
 
 
-def ids_of(loader, items=None):
-    return [i for ids, _ in itertools.islice(loader.with_ids(), items) for i in ids[ids >= 0].tolist()]
+def ids_of(loader, batches=None):
+    return [i for ids, _ in itertools.islice(loader.with_ids(), batches) for i in ids[ids >= 0].tolist()]
 
 
 @pytest.mark.parametrize("count", [1, 2, 63, 1000])
@@ -53,13 +53,13 @@ def test_a_full_shuffle_favours_no_place():
 def test_ranks_see_each_example_once_in_equal_steps_and_touch_little_but_their_own_blocks(policy):
     ranks = [over(policy, shards=Shards(rank=rank, world_size=4)) for rank in range(4)]
     length, each = len(ranks[0]), [list(rank.with_ids()) for rank in ranks]
-    seen = [np.concatenate([ids[ids >= 0] for ids, _ in items]) for items in each]
-    assert {len(items) for items in each} == {length}
+    seen = [np.concatenate([ids[ids >= 0] for ids, _ in batches]) for batches in each]
+    assert {len(batches) for batches in each} == {length}
     assert sorted(np.concatenate(seen)) == list(range(12_000))
     assert max(len(np.unique(own // BLOCK)) for own in seen) * BLOCK < 1.25 * 12_000 / 4
     assert length * 4 < 1.05 * len(over(policy, True, shards=4))
     if not isinstance(policy, infeed.Dynamic):
-        assert all(len({item["input_ids"].shape for _, item in step}) == 1 for step in zip(*each, strict=True))
+        assert all(len({batch["input_ids"].shape for _, batch in step}) == 1 for step in zip(*each, strict=True))
 
 
 @pytest.mark.parametrize("policy", policies(64), ids=name_of)
@@ -69,10 +69,10 @@ def test_a_run_resumes_bit_for_bit_or_on_other_ranks_or_with_a_full_shuffle(poli
     state = json.loads(json.dumps(loader.state_dict()))
     same.load_state_dict(state)
     assert_same_items(list(itertools.islice(same, 600)), list(itertools.islice(loader, 600)))
-    for shards, shuffle, items in ((3, "blocks", 150), (1, True, 100), (7, "blocks", None)):
+    for shards, shuffle, batches in ((3, "blocks", 150), (1, True, 100), (7, "blocks", None)):
         loader = over(Pack(64), shuffle, shards=shards, seed=shards)
         loader.load_state_dict(state)
-        seen += ids_of(loader, items)
+        seen += ids_of(loader, batches)
         state = loader.state_dict()
     assert sorted(seen) == list(range(12_000))
     fresh = over(Pack(64), shards=7, seed=7)
@@ -92,11 +92,11 @@ def test_a_state_of_a_full_shuffle_finishes_its_epoch_and_goes_on_by_blocks():
 
 def test_seek_and_map_work_across_windows():
     loader = over(Pack(64), shards=2)
-    items = list(over(Pack(64), shards=2))
+    batches = list(over(Pack(64), shards=2))
     for step in (900, 3):
         loader.seek(step)
-        assert_same_items(list(itertools.islice(loader, 4)), items[2 * step : 2 * step + 4])
-    assert over(infeed.Dynamic(999)).map(lambda item: item["input_ids"][:, 0]) == (1 + STARTS[:-1]).tolist()
+        assert_same_items(list(itertools.islice(loader, 4)), batches[2 * step : 2 * step + 4])
+    assert over(infeed.Dynamic(999)).map(lambda batch: batch["input_ids"][:, 0]) == (1 + STARTS[:-1]).tolist()
 
 
 def test_a_corpus_above_the_limit_goes_by_blocks_of_itself(monkeypatch):

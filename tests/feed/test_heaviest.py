@@ -8,12 +8,12 @@ from infeed import Dynamic, Loader, Shards
 DATA = infeed.load(examples(heavy_tailed(300)))
 
 
-def extremes(items):
-    sizes = [np.bincount(item["input_ids"][item["input_ids"] > 0] // 1000) for item in items]
+def extremes(batches):
+    sizes = [np.bincount(batch["input_ids"][batch["input_ids"] > 0] // 1000) for batch in batches]
     most_rows = max(
-        item["example_mask"].sum() if item["example_mask"].ndim > 1 else len(item["label"]) for item in items
+        batch["example_mask"].sum() if batch["example_mask"].ndim > 1 else len(batch["label"]) for batch in batches
     )
-    return max(item["input_ids"].size for item in items), most_rows, max(some.max(initial=0) for some in sizes)
+    return max(batch["input_ids"].size for batch in batches), most_rows, max(some.max(initial=0) for some in sizes)
 
 
 @pytest.mark.parametrize("policy", policies(), ids=name_of)
@@ -29,9 +29,9 @@ def test_every_rank_gets_the_epochs_worst_and_keeps_its_place(policy):
 def test_the_largest_budget_is_found_without_going_far_beyond_it(error):
     tried = []
 
-    def step(item):
-        tried.append(item["input_ids"].size)
-        if item["input_ids"].size > 1000:
+    def step(batch):
+        tried.append(batch["input_ids"].size)
+        if batch["input_ids"].size > 1000:
             raise error
 
     def make(rows):
@@ -47,4 +47,4 @@ def test_the_largest_budget_is_found_without_going_far_beyond_it(error):
 
 def test_another_error_of_the_step_is_not_taken_for_a_lack_of_memory():
     with pytest.raises(KeyError, match="labels"):
-        infeed.largest_budget(lambda item: item["labels"], lambda budget: Loader(DATA, Dynamic(budget)), 200, 999)
+        infeed.largest_budget(lambda batch: batch["labels"], lambda budget: Loader(DATA, Dynamic(budget)), 200, 999)

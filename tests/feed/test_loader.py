@@ -48,7 +48,7 @@ def test_output_is_the_same_for_any_prefetch_and_workers(policy):
 
 
 @pytest.mark.parametrize(("count", "width"), [(600, 512), (20_000, 1)], ids=["large", "small"])
-def test_items_made_on_two_threads_come_in_order(count, width):
+def test_batches_made_on_two_threads_come_in_order(count, width):
     data = infeed.load([{"audio": np.full((n, width), i, np.float32)} for i, n in enumerate(heavy_tailed(count))])
     two, one = (Loader(data, Pack(256), prefetch=prefetch) for prefetch in (2, 0))
     for _ in range(3):  # Later epochs start with long runs.
@@ -60,14 +60,14 @@ def test_items_made_on_two_threads_come_in_order(count, width):
 def test_an_error_on_either_thread_comes_in_its_turn_and_nothing_is_skipped(bad):
     graphs = [{"x": [i, i], "edges": [[0, 2 if i == bad else 1]]} for i in range(1500)]
     loader, seen = Loader(graphs, Fixed(1), collate=infeed.Graphs(), shuffle=False), []
-    items = iter(loader)
-    while len(seen) < bad:  # A run fails as a whole, but each new try begins with a single item.
+    batches = iter(loader)
+    while len(seen) < bad:  # A run fails as a whole, but each new try begins with a single batch.
         with suppress(ValueError):
-            seen.append(next(items)["x"][0])
+            seen.append(next(batches)["x"][0])
     assert seen == list(range(bad))
     for _ in range(2):
         with pytest.raises(ValueError, match=f"Example {bad} has 2 nodes"):
-            next(items)
+            next(batches)
     assert not our_threads()
 
 
@@ -75,7 +75,7 @@ def test_a_transforms_randomness_depends_on_seed_epoch_and_id_alone():
     def noise(policy, seed=0, epoch=0):
         loader = Loader(DATA, policy, transform=noisy, seed=seed)
         loader.set_epoch(epoch)
-        return loader.map(lambda item: item["noise"]) if not epoch else [n for i in loader for n in i["noise"]]
+        return loader.map(lambda batch: batch["noise"]) if not epoch else [n for i in loader for n in i["noise"]]
 
     assert noise(Fixed(4)) == noise(Pack(200))
     assert len({*noise(Fixed(4)), *noise(Fixed(4), seed=1), *noise(Fixed(4), epoch=1)}) == 3 * len(DATA)
@@ -93,27 +93,27 @@ def test_a_transform_that_works_in_place_does_not_change_the_data(sizes):
 
 def test_a_transform_can_read_what_the_sizes_describe():
     source = infeed.load([{"path": f"{n}.wav"} for n in (3, 1)], sizes={"audio": [4, 4]})
-    (item,) = Loader(source, Fixed(2), shuffle=False, transform=lambda e, _: {"audio": np.ones(int(e["path"][0]))})
-    assert item["audio_mask"].sum(axis=1).tolist() == [3, 1]
+    (batch,) = Loader(source, Fixed(2), shuffle=False, transform=lambda e, _: {"audio": np.ones(int(e["path"][0]))})
+    assert batch["audio_mask"].sum(axis=1).tolist() == [3, 1]
 
 
-def test_empty_lists_in_the_first_item_do_not_decide_the_types():
+def test_empty_lists_in_the_first_batch_do_not_decide_the_types():
     source = infeed.load([{"edges": []}, {"edges": [[0.5, 1]]}], sizes=[0, 1])
     assert [(i["edges"].shape, i["edges"].dtype) for i in Loader(source, Fixed(1), shuffle=False)] == [
         ((1, 1, 2), float)
     ] * 2
 
 
-def test_items_are_the_callers_to_keep_and_change():
+def test_batches_are_the_callers_to_keep_and_change():
     loader, kept = Loader(DATA, Fixed(4), shuffle=False), []
-    for item in loader:
-        kept.append({key: array.copy() for key, array in item.items()})
-        for array in item.values():
+    for batch in loader:
+        kept.append({key: array.copy() for key, array in batch.items()})
+        for array in batch.values():
             array[...] = 1
     assert_same_items(list(loader), kept)
 
 
-def test_the_epoch_rolls_with_its_last_item_and_a_break_keeps_the_place():
+def test_the_epoch_rolls_with_its_last_batch_and_a_break_keeps_the_place():
     loader = Loader(DATA, Fixed(4))
     first = list(itertools.islice(loader, 7))
     loader.set_epoch(0)
@@ -210,7 +210,7 @@ def test_the_process_exits_with_an_unfinished_iterator():
     assert subprocess.run([sys.executable, "-c", code], timeout=60, capture_output=True).returncode == 0
 
 
-def test_worker_threads_really_overlap_even_with_one_example_an_item():
+def test_worker_threads_really_overlap_even_with_one_example_a_batch():
     barrier = threading.Barrier(4, timeout=30)
     loader = Loader(DATA, Fixed(1), transform=lambda example, rng: (barrier.wait(), example)[1], workers=4)
     assert sorted(tokens_of(loader)) == all_tokens(DATA)
@@ -224,7 +224,7 @@ def test_worker_processes_give_the_same_output(sizes):
 
     source = infeed.load(DATA, sizes=sizes)
     found = list(Loader(source, Fixed(4), transform=transform, workers=2, processes=True))
-    pids = {int(pid) for item in found for pid in item.pop("pid")}
+    pids = {int(pid) for batch in found for pid in batch.pop("pid")}
     assert_same_items(found, list(Loader(source, Fixed(4), transform=noisy)))
     assert os.getpid() not in pids
     assert not any(map(is_running, pids))
@@ -255,11 +255,11 @@ class Corrupt(Sequence):
 def test_unreadable_examples_become_counted_filler(policy):
     loader = Loader(infeed.load(Corrupt(), sizes=SIZES), policy, on_error="filler", workers=2, shuffle=False)
     with pytest.warns(UserWarning, match="became filler: OSError: bad header"):
-        ids, items = zip(*loader.with_ids(), strict=True)
-    assert len(items) == len(loader)
+        ids, batches = zip(*loader.with_ids(), strict=True)
+    assert len(batches) == len(loader)
     assert sorted(error.id for error in loader.errors) == list(range(0, 120, 10))
-    assert sorted(tokens_of(items)) == all_tokens(example for example in DATA if example["label"] % 10)
-    assert all(((some >= 0) == item["example_mask"]).all() for some, item in zip(ids, items, strict=True))
+    assert sorted(tokens_of(batches)) == all_tokens(example for example in DATA if example["label"] % 10)
+    assert all(((some >= 0) == batch["example_mask"]).all() for some, batch in zip(ids, batches, strict=True))
     with pytest.raises(OSError, match="Reading example 0 failed"):
         list(Loader(infeed.load(Corrupt(), sizes=SIZES), Fixed(1), shuffle=False))
 
@@ -268,7 +268,7 @@ def test_unreadable_examples_become_counted_filler(policy):
 def test_map_returns_outputs_in_source_order_and_keeps_the_place(policy):
     loader = Loader(DATA, policy, to="torch")
     first = next(iter(loader))
-    outputs = loader.map(lambda item: {"twice": 2 * item["label"], "list": item["label"].tolist()})
+    outputs = loader.map(lambda batch: {"twice": 2 * batch["label"], "list": batch["label"].tolist()})
     assert outputs == [{"twice": 2 * i, "list": i} for i in range(len(DATA))]
     assert sorted(tokens_of([first, *loader])) == all_tokens(DATA)
 
@@ -278,17 +278,17 @@ def test_map_refuses_what_it_cannot_put_in_order():
         with pytest.raises(ValueError, match="once and whole"):
             Loader(DATA, policy).map(len)
     with pytest.raises(ValueError, match="one output for each place"):
-        Loader(DATA, Fixed(4)).map(lambda item: item["label"].sum())
+        Loader(DATA, Fixed(4)).map(lambda batch: batch["label"].sum())
 
 
 @pytest.mark.parametrize("policy", policies(), ids=name_of)
 @pytest.mark.parametrize("to", [None, "torch", "jax"])
-def test_specs_describe_the_items(policy, to):
-    def described(item):
-        return tuple((key, tuple(value.shape), str(value.dtype)) for key, value in item.items())
+def test_specs_describe_the_batches(policy, to):
+    def described(batch):
+        return tuple((key, tuple(value.shape), str(value.dtype)) for key, value in batch.items())
 
     loader = Loader(DATA, policy, to=to, transform=noisy)
-    assert {described(specs) for specs in loader.specs()} == {described(item) for item in loader}
+    assert {described(specs) for specs in loader.specs()} == {described(batch) for batch in loader}
 
 
 @pytest.mark.parametrize(

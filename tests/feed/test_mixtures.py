@@ -33,7 +33,7 @@ def mixed(weights=WEIGHTS, total=12_000, **options):
 
 
 def tokens_by_step(steps):
-    return [np.concatenate([item["input_ids"][item["input_ids"] > 0] for item in step]) for step in steps]
+    return [np.concatenate([batch["input_ids"][batch["input_ids"] > 0] for batch in step]) for step in steps]
 
 
 def shares_of(tokens):
@@ -95,12 +95,12 @@ def test_by_default_an_epoch_has_each_example_once(by, oversize):
 
 
 def test_by_examples_an_epoch_has_just_the_total_and_a_field_tells_the_source():
-    items = list(Loader(mixed(total=1001, by="examples", field="source"), Fixed(7)))
-    numbers = np.concatenate([item["source"][item["example_mask"]] for item in items])
+    batches = list(Loader(mixed(total=1001, by="examples", field="source"), Fixed(7)))
+    numbers = np.concatenate([batch["source"][batch["example_mask"]] for batch in batches])
     assert len(numbers) == 1001
     np.testing.assert_allclose(np.bincount(numbers), [600.6, 300.3, 100.1], atol=1)
-    assert all((item["input_ids"][:, 0] // 10**8 == item["source"]).all() for item in items)
-    assert all(item["example_mask"].all() for item in items)
+    assert all((batch["input_ids"][:, 0] // 10**8 == batch["source"]).all() for batch in batches)
+    assert all(batch["example_mask"].all() for batch in batches)
 
 
 def test_a_schedule_is_followed_across_epochs():
@@ -132,7 +132,7 @@ def test_a_restore_at_any_step_continues_bit_for_bit(policy, shuffle):
         assert (len(resumed), resumed.items_done, resumed.consumed()) == lengths[count]
         assert resumed.state_dict() == states[count]
         assert_same_items(
-            [item for _ in range(2 - resumed.epoch) for item in resumed], [*itertools.chain(*steps[count + 1 :])]
+            [batch for _ in range(2 - resumed.epoch) for batch in resumed], [*itertools.chain(*steps[count + 1 :])]
         )
 
 
@@ -198,10 +198,10 @@ def test_set_epoch_goes_where_the_run_would_have_come():
 def test_ranks_stay_in_step_and_per_step_holds(policy):
     ranks = [list(Loader(mixed(total=4000), policy, shards=Shards(rank=rank, world_size=2))) for rank in range(2)]
     together = list(Loader(mixed(total=4000), policy, shards=2))
-    assert_same_items([item for step in zip(*ranks, strict=True) for item in step], together)
+    assert_same_items([batch for step in zip(*ranks, strict=True) for batch in step], together)
     loader = Loader(mixed(total=4000), policy, per_step=16, shards=2)
     count, steps = loader.step_count, list(loader.steps())
-    assert {sum(item["example_mask"].sum() for item in step) for step in steps[:-1]} == {16}
+    assert {sum(batch["example_mask"].sum() for batch in step) for step in steps[:-1]} == {16}
     assert len(steps) == count
     assert_pass_after_pass(tokens_by_step(steps))
 
@@ -230,9 +230,9 @@ def test_each_source_keeps_its_targets_and_a_repeated_example_gets_fresh_randomn
     pairs = infeed.load([{"prompt": "qq", "response": "aa"}] * 3, tokenizer="bytes")
     mixture = infeed.mix({"pairs": pairs, "texts": infeed.load(["ttt"] * 5, tokenizer="bytes")}, total=270)
     options = {"collate": CausalLM(keep="noise"), "transform": lambda e, rng: e | {"noise": rng.random()}, "shards": 2}
-    items = list(Loader(mixture, Pack(8), **options))
-    assert Counter(chr(t) for item in items for t in item["labels"].ravel() if t > 0) == {"a": 60, "t": 100}
-    assert len({noise for item in items for noise in item["noise"].ravel() if noise}) == 80
+    batches = list(Loader(mixture, Pack(8), **options))
+    assert Counter(chr(t) for batch in batches for t in batch["labels"].ravel() if t > 0) == {"a": 60, "t": 100}
+    assert len({noise for batch in batches for noise in batch["noise"].ravel() if noise}) == 80
 
 
 def test_graphs_mix_with_their_spare_node():
@@ -240,7 +240,7 @@ def test_graphs_mix_with_their_spare_node():
     loader = Loader(
         infeed.mix({"a": rings, "b": rings[:9]}, by="examples"), Pack((64, 64), max_segments=4), collate=infeed.Graphs()
     )
-    assert sum(item["graph_mask"].sum() for item in loader) == 37
+    assert sum(batch["graph_mask"].sum() for batch in loader) == 37
 
 
 def test_many_repeats_are_warned_of_with_their_number():

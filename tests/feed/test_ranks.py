@@ -66,9 +66,9 @@ def test_devices_join_the_shards_that_accumulation_would_give_one_by_one():
     joined, stacked = (Loader(DATA, Fixed(3), shards=Shards(8, devices=4, stack=stack)) for stack in (False, True))
     single = list(Loader(DATA, Fixed(3), shards=8))
     assert (joined.accumulation, len(joined)) == (2, len(single) // 4)
-    items = [{key: array[3 * d : 3 * d + 3] for key, array in item.items()} for item in joined for d in range(4)]
-    assert_same_items(items, single)
-    assert_same_items([{key: array[d] for key, array in item.items()} for item in stacked for d in range(4)], single)
+    batches = [{key: array[3 * d : 3 * d + 3] for key, array in batch.items()} for batch in joined for d in range(4)]
+    assert_same_items(batches, single)
+    assert_same_items([{key: array[d] for key, array in batch.items()} for batch in stacked for d in range(4)], single)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ SOURCE = infeed.load(DATA)
 
 
 def rest_of(loader, epochs):
-    return [item for _ in range(epochs - loader.epoch) for item in loader]
+    return [batch for _ in range(epochs - loader.epoch) for batch in loader]
 
 
 @pytest.mark.parametrize("prefetch", [0, 3])
@@ -29,16 +29,16 @@ def test_k_steps_and_a_restore_equal_an_uninterrupted_run(policy, prefetch):
     def make():
         return Loader(SOURCE, policy, shards=2, prefetch=prefetch, transform=lambda e, rng: e | {"x": rng.random()})
 
-    loader, items = make(), []
+    loader, batches = make(), []
     states = [loader.state_dict()]
-    for item in itertools.chain(loader, loader):
-        items.append(item)
+    for batch in itertools.chain(loader, loader):
+        batches.append(batch)
         states.append(json.loads(json.dumps(loader.state_dict())))
     for count, state in enumerate(states):
         resumed = make()
         resumed.load_state_dict(state)
         assert resumed.state_dict() == state
-        assert_same_items(rest_of(resumed, 2), items[count - count % 2 :])  # an unfinished step is taken again
+        assert_same_items(rest_of(resumed, 2), batches[count - count % 2 :])  # an unfinished step is taken again
 
 
 @given(
@@ -51,15 +51,15 @@ def test_k_steps_and_a_restore_equal_an_uninterrupted_run(policy, prefetch):
     )
 )
 def test_any_chain_of_settings_gives_each_token_once(legs):
-    items, state = [], None
+    batches, state = [], None
     for leg, (which, shards, steps, seed, length) in enumerate(legs):
         loader = Loader(SOURCE, policies(length, oversize="split")[which], shards=shards, seed=seed)
         if state:
             loader.load_state_dict(state)
         if loader.epoch == 0:
-            items += itertools.islice(loader, None if leg == len(legs) - 1 else steps * shards)
+            batches += itertools.islice(loader, None if leg == len(legs) - 1 else steps * shards)
         state = loader.state_dict()
-    assert sorted(tokens_of(items)) == all_tokens(DATA)
+    assert sorted(tokens_of(batches)) == all_tokens(DATA)
 
 
 @pytest.mark.parametrize("policy", [Buckets(400, 3), Pack(200)], ids=name_of)

@@ -10,10 +10,10 @@ DATA = infeed.load(examples(heavy_tailed(150)))
 
 
 def labels(step):
-    return sorted(int(label) for item in step for label in item["label"][item["example_mask"]])
+    return sorted(int(label) for batch in step for label in batch["label"][batch["example_mask"]])
 
 
-def test_steps_are_the_items_in_groups():
+def test_steps_are_the_batches_in_groups():
     steps = list(Loader(DATA, Fixed(4), shards=3).steps())
     assert {len(step) for step in steps} == {3}
     assert_same_items(list(itertools.chain(*steps)), list(Loader(DATA, Fixed(4), shards=3)))
@@ -35,12 +35,14 @@ def test_per_step_gives_the_same_examples_under_any_policy_and_after_a_resume_on
 
 
 @pytest.mark.parametrize("data", [DATA, infeed.stream(list(DATA), window=64)], ids=["source", "stream"])
-def test_each_item_knows_the_targets_of_its_whole_step(data):
+def test_each_batch_knows_the_targets_of_its_whole_step(data):
     steps = list(Loader(data, infeed.Pack(200), collate=infeed.CausalLM(segment_ids=True), per_step=25).steps())
     assert len(steps) == 6
     assert min(map(len, steps)) > 1
     for step in steps:
-        assert {item["num_items_in_batch"] for item in step} == {sum((item["labels"] != -100).sum() for item in step)}
+        assert {batch["num_items_in_batch"] for batch in step} == {
+            sum((batch["labels"] != -100).sum() for batch in step)
+        }
 
 
 def test_a_step_that_fails_half_way_comes_again_whole():

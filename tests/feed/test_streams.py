@@ -26,14 +26,14 @@ def test_every_token_comes_once_in_each_epoch(policy, window):
     loader = over(policy, window, data, shards=3)
     for epoch in range(2):
         assert loader.epoch == epoch
-        items = list(loader)
-        assert len(items) % 3 == 0
-        assert sorted(tokens_of(items)) == all_tokens(data)
+        batches = list(loader)
+        assert len(batches) % 3 == 0
+        assert sorted(tokens_of(batches)) == all_tokens(data)
 
 
 def test_ids_are_positions_in_the_stream():
-    for ids, item in over(infeed.Pack(200), transform=lambda example, rng: example, workers=2).with_ids():
-        assert (ids[ids >= 0] == item["label"][ids >= 0]).all()
+    for ids, batch in over(infeed.Pack(200), transform=lambda example, rng: example, workers=2).with_ids():
+        assert (ids[ids >= 0] == batch["label"][ids >= 0]).all()
 
 
 def test_a_stream_has_no_length():
@@ -49,7 +49,7 @@ def test_shapes_are_held_even_when_later_examples_are_longer():
         loader = over(policy, 100, data)
         known = [{key: spec.shape for key, spec in specs.items()} for specs in loader.specs()]
         assert len(known) <= 3
-        assert all({key: array.shape for key, array in item.items()} in known for item in loader)
+        assert all({key: array.shape for key, array in batch.items()} in known for batch in loader)
 
 
 def test_an_example_that_fits_no_held_shape_is_named():
@@ -64,7 +64,7 @@ def test_errors_name_the_position_in_the_stream():
 
 def test_fields_keep_the_types_of_the_first_window():
     data = [{"input_ids": [1], "score": 0.5}] * 8 + [{"input_ids": [1], "score": 1}] * 8
-    assert {item["score"].dtype for item in over(infeed.Fixed(2), 4, data)} == {np.dtype(np.float64)}
+    assert {batch["score"].dtype for batch in over(infeed.Fixed(2), 4, data)} == {np.dtype(np.float64)}
 
 
 def test_an_endless_stream_holds_few_examples_and_delays_none_for_ever():
@@ -89,21 +89,21 @@ def test_an_endless_stream_holds_few_examples_and_delays_none_for_ever():
 def test_leftovers_are_carried_so_fill_matches_the_full_plan():
     sizes = heavy_tailed(8000)
     for policy in (infeed.Pack(200, rows=4), infeed.Buckets(1600, 6, max_length=200)):
-        cells = sum(item["input_ids"].size for item in over(policy, 1000, examples(sizes)))
+        cells = sum(batch["input_ids"].size for batch in over(policy, 1000, examples(sizes)))
         assert sizes.sum() / cells > infeed.plan(sizes, policy).report().fill - 0.02
 
 
 @pytest.mark.parametrize("policy", policies(), ids=name_of)
 def test_ranks_stay_in_step(policy):
     ranks = [list(over(policy, shards=infeed.Shards(rank=rank, world_size=3))) for rank in range(3)]
-    assert_same_items([item for step in zip(*ranks, strict=True) for item in step], list(over(policy, shards=3)))
+    assert_same_items([batch for step in zip(*ranks, strict=True) for batch in step], list(over(policy, shards=3)))
 
 
 def test_losses_are_counted():
     source = infeed.stream(DATA, window=64)
-    items = list(infeed.Loader(source, infeed.Fixed(7, max_length=30, oversize="drop"), remainder="drop"))
-    assert all(item["example_mask"].all() for item in items)
-    assert source.dropped == len(DATA) - 7 * len(items)
+    batches = list(infeed.Loader(source, infeed.Fixed(7, max_length=30, oversize="drop"), remainder="drop"))
+    assert all(batch["example_mask"].all() for batch in batches)
+    assert source.dropped == len(DATA) - 7 * len(batches)
     source = infeed.stream(DATA, window=64)
     list(infeed.Loader(source, infeed.Pack(30, rows=3, oversize="truncate")))
     assert source.truncated == sum(len(example["input_ids"]) > 30 for example in DATA)
@@ -111,28 +111,28 @@ def test_losses_are_counted():
 
 @pytest.mark.parametrize("policy", policies(64, oversize="split"), ids=name_of)
 def test_a_restore_at_any_step_continues_bit_for_bit(policy):
-    loader, items, states = over(policy, 40, DATA[:130]), [], []
+    loader, batches, states = over(policy, 40, DATA[:130]), [], []
     for _ in range(2):
         states.append(loader.state_dict()) if not states else None
-        for item in loader:
-            items.append(item)
+        for batch in loader:
+            batches.append(batch)
             states.append(json.loads(json.dumps(loader.state_dict())))
     for k, state in enumerate(states[:-1]):
         resumed = over(policy, 40, DATA[:130])
         resumed.load_state_dict(state)
-        rest = [item for _ in range(2 - resumed.epoch) for item in resumed]
-        assert_same_items(rest, items[k:])
+        rest = [batch for _ in range(2 - resumed.epoch) for batch in resumed]
+        assert_same_items(rest, batches[k:])
 
 
 def test_a_restore_with_other_settings_still_gives_each_token_once():
     first, second, third = policies(32, oversize="split")[1:]
     loader = over(first, shards=2)
-    items = list(itertools.islice(loader, 60))
+    batches = list(itertools.islice(loader, 60))
     for policy, window, shards, count in ((second, 50, 3, 45), (third, 90, 1, None)):
         state, loader = loader.state_dict(), over(policy, window, shards=shards)
         loader.load_state_dict(state)
-        items += itertools.islice(loader, count)
-    assert sorted(tokens_of(items)) == all_tokens(DATA)
+        batches += itertools.islice(loader, count)
+    assert sorted(tokens_of(batches)) == all_tokens(DATA)
 
 
 def test_the_iterables_own_state_spares_the_replay():
@@ -165,10 +165,10 @@ def test_a_hugging_face_stream_resumes_exactly_even_with_a_shuffle_buffer(shuffl
 def test_a_state_for_another_stream_is_refused_and_changes_nothing():
     other, loader = over(infeed.Fixed(4), data=DATA[::-1]), over(infeed.Fixed(4))
     next(iter(other))
-    items = list(itertools.islice(loader, 20))
+    batches = list(itertools.islice(loader, 20))
     with pytest.raises(ValueError, match="other data"):
         loader.load_state_dict(other.state_dict())
-    assert_same_items([*items, *loader], list(over(infeed.Fixed(4))))
+    assert_same_items([*batches, *loader], list(over(infeed.Fixed(4))))
 
 
 def test_a_failing_stream_never_looks_finished():
@@ -180,11 +180,11 @@ def test_a_failing_stream_never_looks_finished():
                 raise failures.pop()
             yield example
 
-    iterator, items = iter(infeed.Loader(infeed.stream(flaky, window=64), infeed.Fixed(4))), []
+    iterator, batches = iter(infeed.Loader(infeed.stream(flaky, window=64), infeed.Fixed(4))), []
     for _ in range(2):
         with pytest.raises(OSError, match="connection lost"):
-            items.extend(iterator)
-    assert sorted(tokens_of([*items, *iterator])) == all_tokens(DATA)
+            batches.extend(iterator)
+    assert sorted(tokens_of([*batches, *iterator])) == all_tokens(DATA)
 
 
 def test_a_used_up_generator_is_an_error_not_an_empty_epoch():

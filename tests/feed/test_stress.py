@@ -18,12 +18,12 @@ from infeed import Fixed, Loader, Pack
 DATA = examples(heavy_tailed(200))
 
 
-def labels(items):
-    return [int(label) for item in items for label in item["label"][item["example_mask"]]]
+def labels(batches):
+    return [int(label) for batch in batches for label in batch["label"][batch["example_mask"]]]
 
 
-def interrupted(items, line):
-    """`next(items)`, or None if Ctrl-C came at that line of the feed's code. It cannot come before the first call."""
+def interrupted(batches, line):
+    """`next(batches)`, or None if Ctrl-C came at that line of the feed's code. It cannot come before the first call."""
     lines = itertools.count(-3)
 
     def trace(frame, event, _):
@@ -35,7 +35,7 @@ def interrupted(items, line):
 
     sys.settrace(trace)
     try:
-        return next(items)
+        return next(batches)
     except KeyboardInterrupt:
         return None
     finally:
@@ -44,16 +44,16 @@ def interrupted(items, line):
 
 @pytest.mark.parametrize("prefetch", [0, 2])
 @pytest.mark.parametrize("streamed", [False, True])
-def test_ctrl_c_at_any_line_of_next_loses_no_item_and_no_thread(streamed, prefetch):
+def test_ctrl_c_at_any_line_of_next_loses_no_batch_and_no_thread(streamed, prefetch):
     data, longest = infeed.stream(DATA[:10], window=4) if streamed else infeed.load(DATA[:10]), 0
     for line in itertools.count(0, 1 if prefetch else 3):
         loader, seen, hit = Loader(data, Fixed(3), prefetch=prefetch), [], False
-        items = iter(loader)
+        batches = iter(loader)
         while len(seen) < 4:
-            item = interrupted(items, line)
-            hit |= item is None
-            seen.append(next(items) if item is None else item)
-        assert sorted(labels([*seen, *items])) == list(range(10))
+            batch = interrupted(batches, line)
+            hit |= batch is None
+            seen.append(next(batches) if batch is None else batch)
+        assert sorted(labels([*seen, *batches])) == list(range(10))
         assert not [thread for thread in threading.enumerate() if thread.name == "infeed"]
         if not hit:
             break
@@ -64,13 +64,13 @@ def test_ctrl_c_at_any_line_of_next_loses_no_item_and_no_thread(streamed, prefet
 FORKING = """
 import os, signal, infeed
 options = {"transform": lambda example, rng: example, %s}
-items = iter(infeed.Loader([[i] for i in range(2000)], infeed.Fixed(2), **options))
-seen = next(items)["input_ids"].ravel().tolist()
+batches = iter(infeed.Loader([[i] for i in range(2000)], infeed.Fixed(2), **options))
+seen = next(batches)["input_ids"].ravel().tolist()
 child = os.fork()
 signal.alarm(100)
 if child:
     assert os.waitpid(child, 0)[1] == 0
-print(sorted(seen + [i for item in items for i in item["input_ids"].ravel()]) == list(range(2000)))
+print(sorted(seen + [i for batch in batches for i in batch["input_ids"].ravel()]) == list(range(2000)))
 """
 
 
@@ -90,11 +90,11 @@ def test_a_generator_may_fill_the_same_dict_and_buffer_again(make):
             yield example
 
     loader, resumed = (Loader(infeed.stream(generate, window=16), Fixed(5)) for _ in "ab")
-    items = [next(iter(loader))]
+    batches = [next(iter(loader))]
     resumed.load_state_dict(loader.state_dict())
-    items += resumed
-    assert sorted(number for item in items for number in item["input_ids"][:, 1]) == list(range(30))
-    assert sorted(about["number"] for item in items for about in item["about"]) == list(range(30))
+    batches += resumed
+    assert sorted(number for batch in batches for number in batch["input_ids"][:, 1]) == list(range(30))
+    assert sorted(about["number"] for batch in batches for about in batch["about"]) == list(range(30))
 
 
 def test_a_step_that_spans_many_windows_loads_each_example_only_a_few_times():
@@ -106,18 +106,18 @@ def test_a_step_that_spans_many_windows_loads_each_example_only_a_few_times():
             return np.ones(4, int)
 
     stream = infeed.stream(lambda: ({"input_ids": Counted()} for _ in range(6000)), window=10)
-    assert sum(item["example_mask"].sum() for item in Loader(stream, Pack(4000), shards=2)) == 6000
+    assert sum(batch["example_mask"].sum() for batch in Loader(stream, Pack(4000), shards=2)) == 6000
     assert Counted.conversions < 5 * 6000
 
 
 @pytest.mark.parametrize("steps", [1, 12, 21])
 def test_losses_are_counted_across_a_resume(steps):
-    def run(state=None, items=None, oversize="drop"):
+    def run(state=None, batches=None, oversize="drop"):
         stream = infeed.stream(DATA, window=32)
         loader = Loader(stream, Fixed(7, max_length=30, oversize=oversize), remainder="drop")
         if state:
             loader.load_state_dict(state)
-        list(itertools.islice(loader, items))
+        list(itertools.islice(loader, batches))
         return loader.state_dict(), (stream.dropped, stream.truncated)
 
     for oversize in ("drop", "truncate"):

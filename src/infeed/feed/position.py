@@ -16,6 +16,7 @@ from infeed.feed.upgrade.states import upgraded
 from infeed.feed.window import BatchRange, Window
 from infeed.planning.plan import EmptyPlan, Plan
 from infeed.readers.reporting import ProgressLine
+from infeed.sources.source import Source
 
 
 @dataclass
@@ -91,7 +92,6 @@ class Position:
                     break
                 if (latest.window and latest.window.data.final) or not (window := supplier.window(latest.end, check)):
                     return None
-                supplier.count_losses(window)
                 link.next = _Link(window.start, window)
         return link.next
 
@@ -103,11 +103,18 @@ class Position:
         while True:
             if link.window and (plan := link.window.plan):
                 yield BatchRange(link.window, plan, first, self._first_batch(plan, len(plan)))
-            if (following := self._after(supplier, link, check)) is None:
+            following = self._after(supplier, link, check)
+            self._publish_losses(link)
+            if following is None:
                 break
             link, first = following, 0
         if link.window is None and not link.start.has_begun:
             raise _why_empty(link.start, link.next.window if link.next else None)
+
+    def _publish_losses(self, link: _Link) -> None:
+        """A stream and a mixture show what has been lost, as far as windows have been planned."""
+        if not isinstance(data := self._home.data, Source):
+            data.dropped, data.truncated = (link.next or link).end.losses
 
     def current(self) -> BatchRange:
         """The window that holds the next batch, or that held the last if the next is not read yet."""
@@ -189,8 +196,8 @@ class Position:
         point = self.point
         if window := point.link.window:
             return window.progress_at(self._step_in(point))
-        with self._locked():
-            return point.epoch.supplier.caught_up(point.link.start, never_cancel)
+        # After `set_epoch`, drawing the first window is what moves the bookmarks.
+        return self.current().window.start if point.link.start.skip else point.link.start
 
     def state(self) -> dict[str, Any]:
         point = self.point
@@ -209,7 +216,7 @@ class Position:
             if saved.is_whole != supplier.is_whole and self._other:
                 supplier = self._home if saved.is_whole == self._home.is_whole else self._other()
             point = self._resumed(*supplier.restored(saved))
-        supplier.set_losses((point.link.next or point.link).end.losses)
+        self._publish_losses(point.link)
         self.point = point
 
     def _resumed(self, supplier: Supplier, saved: SavedState) -> Point:

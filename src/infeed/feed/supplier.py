@@ -9,7 +9,7 @@ from typing import ClassVar, TypeAlias
 
 import numpy as np
 
-from infeed.feed.progress import NO_RANGES, Bookmark, Losses, Progress
+from infeed.feed.progress import NO_RANGES, Bookmark, Progress
 from infeed.feed.state import DataKind, SavedSource, SavedState
 from infeed.feed.window import Window, WindowData
 from infeed.planning.plan import EmptyPlan, Plan, Planner, Settings
@@ -56,20 +56,6 @@ class Supplier(ABC):
     def reopened(self) -> AbstractContextManager["Supplier"]:
         """The same supplier, to try a state on. If the block raises, this one and the data are as they were."""
         return nullcontext(self)
-
-    def caught_up(self, progress: Progress, check: Check) -> Progress:
-        """With the bookmarks at the start of the epoch, if `at_epoch` has left them behind."""
-        return progress
-
-    def count_losses(self, window: Window) -> None:
-        """Add those of a window to the `dropped` and `truncated` of a stream or a mixture."""
-        if not isinstance(self.data, Source):
-            self.data.dropped += window.end.losses.dropped - window.start.losses.dropped
-            self.data.truncated += window.end.losses.truncated - window.start.losses.truncated
-
-    def set_losses(self, losses: Losses) -> None:
-        if not isinstance(self.data, Source):
-            self.data.dropped, self.data.truncated = losses
 
     def extent(self, window: Window) -> tuple[int, float]:
         """For a progress line: the examples up to the end of `window`, and what share of the epoch that is."""

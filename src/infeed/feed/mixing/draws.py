@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from infeed.arrays.types import Array, Ints
-from infeed.feed.mixing.cycles import StreamCycle
+from infeed.feed.mixing.streams import StreamCycle
 from infeed.feed.mixing.weights import Measured, MixtureWeights
 from infeed.feed.progress import NO_POSITIONS, Bookmark, Carried, Consumed, Progress
 from infeed.feed.supplier import Check

@@ -12,11 +12,12 @@ import numpy as np
 
 from infeed.arrays.random import derive
 from infeed.errors import naming
-from infeed.feed.mixing.cycles import Cycle, SourceCycle, StreamCycle
+from infeed.feed.mixing.cycles import Cycle, SourceCycle
 from infeed.feed.mixing.draws import Draw, Drawer
+from infeed.feed.mixing.streams import StreamCycle
 from infeed.feed.mixing.weights import MixtureWeights
 from infeed.feed.mixing.window import Gathered, MixtureWindow, gather
-from infeed.feed.progress import NO_POSITIONS, Count, Losses, Progress, StreamMark, StreamProgress
+from infeed.feed.progress import NO_POSITIONS, Count, Progress, StreamMark, StreamProgress
 from infeed.feed.ranks import describe
 from infeed.feed.reading import ExampleReader
 from infeed.feed.state import SavedSource, SavedState, other_data
@@ -61,6 +62,7 @@ class MixtureSupplier(Supplier):
         self.data, self.plans_ahead = data, not isinstance(data, Stream)
         mixture = data if isinstance(data, Mixture) else Mixture({"": data}, None, None, "examples", None)
         self._mixture, self._settings, self._policy_for, self._reader = mixture, settings, policy_for, reader
+        self._names = mixture.names if mixture is data else ()  # what messages and ids tell sources apart by
         self.has_length = not mixture.has_streams
         by_blocks = {name: goes_by_blocks(source, shuffle) for name, source in mixture.sources.items()}
         self._lanes = settings.shards if any(by_blocks.values()) and not settings.per_step else 1
@@ -74,9 +76,8 @@ class MixtureSupplier(Supplier):
         self._check()
 
     def _new_cycles(self, first_pass: int = 0) -> list[Cycle]:
-        names = self._mixture.names if self.kind == "mixture" else ()
         return [
-            StreamCycle(source, self._reader, names, number)
+            StreamCycle(source, self._reader, self._names, number)
             if isinstance(source, Stream)
             else SourceCycle(name, source, *self._orders[name], first_pass)
             for number, (name, source) in enumerate(self._mixture.sources.items())
@@ -85,7 +86,7 @@ class MixtureSupplier(Supplier):
     def _with(self, cycles: list[Cycle]) -> Self:
         other = copy.copy(self)
         other._cycles = cycles
-        for name in ("_weights", "_drawer", "_caught_up"):
+        for name in ("_weights", "_drawer"):
             vars(other).pop(name, None)
         return other
 
@@ -114,34 +115,20 @@ class MixtureSupplier(Supplier):
 
     # Windows
 
-    def _go_to(self, progress: Progress, check: Check) -> None:
-        for name, stream in self.streams.items():
-            stream.go_to(progress.streams.get(name, StreamProgress()), progress.bookmark(name), check)
-
     def _kept(self, start: Progress, after: Progress) -> Progress:
         """`after`, with what it takes to read again what the streams have given since `start`."""
         kept = {name: one.keep(start.bookmark(name), after.bookmark(name).next) for name, one in self.streams.items()}
         return replace(after, streams={**after.streams, **kept})
 
-    @cached_property
-    def _caught_up(self) -> dict[Progress, Progress]:
-        return {}
-
-    def caught_up(self, progress: Progress, check: Check) -> Progress:
-        if progress.skip and progress not in self._caught_up:
-            self._go_to(moved := progress, check)
-            while moved.skip:
-                moved = self._kept(moved, self._drawer.skipped(moved, check))
-            self._caught_up.clear()
-            self._caught_up[progress] = moved
-        return self._caught_up.get(progress, progress)
-
     def _draw(self, progress: Progress, check: Check) -> Draw:
         return self._drawer.draw(progress, check)
 
     def window(self, progress: Progress, check: Check) -> Window | None:
-        start = self.caught_up(progress, check)
-        self._go_to(start, check)
+        start = progress
+        for name, stream in self.streams.items():
+            stream.go_to(start.streams.get(name, StreamProgress()), start.bookmark(name), check)
+        while start.skip:
+            start = self._kept(start, self._drawer.skipped(start, check))
         carries = any(len(start.bookmark(cycle.name).carried.positions) for cycle in self._cycles)
         draw = self._draw(start, check)
         while not (carries or any(map(len, draw.positions))):
@@ -149,9 +136,7 @@ class MixtureSupplier(Supplier):
                 return None
             draw = self._draw(draw.after, check)
         draw = draw._replace(after=self._kept(start, draw.after))
-        mixture = self._mixture if self.kind == "mixture" else None
-        policy = self._weights.policy if self._lanes > 1 else None
-        return self._planned(gather(self._cycles, draw, mixture, policy, self._lanes), replace(start, streams={}))
+        return self._planned(gather(self._weights, draw, self._lanes, self._names), replace(start, streams={}))
 
     def _planned(self, gathered: Gathered, start: Progress) -> Window:
         data, shapes, origins = gathered.data, start.shapes, self._origins(gathered)
@@ -166,19 +151,9 @@ class MixtureSupplier(Supplier):
                 plan = Plan(Planner(pieces, settings, shapes, self._tail(gathered), origins), start.epoch)
         except EmptyPlan:
             plan = None
-        is_mixture = self.kind == "mixture"
-        return MixtureWindow(
-            data,
-            start,
-            gathered.done,
-            pieces,
-            plan,
-            gathered,
-            replace(gathered.draw.after, shapes=shapes),
-            replace(policy, **shapes or {}),
-            self._weights.counted if is_mixture else None,
-            is_mixture and self._weights.by_tokens,
-        )
+        counted, by_tokens = self._weights.counted, self._weights.by_tokens
+        drawn, policy = replace(gathered.draw.after, shapes=shapes), replace(policy, **shapes or {})
+        return MixtureWindow(data, start, gathered.done, pieces, plan, gathered, drawn, policy, counted, by_tokens)
 
     def _origins(self, gathered: Gathered) -> ExampleOrigins | None:
         lanes, counted = gathered.lanes, self._weights.counted if self._weights.by_tokens else None
@@ -230,17 +205,12 @@ class MixtureSupplier(Supplier):
 
     @contextmanager
     def reopened(self) -> Iterator[Supplier]:
-        counter = self.data if isinstance(self.data, Stream) else self._mixture
-        other, losses = self._with(self._new_cycles()), Losses(counter.dropped, counter.truncated)
-        try:
-            with ExitStack() as stack:
-                for old, new in zip(self.streams.values(), other.streams.values(), strict=True):
-                    old.give_back()
-                    stack.enter_context(new.on_trial())
-                yield other
-        except BaseException:
-            self.set_losses(losses)
-            raise
+        other = self._with(self._new_cycles())
+        with ExitStack() as stack:
+            for old, new in zip(self.streams.values(), other.streams.values(), strict=True):
+                old.give_back()
+                stack.enter_context(new.on_trial())
+            yield other
 
     def _restored_cycle(self, cycle: Cycle, saved: SavedState) -> Cycle:
         source = saved.sources.get(cycle.name)

@@ -9,8 +9,8 @@ import numpy as np
 
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.feed.mixing.cycles import Cycle
 from infeed.feed.mixing.draws import Draw, ranges_among, sizes_left
+from infeed.feed.mixing.weights import MixtureWeights
 from infeed.feed.progress import (
     NO_POSITIONS,
     NO_RANGES,
@@ -26,7 +26,7 @@ from infeed.feed.progress import (
 from infeed.feed.window import HandedOut, Window, WindowData
 from infeed.planning.policy import Policy
 from infeed.sources.concat import Concat
-from infeed.sources.mixture import STRIDE, Mixture
+from infeed.sources.mixture import STRIDE
 from infeed.store.fingerprint import derived
 
 _GOLDEN = 0.6180339887498949  # Its multiples are spread evenly round a circle.
@@ -53,8 +53,9 @@ class Gathered:
     lanes: Lanes | None
 
 
-def gather(cycles: Sequence[Cycle], draw: Draw, mixture: Mixture | None, policy: Policy | None, lanes: int) -> Gathered:
-    """The examples that were carried or drawn. With more than one of `lanes`, the `policy` weighs them for those."""
+def gather(weights: MixtureWeights, draw: Draw, lanes: int, names: tuple[str, ...]) -> Gathered:
+    """The examples that were carried or drawn. `names` is empty for a mixture of one, whose passes are its epochs."""
+    cycles, field = weights.cycles, weights.mixture.field
     marks = [draw.after.bookmark(cycle.name) for cycle in cycles]
     each, waits, done, first = [], [], [NO_RANGES], 0
     for mark, drawn in zip(marks, draw.positions, strict=True):
@@ -69,19 +70,16 @@ def gather(cycles: Sequence[Cycle], draw: Draw, mixture: Mixture | None, policy:
     ids, groups, slots = map(np.concatenate, zip(*located, strict=True))
     sources, waited = np.arange(len(cycles)).repeat(list(map(len, each))), np.concatenate(waits)
     source = parts[0] if len(cycles) == 1 else Concat(parts, [cycle.called for cycle in cycles])
-    if mixture:
-        source = source.assign(**{mixture.field: sources}) if mixture.field else source
-        passes = np.concatenate([cycle.passes(some) for cycle, some in zip(cycles, each, strict=True)])
-        data = WindowData(source, draw.final, sources * STRIDE + ids, passes, mixture.names)
-    else:
-        data = WindowData(source, draw.final, ids)
+    source = source.assign(**{field: sources}) if field else source
+    passes = np.concatenate([cycle.passes(some) for cycle, some in zip(cycles, each, strict=True)]) if names else None
+    data = WindowData(source, draw.final, sources * STRIDE + ids, passes, names)
     ranges, dealt = np.concatenate(done), None
-    if lanes > 1 and policy:
+    if lanes > 1:
         segments = np.cumsum((np.diff(sources, prepend=0) != 0) | (np.diff(groups, prepend=0) != 0))
         by_block, kept = np.argsort(segments << 42 | slots), np.full(len(ids), -1)
         if len(carried := np.concatenate([mark.carried.lanes for mark in marks])) == np.count_nonzero(waited):
             kept[by_block[waited[by_block] > 0]] = carried % lanes
-        loads = policy.load(sizes_left(source.sizes_of(None), ranges)) + 1e-9
+        loads = weights.policy.load(sizes_left(source.sizes_of(None), ranges)) + 1e-9
         dealt = Lanes(deal_lanes(by_block, segments, slots, sources * _GOLDEN, loads, kept, lanes), by_block)
     return Gathered(data, draw, [cycle.name for cycle in cycles], sources, np.concatenate(each), waited, ranges, dealt)
 
@@ -120,8 +118,8 @@ class MixtureWindow(Window):
     gathered: Gathered
     drawn: Progress  # with the bookmarks past all its examples, and the shapes and the streams as it has left them
     policy: Policy  # with its shapes frozen
-    counted: Array | None  # a mask of the dimensions whose cells are tokens. None unless this is of a true mixture.
-    by_tokens: bool
+    counted: Array  # a mask of the dimensions whose cells are tokens
+    by_tokens: bool  # whether the clock counts those, or examples
 
     @cached_property
     def fingerprint(self) -> str:
@@ -147,7 +145,7 @@ class MixtureWindow(Window):
             mark = bookmarks[name]
             backlog = np.sort(np.append(positions, mark.backlog_positions)) if len(mark.backlog) else positions
             bookmarks[name] = replace(mark, backlog=mask_before(mark.next, backlog), owed=mark.owed + more)
-        clock = progress.clock - int(unseen.sum()) * (self.counted is not None)
+        clock = progress.clock - int(unseen.sum()) if self.data.names else 0.0
         return replace(progress, bookmarks=bookmarks, clock=clock, count=Count())
 
     @cached_property
@@ -210,10 +208,7 @@ class MixtureWindow(Window):
         return np.bincount(self.gathered.sources[examples], minlength=len(self.gathered.names))
 
     def _tokens(self, pieces: Array) -> Ints:
-        """The tokens of each source in the pieces that a mask marks. Only a true mixture counts them."""
-        count = len(self.gathered.names)
-        if self.counted is None:
-            return np.zeros(count, np.int64)
-        chosen = np.flatnonzero(pieces)
+        """The tokens of each source in the pieces that a mask marks."""
+        count, chosen = len(self.gathered.names), np.flatnonzero(pieces)
         tokens = (self.pieces.histogram.sizes @ self.counted)[self.pieces.size_classes[chosen]]
         return np.bincount(self.gathered.sources[self.pieces.origins(chosen)[0]], tokens, count).astype(np.int64)

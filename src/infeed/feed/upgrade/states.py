@@ -16,7 +16,7 @@ import numpy as np
 
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.feed.mixing.cycles import StreamCycle
+from infeed.feed.mixing.streams import StreamCycle
 from infeed.feed.mixing.supplier import MixtureSupplier
 from infeed.feed.progress import (
     NO_POSITIONS,
