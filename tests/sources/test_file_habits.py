@@ -272,3 +272,35 @@ def test_a_released_state_resumes(name, write, tmp_path, monkeypatch):
     assert (source.fingerprint != case["state"]["source"]) == name.startswith("corrected")
     rest = [id for ids, _ in loader.with_ids() for id in ids.ravel().tolist() if id >= 0]
     assert sorted(case["seen"] + rest) == list(range(len(source)))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train_val.jsonl"],
+        ["dev-test-0.jsonl", "dev-test-1.jsonl"],
+        ["contest-1.jsonl", "latest.jsonl", "training_notes.jsonl"],
+        ["data/train-00000-of-00002.jsonl", "data/train-00001-of-00002.jsonl"],
+    ],
+)
+def test_a_clone_with_one_split_loads_whatever_its_files_are_called(names, write, tmp_path):
+    paths = [write(f"d/{name}", [{"text": name}]) for name in names]
+    for name in ("README.md", "LICENSE", ".gitattributes", ".git/objects/pack/a.idx"):
+        write(f"d/{name}", "not data")
+    assert texts(load(tmp_path / "d")) == texts(load(paths)) == names
+
+
+@pytest.mark.parametrize("other", ["vocab.txt", "test.txt", "test.csv", "test.npy", "test-1.jsonl.part"])
+def test_files_that_split_leaves_out_are_no_reason_to_refuse_a_folder(other, write, tmp_path):
+    for split in ("train", "test"):
+        write(f"d/{split}.jsonl", [{"text": split}])
+    write(f"d/{other}", "1")
+    assert texts(load(tmp_path / "d", split="train")) == ["train"]
+
+
+@pytest.mark.parametrize("mark", "|;\t")
+@pytest.mark.parametrize("plain", [0, 5])
+def test_lists_in_cells_are_not_taken_for_the_table(mark, plain, write):
+    genres = ["drama"] * plain + [mark.join("abcde")] * 3
+    source = infeed.load(write("a.csv", "n,genres\n" + "".join(f"3,{some}\n" for some in genres)), sizes="n")
+    assert source.column("genres").tolist() == genres

@@ -27,22 +27,6 @@ _MEGATRON_DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 
 
 
 @contextmanager
-def _copied(stream: Any) -> Iterator[Path]:
-    """A temporary file with the bytes of `stream`."""
-    with stream, tempfile.NamedTemporaryFile() as copy:
-        shutil.copyfileobj(stream, copy)
-        copy.flush()
-        yield Path(copy.name)
-
-
-def _mapped(path: Location) -> pa.Buffer:
-    if not isinstance(path, Path):
-        with _copied(path.open()) as copy:
-            return mapped(copy)
-    return mapped(path)
-
-
-@contextmanager
 def _naming_damage(file: File) -> Iterator[None]:
     try:
         yield
@@ -65,8 +49,15 @@ def _uncompressed(file: File) -> Iterator[Path]:
     if plain and isinstance(file.path, Path):
         yield file.path
         return
-    with _copied(file.path.open("rb") if plain else file.open()[1]) as copy:
-        yield copy
+    with file.path.open("rb") if plain else file.open()[1] as stream, tempfile.NamedTemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        copy.flush()
+        yield Path(copy.name)
+
+
+def _mapped(file: File) -> pa.Buffer:
+    with _uncompressed(file) as path:
+        return mapped(path)
 
 
 def _batches(content: pa.Buffer) -> Iterator[pa.RecordBatch]:
@@ -98,8 +89,8 @@ def _open_arrow(file: File, options: ReadOptions) -> pa.Table | None:
 
 
 def _read_arrow(file: File, _: Reading) -> Iterator[Records]:
-    with _naming_damage(file), _uncompressed(file) as path:
-        content, first, read = mapped(path), 0, 0
+    with _naming_damage(file):
+        content, first, read = _mapped(file), 0, 0
         for batch in _batches(content):
             read += batch.nbytes
             yield from _records(batch, file, first, min(1.0, read / content.size))
@@ -157,7 +148,7 @@ def _megatron(file: File) -> pa.Table:
         return ValueError(f"{file} {cause}. Fetch or write both files of the dataset again.")
 
     data = _halves(file.path)[1]
-    index, tokens = _mapped(file.path), _mapped(data)
+    index, tokens = _mapped(file), _mapped(replace(file, path=data))
     header = index[: _MEGATRON_HEADER.size].to_pybytes().ljust(_MEGATRON_HEADER.size, b"\0")
     magic, version, code, count = _MEGATRON_HEADER.unpack(header)
     if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_DTYPES:

@@ -130,8 +130,8 @@ def _top_rows(file: File, delimiter: str) -> list[_Row]:
     return found
 
 
-def _header_among(rows: list[_Row], expected: Collection[str]) -> tuple[_Row, bool, bool]:
-    """The header; whether it names an expected column; and whether it heads a table of several columns.
+def _header_among(rows: list[_Row], expected: Collection[str]) -> tuple[_Row, bool, int]:
+    """The header; whether it names an expected column; and how many rows of several columns it heads.
 
     It is the first row that names an expected column, unless that is a row of data, with numbers. Failing that, it is
     the first row of a table: of several filled rows of one width. A table of names above numbers goes before any other.
@@ -144,21 +144,22 @@ def _header_among(rows: list[_Row], expected: Collection[str]) -> tuple[_Row, bo
         table = tables.get(len(row.cells), [row])
         is_data = table[0].line < row.line and not _has_number(table[0].cells) and _has_number(row.cells)
         if not is_data and any(plain_name(cell.strip('"')) in expected for cell in row.cells):
-            return row, True, table[-1] is not row
+            return row, True, sum(below.line > row.line for below in table)
     whole = [table for table in tables.values() if len(table) > 1]
     numeric = [one for one in whole if not _has_number(one[0].cells) and any(_has_number(row.cells) for row in one)]
-    return (numeric or whole or [rows])[0][0], False, bool(whole)
+    header, *below = (numeric or whole or [rows[:1]])[0]
+    return header, False, len(below)
 
 
 def _find_dialect(file: File, expected: Collection[str]) -> _Dialect:
-    """The delimiter is the one that gives the most telling header, and of those the widest."""
-    best, best_score = _Dialect(","), (False, False, 0)
+    """The delimiter is the one whose header names an expected column, then heads most rows, then is widest."""
+    best, best_score = _Dialect(","), (False, 0, 0)
     for delimiter in "\t,;|" if file.format == "tsv" else ",;\t|":
         if rows := _top_rows(file, delimiter):
-            (line, cells), is_named, is_table = _header_among(rows, expected)
+            (line, cells), is_named, height = _header_among(rows, expected)
             for fence in (row for row in rows if row.line <= line and FENCE.match(row.cells[0])):
                 raise Lines(file).fault(*FENCED, fence.line)
-            if (score := (is_named, is_table, len(cells))) > best_score:
+            if (score := (is_named, height, len(cells))) > best_score:
                 spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
                 best, best_score = _Dialect(delimiter, header=line, spaced=spaced), score
     return replace(best, quoted=_has_quoting(file, best)) if best.delimiter == "\t" else best

@@ -16,7 +16,8 @@ from infeed.store.arrow_types import is_sparse
 from infeed.store.from_python import as_record
 from infeed.store.table import Record
 
-_SPACE = re.compile(r"[ \t\n\ufeff]*")
+_BLANKS = " \t\n\ufeff"
+_SPACE = re.compile(f"[{_BLANKS}]+")
 _ARRAY_OF_RECORDS = re.compile(r"\s*\[\s*\{")
 _LISTS_ON_LINES = re.compile(r"\s*\[.*\][ \t]*\n\s*\[")  # a whole list, such as a chat, and the start of another
 _DEPTHS = bytes.maketrans(b'"[{]}', bytes([0, 1, 1, 255, 255]))  # as int8
@@ -152,11 +153,12 @@ class _Scanner:
 
     def _peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
-        while True:
-            space = _SPACE.match(self._text, self._at)
-            self._move_to(space.end() if space else self._at)
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
+        while (found := self._text[self._at : self._at + 1]) in _BLANKS:  # So is "", at the end of the window.
+            if space := _SPACE.match(self._text, self._at):
+                self._move_to(space.end())
+            elif not self._read_more():
+                break
+        return found
 
     def _take(self, character: str) -> bool:
         if found := self._peek() == character:

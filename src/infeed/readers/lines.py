@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +14,12 @@ import pyarrow.compute as pc
 from infeed.arrays.types import Ints
 from infeed.errors import BadExample, Place
 from infeed.readers.input import DAMAGE, File, Format, Reading
-from infeed.readers.records import BYTES_AT_ONCE, MAX_RECORD, ROWS_AT_ONCE, TOO_LONG, Records
+from infeed.readers.records import BYTES_AT_ONCE, MAX_RECORD, ROWS_AT_ONCE, TOO_LONG, Records, Values
 from infeed.readers.reporting import SKIP_HINT, Findings, sift
 from infeed.store.dimensions import TOKENS
 from infeed.store.errors import StoreError
-from infeed.store.table import Record
+
+T = TypeVar("T")
 
 _NOT_UTF8 = "is not UTF-8 text", "Save the file as UTF-8; if it is compressed, end its name in .gz or .zst."
 FENCED = "is a Markdown code fence", "Remove the fences, and any text around them."
@@ -105,9 +106,9 @@ class Lines:
             self.is_ended = line[-1] == "\n"
             yield line.removeprefix("\ufeff")  # Files joined by `cat` keep their byte-order marks.
 
-    def gathered(self, found: Iterable[tuple[int, int, Record]]) -> Iterator[tuple[list[Record], list[int]]]:
+    def gathered(self, found: Iterable[tuple[int, int, T]]) -> Iterator[tuple[list[T], list[int]]]:
         """Records with their lines, many at a time. Each is `found` with its line and its size in characters."""
-        held: list[Record] = []
+        held: list[T] = []
         numbers: list[int] = []
         total = 0
         for number, size, record in found:
@@ -140,39 +141,16 @@ def start_of(file: File, newline: str | None = None) -> str:
     return next(Lines(file, Findings(), newline).pieces(BYTES_AT_ONCE, by_line=False), "")
 
 
-def _note_blank(findings: Findings, file: File, line: int) -> None:
-    if "blank" not in findings.notes:
-        findings.remark(
-            "blank",
-            f"{file}, line {line} is blank. Blank lines are skipped, so the numbers of examples are not those of "
-            "lines. If results must match the lines, remove the blank ones, or load the lines as a list.",
-        )
-
-
 def _holds_ids(file: File, reading: Reading) -> bool:
     return file.format == "ids" or not reading.options.has_tokenizer
 
 
 def _read_lines(file: File, reading: Reading) -> Iterator[Records]:
-    """An example for each line that is not blank. Without a tokenizer it is text only if `columns=` asks for that."""
+    """Without a tokenizer, a line is text only if `columns=` asks for that."""
     as_ids = _holds_ids(file, reading) and "text" not in reading.picked
-    lines, name = Lines(file, reading.skipped), TOKENS if as_ids else "text"
-
-    def filled() -> Iterator[tuple[int, int, Record]]:
-        blank = 0  # The first blank line. Those at the end of the file shift no example.
-        for line in lines:
-            if not line.strip():
-                blank = blank or lines.number
-                continue
-            if blank:
-                _note_blank(reading.findings, file, blank)
-            if lines.is_text(line):
-                yield lines.number, len(line), {name: line.removesuffix("\n")}
-        lines.note_carriage_returns(reading.findings)
-
-    for held, numbers in lines.gathered(filled()):
-        records = Records.of(held, lines.place(numbers), lines.done)
-        yield with_ids(records, name, records.place, reading.skipped)[0] if as_ids else records
+    lines = Lines(file, reading.skipped)
+    yield from _side_by_side({TOKENS if as_ids else "text": lines}, [TOKENS] if as_ids else [], reading)
+    lines.note_carriage_returns(reading.findings)
 
 
 TEXT = Format((".txt", ".text"), _read_lines)
@@ -186,36 +164,43 @@ def _by_line_feeds(file: File, skipped: Findings | None) -> Lines:
 
 
 def read_aligned(files: Mapping[str, File], reading: Reading) -> Iterator[Records]:
-    """An example for each line number, with a field from each file, unless that line is blank in all of them."""
-    readers = {name: _by_line_feeds(file, reading.skipped) for name, file in files.items()}
-    first = next(iter(readers.values()))
+    fields = {name: _by_line_feeds(file, reading.skipped) for name, file in files.items()}
+    return _side_by_side(fields, [name for name, file in files.items() if _holds_ids(file, reading)], reading)
 
-    def filled() -> Iterator[tuple[int, int, Record]]:
-        blank = 0
-        for number, row in enumerate(zip_longest(*readers.values()), 1):
-            names = [name for name, line in zip(readers, row, strict=True) if line and line.strip()]
-            if not names:
-                blank = blank or number
-                continue
-            if None in row:
-                short = list(readers.values())[row.index(None)]
-                raise ValueError(
-                    f"{files[names[0]]} has a line {number}, but {short.file} ends at line {short.number}. "
-                    "Aligned files need the same number of lines: find where they part, and mend it."
-                )
-            if blank:
-                _note_blank(reading.findings, first.file, blank)
-            if all(map(Lines.is_text, readers.values(), row)):
-                record = {name: line.rstrip("\r\n") for name, line in zip(readers, row, strict=True)}
-                yield number, sum(map(len, row)), record
 
-    for held, numbers in first.gathered(filled()):
-        records = Records.of(held, first.place(numbers), first.done)
-        for name, lines in readers.items():
-            if _holds_ids(lines.file, reading):
-                records, kept = with_ids(records, name, lines.place(numbers), reading.skipped)
-                numbers = [numbers[row] for row in kept]
+def _side_by_side(fields: Mapping[str, Lines], ids: list[str], reading: Reading) -> Iterator[Records]:
+    """An example for each line number, with a field from each file. The fields in `ids` are parsed as token ids."""
+    files = list(fields.values())
+    for rows, numbers in files[0].gathered(_filled_rows(files, reading)):
+        columns: dict[str, Values] = {name: [row[at].rstrip("\r\n") for row in rows] for at, name in enumerate(fields)}
+        records = Records(columns, len(rows), files[0].place(numbers), files[0].done)
+        for name in ids:
+            records, kept = with_ids(records, name, fields[name].place(numbers), reading.skipped)
+            numbers = [numbers[row] for row in kept]
         yield records
+
+
+def _filled_rows(files: list[Lines], reading: Reading) -> Iterator[tuple[int, int, tuple[str, ...]]]:
+    """The files' lines of each number, with that number and their size, unless all of them are blank."""
+    blank = 0  # The first blank line. Those at the end of the file shift no example.
+    for number, row in enumerate(zip_longest(*files, fillvalue=""), 1):
+        if not (text := "".join(row)).strip():
+            blank = blank or number
+            continue
+        if "" in row:
+            long, short = next(at for at, line in enumerate(row) if line.strip()), files[row.index("")]
+            raise ValueError(
+                f"{files[long].file} has a line {number}, but {short.file} ends at line {short.number}. "
+                "Aligned files need the same number of lines: find where they part, and mend it."
+            )
+        if blank and "blank" not in reading.findings.notes:
+            reading.findings.remark(
+                "blank",
+                f"{files[0].file}, line {blank} is blank. Blank lines are skipped, so the numbers of examples are not "
+                "those of lines. If results must match the lines, remove the blank ones, or load the lines as a list.",
+            )
+        if reading.skipped is None or all(map(Lines.is_text, files, row)):
+            yield number, len(text), row
 
 
 def with_ids(
