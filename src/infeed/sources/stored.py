@@ -40,7 +40,7 @@ class Stored(Source):
 
     Args:
         data: A table with the sizes to plan it with; or blocks of such, of which no more is opened than is asked for.
-        schema: What the columns do not tell.
+        schema: What the columns do not tell. If it is `complete` already, they are not asked.
         fingerprint: That of the data, if it is known.
         digests: Or else those of the columns, if they are known.
         originals: The dataset or list that the columns were made from, if its examples are the same.
@@ -60,9 +60,12 @@ class Stored(Source):
         self._fingerprint, self._digests, self._reopen = fingerprint, digests, reopen
         self._originals = None if originals is None else Originals(originals)
         self._data, self._looked_at = data, 0
-        self._empty = data[0].select(NO_IDS) if isinstance(data, tuple) else data.fetch(NO_IDS)[0]
         count = len(data[0]) if isinstance(data, tuple) else int(data.block_starts[-1])
-        super().__init__(schema.of_table(self._empty), count)
+        super().__init__(schema if schema.complete else schema.of_table(self._empty), count)
+
+    @cached_property
+    def _empty(self) -> Table:
+        return self._blocks.fetch(NO_IDS)[0] if self._blocks else self._whole[0].select(NO_IDS)
 
     @cached_property
     def _whole(self) -> tuple[Table, Ints]:
