@@ -13,7 +13,7 @@ from infeed.sources.schema import End
 from infeed.sources.source import Source
 from infeed.store.dimensions import TOKENS
 from infeed.store.table import Table
-from infeed.text.tokenising import TextInfo
+from infeed.text.records import TextInfo
 
 
 @dataclass(frozen=True)

@@ -108,9 +108,8 @@ class ExampleReader:
                 if is_outage(error) or not self.as_filler:
                     remedy = _TRY_AGAIN if is_outage(error) else _MEND
                     name = example_name(id, wanted.names)
-                    raise renamed(
-                        error, f"{stage} {name[0].lower()}{name[1:]} failed with {cause}. {remedy}"
-                    ) from error
+                    message = f"{stage} {name[0].lower()}{name[1:]} failed with {cause}. {remedy}"
+                    raise renamed(error, message) from error
                 results.append(FailedExample(wanted.epoch, id, cause))
         return results
 
