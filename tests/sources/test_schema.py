@@ -98,6 +98,19 @@ def test_a_fixed_field_that_nothing_makes_is_refused():
         list(Loader(infeed.load([[1]], fixed=["nope"]), Fixed(1)))
 
 
+def test_with_a_transform_a_fixed_field_must_be_in_the_data_or_in_what_it_returns():
+    def transform(example, rng):
+        return {"input_ids": example["input_ids"], "mel": np.ones(3)}
+
+    def batches(*fixed):
+        data = infeed.load([{"input_ids": [1], "box": [1, 2]}], fixed=["box", *fixed])
+        return list(Loader(data, Fixed(1), transform=transform))
+
+    assert set(batches("mel")[0]) == {"input_ids", "attention_mask", "example_mask", "mel"}
+    with pytest.raises(ValueError, match=r"fixed names \['mell'\].*'box', 'mel'"):
+        batches("mell")
+
+
 @pytest.mark.parametrize("kind", [list, pa.Table.from_pylist])
 def test_a_label_in_quotes_is_refused_where_a_batch_has_it_and_the_remedy_works(kind):
     data = infeed.load(kind([{"input_ids": [1], "label": label} for label in "01"]))

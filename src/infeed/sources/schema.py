@@ -51,12 +51,18 @@ class Schema:
         """Whether any example is known to say which of its tokens are learnt."""
         return TARGETS in self.fields or TARGETS in self.unheld
 
+    def check_fixed(self, made: Collection[str] = ()) -> None:
+        """Raise for a name in `fixed` that is neither a field of the data nor one that a transform has `made`.
+
+        `load` cannot tell, since it does not know whether a transform will follow.
+        """
+        if self.complete:
+            Dimensions(self.dimensions.declared, self.dimensions.fixed).check_named([*self.fields, *made])
+
     def of_table(self, table: Table) -> "Schema":
         """For data that has the fields of `table`, and no others."""
         dimensions, dims = self.dimensions, self.dimensions.planned(table.dims)
-        if dimensions.planned(
-            table.measured_dims
-        ):  # Otherwise the fields that a transform makes are free to name them.
+        if dimensions.planned(table.measured_dims):  # Otherwise a transform's fields are free to name them.
             dimensions = replace(dimensions, names=dims)
         return replace(self, dimensions=dimensions, fields=table.fields, dims=dims, complete=True)
 
@@ -104,6 +110,7 @@ def infer(
     """
     measured = measure_records(sample, place)
     table, dimensions = unfold_and_bind(measured, len(sample), _with_new_lists(known, measured, apart), place)
+    known.check_fixed([name for name in table.fields if name not in known.fields])
     dims = _as_planned(table, dimensions, known)
     unheld = frozenset([TARGETS] if known.has_targets or TARGETS in table.fields else [])
     fields = typed_fields(table.fields)
