@@ -1,11 +1,8 @@
 """From a command's arguments to its data: anything that `load` takes, bare sizes, or a histogram."""
 
 import glob
-import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -17,16 +14,16 @@ import numpy as np
 from infeed.arrays.types import Ints
 from infeed.planning.sizes import MAX_SIZE, as_sizes
 from infeed.readers.delimited import SHEETS, text_cells
-from infeed.readers.find import is_prepared
 from infeed.readers.formats import format_of
 from infeed.readers.records import KNOWN_NAMES
 from infeed.readers.reporting import no_examples
 from infeed.sources.load import load
 from infeed.sources.mixture import Mixture
+from infeed.sources.prepared import find_prepared
 from infeed.sources.source import Source
 from infeed.store.credentials import hide_credentials
 from infeed.store.dimensions import KIN, TOKENS
-from infeed.store.urls import Url, is_url
+from infeed.store.urls import is_url
 from infeed.text.hugging_face import open_tokenizer
 from infeed.text.tokenizer import Tokenizer
 
@@ -57,79 +54,6 @@ class _Verbatim:
         return self.text
 
     __str__ = __fspath__
-
-
-def load_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
-    """From the reading options, by name: the arguments of `load` and `prepare` that are not at their defaults."""
-    template = given["chat_template"]
-    options = {
-        "tokenizer": given["tokenizer"],
-        "eos": given["eos"],
-        "chat_template": template and template.read_text("utf-8-sig"),
-        "chat_template_kwargs": _object(
-            "--chat-template-kwargs", given["chat_template_kwargs"], '{"enable_thinking": false}'
-        ),
-        "each_turn": given["each_turn"],
-        "tokenize": given["tokenize"],
-        "columns": {new: old or new for new, old in _by_name(given["column"])},
-        "dims": {name: (fields or name).split(",") for name, fields in _by_name(given["dim"])},
-        "fixed": given["fixed"],
-        "sizes": _sizes(given["size"] or []),
-        "unplanned": {name: _whole(length) if length else None for name, length in _by_name(given["unplanned"])},
-        "optional": given["optional"],
-        "format": given["format"],
-        "split": given["split"],
-        "on_error": given["on_error"] != "raise" and given["on_error"],
-        "storage_options": _object("--storage-options", given["storage_options"], '{"anon": true}'),
-    }
-    margin = _margin(given["margin"] or [])  # 0 takes away that of prepared data.
-    return {name: value for name, value in options.items() if value} | ({} if margin is None else {"margin": margin})
-
-
-def _object(flag: str, text: str | None, example: str) -> dict[str, Any]:
-    """The message leaves out the text, which may hold credentials."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(found := json.loads(text or "{}"), dict):
-            return found
-    raise ValueError(f"{flag} takes a JSON object, as in '{example}'.")
-
-
-def _by_name(entries: list[str] | None) -> Iterator[tuple[str, str]]:
-    return ((name, value) for name, _, value in (entry.partition("=") for entry in entries or ()))
-
-
-def _whole(text: str) -> Any:
-    """Any other text is left for `load` to take or refuse."""
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else text
-
-
-def _margin(entries: list[str]) -> Any:
-    margins = {dim: _whole(amount) for dim, _, amount in (entry.rpartition("=") for entry in entries)}
-    if "" in margins and len(entries) > 1:
-        raise ValueError("Give --margin once for all dimensions, or name each, as in --margin audio=160.")
-    return margins.get("", margins or None)
-
-
-def _sizes(entries: list[str]) -> dict[str, str]:
-    """A dimension without a name gets that of its column, or else "size"."""
-    sizes: dict[str, str] = {}
-    for entry in entries:
-        dim, _, formula = (part.strip() for part in entry.rpartition("="))
-        if (dim := dim or (formula if formula.isidentifier() else "size")) in sizes:
-            raise ValueError(f"--size gives the dimension {dim!r} twice. Name each, as in --size audio=samples.")
-        sizes[dim] = formula
-    return sizes
-
-
-def lengths(flag: str, text: str | None) -> tuple[int, ...] | None:
-    if text is None:
-        return None
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isascii() and part.isdigit() and part[0] != "0" and int(part[:11]) <= MAX_SIZE for part in parts):
-        raise ValueError(
-            f"{flag} takes a length such as 2048, or one for each dimension, as in 512,1024; got {text!r}."
-        )
-    return tuple(map(int, parts))
 
 
 def paths(arguments: list[str]) -> Any:
@@ -169,16 +93,9 @@ def open_subject(arguments: list[str], options: dict[str, Any]) -> Subject:
     return Subject(name, as_sizes(source.sizes), source.dims, (load_code(data, options),), source)
 
 
-def _is_prepared(data: str, storage_options: dict[str, Any] | None) -> bool:
-    if not is_url(data):
-        return is_prepared(Path(data).expanduser())
-    names_files = glob.has_magic(name := hide_credentials(data)) or format_of(Path(name))
-    return not names_files and is_prepared(Url(data, storage_options))
-
-
 def _for_load(data: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Prepared data is tokenised already. Its tokenizer serves only to tell what its ids mean."""
-    if "tokenizer" in options and isinstance(data, str) and _is_prepared(data, options.get("storage_options")):
+    if "tokenizer" in options and find_prepared(data, options.get("storage_options")):
         return {name: value for name, value in options.items() if name != "tokenizer"}
     return options
 

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.types import Array, Ints
-from infeed.cli.compare import Outcome, Settings
-from infeed.cli.inputs import Subject
+from infeed.cli.compare import Comparison, Outcome
 from infeed.cli.terminal import printable
 from infeed.planning.plan import EmptyPlan
 
@@ -45,15 +44,15 @@ def check_target(path: Path) -> None:
         raise ValueError(f"--plot cannot write {path}: there is no folder {path.parent}.")
 
 
-def draw(path: Path, subject: Subject, settings: Settings, outcomes: list[Outcome]) -> None:
+def draw(path: Path, comparison: Comparison) -> None:
+    subject, outcomes = comparison.subject, comparison.outcomes
     shown, curve = list(outcomes), {}
     with suppress(EmptyPlan):
-        if not settings.compares:
-            shown.insert(0, settings.outcome(subject.sizes, settings.baseline(subject.sizes)))
-    for count in sorted({*_SHAPE_COUNTS, settings.buckets or 1}):
+        if not comparison.options.compares:
+            shown.insert(0, comparison.outcome(comparison.baseline()))
+    for count in sorted({*_SHAPE_COUNTS, comparison.options.buckets or 1}):
         with suppress(ValueError):  # Buckets rounds lengths up, so it may not fit where the chosen policy does.
-            report = settings.outcome(subject.sizes, settings.with_shapes(subject.sizes, count)).report
-            curve[count] = report.fill
+            curve[count] = comparison.outcome(comparison.buckets(count)).report.fill
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(14, 4.4), dpi=110, layout="constrained")

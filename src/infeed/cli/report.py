@@ -8,7 +8,7 @@ import numpy as np
 
 from infeed.arrays.padding import concatenate
 from infeed.arrays.types import Ints
-from infeed.cli.compare import Outcome, Settings
+from infeed.cli.compare import Comparison, Outcome
 from infeed.cli.inputs import Subject, suits_causal_lm
 from infeed.cli.terminal import print_line, print_table
 from infeed.collate.causal_lm import CausalLM
@@ -47,43 +47,31 @@ def _entry(outcome: Outcome) -> dict[str, Any]:
     return {**names, **asdict(outcome.report), "shape_list": outcome.shapes}
 
 
-def _best(outcomes: list[Outcome]) -> Outcome:
-    return max(outcomes, key=lambda outcome: outcome.report.fill)
-
-
-def _targets(subject: Subject, settings: Settings, outcome: Outcome, tokenizer: Tokenizer | None) -> Targets | None:
-    """None for data that is read in place from a store, all of which a count would fetch."""
-    if subject.source is None or subject.source.schema.remote or not suits_causal_lm(subject.source):
-        return None
-    plan = settings.plan(subject.sizes, outcome.policy)
-    return _count_targets(subject.source, plan, outcome.report.real_cells, tokenizer)
-
-
-def print_json(subject: Subject, settings: Settings, outcomes: list[Outcome], tokenizer: Tokenizer | None) -> None:
+def print_json(comparison: Comparison, tokenizer: Tokenizer | None) -> None:
     """The report of the chosen policy. A comparison gives that of the best fill, and all four under "policies"."""
-    best = _best(outcomes)
-    result, targets = {**_entry(best), "dims": subject.dims}, _targets(subject, settings, best, tokenizer)
+    subject, outcomes, best = comparison.subject, comparison.outcomes, comparison.best
+    result, targets = {**_entry(best), "dims": subject.dims}, _targets(comparison, tokenizer)
     result |= asdict(targets) if targets else dict.fromkeys(field.name for field in fields(Targets))
     if mixture := subject.mixture:
         sources = list(map(asdict, portions(mixture, best.policy)))
         result |= {"covers": "first window", "by": mixture.by, "sources": sources}
-    if settings.compares:
+    if comparison.options.compares:
         result["policies"] = [{**_entry(outcome), "saving": outcome.saving(outcomes[0])} for outcome in outcomes]
     print(json.dumps(result))
 
 
-def print_text(subject: Subject, settings: Settings, outcomes: list[Outcome], tokenizer: Tokenizer | None) -> None:
-    best = _best(outcomes)
-    targets = _targets(subject, settings, best, tokenizer)
+def print_text(comparison: Comparison, tokenizer: Tokenizer | None) -> None:
+    subject, options, outcomes, best = comparison.subject, comparison.options, comparison.outcomes, comparison.best
+    targets = _targets(comparison, tokenizer)
     _print_sources(subject.name, subject.mixture, best) if subject.mixture else _print_sizes(subject)
     print()
-    _print_comparison(outcomes) if settings.compares else _print_details(best)
+    _print_comparison(outcomes) if options.compares else _print_details(best)
     if targets:
-        _print_targets(targets, f" under {best.name}" * settings.compares)
+        _print_targets(targets, f" under {best.name}" * options.compares)
     print()
     for index, line in enumerate(subject.code):
         print_line(line if index else f"data = {line}")
-    given = "".join(f", {name}={value!r}" for name, value in settings.planning.items())
+    given = "".join(f", {name}={value!r}" for name, value in options.for_loader.items())
     for outcome in outcomes:
         print(f"loader = infeed.Loader(data, infeed.{outcome.policy!r}{given})")
 
@@ -109,17 +97,15 @@ def _print_sources(name: str, mixture: Mixture, outcome: Outcome) -> None:
 
 
 def _print_targets(targets: Targets, under: str) -> None:
-    lines = [
-        (f"Targets{under}", f"{targets.targets:,}, which is {_percent(targets.target_share)} of the tokens"),
-        ("Targets lost", f"{targets.lost_targets:,}" * bool(targets.lost_targets)),
-        ("Examples without targets", f"{targets.examples_without_targets:,}"),
-        (
-            "Replies without a stop token",
-            f"{targets.replies_without_stop:,} of {targets.replies:,}" * bool(targets.replies),
-        ),
-    ]
+    unstopped = f"{targets.replies_without_stop:,} of {targets.replies:,}"
+    lines = {
+        f"Targets{under}": f"{targets.targets:,}, which is {_percent(targets.target_share)} of the tokens",
+        "Targets lost": f"{targets.lost_targets:,}" * bool(targets.lost_targets),
+        "Examples without targets": f"{targets.examples_without_targets:,}",
+        "Replies without a stop token": unstopped * bool(targets.replies),
+    }
     print()
-    print_table(["", ""], [line for line in lines if line[1]], left=(0, 1))
+    print_table(["", ""], [line for line in lines.items() if line[1]], left=(0, 1))
 
 
 def _print_comparison(outcomes: list[Outcome]) -> None:
@@ -164,10 +150,15 @@ def _print_details(outcome: Outcome) -> None:
     print_table(["", ""], [line for line in lines.items() if line[1]], left=(0, 1))
 
 
-def _count_targets(source: Source, plan: Plan, tokens: int, tokenizer: Tokenizer | None) -> Targets:
+def _targets(comparison: Comparison, tokenizer: Tokenizer | None) -> Targets | None:
+    """Under the best policy. None for data that is read in place from a store, all of which a count would fetch."""
+    source, best = comparison.subject.source, comparison.best
+    if source is None or source.schema.remote or not suits_causal_lm(source):
+        return None
+    plan = comparison.plan(best.policy)
     report = CausalLM().report(source, plan)
     replies = _replies(source, plan, tokenizer) if TARGETS in source.schema.fields else (0, 0)
-    share = report.targets / max(1, tokens)
+    share = report.targets / max(1, best.report.real_cells)
     return Targets(report.targets, share, report.lost_targets, report.examples_without_targets, *replies)
 
 

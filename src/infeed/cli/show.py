@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.style import Style
 
 from infeed.cli.inputs import opened, suits_causal_lm, tokenizer_of
+from infeed.cli.options import PlanOptions, for_policy
 from infeed.cli.passages import Passage, Row, rows_of
 from infeed.cli.terminal import printable
 from infeed.collate.arrays import Arrays
@@ -95,16 +96,7 @@ def show(batch: Mapping[str, Any], tokenizer: Any) -> Shown:
     return shown
 
 
-def policy_of(pack: tuple[int, ...] | None, max_length: tuple[int, ...] | None, keep: Any) -> Policy:
-    if pack and max_length:
-        raise ValueError("With --pack, the length of a row is the limit. Leave out --max-length.")
-    lengths: Any = (given := pack or max_length) and (given[0] if len(given) == 1 else given)
-    if pack:
-        return Pack(lengths, oversize="truncate", keep=keep)
-    return Fixed(1, max_length=lengths, oversize="truncate", keep=keep)
-
-
-def print_examples(data: Any, options: dict[str, Any], policy: Policy, first: int, count: int) -> None:
+def print_examples(data: Any, options: dict[str, Any], planning: PlanOptions, first: int, count: int) -> None:
     """Show `count` examples of the data, from the number `first` on, as a real Loader gives them."""
     source = opened(data, options)
     if not 0 <= first < len(source):
@@ -112,6 +104,8 @@ def print_examples(data: Any, options: dict[str, Any], policy: Policy, first: in
     if (tokenizer := tokenizer_of(options) or source.schema.text.tokenizer) is None:
         raise ValueError("The data does not say what its ids mean. Pass --tokenizer.")
     source = source[first : first + count]
+    length, cutting = for_policy(planning.pack or planning.max_length), planning.for_cutting
+    policy: Policy = Pack(length, **cutting) if planning.pack else Fixed(1, max_length=length, **cutting)
     loader = Loader(source, policy, collate=_collate_for(source), shuffle=False, prefetch=0)
     policy, rows = loader.plan.settings.policy, []  # as the collate has changed it
     for number, (ids, batch) in enumerate(loader.with_ids()):

@@ -1,1 +1,0 @@
-"""Examples as the model gets them, for people to read."""

@@ -1,1 +1,0 @@
-from infeed.cli.show import show as show  # MOVED

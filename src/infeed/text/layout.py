@@ -1,1 +1,0 @@
-from infeed.text.records import Tokenised as Tokenised  # MOVED

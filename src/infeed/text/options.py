@@ -1,1 +1,0 @@
-from infeed.text.records import TextOptions as TextOptions  # MOVED
