@@ -104,16 +104,9 @@ class JinjaTemplate:
             return datetime.fromisoformat(variables.get("today", _TODAY)).strftime(form)
 
         ours = {"messages": list(map(_aliased, chat)), "tools": tools, "add_generation_prompt": prompt}
+        ours |= {"generation_marks": marks or ("", ""), "strftime_now": strftime_now}
         try:
-            return self._compiled.render(
-                {
-                    "documents": None,
-                    **variables,
-                    **ours,
-                    "generation_marks": marks or ("", ""),
-                    "strftime_now": strftime_now,
-                }
-            )
+            return self._compiled.render({"documents": None, **variables, **ours})
         except Exception as error:  # A template is a program, and can raise anything.
             kind = "the chat template fails"
             raise bad_chat(kind, f"{kind} ({error})", "Mend the example or the template.") from error

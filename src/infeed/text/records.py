@@ -42,10 +42,9 @@ class TextOptions:
         if given["tokenizer"] is not None:
             tokenizer = open_tokenizer(given["tokenizer"])
             return cls(tokenizer, eos, template, tokenize, plain(variables), each_turn, in_windows="window" in given)
-        if eos or template is not None or tokenize:
-            raise ValueError("eos, chat_template and tokenize need a tokenizer. Pass tokenizer= (--tokenizer).")
-        if variables or each_turn:
-            raise ValueError("chat_template_kwargs and each_turn need a tokenizer. Pass tokenizer= (--tokenizer).")
+        if eos or template is not None or tokenize or variables or each_turn:
+            names = "eos, chat_template, chat_template_kwargs, each_turn and tokenize"
+            raise ValueError(f"{names} need a tokenizer. Pass tokenizer= (--tokenizer).")
         return None
 
     def __post_init__(self) -> None:
@@ -169,8 +168,6 @@ class Tokenised:
     records: int  # how many they were made from
     rows: Ints | None = None  # as in Encoded
 
-    block = property(lambda self: self.examples)  # MOVED
-
 
 class RecordKind(ABC):
     """A kind of record, such as a chat. It replaces some fields by token ids, and leaves the others as they are.
@@ -208,7 +205,7 @@ class RecordKind(ABC):
     def _encode(self, records: Records) -> Encoded: ...
 
     def tokenise(self, records: Records, skips: bool) -> Tokenised:
-        """Of records that have been `rendered`. If it `skips` the bad ones, there may be no example left."""
+        """The examples of records that have been `rendered`. If it `skips` the bad ones, there may be none."""
         if not skips:
             return self._tokenised(records)
         skipped = Findings()

@@ -1,7 +1,7 @@
 """Finding what kind of record the data holds, and the one loop that tokenises it."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +18,6 @@ from infeed.text.pairs import Alpaca, Pairs
 from infeed.text.preferences import ChatPreferences, TextPreferences
 from infeed.text.records import RecordKind, TextOptions, Tokenised, first_of
 from infeed.text.records import TextInfo as TextInfo  # MOVED
-from infeed.text.records import text_info as text_info  # MOVED
 from infeed.text.texts import SeparateFields, Text, TokenIds
 from infeed.text.words import Words
 
@@ -69,7 +68,7 @@ def _match_sound(records: Records) -> _Match | None:
     return next(iter(seen), None)
 
 
-def find_kind(records: Records, options: TextOptions, aligned: bool, skips: bool) -> RecordKind:
+def _find_kind(records: Records, options: TextOptions, aligned: bool, skips: bool) -> RecordKind:
     """The kind of the data, from its first `records`."""
     fields = list(records.columns)
     if options.tokenize:
@@ -95,24 +94,12 @@ def find_kind(records: Records, options: TextOptions, aligned: bool, skips: bool
     return match.kind(options, match.fields, fields)
 
 
-def _rendered(kind: RecordKind | None, parts: Iterator[Records]) -> Generator[Records, None, None]:
-    yield from kind.rendered(parts) if kind else parts
-
-
 def _tokenised(kind: RecordKind | None, skips: bool, records: Records) -> Tokenised:
-    """The second stage, for records that are rendered."""
-    return kind.tokenise(records, skips) if kind else Tokenised(records, Findings(), records.rows)
-
-
-def _rendered_and_tokenised(kind: RecordKind | None, skips: bool, records: Records) -> Tokenised:
-    (rendered,) = _rendered(kind, iter([records]))
-    return _tokenised(kind, skips, rendered)
-
-
-def _finished(
-    tokenise: Callable[[Records], Tokenised], finish: Callable[[Tokenised], T], records: Records
-) -> tuple[T, int, float]:
-    return finish(tokenise(records)), records.rows, records.done
+    """Both stages for one part."""
+    if kind is None:
+        return Tokenised(records, Findings(), records.rows)
+    (rendered,) = kind.rendered(iter([records]))
+    return kind.tokenise(rendered, skips)
 
 
 class Tokenising:
@@ -136,52 +123,45 @@ class Tokenising:
         if (first := next(parts, None)) is None:
             raise no_examples(name)
         self.first, self.parts = first, chain([first], parts)
-        kind = find_kind(first, options, aligned, skips) if options else None
+        kind = _find_kind(first, options, aligned, skips) if options else None
         self._name, self._kind, self._skips = name, kind, skips
-        self.alone = partial(_rendered_and_tokenised, kind, skips)
+        self.alone = partial(_tokenised, kind, skips)
         self.consumed = kind.consumed if kind else []
         self.separate = kind.separate if kind else list(first.columns) if aligned else []
         self.info = kind.info if kind else None
         # One window of a stream may well have nothing but empty texts.
         self._filled = kind.filled if kind and options and not options.in_windows else ()
 
-    convert = layout = property(lambda self: self)  # MOVED
-    blocks = property(lambda self: self.parts)  # MOVED
-
     def run(
         self, finish: Callable[[Tokenised], T], task: str, skip: int = 0, on_ray: bool = False
     ) -> Generator[T, None, None]:
         """`finish` of each tokenised part but the first `skip`, in order, showing progress under the name `task`."""
-        empty: set[str] = set()
-        parts = self._noting_empty_fields(empty)
+        is_empty: dict[str, bool] = {}
+        parts, tokenise = self._noting_empty_fields(is_empty), self.alone
         examples = sum(records.rows for records in islice(parts, skip))
-        with ExitStack() as stack:
-            if on_ray:
-                work = partial(_finished, self.alone, finish)
-                results = ordered_map(work, (records.compact() for records in parts), "ray")
-            else:
-                work = partial(_finished, partial(_tokenised, self._kind, self._skips), finish)
-                rendered = stack.enter_context(closing(_rendered(self._kind, parts)))
-                results = ordered_map(work, rendered, "threads", _THREADS)
-            progress = stack.enter_context(ProgressLine(task))
-            for result, rows, done in stack.enter_context(closing(results)):
+        if on_ray:
+            parts = (records.compact() for records in parts)
+        elif self._kind:  # Rendering is a stage of its own, since threads cannot share it.
+            parts, tokenise = self._kind.rendered(parts), partial(self._kind.tokenise, skips=self._skips)
+
+        def work(records: Records) -> tuple[T, int, float]:
+            return finish(tokenise(records)), records.rows, records.done
+
+        results = ordered_map(work, parts, "ray") if on_ray else ordered_map(work, parts, "threads", _THREADS)
+        with closing(parts), ProgressLine(task) as progress, closing(results):
+            for result, rows, done in results:
                 yield result
                 progress.update(examples := examples + rows, done)
-        if empty:
+        if empty := [name for name in is_empty if is_empty[name]]:
             raise ValueError(
                 f"{self._name} has nothing to tokenise in the field {min(empty)!r}, which is empty in every record. "
                 "Name the fields that hold the text, as in columns={'text': 'body'} (--column text=body)."
             )
 
-    def _noting_empty_fields(self, empty: set[str]) -> Iterator[Records]:
-        """The parts. Meanwhile `empty` holds the fields of text that have been empty, or null, in all of them."""
-        unfilled = set(self._filled)
+    def _noting_empty_fields(self, is_empty: dict[str, bool]) -> Generator[Records, None, None]:
+        """The parts. Meanwhile `is_empty` says of each field of text whether all its values so far are empty."""
         for records in self.parts:
-            for name in sorted(unfilled):
-                values = [value for value in records.values(name) if value is not None]
-                if any(not isinstance(value, str | list) or value for value in values):
-                    unfilled.remove(name)
-                    empty.discard(name)
-                elif values:
-                    empty.add(name)
+            for name in self._filled:
+                if is_empty.get(name, True) and (values := [one for one in records.values(name) if one is not None]):
+                    is_empty[name] = all(isinstance(value, str | list) and not value for value in values)
             yield records

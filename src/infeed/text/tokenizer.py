@@ -1,7 +1,7 @@
 """What infeed asks of a tokenizer, the special tokens that go around a text, and the built-in tokenizer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
@@ -52,10 +52,7 @@ class SpecialTokens(NamedTuple):
         """
         count = len(runs[1]) - 1
         opened, closed = np.full(count, len(self.before)), np.full(count, len(self.after))
-        if not (self.before or self.after):
-            return runs, opened
-        if self.before:
-            opened[_has(runs, self.before[:1], at_end=False)] = 0
+        opened[_has(runs, self.before[:1], at_end=False)] = 0
         for size in range(1, len(self.after) + 1):
             closed[_has(runs, self.after[:size], at_end=True)] = len(self.after) - size
         closed[list(ended)] = 0
@@ -93,12 +90,10 @@ class Tokenizer(ABC):
     pad_id: int | None = None
     eos_id: int | None = None
     chat_template: str | dict[str, str] | None = None
+    named_tokens: Mapping[str, Any] = {}  # such as "eos_token", for chat templates
+    added_tokens: Mapping[str, int] = {}  # those added to the vocabulary, such as the ones that end a turn
     has_types = False  # whether its model takes `token_type_ids`
     lacks_target_language = False  # whether it translates, and has not been told into which language
-
-    def __init__(self) -> None:
-        self.named_tokens: dict[str, Any] = {}  # such as "eos_token", for chat templates
-        self.added_tokens: dict[str, int] = {}  # those added to the vocabulary, such as the ones that end a turn
 
     @abstractmethod
     def identity(self) -> str:
