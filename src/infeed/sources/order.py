@@ -6,8 +6,7 @@ the examples of one group after another in a random order. Nothing as large as a
 A state holds positions, so this function must never change. It shares no code with the plans' shuffles, which may.
 """
 
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -54,11 +53,12 @@ class Located(NamedTuple):
     slots: Ints  # the place of each in its pass's line of blocks
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class SourceOrder:
     block_starts: Ints  # last, where they end. With one block, a pass is a full shuffle.
     group: int  # blocks in a group, about
     key: int | None  # None keeps the source's order
+    _lines: dict[int, tuple[Ints, Ints, Ints]] = field(default_factory=dict, init=False)  # of the passes in use
 
     @property
     def count(self) -> int:
@@ -70,7 +70,7 @@ class SourceOrder:
         at = 0
         while at < len(positions):
             turn, place = divmod(int(positions[at]), self.count)
-            firsts, starts, bounds = _line(self, first_pass + turn)
+            firsts, starts, bounds = self._line(first_pass + turn)
             group = int(np.searchsorted(starts[bounds], place, side="right")) - 1
             blocks = slice(bounds[group], bounds[group + 1])
             start, count = int(starts[blocks.start]), int(starts[blocks.stop] - starts[blocks.start])
@@ -82,14 +82,12 @@ class SourceOrder:
             at = some.stop
         return Located(ids, groups, slots)
 
-
-@lru_cache(maxsize=64)
-def _line(order: SourceOrder, turn: int) -> tuple[Ints, Ints, Ints]:
-    """A pass's blocks: the first example of each, where each starts in the line, and the first block of each group."""
-    count = len(order.block_starts) - 1
-    blocks, groups = _permuted(np.arange(count), count, order.key, turn), max(1, round(count / order.group))
-    return (
-        order.block_starts[blocks],
-        starts_of(np.diff(order.block_starts)[blocks]),
-        np.arange(groups + 1) * count // groups,
-    )
+    def _line(self, turn: int) -> tuple[Ints, Ints, Ints]:
+        """A pass's blocks: the first example of each, where each starts in the line, and each group's first block."""
+        if (line := self._lines.get(turn)) is None:
+            count = len(self.block_starts) - 1
+            blocks, groups = _permuted(np.arange(count), count, self.key, turn), max(1, round(count / self.group))
+            starts = starts_of(np.diff(self.block_starts)[blocks])
+            line = self.block_starts[blocks], starts, np.arange(groups + 1) * count // groups
+            self._lines = {other: kept for other, kept in self._lines.items() if abs(other - turn) == 1} | {turn: line}
+        return line

@@ -78,6 +78,8 @@ class SourceCycle(Cycle):
         """The same source in the order of a saved run. Raises unless it is the same data."""
         saved.check(self.source, self.name)
         assert saved.order is not None
+        if saved.order == self.saved.order and first_pass == self._first_pass:
+            return self
         cycle = SourceCycle(self.name, self.source, saved.order.key, saved.order.group, first_pass)
         if cycle.saved.order != saved.order:
             raise other_data(

@@ -86,7 +86,7 @@ class MixtureSupplier(Supplier):
     def _with(self, cycles: list[Cycle]) -> Self:
         other = copy.copy(self)
         other._cycles = cycles
-        for name in ("_weights", "_drawer"):
+        for name in ("_weights", "_drawer") if cycles != self._cycles else ():
             vars(other).pop(name, None)
         return other
 
@@ -205,7 +205,7 @@ class MixtureSupplier(Supplier):
 
     @contextmanager
     def reopened(self) -> Iterator[Supplier]:
-        other = self._with(self._new_cycles())
+        other = self._with(self._new_cycles()) if self.streams else self
         with ExitStack() as stack:
             for old, new in zip(self.streams.values(), other.streams.values(), strict=True):
                 old.give_back()
