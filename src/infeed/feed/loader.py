@@ -132,11 +132,18 @@ class Loader:
         builder = BatchBuilder(self.rank_slice, shards.stack, collate, reader, policy.fixed_shapes)
         self._workers = Workers(builder, workers, processes, background=self._prefetch > 0)
         self.source = _opened(source, collate, policy)
+        for one in self._sources if transform is None else ():  # A transform may make a field that `fixed` names.
+            if isinstance(one, Source):
+                one.schema.check_fixed()
         self._policy_for = partial(_policy_for, collate, policy)
         self._position = self._first_position(shuffle, reader)
         self._iterator: Callable[[], BatchIterator | None] = _no_iterator
         self.errors: list[FailedExample] = []
         """The `(epoch, id, error)` of each example of this process that `on_error="filler"` has replaced."""
+
+    @property
+    def _sources(self) -> list[Source | Stream]:
+        return list(self.source.sources.values()) if isinstance(self.source, Mixture) else [self.source]
 
     def _first_position(self, shuffle: object, reader: ExampleReader) -> Position:
         data, arguments = self.source, (self.settings, self._policy_for)
@@ -349,5 +356,4 @@ class Loader:
         if self._iterator() is not new:
             self._interrupt("another iteration over its loader has begun")
             self._iterator = weakref.ref(new)
-        sources = self.source.sources.values() if isinstance(self.source, Mixture) else [self.source]
-        return self._workers.threads(all(isinstance(one, Stream) or one.schema.complete for one in sources))
+        return self._workers.threads(all(isinstance(one, Stream) or one.schema.complete for one in self._sources))

@@ -218,7 +218,11 @@ class MixtureSupplier(Supplier):
             return cycle.restored(source, 0 if self.kind == "mixture" else saved.progress.epoch)
         if source or (isinstance(cycle, SourceCycle) and cycle.name in saved.progress.streams):
             raise other_data(cycle.name, "was no stream" if source else "was a stream")
-        return cycle
+        return (
+            SourceCycle(cycle.name, cycle.source, *self._orders[cycle.name])
+            if isinstance(cycle, SourceCycle)
+            else cycle
+        )
 
     def restored(self, saved: SavedState) -> tuple[Supplier, SavedState]:
         other = self._with([self._restored_cycle(cycle, saved) for cycle in self._cycles])
