@@ -304,3 +304,19 @@ def test_lists_in_cells_are_not_taken_for_the_table(mark, plain, write):
     genres = ["drama"] * plain + [mark.join("abcde")] * 3
     source = infeed.load(write("a.csv", "n,genres\n" + "".join(f"3,{some}\n" for some in genres)), sizes="n")
     assert source.column("genres").tolist() == genres
+
+
+def test_a_small_table_above_the_header_is_a_title(write):
+    path = write("a.csv", "Made by,Ann\nYear,2020\npath,kind,n\n" + "a.wav,talk,3\n" * 2)
+    assert infeed.load(path, sizes="n").sizes.tolist() == [3, 3]
+
+
+def test_a_topic_that_is_named_like_a_note_is_read_under_an_extension_of_its_own(write, tmp_path):
+    for name in ("notice.en", "server.en", "README.en", "license.md", "changelog"):
+        write(f"d/{name}", name)
+    assert texts(load(tmp_path / "d", format="text")) == ["notice.en", "server.en"]
+
+
+def test_braces_in_the_name_of_a_folder_are_part_of_a_glob(write, tmp_path):
+    write("{a,b}/0.jsonl", [{"text": "a"}])
+    assert texts(load(f"{tmp_path}/{{a,b}}/*.jsonl")) == ["a"]

@@ -71,6 +71,7 @@ SAVED = {
     "array.json": json.dumps(RECORDS),
     "pretty.json": "\ufeff" + json.dumps(RECORDS, indent=2).replace("\n", "\r\n"),
     "array.jsonl": json.dumps(RECORDS, indent=1),
+    "two-marks.jsonl": "\ufeff" * 2 + json.dumps(RECORDS),
     "a.jsonl.gz": gzip.compress(JSONL.encode()),
     "two-members.JSONL.GZ": gzip.compress(JSONL[:50].encode()) + gzip.compress(JSONL[50:].encode()),
     "a.jsonl.zst": pa.compress(JSONL.encode(), "zstd", asbytes=True),

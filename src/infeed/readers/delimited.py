@@ -134,7 +134,8 @@ def _header_among(rows: list[_Row], expected: Collection[str]) -> tuple[_Row, bo
     """The header; whether it names an expected column; and how many rows of several columns it heads.
 
     It is the first row that names an expected column, unless that is a row of data, with numbers. Failing that, it is
-    the first row of a table: of several filled rows of one width. A table of names above numbers goes before any other.
+    the first row of a table, which is several filled rows of one width: of the longest with names above numbers, or
+    else of the first.
     """
     tables = defaultdict[int, list[_Row]](list)
     for row in rows:
@@ -147,7 +148,7 @@ def _header_among(rows: list[_Row], expected: Collection[str]) -> tuple[_Row, bo
             return row, True, sum(below.line > row.line for below in table)
     whole = [table for table in tables.values() if len(table) > 1]
     numeric = [one for one in whole if not _has_number(one[0].cells) and any(_has_number(row.cells) for row in one)]
-    header, *below = (numeric or whole or [rows[:1]])[0]
+    header, *below = max(numeric or whole[:1] or [rows[:1]], key=len)
     return header, False, len(below)
 
 

@@ -158,9 +158,9 @@ def _shown(path: object) -> str:
 
 
 def _expanded(pattern: str) -> list[str]:
-    """`part-{08..10}.tar` stands for three paths, and `{a,b}.csv` for two, unless there is a file of that name."""
+    """`part-{08..10}.tar` stands for three paths, and `{a,b}.csv` for two, unless the braces are in a file's path."""
     with suppress(ValueError):  # Braces that do not pair up are part of a name.
-        if "{" in pattern and not os.path.exists(pattern):
+        if "{" in pattern and not (os.path.exists(pattern) or glob.glob(pattern)):
             return list(braceexpand(pattern, escape=False))
     return [pattern]
 

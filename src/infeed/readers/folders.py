@@ -27,6 +27,7 @@ _ONE_BY_ONE = "name the files to read, by their paths or a glob"
 # What programs and people leave beside data. A file in a format of records, such as `license.jsonl`, is never one.
 _SIDE_FILES = ("dataset_info.json", "dataset_infos.json", "desktop.ini", "thumbs.db")
 _DOCUMENTS = ("changelog", "copying", "licence", "license", "notice", "readme", "requirements")
+_PROSE = ("", ".html", ".md", ".pdf", ".rst")
 # Files that hold examples in a format that has no reader here.
 _OTHER_DATA = (".avro", ".h5", ".hdf5", ".lance", ".mds", ".npy", ".npz", ".orc", ".tfrecord", ".tfrecords")
 # What may follow the extension of a data file that cannot be read as it is: a compression, or an unfinished download.
@@ -41,15 +42,12 @@ def is_hidden(name: str) -> bool:
     return name.startswith((".", "_", "~$"))
 
 
-def _is_document(path: Location) -> bool:
-    return split_name(path.name)[0].lower() in _DOCUMENTS and format_of(path) in (None, "text")
-
-
 def is_side_file(path: Location) -> bool:
     """Whether a file is surely no data. `LICENSE.txt` is none, but `license.txt` may be."""
-    stem = split_name(path.name)[0]
-    is_plain = stem.isupper() or stem.lower() == "readme" or not format_of(path)
-    return is_hidden(path.name) or path.name.lower() in _SIDE_FILES or (_is_document(path) and is_plain)
+    stem, suffix = split_name(path.name)
+    if stem.lower() in _DOCUMENTS and format_of(path) in (None, "text"):
+        return stem.isupper() or stem.lower() == "readme" or suffix in _PROSE
+    return is_hidden(path.name) or path.name.lower() in _SIDE_FILES
 
 
 def unknown_format(file: File) -> str:
@@ -97,8 +95,9 @@ def data_among(files: list[File], format: str | None) -> list[File]:
 
 def _without_documents(files: list[File]) -> list[File]:
     """Beside records, `license.txt` is a licence. Among other text files it may be a topic, so it is refused."""
-    documents = [file for file in files if _is_document(file.path)]
-    data = [file for file in files if not _is_document(file.path)]
+    named = (file for file in files if split_name(file.path.name)[0].lower() in _DOCUMENTS)
+    documents = [file for file in named if format_of(file.path) == "text"]
+    data = [file for file in files if file not in documents]
     if documents and data and all(file.format in LINES for file in data):
         raise ValueError(
             f"{documents[0]} may be data or a note on it. If it is a note, start its name with _. If it is data, "

@@ -18,7 +18,7 @@ from infeed.store.table import Record
 
 _BLANKS = " \t\n\ufeff"
 _SPACE = re.compile(f"[{_BLANKS}]+")
-_ARRAY_OF_RECORDS = re.compile(r"\s*\[\s*\{")
+_ARRAY_OF_RECORDS = re.compile(r"[\s\ufeff]*\[\s*\{")
 _LISTS_ON_LINES = re.compile(r"\s*\[.*\][ \t]*\n\s*\[")  # a whole list, such as a chat, and the start of another
 _DEPTHS = bytes.maketrans(b'"[{]}', bytes([0, 1, 1, 255, 255]))  # as int8
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[{]}'))
@@ -35,8 +35,7 @@ def _read_json(file: File, reading: Reading) -> Iterator[Records]:
     start = start_of(file)
     by_line = _LISTS_ON_LINES.match(start) if _ARRAY_OF_RECORDS.match(start) else file.format == "jsonl"
     values = _by_line(lines) if by_line else _Scanner(lines).values()
-    found = ((line, size, record) for line, size, value in values if (record := _record(value, lines, line)))
-    for held, numbers in lines.gathered(found):
+    for held, numbers in lines.gathered(_as_records(values, lines)):
         yield Records.of(_with_rare_fields_apart(held, asked), lines.place(numbers), lines.done)
 
 
@@ -66,14 +65,15 @@ def _closes(text: str) -> bool:
     return bool(((np.cumsum(marks * outside, dtype=np.int32) <= 0) & outside).any())
 
 
-def _record(value: Any, lines: Lines, line: int) -> Record | None:
-    if isinstance(value, dict) and value:
-        return value
-    if not isinstance(value, list | str):
-        cause = f'holds {json.dumps(value):.40}, not a record such as {{"text": ...}}'
-        lines.reject("no record", cause, "Remove it.", line)
-        return None
-    return as_record(value)
+def _as_records(values: Iterator[tuple[int, int, Any]], lines: Lines) -> Iterator[tuple[int, int, Record]]:
+    for line, size, value in values:
+        if isinstance(value, dict) and value:
+            yield line, size, value
+        elif isinstance(value, list | str):
+            yield line, size, as_record(value)
+        else:
+            cause = f'holds {json.dumps(value):.40}, not a record such as {{"text": ...}}'
+            lines.reject("no record", cause, "Remove it.", line)
 
 
 def _malformed(error: Exception) -> tuple[str, str]:
@@ -96,7 +96,7 @@ def _refuse_fence(file: File) -> None:
 def _by_line(lines: Lines) -> Iterator[tuple[int, int, Any]]:
     """Each value, with its line and size."""
     for line in lines:
-        if not line.strip():
+        if line.isspace() or not line:
             continue
         try:
             value = _DECODER.decode(line)
