@@ -320,3 +320,11 @@ def test_a_topic_that_is_named_like_a_note_is_read_under_an_extension_of_its_own
 def test_braces_in_the_name_of_a_folder_are_part_of_a_glob(write, tmp_path):
     write("{a,b}/0.jsonl", [{"text": "a"}])
     assert texts(load(f"{tmp_path}/{{a,b}}/*.jsonl")) == ["a"]
+
+
+def test_a_column_holds_labels_by_the_name_that_columns_gives_it(write):
+    cells = ["a", "b", "c", "1"]
+    source = load(sheet(write, cells, name="label"), columns={"text": "text", "kind": "label"})
+    assert source.column("kind").tolist() == cells
+    with pytest.raises(ValueError, match="line 4: field 'label'"):
+        load(sheet(write, ["0", "1", "unsure"]), columns={"text": "text", "label": "y"})

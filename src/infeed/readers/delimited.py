@@ -278,15 +278,15 @@ class _Column:
         file, line, cell = next(self.firsts[spelling] for spelling in spellings if spelling in self.firsts)
         return f"{file}, line {line}: column {name!r} has {cell!r:.40}"
 
-    def parser(self, name: str, is_picked: bool, findings: Findings) -> _Parse:
+    def parser(self, name: str, is_numeric: bool, reading: Reading) -> _Parse:
         """A column is numeric if it has a number and no word, and else it is text, as it was written.
 
-        In a column whose name says that it holds numbers, a word is a fault of its own row instead.
+        In a column that `is_numeric` by its name, a word is a fault of its own row instead.
         """
-        numbers, words = self.count(*_NUMBERS), self.count(*_WORDS)
+        numbers, words, findings = self.count(*_NUMBERS), self.count(*_WORDS), reading.findings
         if self.count("name"):
             return str
-        if self.count("list") or not numbers or (words and name not in _ALWAYS_NUMBERS):
+        if self.count("list") or not numbers or (words and not is_numeric):
             # Only the warning goes by a share, so that a title such as 1984 does not bring one.
             if words > 0 and self.count("text") <= numbers + self.count("amount", "list"):
                 is_list = "list" in self.firsts
@@ -301,7 +301,7 @@ class _Column:
         if self.count(*unclear):
             told = f"{self._first(name, *unclear)}, a number that can be read in more than one way"
             remedy = "Write numbers as in -1234.5, or leave the column out with columns= (--column)."
-            if is_picked or name in KIN:
+            if reading.picked or name in KIN:
                 raise ValueError(f"{told}. {remedy}")
             findings.remark(name, f"{told}, so it stays text. {remedy}")
         odd = (*_WORDS, *unclear)
@@ -322,6 +322,8 @@ class _Survey:
         self.sheets = {file: _Sheet(file, expected) for file in reading.files if file.format in SHEETS}
         texts = TEXT_NAMES if reading.options.has_tokenizer else ["text"]
         self.texts = reading.tokenised.union(map(reading.stored_name, texts))  # which stay text, whatever they hold
+        numeric = _ALWAYS_NUMBERS.intersection(reading.options.columns or _ALWAYS_NUMBERS)
+        self.numeric = set(map(reading.stored_name, numeric))  # by the names that they will have
         self.columns = defaultdict[str, _Column](_Column)  # the others, unless they are blank throughout
         for sheet in self.sheets.values():
             self._look_at(sheet, reading)
@@ -331,7 +333,7 @@ class _Survey:
             beside = KIN.intersection(self.columns)
             self.lists.update(name for name in beside if self.columns[name].firsts.keys() - {"whole", "point"})
         self.parsers = {
-            name: column.parser(name, bool(reading.picked), reading.findings)
+            name: column.parser(name, name in self.numeric, reading)
             for name, column in self.columns.items()
             if name not in self.lists and (name in reading.picked or not reading.picked)
         }
@@ -349,7 +351,7 @@ class _Survey:
                     if spelling not in column.firsts:
                         column.firsts[spelling] = sheet.file, line, cell
                     column.counts[spelling] += 1
-                    if spelling == "text" and name not in _ALWAYS_NUMBERS and column.is_plainly_text():
+                    if spelling == "text" and name not in self.numeric and column.is_plainly_text():
                         settled.add(name)
         if len(record) == 1:  # With more columns, a row that is cut in two is an error.
             lines.note_carriage_returns(reading.findings)
