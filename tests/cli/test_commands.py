@@ -104,6 +104,8 @@ def test_columns_aligned_files_and_dimensions_can_be_named(run):
         ("plan missing.jsonl", "There is no file or folder 'missing.jsonl'"),
         ("plan texts.jsonl", "--tokenizer"),
         ("plan texts.jsonl --tokenizer .", "Cannot open the tokenizer"),
+        ("plan texts.jsonl --tokenizer bytes --fixed typo", "'typo'"),
+        ("show texts.jsonl --tokenizer bytes --fixed typo", "'typo'"),
         ("plan sizes.npy --pack 8", "--oversize"),
         ("plan sizes.npy --buckets 2 --budget 4", "too small for one row"),
         ("plan sizes.npy --pack 8 --dynamic", "Give one of"),

@@ -102,6 +102,7 @@ def _for_load(data: Any, options: dict[str, Any]) -> dict[str, Any]:
 
 def opened(data: Any, options: dict[str, Any]) -> Source:
     source = load(data, **(used := _for_load(data, options)))
+    source.schema.check_fixed()
     text = source.schema.text
     if used is not options and text.vocabulary not in (None, open_tokenizer(options["tokenizer"]).vocabulary):
         raise ValueError(

@@ -78,9 +78,6 @@ def compiled_template(source: str | None) -> Template:
     return JinjaTemplate(source)
 
 
-_compiled = compiled_template  # MOVED
-
-
 class RenderedChat(NamedTuple):
     text: str
     spans: list[tuple[int, int]]  # of the characters that are learnt

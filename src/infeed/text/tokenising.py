@@ -17,7 +17,6 @@ from infeed.text.chats import Chats
 from infeed.text.pairs import Alpaca, Pairs
 from infeed.text.preferences import ChatPreferences, TextPreferences
 from infeed.text.records import RecordKind, TextOptions, Tokenised, first_of
-from infeed.text.records import TextInfo as TextInfo  # MOVED
 from infeed.text.texts import SeparateFields, Text, TokenIds
 from infeed.text.words import Words
 
