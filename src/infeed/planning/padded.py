@@ -110,7 +110,7 @@ class Budgeted(Padded):
 
 
 def dealt(table: PieceTable, runs: Ints, shards: Ints) -> tuple[PieceTable, Ints]:
-    """Deal each of the `runs` around its `shards` shards. Gives the table shard by shard, and where each starts.
+    """Deal each of the `runs` around its number of `shards`. Gives the table shard by shard, and where each starts.
 
     Equal keys are dealt one after another, so they part unless they outnumber the shards.
     """
@@ -148,10 +148,8 @@ class ListedShapes(Arranger):
         return classify(np.column_stack([np.searchsorted(np.unique(ticks), sizes) for ticks, sizes in columns]))[1]
 
     def arrange(self, pieces: Pieces, table: PieceTable, shards: int, quick: bool = False) -> Layout:
-        table, limits = (
-            table.falling(self.weights),
-            ShapeLimits.listed(pieces.histogram.sizes, self.shapes, self.fewest),
-        )
+        table = table.falling(self.weights)
+        limits = ShapeLimits.listed(pieces.histogram.sizes, self.shapes, self.fewest)
         shard_of, round_of, shape_of = seat(table, limits, shards, even=False)
         order = order_by(round_of, table.groups)
         table, round_of = table.take(order), round_of[order]

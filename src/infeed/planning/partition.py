@@ -13,10 +13,11 @@ from infeed.arrays.random import derive, permutation, shuffle_runs
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.planning.layout import EpochRandom, Layout, no_layout, packed_layout, padded_layout
+from infeed.planning.packing_state import PackingState
 from infeed.planning.pieces import Codes, Pieces
 from infeed.planning.policy import Arranger, FrozenShapes, Policy, Tail
 from infeed.planning.sizes import MAX_SIZE, classify
-from infeed.planning.swaps import PackingState, reset, shuffle_places
+from infeed.planning.swaps import shuffle_places
 from infeed.planning.table import PieceTable, order_by, runs_of
 
 _JOINS = 4  # rounds of joining short steps, beyond those that give a step as many examples as `shards`
@@ -147,12 +148,9 @@ class ConstrainedFit:
         if not passes:
             return row_of
         (counts, rows), sizes = _rows_of(base), pieces.histogram.sizes[:, : len(self.limits)]
-        state = PackingState.of(sizes, table.size_classes, self.limits, MAX_SIZE, rows, table.keys).with_rows(
-            len(counts)
-        )
-        reset(state, len(counts), row_of)
-        for turn, runs in enumerate(passes):
-            shuffle_places(state, runs, derive(key, "pass", turn), turn < len(keys))
+        state = PackingState.of(sizes, table.size_classes, self.limits, MAX_SIZE, rows, table.keys)
+        state.row_of[:] = row_of
+        shuffle_places(state, len(counts), passes, bool(keys), derive(key, "passes"))
         return state.row_of
 
     def _sequence(self, random: EpochRandom) -> Ints:

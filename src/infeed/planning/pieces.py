@@ -106,8 +106,6 @@ class Pieces:
     def __len__(self) -> int:
         return len(self.size_classes)
 
-    kinds = property(lambda self: self.size_classes)  # MOVED
-
     @property
     def live(self) -> Array:
         """A mask of the pieces that are to be planned."""

@@ -169,7 +169,8 @@ class Planner:
         tail: Tail | None = None,
         origins: ExampleOrigins | None = None,
     ) -> None:
-        self.pieces, self.settings, self._policy = pieces, settings, replace(settings.policy, **shapes or {})
+        self.pieces, self.settings = pieces, settings
+        self._policy = replace(settings.policy, **shapes) if shapes else settings.policy
         if not pieces.histogram.total:
             raise EmptyPlan(
                 f"All {pieces.examples:,} examples are too large for {self._policy.limits()} and were dropped, so the "
@@ -191,12 +192,6 @@ class Planner:
         if not len(sizes := as_sizes(sizes)):
             raise EmptyPlan("There are no examples, so the plan would be empty.")
         return cls(cut(sizes, settings.policy, constraints), settings)
-
-    @classmethod
-    def fitting(cls, pieces: Pieces, settings: Settings, policy: Policy, tail: Tail) -> Self:
-        return cls(pieces, replace(settings, policy=policy), None, tail)  # MOVED
-
-    fit = property(lambda self: type("Fit", (), {"held": self.frozen_shapes}))  # MOVED
 
     def frozen_shapes(self) -> FrozenShapes:
         """What gives some of these pieces the shapes of this plan."""

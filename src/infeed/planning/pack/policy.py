@@ -165,7 +165,7 @@ def _mixing_rounds(patterns: Patterns, histogram: Histogram) -> int:
     recurrence = patterns.recurrence(histogram.counts)
     # A round parts up to half of the mates in each of two epochs. Small data can afford more.
     needed = sum(recurrence > _STICKY * 4**rounds for rounds in range(3))
-    return needed and max(needed, min(12, _MIX_WORK // histogram.total))
+    return needed and max(needed, min(15, _MIX_WORK // histogram.total))
 
 
 @kernel
@@ -173,7 +173,8 @@ def _fill_rows(rows: Ints, size_classes: Ints, starts: Ints, pool: Ints, cursors
     """Give each row the next pieces of its size classes. Its entry in `rows`, its pattern, becomes its start.
 
     The classes are first copied `_STRIDE` at a time, which spares a mispredicted branch for each short row. So
-    `size_classes` and `order` need that much room at their ends.
+    `size_classes` and `order` need that much room at their ends. Without that and the prefetch, dealing a large plan
+    takes half as long again.
     """
     at, target, source = 0, int64(order.ctypes.data), int64(size_classes.ctypes.data)
     for row in range(len(rows)):

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from infeed.arrays.random import derive
+from infeed.arrays.random import derive, permutation
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.planning.pack.columns import generate
 from infeed.planning.pack.patterns import Patterns, Problem, best_fit_decreasing, exact_fill, lower_bound
+from infeed.planning.packing_state import PackingState
 from infeed.planning.sizes import Histogram
-from infeed.planning.swaps import PackingState, reset, squeeze
+from infeed.planning.swaps import squeeze
 
 # A method is skipped when the rows are already within one part in this many of the bound.
 _GAP = 4_000
@@ -83,19 +84,22 @@ def _fewer_rows(problem: Problem, start: Patterns, goal: int, *, briefly: bool =
     each = start.select(np.repeat(np.arange(len(start.repeats)), start.repeats), np.ones(start.rows, np.int64))
     order = np.argsort(-each.size_classes, kind="stable")
     size_classes, row_of = each.size_classes[order], np.repeat(np.arange(start.rows), each.lengths)[order]
-    state = PackingState.of(problem.sizes, size_classes, problem.limits, problem.segments).with_rows(start.rows)
+    state = PackingState.of(problem.sizes, size_classes, problem.limits, problem.segments)
     loads, best, stride = (problem.sizes / problem.limits).sum(axis=1)[size_classes], start.rows, start.rows
     work, failures = min(_WORK, _WORK_PER_PIECE * (20 + len(size_classes))) // (8 if briefly else 1), 0
     while best > goal and work > 0 and failures < 2 + 1000 // len(size_classes):
         stride = max(1, min(stride, (best - goal + 1) // 2))
         fullest_first = np.argsort(np.argsort(-np.bincount(row_of, loads), kind="stable"))
-        reset(state, start.rows, fullest_first[row_of].astype(np.int32))
-        tries = squeeze(state, best - stride, work, 20_000 + 20 * len(size_classes), derive("squeeze", work))
+        target, key, state.row_of[:] = best - stride, derive("squeeze", work), fullest_first[row_of]
+        homeless = np.flatnonzero(state.row_of >= target)
+        state.row_of[homeless] = target - 1 - permutation(len(homeless), key) % target
+        rows, most, patience = np.array([[target], [work], [20_000 + 20 * len(size_classes)]])
+        tries = int(squeeze(state, np.array([0, len(size_classes)]), rows, most, patience, key)[0])
         work -= abs(tries) + 8 * len(size_classes)
         if tries < 0:
             stride, failures = stride // 3, failures + (stride == 1)
         else:
-            row_of, best = state.row_of.copy(), best - stride
+            row_of, best = state.row_of.copy(), target
     if best == start.rows:
         return start
     lengths = np.bincount(row_of)
