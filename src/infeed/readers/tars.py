@@ -3,6 +3,7 @@
 The members `cats/7.jpg` and `cats/7.seg.png` make the sample `cats/7`, with the fields `jpg` and `seg.png`.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -65,11 +66,8 @@ def stamp_of(file: File) -> str:
         return json.dumps([str(path.resolve()), found.st_size, found.st_mtime_ns, found.st_ctime_ns])
     if stamp := path.stamp():
         return stamp
-    hasher = xxhash.xxh3_128()
     with path.open() as stored:
-        while content := stored.read(BYTES_AT_ONCE):
-            hasher.update(content)
-    return str(hasher.hexdigest())
+        return hashlib.file_digest(stored, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type, unused-ignore]
 
 
 def _unpacked(file: File) -> Path:

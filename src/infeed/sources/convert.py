@@ -37,7 +37,6 @@ from infeed.text.tokenising import Tokenising
 
 # Part of every key. Raise it when the same input and options come to give other examples or other blocks.
 _RECIPE = 4
-_LOG = "findings.jsonl"  # a line for each table that was made, for a run that continues this one
 
 
 def key_of(content: str, options: Options) -> str:
@@ -139,40 +138,23 @@ def _tokenising(found: Input, options: Options) -> Tokenising:
     return Tokenising(found.read(), found.name, options.text, found.aligned, options.read.skips)
 
 
-def _continued(partial: Path, key: str) -> tuple[Writer, list[str]]:
-    """A writer with the files that an earlier run finished, and the lines of the log for the tables in them."""
-    log = partial / _LOG
-    lines = [line for line in log.read_text().splitlines(keepends=True) if line.endswith("\n")] if log.exists() else []
-    writer = Writer(partial, key)
-    ends = [0, *(number for number, line in enumerate(lines, 1) if not line.startswith("[0,"))]
-    if writer.tables < len(ends):
-        return writer, lines[: ends[writer.tables]]
-    writer.forget()
-    return Writer(partial, key), []
-
-
 def _build(found: Input, options: Options, partial: Path, key: str, content: str) -> None:
     tokenising = _tokenising(found, options)
     storing, dimensions = _Storing.of(found, tokenising, options), options.declared(None)[0]
-    # Data without a dimension is refused at its first table, not after all the work. A Source has some.
-    must_bind = not isinstance(found, SourceInput)
-    writer, earlier = _continued(partial, key)
-    log = partial / _LOG
-    results = tokenising.run(storing, "Preparing", len(earlier), options.on_ray)
-    with writer:
-        with log.open("w", 1) as lines, closing(results):
-            lines.writelines(earlier)
+    with Writer(partial, key) as writer:
+        yields = writer.progress.get("yields", [])
+        noted = Findings(**writer.progress.get("findings", {}))
+        with closing(tokenising.run(storing, "Preparing", len(yields), options.on_ray)) as results:
             for stored in results:
-                lines.write(json.dumps([len(stored.table), asdict(stored.findings)]) + "\n")
                 if len(stored.table):
-                    if must_bind and not writer.tables and stored.varies is not None:
+                    # Data without a dimension is refused at its first table, not after all the work. A Source has some.
+                    if not (writer.examples or stored.varies is None or isinstance(found, SourceInput)):
                         dimensions.bind(stored.varies)
                     writer.add(stored.table, stored.where)
-        findings, counts = found.findings, []
-        with log.open() as lines:
-            for count, of_table in map(json.loads, lines):
-                findings.add(Findings.of(of_table))
-                counts.append(count)
+                yields.append(len(stored.table))
+                noted.add(stored.findings)
+                writer.checkpoint({"yields": yields, "findings": vars(noted)})
+        (findings := found.findings).add(noted)
         if found.digest() != content:
             writer.forget()
             raise ValueError(f"{found.name} changed while it was being read. Run again once it is complete.")
@@ -188,10 +170,9 @@ def _build(found: Input, options: Options, partial: Path, key: str, content: str
             "input_fingerprint": derived(read, given) if read and any(given.values()) else read,
             "warnings": findings.messages(),
             "skipped": findings.listed(),
-            "yields": counts,
+            "yields": yields,
         }
         writer.finish(description, replace(planning, separate=sorted({*planning.separate, *tokenising.separate})))
-        log.unlink()
 
 
 def origins(found: Input, options: Options, folder: Folder) -> Place:

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from functools import cached_property, partial
 from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -28,7 +27,7 @@ class PartFile:
 
     def __init__(self, folder: Location, entry: dict[str, Any]) -> None:
         """`entry` is what the manifest says of the file."""
-        self.path = folder / Path(entry["file"]).name
+        self.path = folder / os.path.basename(entry["file"])
         self.rows, self.ends, self.checksums = entry["rows"], entry["ends"], entry["checksums"]
         self.file = file_at(self.path, self.ends[-1])
 
@@ -39,17 +38,14 @@ class PartFile:
         for number in range(len(self.ends)):
             self._read(number)
 
-    def _footer(self) -> pa.Buffer:
-        return self._read(len(self.rows))
-
     def schema(self) -> pa.Schema:
         with parsing(self.path):
-            return pa.ipc.open_file(_MAGIC + self._footer().to_pybytes()).schema
+            return pa.ipc.open_file(_MAGIC + self._read(len(self.rows)).to_pybytes()).schema
 
     def batches(self) -> list[pa.RecordBatch]:
         """Those of a local file. Their values are left unread, and so unchecked."""
         assert isinstance(self.file, LocalFile)
-        self._footer()
+        self._read(len(self.rows))  # Arrow trusts the footer.
         with parsing(self.path):
             reader = pa.ipc.open_file(self.file.content())
             batches = [reader.get_batch(i) for i in range(reader.num_record_batches)]

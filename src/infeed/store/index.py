@@ -44,7 +44,7 @@ class IndexBuilder:
     def add(self, numbers: Array) -> int:
         """Take an integer or a boolean for each example, and return its position."""
         for position, held in enumerate(self._numbers):
-            if np.array_equal(held[:64], numbers[:64]) and np.array_equal(held, numbers):
+            if np.array_equal(held, numbers):
                 return position
         self._numbers.append(numbers)
         return len(self._numbers) - 1

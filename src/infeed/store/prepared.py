@@ -1,6 +1,7 @@
 """A folder of prepared data as columns, of which nothing is read until it is gathered. `manifest.py` has the format."""
 
 import base64
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -39,7 +40,7 @@ class Folder:
         self.planning = Planning(**manifest["planning"])
         self.parts = [PartFile(self.path, entry) for entry in manifest["parts"]]
         if index := manifest["index"]:
-            self._index_file = file_at(self.path / Path(index["file"]).name, index["ends"][-1])
+            self._index_file = file_at(self.path / os.path.basename(index["file"]), index["ends"][-1])
 
     def check(self) -> None:
         """Read every byte, and raise Damaged unless all is as it was written."""

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -24,14 +24,15 @@ _GAP = 1 << 14  # bytes between two ranges that are cheaper to fetch than to ski
 _MOST_KEPT = 1 << 14  # mappings. Linux allows a process four times as many.
 
 
-_THREADS: dict[tuple[str, int], tuple[Threads, threading.Lock]] = {}  # by process too, since a fork has none
+@cache
+def _pool(kind: str, process: int) -> tuple[Threads, threading.Lock]:
+    """A fork has none of its parent's threads, and so gets its own."""
+    return Threads(AT_ONCE, "infeed-requests"), threading.Lock()
 
 
 def submit_request(kind: Literal["values", "sizes"], task: Callable[[], Any]) -> Future[Any]:
     """Each kind has its own threads, so that sizes never wait behind values."""
-    if (key := (kind, os.getpid())) not in _THREADS:
-        _THREADS.setdefault(key, (Threads(AT_ONCE, "infeed-requests"), threading.Lock()))
-    threads, lock = _THREADS[key]
+    threads, lock = _pool(kind, os.getpid())
     with lock:
         return threads.submit(task)
 

@@ -23,7 +23,6 @@ from infeed.store.cache import MANIFEST, is_cached
 from infeed.store.checksums import checksum
 from infeed.store.column import Column, Faults, Measured, Objects
 from infeed.store.dimensions import TARGETS, TOKENS
-from infeed.store.errors import Damaged
 from infeed.store.exact import OBJECTS, VALUES, exact_values
 from infeed.store.fingerprint import column_digest, digest
 from infeed.store.from_arrow import measure, stored_targets
@@ -38,7 +37,7 @@ from infeed.store.unfolding import unfold_and_bind
 from infeed.store.versions import OLD_FILES
 
 _INDEX = "index.bin"
-_JOURNAL = "journal.json"  # the part files finished so far
+_JOURNAL = "journal.json"  # the part files finished so far, and how far into the input they reach
 # A kill loses the open file. Files start small and double, so that it never loses most of the work.
 _MOST_TABLES = 256
 # Blocks grow with the data, so that many ranks can share out even a small corpus by blocks.
@@ -102,29 +101,32 @@ class _OpenFile:
         content = mapped(self._path)
         ends = [*self._ends, content.size]
         checksums = [checksum(content[start:end]) for start, end in zip([0, *ends], ends, strict=False)]
-        return {"file": self._path.name, "tables": self.tables, "rows": self.rows, "ends": ends, "checksums": checksums}
+        return {"file": self._path.name, "rows": self.rows, "ends": ends, "checksums": checksums}
 
 
 class Writer:
-    """Takes the data a table at a time. `tables` and `examples` count those held, from an earlier run too."""
+    """Takes the data a table at a time, after the files that an earlier run with the same `key` finished.
+
+    Attributes:
+        examples: How many it holds.
+        progress: What the caller said at the `checkpoint` after the last of them. It is empty before the first.
+    """
 
     def __init__(self, folder: Path, key: str) -> None:
         self._folder, self._key, self._in_cache = folder, key, is_cached(folder.parent)
         self._open: _OpenFile | None = None
         self._schema: pa.Schema | None = None
         self._entries: list[Json] = []
-        with suppress(ValueError):  # Keep the files up to the first that is not sound.
-            journal = read_manifest(folder / _JOURNAL)
-            for entry in journal["parts"] if journal["key"] == key else ():
-                part = PartFile(folder, entry)
-                part.check()
-                self._schema = merge_schemas(self._schema, part.schema(), str(part.path))
-                self._entries.append(entry)
+        self.progress: Json = {}
+        with suppress(ValueError):  # If anything is unsound, the work starts anew.
+            if (journal := read_manifest(folder / _JOURNAL))["key"] == key:
+                for entry in journal["parts"]:
+                    (part := PartFile(folder, entry)).check()
+                self._schema, self._entries, self.progress = part.schema(), journal["parts"], journal["progress"]
         kept = {_JOURNAL, *(entry["file"] for entry in self._entries)}
         for path in folder.iterdir():
             if path.name not in kept:
                 path.unlink()
-        self.tables = sum(entry["tables"] for entry in self._entries)
         self.examples = sum(sum(entry["rows"]) for entry in self._entries)
 
     def __enter__(self) -> "Writer":
@@ -150,15 +152,19 @@ class Writer:
         written = self._open.size + sum(entry["ends"][-1] for entry in self._entries)
         blocks = round(table.nbytes / min(_MOST_BLOCK, max(_LEAST_BLOCK, written // _BLOCKS_BEFORE)))
         self._open.add(table, 1 if self._in_cache else max(1, min(blocks, table.num_rows)))
-        self.tables, self.examples = self.tables + 1, self.examples + table.num_rows
-        if self._open.tables >= min(_MOST_TABLES, 2 << len(self._entries)):
+        self.examples += table.num_rows
+
+    def checkpoint(self, progress: Json) -> None:
+        """Call this after each table, with what a later run must know to go on from there."""
+        self.progress = progress
+        if self._open and self._open.tables >= min(_MOST_TABLES, 2 << len(self._entries)):
             self._close_file()
 
     def _close_file(self) -> None:
         if self._open:
             self._entries.append(self._open.close())
             self._open = None
-            journal = {"version": VERSION, "key": self._key, "parts": self._entries}
+            journal = {"version": VERSION, "key": self._key, "parts": self._entries, "progress": self.progress}
             _write_whole(self._folder / _JOURNAL, [sealed(journal)])
 
     def forget(self) -> None:
@@ -178,7 +184,6 @@ class Writer:
                     self._open.abandon()
                     self._schema = error.avoided(self._schema)
                     return self._widen_files(name)
-                self._open.tables = entry["tables"]
                 self._entries[index], self._open = self._open.close(), None
 
     def finish(self, description: Json, planning: Planning) -> None:
@@ -223,9 +228,8 @@ def _describe(table: pa.Table, is_text: bool, planning: Planning | None, index: 
         "digests": {name: column_digest(column, count) for name, (column, _) in measured.items()},
     }
     if SPANS in table.column_names and (is_text or stored_targets(table, None, example_number)):
-        runs = [span_runs(array) for array in table[SPANS].chunks]
-        cuts = np.concatenate([cuts for cuts, _ in runs]).astype(np.int32, copy=False)
-        starts = starts_of(np.concatenate([np.diff(starts) for _, starts in runs]))
+        cuts, starts = span_runs(table[SPANS].combine_chunks())
+        cuts = cuts.astype(np.int32, copy=False)
         shape = measured[TOKENS][1] if TOKENS in measured else []
         index.add_spans((cuts, starts), np.broadcast_to(shape[0] if shape else 0, count))
         measured[TARGETS] = Column(spans_of(cuts, starts)), []
@@ -233,7 +237,7 @@ def _describe(table: pa.Table, is_text: bool, planning: Planning | None, index: 
             described["digests"][SPANS] = column_digest(measured[TARGETS][0], count)
     declared = None
     if DECLARED in table.column_names:
-        declared = np.concatenate([array.flatten().to_numpy() for array in table[DECLARED].chunks]).reshape(count, -1)
+        declared = table[DECLARED].combine_chunks().flatten().to_numpy().reshape(count, -1)
     described["declared"] = [] if declared is None else list(map(index.add, declared.T))
     digests = digests_of(described, {name: name for name in measured})
     return described | {"binding": planning and _binding(measured, count, declared, planning, digests, index)}
@@ -273,8 +277,6 @@ def _binding(
     """None for data that binds only with options, or whose fields are not the columns on file."""
     try:
         table, dimensions = unfold_and_bind(measured, count, planning.alone())
-    except Damaged:
-        raise
     except ValueError:
         return None
     if table.wholes:
