@@ -22,9 +22,9 @@ from infeed.readers.tars import Address, Archive
 from infeed.sources.convert import convert, origins
 from infeed.sources.options import Options, with_margin
 from infeed.sources.schema import Schema
-from infeed.sources.source import Source
+from infeed.sources.source import NO_IDS, Source
 from infeed.sources.stored import Stored, open_columns
-from infeed.store.cache import MANIFEST, MARKER
+from infeed.store.cache import MANIFEST, MARKER, is_cached
 from infeed.store.checksums import checksum
 from infeed.store.column import Column, Measured, Objects
 from infeed.store.dimensions import Dimensions, NothingToSize
@@ -32,6 +32,7 @@ from infeed.store.errors import NotFound, StoreError, damaged
 from infeed.store.fingerprint import derived
 from infeed.store.manifest import fields_from_json
 from infeed.store.prepared import Folder, IndexedBlocks, MeasuredBlocks, digests_of
+from infeed.store.table import Table
 from infeed.store.urls import Location, Url, is_url
 from infeed.store.versions import open_any_version
 from infeed.text.records import TextInfo
@@ -44,8 +45,8 @@ _BYTES = "bytes"  # the dimension of tar samples that have no other
 def find_prepared(data: Any, storage_options: Mapping[str, Any] | None) -> Folder | None:
     """The folder that `data` names, if it is prepared data. Only its manifest is read."""
     if not is_url(data):
-        is_here = is_path(data) and is_prepared(Path(data).expanduser())
-        return open_any_version(Path(data).expanduser()) if is_here else None
+        is_here = is_path(data) and is_prepared(path := Path(data).expanduser())
+        return open_any_version(path) if is_here else None
     if has_magic(str(url := Url(data, storage_options))):
         return None
     try:
@@ -106,10 +107,13 @@ def _open(folder: Folder, options: Options, place: Place = example_number, throu
         input_digest=_input_digest(manifest.get("input_fingerprint"), options),
     )
     if is_plain and through is dict and (binding := manifest["binding"]):
-        names = choose_names([name for name, *_ in binding["fields"]], None, place)
+        blocks = IndexedBlocks(folder)
+        names = choose_names(list(blocks.fields), None, place)
         if list(names) == list(names.values()):
             schema = replace(schema, dimensions=planning.alone(), exact=not manifest["declared"])
-            return Stored(IndexedBlocks(folder), schema, fingerprint=binding["fingerprint"], reopen=reopen)
+            # Making the columns would double the cost of opening a folder, and a mixture may have thousands.
+            schema = schema.of_table(Table(blocks.dims, blocks.fields, {}, NO_IDS, place))
+            return Stored(blocks, schema, fingerprint=binding["fingerprint"], reopen=reopen)
     stored, declared = folder.measured()
     stored = through(stored)
     names = choose_names(list(stored), columns, lambda _: str(folder.path))
@@ -121,7 +125,7 @@ def _open(folder: Folder, options: Options, place: Place = example_number, throu
         sizes = dict(zip(planning.sized, declared.T, strict=True)) if planning.sized else declared
         options = replace(options, sizes=sizes)
     known: dict[str, Any] = {"digests": digests_of(manifest, names), "reopen": reopen}
-    if not folder.in_cache:  # There the blocks follow the reading of the input, and a saved shuffle must not.
+    if not is_cached(folder.path):  # There the blocks follow the reading of the input, and a saved shuffle must not.
         known["blocks"] = partial(MeasuredBlocks, folder.reader, names)
     measured = {new: stored[old] for new, old in names.items()}
     return open_columns(measured, manifest["examples"], options, schema, place, **known)

@@ -33,8 +33,10 @@ def cache_entry(key: str) -> Path:
     return cache_root() / _DATA / key
 
 
-def is_cached(folder: Path) -> bool:
-    """Whether this is a `cache_entry`."""
+def is_cached(folder: object) -> bool:
+    """Whether this Path or Url is a `cache_entry`."""
+    if not isinstance(folder, Path):
+        return False
     return (folder := folder.absolute()).parent.name == _DATA and folder == cache_entry(folder.name).absolute()
 
 

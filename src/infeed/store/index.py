@@ -9,15 +9,11 @@ then their lowest bytes, their next bytes, and so on. The numbers are, for all t
 position in turn; and with spans, how many each has, their starts, and how far before the example's end they end.
 """
 
-import os
-import threading
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
 from itertools import count, pairwise
 from typing import Any, TypeAlias
 
-import cachetools
 import numpy as np
 import xxhash
 
@@ -98,11 +94,12 @@ class Entries:
     """What the index says of some examples: these `rows`, or all, of blocks with so many examples each."""
 
     def __init__(self, unpacked: list[Array], counts: list[int], rows: Ints | None, description: Json) -> None:
-        self._blocks, self._rows = list(zip(unpacked, counts, strict=True)), rows
+        self._unpacked, self._counts, self._rows = unpacked, counts, rows
         self._positions, self._lengths = description["positions"], description["spans"]
 
     def _of_blocks(self, position: int) -> Array:
-        return _joined(numbers[position * n : (position + 1) * n] for numbers, n in self._blocks)
+        blocks = zip(self._unpacked, self._counts, strict=True)
+        return _joined([numbers[position * n : (position + 1) * n] for numbers, n in blocks])
 
     def _chosen(self, position: int) -> Array:
         return self._of_blocks(position) if self._rows is None else self._of_blocks(position)[self._rows]
@@ -121,7 +118,8 @@ class Entries:
         if self._lengths is None:
             return None
         counts, rows = self._of_blocks(self._positions).astype(np.int32), self._rows
-        rests = [numbers[(self._positions + 1) * n :].reshape(2, -1) for numbers, n in self._blocks]
+        blocks = zip(self._unpacked, self._counts, strict=True)
+        rests = [numbers[(self._positions + 1) * n :].reshape(2, -1) for numbers, n in blocks]
         starts, gaps = (_joined(rest[side] for rest in rests) for side in range(2))
         if rows is not None:
             chosen = ranges(starts_of(counts)[rows], counts[rows])
@@ -134,10 +132,23 @@ def _joined(parts: Iterable[Array]) -> Array:
     return np.concatenate([np.zeros(0, np.uint8), *parts])
 
 
-@cache
-def _recent(process: int) -> "tuple[threading.Lock, cachetools.LRUCache[tuple[int, int], Array]]":
-    """The unpacked entries that a process used last, of any index. A fork gets its own, as the lock may be held."""
-    return threading.Lock(), cachetools.LRUCache(_MOST_BYTES, lambda one: min(one.nbytes + _OVERHEAD, _MOST_BYTES))
+class _Recent(dict[tuple[int, int], Array]):
+    """The entries that a process unpacked lately, by index and block. A window asks for each of its own twice.
+
+    Once full it starts anew, which takes no lock and no bookkeeping for each entry, as an LRU cache would.
+    """
+
+    nbytes = 0
+
+    def keep(self, serial: int, entries: dict[int, Array]) -> None:
+        if self.nbytes > _MOST_BYTES:
+            self.clear()
+            self.nbytes = 0
+        self.nbytes += sum(numbers.nbytes + _OVERHEAD for numbers in entries.values())
+        self.update({(serial, block): numbers for block, numbers in entries.items()})
+
+
+_RECENT = _Recent()
 
 
 class BlockIndex:
@@ -155,13 +166,9 @@ class BlockIndex:
 
     def some(self, blocks: Ints, rows: Ints) -> Entries:
         """Of these `rows`, as counted in just these `blocks`."""
-        lock, recent = _recent(os.getpid())
-        with lock:
-            found = {block: recent.get((self._serial, block)) for block in blocks.tolist()}
+        found = {block: _RECENT.get((self._serial, block)) for block in blocks.tolist()}
         if missing := [block for block, numbers in found.items() if numbers is None]:
-            read = self._read(missing)
-            with lock:
-                recent.update({(self._serial, block): numbers for block, numbers in read.items()})
+            _RECENT.keep(self._serial, read := self._read(missing))
             found |= read
         unpacked = [numbers for block in blocks.tolist() if (numbers := found[block]) is not None]
         return Entries(unpacked, self._spots["rows"][blocks].tolist(), rows, self._description)

@@ -20,7 +20,6 @@ batches are the blocks. `index.bin` has what planning must know of each example:
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from infeed.store.cache import is_cached
@@ -47,7 +46,7 @@ def read_manifest(path: Location) -> Json:
         manifest: Json = json.loads(path.read_bytes())
         is_newer = manifest["version"] > VERSION
     # In the cache a later version has other keys, so a later number there is damage.
-    if is_newer and not (isinstance(path, Path) and is_cached(path.parent)):
+    if is_newer and not is_cached(path.parent):
         raise ValueError(
             f"{path} has version {manifest['version']} of the format, and this release reads up to version "
             f"{VERSION}. Upgrade infeed."

@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,6 @@ from infeed.arrays.types import Array, Ints
 from infeed.errors import Place, example_number
 from infeed.store.arrow_types import decoded, is_json, numbers_among
 from infeed.store.blocks import BlockReader, PartFile
-from infeed.store.cache import is_cached
 from infeed.store.column import Column, Faults, Measured, Objects, Spans
 from infeed.store.dimensions import TARGETS
 from infeed.store.exact import dtype_named, exact_values, is_exact
@@ -36,7 +34,6 @@ class Folder:
 
     def __init__(self, path: Location, manifest: Json) -> None:
         self.path, self.manifest = path.absolute(), manifest
-        self.in_cache = isinstance(path, Path) and is_cached(path)
         self.planning = Planning(**manifest["planning"])
         self.parts = [PartFile(self.path, entry) for entry in manifest["parts"]]
         if index := manifest["index"]:
@@ -95,7 +92,7 @@ class _FolderBlocks(ABC):
     def __init__(
         self, reader: BlockReader, dims: tuple[str, ...], fields: dict[str, Field], names: Mapping[str, str]
     ) -> None:
-        self._reader, self._dims, self._fields, self._names = reader, dims, fields, names
+        self._reader, self.dims, self.fields, self._names = reader, dims, fields, names
 
     @property
     def block_starts(self) -> Ints:
@@ -132,9 +129,9 @@ class _FolderBlocks(ABC):
             name: Column(spans_of(*outline.spans))
             if name == TARGETS and outline.spans
             else deferred_column(reader, self._names.get(name, name), field.dtype, rows, outline.faults.get(name))
-            for name, field in self._fields.items()
+            for name, field in self.fields.items()
         }
-        return Table(self._dims, self._fields, columns, outline.sizes, place, prefetch=prefetch)
+        return Table(self.dims, self.fields, columns, outline.sizes, place, prefetch=prefetch)
 
 
 def _place(ids: Ints, index: int) -> str:
@@ -148,7 +145,10 @@ class IndexedBlocks(_FolderBlocks):
         self._folder, self._binding = folder, folder.manifest["binding"]
         fields = fields_from_json(self._binding["fields"])
         super().__init__(folder.reader, tuple(self._binding["dims"]), fields, {})
-        self.summary = Summary(*(np.array(self._binding[key], np.int64) for key in ("totals", "largest")))
+
+    @property
+    def summary(self) -> Summary:
+        return Summary(*(np.array(self._binding[key], np.int64) for key in ("totals", "largest")))
 
     def sizes_of(self, ids: Ints | None) -> Ints:
         index = self._folder.index
@@ -177,7 +177,7 @@ class MeasuredBlocks(_FolderBlocks):
         super().__init__(reader, table.dims, table.fields, names)
         self._all, self._planned = table, planned
 
-    @cached_property
+    @property
     def summary(self) -> Summary:
         return Summary.of(self._planned)
 
