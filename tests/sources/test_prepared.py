@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 
 import infeed
 from infeed.store import cache
+from infeed.store.writer import Writer
 from infeed.text.tokenizer import Bytes
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "prepared_v1"
@@ -140,6 +142,35 @@ def test_a_killed_run_gives_no_data_and_is_continued(pairs, tmp_path, expected):
         infeed.load(tmp_path / "out")
     *work, fingerprint = start(pairs, tmp_path / "out").communicate()[0].split()
     assert (len(work), fingerprint) == (len(PAIRS) - 18, expected.fingerprint)  # Two shards were finished.
+
+
+@pytest.mark.parametrize("spoiled", [None, "shard-00001.arrow", "journal.json"])
+@pytest.mark.parametrize("stop", [3, 4, 6, 9])
+def test_a_run_stopped_at_any_table_ends_as_an_unbroken_one(write, small_blocks, tmp_path, monkeypatch, stop, spoiled):
+    """One table is skipped whole, and the ids widen twice, which ends a file early."""
+    ids = [*[None] * 12, *range(6), *[0.5] * 12]
+    path = write("a.jsonl", [{"text": None if i in (3, 4, 5, 10) else "a" * i, "id": ids[i]} for i in range(30)])
+    add, added = Writer.add, count(1)
+
+    def prepared(name):
+        with pytest.warns(UserWarning, match="Skipped 4"):
+            source = infeed.load(infeed.prepare(path, tmp_path / name, tokenizer="bytes", on_error="skip"))
+        return source.fingerprint, source.skipped, [example["id"] for example in source]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Writer, "add", lambda *given: 1 / 0 if next(added) == stop else add(*given))
+        with pytest.raises(ZeroDivisionError):
+            infeed.prepare(path, tmp_path / "stopped", tokenizer="bytes", on_error="skip")
+    if spoiled:
+        (tmp_path / "stopped" / cache.PARTIAL / spoiled).write_bytes(b"{}")
+    assert prepared("stopped") == prepared("unbroken")
+
+
+def test_sizes_are_right_when_the_index_outgrows_what_a_process_keeps(pairs, tmp_path, expected, monkeypatch):
+    monkeypatch.setattr("infeed.store.index._MOST_BYTES", 1000)
+    source = infeed.load(infeed.prepare(pairs, tmp_path / "out", tokenizer="bytes"))
+    for ids in np.random.default_rng(0).integers(0, len(PAIRS), (30, 5)):
+        assert source.sizes_of(ids).tolist() == expected.sizes_of(ids).tolist()
 
 
 def test_a_full_disk_is_an_error_and_the_next_run_is_right(pairs, tmp_path, expected):
