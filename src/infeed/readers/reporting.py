@@ -3,7 +3,7 @@
 import sys
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -49,11 +49,6 @@ class Findings:
     notes: dict[str, list[Any]] = field(default_factory=dict)  # for each kind: how many examples, and the first
     skipped: list[list[str]] = field(default_factory=list)  # the place and cause of the first ones
     causes: dict[str, list[Any]] = field(default_factory=dict)  # for each kind: how many, a cause, the first places
-
-    @classmethod
-    def of(cls, stored: Mapping[str, Any]) -> Self:
-        """From what `dataclasses.asdict` made of one."""
-        return cls(notes=stored["notes"], skipped=stored["skipped"], causes=stored["causes"])
 
     def note(self, cause: str, where: str, count: int = 1) -> None:
         """A warning that counts examples. `cause` goes on from "3 examples", and `where` names the first."""
