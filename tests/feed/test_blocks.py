@@ -127,3 +127,8 @@ def test_any_epoch_has_an_order_of_its_own():
         loader.load_state_dict(json.loads(json.dumps(loader.state_dict())))
         assert sorted(orders[-1] + ids_of(loader)) == list(range(12_000))
     assert set(orders[0]) != set(orders[1])
+
+
+def test_a_last_step_that_a_collate_function_cannot_fill_is_refused_at_the_start():
+    with pytest.raises(ValueError, match="2 examples for 7 batches"):
+        over(infeed.Fixed(1), shards=7, collate=len)

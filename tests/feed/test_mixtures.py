@@ -417,3 +417,8 @@ def test_an_error_in_a_stream_names_the_source_and_the_index():
     broken = infeed.stream([*ROWS["b"][:23], {"input_ids": None}], window=10)
     with pytest.raises(ValueError, match="Example 23 of the source 'b'"):
         list(Loader(infeed.mix({"a": SOURCES["a"], "b": broken}, {"a": 1, "b": 1}), Pack(64)))
+
+
+def test_examples_that_are_too_few_for_the_last_batches_of_a_collate_function_open_the_next_epoch():
+    loader = Loader(mixed({"c": 1}, total=103, by="examples"), Fixed(1), shards=4, collate=len)
+    assert [sum(loader) for _ in range(4)] == [100, 104, 104, 104]

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Self
@@ -24,6 +24,7 @@ from infeed.feed.state import SavedSource, SavedState, other_data
 from infeed.feed.supplier import Check, PolicyFor, Supplier, check_can_split, never_cancel
 from infeed.feed.window import Window
 from infeed.planning.lanes import ExampleOrigins
+from infeed.planning.layout import TooFewExamples
 from infeed.planning.plan import EmptyPlan, Plan, Planner, Settings, frozen_shapes
 from infeed.planning.policy import Tail
 from infeed.sources.mixture import MOST_COUNTED, Mixture
@@ -146,14 +147,24 @@ class MixtureSupplier(Supplier):
         # A stream that is one window is planned like a whole source, in the shapes that suit it best.
         if shapes is None and pieces.histogram.total and (origins or not data.final):
             shapes = frozen_shapes(pieces, settings, self._weights.largest if origins else None)
+
+        def planned(tail: Tail | None) -> Plan | None:
+            with naming(data.name_of), suppress(EmptyPlan):
+                return Plan(Planner(pieces, settings, shapes, tail, origins), start.epoch)
+            return None
+
         try:
-            with naming(data.name_of):
-                plan = Plan(Planner(pieces, settings, shapes, self._tail(gathered), origins), start.epoch)
-        except EmptyPlan:
-            plan = None
+            plan = planned(self._tail(gathered))
+        except TooFewExamples:  # for a collate function's last step. A mixture that is under way can keep them.
+            if not (self._names and (start.has_begun or start.epoch)):
+                raise
+            plan = planned("drop")
         counted, by_tokens = self._weights.counted, self._weights.by_tokens
+        drops = data.final and settings.remainder == "drop"
         drawn, policy = replace(gathered.draw.after, shapes=shapes), replace(policy, **shapes or {})
-        return MixtureWindow(data, start, gathered.done, pieces, plan, gathered, drawn, policy, counted, by_tokens)
+        return MixtureWindow(
+            data, start, gathered.done, pieces, plan, gathered, drawn, policy, counted, by_tokens, drops
+        )
 
     def _origins(self, gathered: Gathered) -> ExampleOrigins | None:
         lanes, counted = gathered.lanes, self._weights.counted if self._weights.by_tokens else None
@@ -261,6 +272,16 @@ def _reweighed(saved: SavedState, by: str) -> Progress:
 
 class OneSourceSupplier(MixtureSupplier):
     """A stream, or a source that is shuffled by blocks. An epoch is one pass over it, so there is no clock to keep."""
+
+    def _check(self) -> None:
+        super()._check()
+        settings, shards = self._settings, self._settings.shards
+        needs_one_each = settings.policy.examples_per_shard == 1 and not settings.filler and settings.remainder == "pad"
+        if needs_one_each and isinstance(self.data, Source) and (rest := len(self.data) % shards):
+            raise TooFewExamples(
+                f"The last step would have {rest} examples for {shards} batches, and a collate function cannot make "
+                'one of filler. Use remainder="drop", or a built-in collate.'
+            )
 
     def _draw(self, progress: Progress, check: Check) -> Draw:
         (cycle,), mark = self._cycles, progress.bookmark("")

@@ -120,6 +120,7 @@ class MixtureWindow(Window):
     policy: Policy  # with its shapes frozen
     counted: Array  # a mask of the dimensions whose cells are tokens
     by_tokens: bool  # whether the clock counts those, or examples
+    drops: bool  # whether what fills no step is lost, and not carried
 
     @cached_property
     def fingerprint(self) -> str:
@@ -152,10 +153,9 @@ class MixtureWindow(Window):
     def end(self) -> Progress:
         handed_out, gathered = self.handed_out(len(self.plan or ())), self.gathered
         waiting, dropped = handed_out.waiting, self.pieces.oversized.dropped
-        if self.data.final:
+        if self.drops:
             progress = self._after(handed_out._replace(done=NO_RANGES))
             dropped += int(np.count_nonzero(self.pieces.live & ~handed_out.pieces))
-            progress = replace(progress, epoch=self.epoch + 1, count=Count(), epoch_start=None)
         else:
             progress = self._after(handed_out)
             # A window that makes no step is only a part of the next, so nothing has waited through it.
@@ -171,6 +171,8 @@ class MixtureWindow(Window):
                 for name, some in zip(gathered.names, carried, strict=True)
             }
             progress = replace(progress, bookmarks={**progress.bookmarks, **moved}, count=self.after)
+        if self.data.final:
+            progress = replace(progress, epoch=self.epoch + 1, count=Count(), epoch_start=None)
         return replace(progress, losses=Losses(progress.losses.dropped + dropped, progress.losses.truncated))
 
     def _after(self, handed_out: HandedOut) -> Progress:
