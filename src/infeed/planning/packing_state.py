@@ -4,7 +4,7 @@ from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from infeed.arrays.kernels import index, inlined, int64
+from infeed.arrays.kernels import index, inlined, int64, prefetch
 from infeed.arrays.types import Ints
 
 _UNIT = 1 << 31  # an overflow of one whole row
@@ -29,9 +29,23 @@ def _home(slots: Ints, entry: int) -> int:
 
 
 @inlined
+def _entry(keys: KeySet, piece: int, row: int) -> int:
+    """What says that the shard of `row` holds the key of `piece`."""
+    return int64((row // keys.shard_rows + 1) << 32 | keys.of_piece[piece])
+
+
+@inlined
+def expect_key(keys: KeySet | None, piece: int, row: int, later: int) -> None:
+    """Start loading the slot that `piece` would have in `row`, and the key of the piece `later`."""
+    if keys is not None:
+        prefetch(int64(keys.slots.ctypes.data) + 8 * _home(keys.slots, _entry(keys, piece, row)))
+        prefetch(int64(keys.of_piece.ctypes.data) + 8 * later)
+
+
+@inlined
 def _find(keys: KeySet, piece: int, row: int) -> tuple[int, int]:
-    """The entry which says that the shard of `row` holds the key of `piece`, and the slot that it has or would get."""
-    entry = (row // keys.shard_rows + 1) << 32 | keys.of_piece[piece]
+    """The entry for `piece` in `row`, and the slot that it has or would get."""
+    entry = _entry(keys, piece, row)
     at = _home(keys.slots, entry)
     while keys.slots[at] and keys.slots[at] != entry:
         at = (at + 1) & (len(keys.slots) - 1)

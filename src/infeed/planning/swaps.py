@@ -12,10 +12,19 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from infeed.arrays.kernels import index, inlined, int64, kernel
+from infeed.arrays.kernels import index, inlined, int64, kernel, prefetch
 from infeed.arrays.random import below, derive, permutation
 from infeed.arrays.types import Array, Ints
-from infeed.planning.packing_state import Limits, PackingState, add_key, emptied, emptied_keys, put, swap_keys
+from infeed.planning.packing_state import (
+    Limits,
+    PackingState,
+    add_key,
+    emptied,
+    emptied_keys,
+    expect_key,
+    put,
+    swap_keys,
+)
 
 _KICKS = 32  # swaps for the worse, to leave a dead end, before `squeeze` gives up
 _HALF = 11  # A resplit searches twice this many pieces at most, and meets in the middle.
@@ -23,6 +32,7 @@ _RESPLIT_WORK = 32  # the tries that a resplit counts for, beside one for each o
 _EVEN, _EVEN_IF_TIGHT = 1.00002, 1.002  # Places that cost no more than this times their mean are left alone.
 _LISTING = 16  # tries for each row, after which the costly places are listed anew
 _PROGRESS = 0.0005  # Where resplits are tried, a move of less than this share of a load does not renew the patience.
+_AHEAD = 6  # swaps between asking for memory and using it
 _NEXT, _PREVIOUS = 0, 1
 
 
@@ -407,11 +417,21 @@ def mix_rows(state: PackingState, rows: int, rounds: int, key: int) -> None:
 
 @kernel
 def _shuffle(whole: PackingState, units: Limits, runs: Ints, ends: Ints, alike: int, key: int) -> None:
-    state = emptied(whole, int64(0), len(whole.row_of), len(whole.room))
-    for piece in range(len(state.row_of)):
+    """It asks for memory ahead of need, without which an epoch with keys takes up to two fifths longer."""
+    state, last = emptied(whole, int64(0), len(whole.row_of), len(whole.room)), len(whole.row_of) - 1
+    for piece in range(last + 1):
+        soon = min(piece + 2 * _AHEAD, last)
+        expect_key(state.keys, soon, int64(state.row_of[soon]), soon)
         put(state, piece, int64(state.row_of[piece]))
     for run in range(len(runs)):
         for piece in range(runs[run], ends[run] - 1):
+            soon, later = piece + _AHEAD, piece + 2 * _AHEAD
+            if later < ends[run]:
+                later += below(key + run, later, ends[run] - later)
+                prefetch(int64(state.row_of.ctypes.data) + 4 * later)
+                pair = soon, soon + below(key + run, soon, ends[run] - soon)
+                for both in range(4):
+                    expect_key(state.keys, pair[both & 1], int64(state.row_of[pair[both >> 1]]), later)
             other = piece + below(key + run, piece, ends[run] - piece)
             own, row = int64(state.row_of[piece]), int64(state.row_of[other])
             fits = row != own and (
