@@ -12,7 +12,7 @@ from infeed.collate.targets import ATTENTION, IGNORED
 from infeed.readers.records import SIDE_IDS
 from infeed.store.dimensions import KIN, TARGETS, TOKENS
 
-_MASKS = ("loss_mask", "assistant_masks", "completion_mask")
+_MASKS = ("loss_mask", "tool_mask", "assistant_masks", "completion_mask")
 
 
 @dataclass

@@ -15,8 +15,7 @@ from braceexpand import braceexpand
 
 from infeed.readers import folders
 from infeed.readers.folders import ALL_SPLITS, LINES, is_hidden, is_side_file
-from infeed.readers.formats import FORMATS, Aligned, Files, Tars
-from infeed.readers.formats import format_of as format_of
+from infeed.readers.formats import FORMATS, Aligned, Files, Tars, format_of
 from infeed.readers.input import File, Input, ReadOptions
 from infeed.readers.objects import open_table
 from infeed.readers.reporting import printable

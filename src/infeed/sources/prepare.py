@@ -61,7 +61,7 @@ def prepare(
     here is first loaded, and so files pass through the cache.
 
     Files and `folder` may be URLs, which get `storage_options`. `engine="ray"` spreads the tokenising over the running
-    Ray cluster, or a local one that it starts.
+    Ray cluster, or over local processes if there is none.
     """
     options = Options.parse(locals())
     if sizes is not None or margin is not None or dims or fixed or unplanned or optional:

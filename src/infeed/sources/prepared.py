@@ -13,8 +13,8 @@ import numpy as np
 
 from infeed.arrays.types import Array, Ints
 from infeed.errors import Place, example_number
-from infeed.readers.find import format_of, is_path, is_prepared
-from infeed.readers.formats import Tars
+from infeed.readers.find import is_path, is_prepared
+from infeed.readers.formats import Tars, format_of
 from infeed.readers.input import Input
 from infeed.readers.records import choose_names
 from infeed.readers.reporting import Skipped
