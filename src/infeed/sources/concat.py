@@ -18,7 +18,7 @@ from infeed.sources.source import NO_IDS, Source, View
 from infeed.sources.views import Change
 from infeed.store.dimensions import Dimensions
 from infeed.store.fingerprint import derived
-from infeed.store.joining import join, joined_fields
+from infeed.store.joining import by_owner, join, joined_fields
 from infeed.store.table import Summary, Table
 from infeed.text.records import TextInfo
 
@@ -80,10 +80,10 @@ class Concat(Source):
         return runs
 
     def _by_part(self, ids: Ints | None) -> Iterable[tuple[int, slice | Ints, Ints | None]]:
-        """As `_by_owner`, but also for all ids, and with the first part at least."""
+        """As `by_owner`, but also for all ids, and with the first part at least."""
         if ids is None:
             return ((part, slice(*span), None) for part, span in enumerate(pairwise(self._starts.tolist())))
-        return list(_by_owner(self._starts, ids)) or [(0, slice(0), NO_IDS)]
+        return list(by_owner(self._starts, ids)) or [(0, slice(0), NO_IDS)]
 
     def _run_of(self, run: _Run, change: Change, part: int, chosen: slice | Ints, ids: Ints | None) -> _Run:
         """Those `chosen` of the examples of `run`, which are these `ids` of one part."""
@@ -115,7 +115,7 @@ class Concat(Source):
 
     def _by_run(self, ids: Ints) -> Iterator[tuple[_Run, slice | Ints, Ints]]:
         """Each run that has some of `ids`, with their places in `ids` and their ids in its source."""
-        for number, places, some in _by_owner(self._firsts, ids if self._rows is None else self._rows[ids]):
+        for number, places, some in by_owner(self._firsts, ids if self._rows is None else self._rows[ids]):
             yield self._runs[number], places, some
 
     @cached_property
@@ -164,10 +164,8 @@ class Concat(Source):
         starts = [first + own[:-1] for first, own in zip(self._starts, parents, strict=False)]
         return np.concatenate([*starts, self._starts[-1:]])
 
-    def fetch(self, ids: Ints | None) -> Source:
+    def fetch(self, ids: Ints) -> Source:
         """Every run is in it, even with no example, so that all windows join the same columns."""
-        if ids is None:
-            return self
         within, inverse, done = {id(run): NO_IDS for run in self._runs}, np.empty(len(ids), np.int32), 0
         for run, places, some in self._by_run(ids):
             within[id(run)], inverse[places], done = some, np.arange(done, done + len(some)), done + len(some)
@@ -176,17 +174,6 @@ class Concat(Source):
 
     def _digest(self, *parents: str) -> str:
         return derived("concat", *parents)
-
-
-def _by_owner(starts: Ints, ids: Ints) -> Iterator[tuple[int, slice | Ints, Ints]]:
-    """Each range between `starts` that has some of `ids`: its number, their places in `ids`, and their ids in it."""
-    owners = (np.searchsorted(starts, ids, side="right") - 1).astype(np.min_scalar_type(len(starts)))
-    order = np.argsort(owners, kind="stable") if (owners[1:] < owners[:-1]).any() else None
-    bounds = starts_of(np.bincount(owners))
-    for owner in np.flatnonzero(np.diff(bounds)).tolist():
-        span = slice(*bounds[owner : owner + 2].tolist())
-        places = span if order is None else order[span]
-        yield owner, places, ids[places] - starts[owner]
 
 
 def _place(tables: list[Table], names: list[str], firsts: Ints, rows: Ints | None, index: int) -> str:

@@ -68,7 +68,7 @@ class Source(ABC):
         """How many special tokens each example has there."""
         return np.full(len(ids), getattr(self.schema.text, where))
 
-    # The rest of `Blocks`, as it is for data that is not stored in blocks.
+    # What a shuffle by blocks asks, as it is answered for data that is not stored in blocks.
 
     @cached_property
     def summary(self) -> Summary:
@@ -89,9 +89,9 @@ class Source(ABC):
         length = min(_BLOCK_EXAMPLES, max(1, _BLOCK_CELLS >> mean.bit_length()))
         return np.append(np.arange(0, len(self), length), len(self))
 
-    def fetch(self, ids: Ints | None) -> "Source":
+    def fetch(self, ids: Ints) -> "Source":
         """As `select`, in time and memory that go with the number of `ids` and not with the source."""
-        return self if ids is None else self.select(ids)
+        return self.select(ids)
 
     # Knowing the data.
 
@@ -342,13 +342,11 @@ class View(Source):
             return super()._block_starts(parents)
         return parents[0] if self._change.ids is None else np.unique(np.searchsorted(self._change.ids, parents[0]))
 
-    def fetch(self, ids: Ints | None) -> Source:
-        if ids is None:
-            return self
+    def fetch(self, ids: Ints) -> Source:
         if not (len(ids) or self.schema.complete):  # Only the examples of this view show its fields.
             return self.select(ids)
         change = self.change.then(Change(ids=ids))
-        fetched = self.base.fetch(change.ids)
+        fetched = self.base.fetch(ids if change.ids is None else change.ids)
         return fetched if change.only_selects else View([fetched], replace(change, ids=None))
 
     def _digest(self, *parents: str) -> str:

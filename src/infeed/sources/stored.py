@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,12 +21,31 @@ from infeed.store.column import Measured
 from infeed.store.dimensions import Dimensions
 from infeed.store.fingerprint import digest, table_digests
 from infeed.store.from_arrow import measure_table, stored_targets
-from infeed.store.table import Blocks, Summary, Table
+from infeed.store.table import Summary, Table
 from infeed.text.records import TextInfo, text_info
 
-StoredBlocks: TypeAlias = Blocks[tuple[Table, Ints]]
-
 _FEW = 16  # examples that may be looked at before the data is opened whole
+
+
+class Blocks(Protocol):
+    """What a storage format gives: examples in blocks, which are runs of neighbours that are cheap to fetch together.
+
+    This is all that a shuffle by blocks asks of its data, so data that is too large to open whole is never opened so.
+    `ids` are valid indices of examples, and None stands for all.
+    """
+
+    @property
+    def block_starts(self) -> Ints:
+        """The first example of each block, and last the number of examples."""
+
+    @property
+    def summary(self) -> Summary: ...
+
+    def sizes_of(self, ids: Ints | None) -> Ints:
+        """int32 `[m, k]`: the sizes to plan with. No block is read for them, and the caller must not change them."""
+
+    def fetch(self, ids: Ints | None) -> tuple[Table, Ints]:
+        """These examples over just their blocks, with their `sizes_of`. The cost does not grow with the rest."""
 
 
 class Originals(NamedTuple):
@@ -49,7 +68,7 @@ class Stored(Source):
 
     def __init__(
         self,
-        data: tuple[Table, Ints] | StoredBlocks,
+        data: tuple[Table, Ints] | Blocks,
         schema: Schema,
         *,
         fingerprint: str | None = None,
@@ -60,6 +79,7 @@ class Stored(Source):
         self._fingerprint, self._digests, self._reopen = fingerprint, digests, reopen
         self._originals = None if originals is None else Originals(originals)
         self._data, self._looked_at = data, 0
+        self._blocks = None if isinstance(data, tuple) else data
         count = len(data[0]) if isinstance(data, tuple) else int(data.block_starts[-1])
         super().__init__(schema if schema.complete else schema.of_table(self._empty), count)
 
@@ -70,10 +90,6 @@ class Stored(Source):
     @cached_property
     def _whole(self) -> tuple[Table, Ints]:
         return self._data if isinstance(self._data, tuple) else self._data.fetch(None)
-
-    @property
-    def _blocks(self) -> StoredBlocks | None:
-        return None if isinstance(self._data, tuple) else self._data
 
     def sizes_of(self, ids: Ints | None) -> Ints:
         if ids is not None and self._blocks and "_whole" not in vars(self):
@@ -98,10 +114,8 @@ class Stored(Source):
     def _block_starts(self, parents: list[Ints]) -> Ints:
         return super()._block_starts(parents) if self._blocks is None else self._blocks.block_starts
 
-    def fetch(self, ids: Ints | None) -> Source:
-        return (
-            super().fetch(ids) if ids is None or self._blocks is None else Stored(self._blocks.fetch(ids), self.schema)
-        )
+    def fetch(self, ids: Ints) -> Source:
+        return super().fetch(ids) if self._blocks is None else Stored(self._blocks.fetch(ids), self.schema)
 
     def _digest(self, *parents: str) -> str:
         return self._fingerprint or digest(self._whole[1], *self._digests or table_digests(self._whole[0]))
@@ -117,7 +131,7 @@ def open_columns(
     schema: Schema,
     place: Place,
     *,
-    blocks: Callable[[Table, Ints], StoredBlocks] | None = None,
+    blocks: Callable[[Table, Ints], Blocks] | None = None,
     digests: list[dict[str, str]] | None = None,
     originals: Any = None,
     reopen: Callable[..., Source] | None = None,

@@ -4,7 +4,7 @@ Loader states and prepared data store these digests, so what goes into them must
 """
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,10 +31,7 @@ def _plain(value: Any) -> Any:
     return value.isoformat() if hasattr(value, "isoformat") else type(value).__name__
 
 
-def _numbers(column: Numbers | Mixed, count: int, rows: Ints | None) -> str:
-    def stored(examples: Ints) -> Ints:
-        return examples if rows is None else rows[examples]
-
+def _numbers(column: Numbers | Mixed, count: int, stored: Callable[[Ints], Ints]) -> str:
     counts = column.locate(stored(np.arange(0, count, 1 + count // 1024))).sizes
     mean = 1 + int(counts.sum()) // max(1, len(counts))
     stride = 1 + count * mean // _VALUES
@@ -63,9 +60,9 @@ def as_bytes(values: list[Any]) -> bytes:
     return np.fromiter(map(len, values), "<i8").tobytes() + "".join(values).encode(errors="surrogatepass")
 
 
-def _sampled(column: Objects, count: int, rows: Ints | None) -> Iterator[list[Any]]:
+def _sampled(column: Objects, count: int, stored: Callable[[Ints], Ints]) -> Iterator[list[Any]]:
     def taken(examples: Ints) -> list[Any]:
-        return list(column.take(examples if rows is None else rows[examples]))
+        return list(column.take(stored(examples)))
 
     sample = taken(np.arange(0, count, 1 + count // 16))
     mean = 128 + len(_dumped(sample)) // max(1, len(sample))
@@ -78,10 +75,10 @@ def column_digest(column: Column, count: int) -> str:
     """Of the values of `count` examples."""
     values = column.values.cuts if isinstance(column.values, Spans) else column.as_held().values
     if isinstance(values, Numbers | Mixed):
-        return _numbers(values, count, column.rows)
+        return _numbers(values, count, column.stored)
     assert isinstance(values, Objects)
     hasher = xxhash.xxh3_128()
-    for some in _sampled(values, count, column.rows):
+    for some in _sampled(values, count, column.stored):
         hasher.update(_in_order(some) if values.blank is None else _dumped(some))
     return str(hasher.hexdigest())
 

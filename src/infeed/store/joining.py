@@ -1,6 +1,6 @@
 """Several tables as one, over the same memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -64,10 +64,20 @@ def join(
     return joined
 
 
+def by_owner(starts: Ints, ids: Ints) -> Iterator[tuple[int, slice | Ints, Ints]]:
+    """Each range between `starts` that has some of `ids`: its number, their places in `ids`, and their ids in it."""
+    owners = (np.searchsorted(starts, ids, side="right") - 1).astype(np.min_scalar_type(len(starts)))
+    order = np.argsort(owners, kind="stable") if (owners[1:] < owners[:-1]).any() else None
+    bounds = starts_of(np.bincount(owners))
+    for owner in np.flatnonzero(np.diff(bounds)).tolist():
+        span = slice(*bounds[owner : owner + 2].tolist())
+        places = span if order is None else order[span]
+        yield owner, places, ids[places] - starts[owner]
+
+
 def _prefetch(tables: Sequence[Table], starts: Ints, examples: Ints) -> None:
-    owners = np.searchsorted(starts, examples, side="right") - 1
-    for part in np.unique(owners).tolist():
-        tables[part].prefetch(examples[owners == part] - starts[part])
+    for part, _, some in by_owner(starts, examples):
+        tables[part].prefetch(some)
 
 
 def _whole(tables: Sequence[Table], starts: Ints, name: str) -> Whole:
@@ -154,8 +164,7 @@ def _values(name: str, parts: list[Any], firsts: Ints, dtype: np.dtype[Any]) -> 
 
 
 def _take(takes: list[Callable[[Ints], Array]], firsts: Ints, rows: Ints) -> Array:
-    taken, owners = np.empty(len(rows), object), np.searchsorted(firsts, rows, side="right") - 1
-    for part in np.unique(owners).tolist():
-        own = owners == part
-        taken[own] = takes[part](rows[own] - firsts[part])
+    taken = np.empty(len(rows), object)
+    for part, places, some in by_owner(firsts, rows):
+        taken[places] = takes[part](some)
     return taken

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from infeed.store.numbers import Numbers
 from infeed.store.targets import Turns, turn_numbers
 
 Record: TypeAlias = dict[str, Any]
-T_co = TypeVar("T_co", covariant=True)
 
 _LABELS = ("label", "labels")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")  # Codes such as "007" and "+44" are names.
@@ -34,28 +33,6 @@ class Summary(NamedTuple):
     @classmethod
     def of(cls, sizes: Ints) -> "Summary":
         return cls(sizes.sum(axis=0, dtype=np.int64), sizes.max(axis=0, initial=0).astype(np.int64))
-
-
-class Blocks(Protocol[T_co]):
-    """Examples that lie in blocks: runs of neighbours that are cheap to fetch together.
-
-    This is all that a shuffle by blocks asks of its data, so data that is too large to open whole answers it without
-    doing so. A storage format is `Blocks[tuple[Table, Ints]]`: it gives a table, and the sizes to plan it with. Every
-    Source is `Blocks[Source]`. `ids` are valid indices of examples, and None stands for all.
-    """
-
-    @property
-    def block_starts(self) -> Ints:
-        """The first example of each block, and last the number of examples."""
-
-    @property
-    def summary(self) -> Summary: ...
-
-    def sizes_of(self, ids: Ints | None) -> Ints:
-        """int32 `[m, k]`: the sizes to plan with. No block is read for them, and the caller must not change them."""
-
-    def fetch(self, ids: Ints | None) -> T_co:
-        """These examples over just their blocks, in time and memory that go with their number and not with the rest."""
 
 
 @dataclass(frozen=True)
