@@ -94,8 +94,27 @@ def test_a_new_list_is_unplanned_unless_it_is_fixed():
 
 
 def test_a_fixed_field_that_nothing_makes_is_refused():
-    with pytest.raises(ValueError, match=r"fixed names \['nope'\]"):
-        list(Loader(infeed.load([[1]], fixed=["nope"]), Fixed(1)))
+    data = infeed.load([[1]], fixed=["nope"])
+    for source, collate in (data, None), (data[:1], list), (infeed.mix({"a": [[2]], "b": data}), None):
+        with pytest.raises(ValueError, match=r"fixed names \['nope'\]"):
+            Loader(source, Fixed(1), collate=collate)
+
+
+def test_a_new_list_is_unplanned_also_beside_the_dimensions_of_a_dict(holding):
+    def transform(example, rng):
+        return example | {"marks": [7] * (3 - len(example["query"]["input_ids"]))}
+
+    data = infeed.load(holding([{"query": {"input_ids": [1] * n}} for n in (1, 2)]))
+    (batch,) = Loader(data, Fixed(2), transform=transform, shuffle=False)
+    assert batch["marks_mask"].tolist() == [[True, True], [True, False]]
+
+
+def test_of_lists_of_lists_that_no_option_names_the_uneven_one_is_blamed():
+    records = [{"input_ids": [1], "words": words} for words in ([[1], [2]], [[1, 2], [3]])]
+    with pytest.raises(BadExample, match=r"Example 1: field 'words' has inner lists.*unplanned=\['words:1'\]"):
+        list(Loader(infeed.load(OnDemand(records)), Fixed(2), shuffle=False))
+    (batch,) = Loader(infeed.load(OnDemand(records), unplanned=["words:1"]), Fixed(2), shuffle=False)
+    assert batch["words_inner_mask"].sum() == 5
 
 
 def test_with_a_transform_a_fixed_field_must_be_in_the_data_or_in_what_it_returns():

@@ -13,8 +13,8 @@ from infeed.errors import Place, example_number
 from infeed.readers.reporting import Skipped
 from infeed.store.binding import LabelsDiffer
 from infeed.store.column import Measured
-from infeed.store.dimensions import KIN, TARGETS, TOKENS, Dimensions
-from infeed.store.from_python import is_untyped, measure_records
+from infeed.store.dimensions import KIN, TARGETS, TOKENS, Dimensions, with_parents
+from infeed.store.from_python import is_typed, measure_records
 from infeed.store.table import Field, Record, Table, typed_fields
 from infeed.store.unfolding import unfold_and_bind
 from infeed.text.records import TextInfo
@@ -129,15 +129,14 @@ def conform(records: Sequence[Record], schema: Schema, place: Place = example_nu
 def shows_types(records: Sequence[Record], known: Schema) -> bool:
     """Whether each field, and each optional one, has a value in some record, other than an empty list."""
     names = dict.fromkeys(chain(*records, known.dimensions.optional))
-    return bool(records) and all(any(_is_typed(record, name) for record in records) for name in names)
+    return bool(records) and all(any(_shows_type(record, name) for record in records) for name in names)
 
 
-def _is_typed(record: Mapping[str, Any], name: str) -> bool:
+def _shows_type(record: Mapping[str, Any], name: str) -> bool:
     if name not in record and "." in str(name):
         head, rest = name.split(".", 1)
-        return isinstance(inner := record.get(head), Mapping) and _is_typed(inner, rest)
-    value = record.get(name)
-    return value is not None and not is_untyped(value)
+        return isinstance(inner := record.get(head), Mapping) and _shows_type(inner, rest)
+    return is_typed(record.get(name))
 
 
 def _with_new_lists(known: Schema, measured: Mapping[str, Measured], apart: Collection[str]) -> Dimensions:
@@ -148,7 +147,7 @@ def _with_new_lists(known: Schema, measured: Mapping[str, Measured], apart: Coll
     if has_tokens and "labels" not in names and "labels" in measured and TOKENS not in measured:
         dimensions = replace(dimensions, declared={("labels", 0): tokens} | dimensions.declared)
     held = {*measured, *(dim for (name, _), dim in dimensions.declared.items() if name in measured)}
-    if not (names and held.issuperset(names)):
+    if not names or any(held.isdisjoint(with_parents(name)) for name in names):
         return dimensions  # A list may be a planned dimension under another name.
     old = {*names, *dimensions.fixed, *known.fields, *known.unheld, TARGETS}
     for name, (column, shape) in measured.items():

@@ -145,9 +145,13 @@ def is_list(value: Any) -> bool:
     return hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0 and not isinstance(value, str | bytes | Mapping)
 
 
+def is_nested(value: Any) -> bool:
+    return is_list(value) and all(map(is_list, value))
+
+
 def is_jagged(value: Any) -> bool:
     """Whether it is a list of lists that have different lengths."""
-    return is_list(value) and all(map(is_list, value)) and len(set(map(len, value))) > 1
+    return is_nested(value) and len(set(map(len, value))) > 1
 
 
 def field_fault(name: str, kind: str, cause: str, remedy: str) -> BadExample:

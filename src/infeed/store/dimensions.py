@@ -55,7 +55,7 @@ def _stand_ins(count: int) -> tuple[str, ...]:
     return ("size",) if count == 1 else tuple(f"size_{d}" for d in range(count))
 
 
-def _with_parents(name: str) -> list[str]:
+def with_parents(name: str) -> list[str]:
     """ "a.b.c" gives itself, "a.b" and "a"."""
     parts = str(name).split(".")
     return [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
@@ -142,18 +142,18 @@ class Dimensions:
 
     def is_unplanned(self, dim: str) -> bool:
         """The lists in a dict are if the dict is."""
-        return bool(self.unplanned) and any(name in self.unplanned for name in _with_parents(dim))
+        return bool(self.unplanned) and any(name in self.unplanned for name in with_parents(dim))
 
     def planned(self, dims: Iterable[str]) -> tuple[str, ...]:
         return tuple(dim for dim in dims if not self.is_unplanned(dim))
 
     def length_of(self, dim: str) -> int | None:
         """What an unplanned dimension is always padded to, if that was stated."""
-        return next((self.unplanned[name] for name in _with_parents(dim) if name in self.unplanned), None)
+        return next((self.unplanned[name] for name in with_parents(dim) if name in self.unplanned), None)
 
     def is_optional(self, name: str) -> bool:
         """The fields in a dict are if the dict is."""
-        return bool(self.optional) and not self.optional.isdisjoint(_with_parents(str(name).removesuffix(INNER_MASK)))
+        return bool(self.optional) and not self.optional.isdisjoint(with_parents(str(name).removesuffix(INNER_MASK)))
 
     def mentions(self, name: str) -> bool:
         """Whether an option names this field as one with a dimension, a dict that it is in, or a part of it."""
@@ -172,7 +172,7 @@ class Dimensions:
         """Raise for a name in `fixed`, `unplanned` or `optional` that is none of these fields and dimensions."""
         fixed = self.fixed - {name for name, _ in self.declared}
         for option, names in (("fixed", fixed), ("unplanned", self.unplanned), ("optional", self.optional)):
-            if names and (unknown := sorted(set(names).difference(*map(_with_parents, found)))):
+            if names and (unknown := sorted(set(names).difference(*map(with_parents, found)))):
                 raise ValueError(f"{option} names {unknown}, but the fields and dimensions are {list(found)}.")
 
     @property

@@ -20,7 +20,9 @@ from infeed.store.column import (
     Measured,
     Objects,
     field_fault,
+    is_jagged,
     is_list,
+    is_nested,
     no_array,
     null_value,
     unfit_number,
@@ -60,9 +62,9 @@ def as_column(values: list[Any]) -> Array:
     return np.fromiter(values, object, len(values))
 
 
-def is_untyped(value: Any) -> bool:
-    """Whether `value` is an empty list, which shows neither a dtype nor its inner axes."""
-    return isinstance(value, list | tuple) and not value
+def is_typed(value: Any) -> bool:
+    """Whether `value` shows a dtype and its axes, which None and an empty list do not."""
+    return value is not None and not (isinstance(value, list | tuple) and not value)
 
 
 def measure_records(
@@ -161,13 +163,13 @@ class _Values:
 
     def _one_by_one(self, like: Field | None, borrow: bool) -> Measured:
         found = [self._array(i) for i in range(len(self._values))]
-        typed = [i for i, value in enumerate(self._values) if not (is_untyped(value) or i in self._causes)]
+        typed = [i for i, value in enumerate(self._values) if is_typed(value) and i not in self._causes]
         numeric = not like.dtype.hasobject if like else found[typed[0]] is not None if typed else not self._causes
+        # Lists of lists pass as objects if some are no array. Those that are one are not to blame for that.
+        has_jagged = like and not numeric and any(is_jagged(self._values[i]) for i in self._causes)
         for i in typed:
-            if (found[i] is not None) != numeric:
-                self._fault(
-                    i, "another type", "is not numeric, unlike others" if numeric else "is numeric, unlike others"
-                )
+            if (found[i] is not None) != numeric and not (has_jagged and is_nested(self._values[i])):
+                self._fault(i, "another type", f"is {'not ' if numeric else ''}numeric, unlike others")
         if not numeric:
             objects = np.fromiter(self._values, object, len(self._values))
             blank = None if len(objects) and not isinstance(objects[typed[0] if typed else 0], str) else ""
@@ -209,7 +211,7 @@ class _Values:
         if array is not None:
             if array.ndim == rank:
                 return array.shape
-            if rank > 1 and is_untyped(self._values[index]):
+            if rank > 1 and not is_typed(self._values[index]):
                 return (0, *[UNKNOWN] * (rank - 1))
             self._fault(index, "other axes", f"has {array.ndim} axes, where others have {rank}")
         return (UNKNOWN,) * rank

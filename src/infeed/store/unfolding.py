@@ -18,9 +18,19 @@ from infeed.arrays.sparse import as_sparse, is_scipy, is_sparse
 from infeed.arrays.types import Array, Ints
 from infeed.errors import BadExample, Place, example_number
 from infeed.store.binding import bind
-from infeed.store.column import Column, Faults, Measured, Objects, field_fault, is_jagged, is_list, too_ragged
+from infeed.store.column import (
+    Column,
+    Faults,
+    Measured,
+    Objects,
+    field_fault,
+    is_jagged,
+    is_list,
+    is_nested,
+    too_ragged,
+)
 from infeed.store.dimensions import ALWAYS_USED, INNER_MASK, KIN, SPARSE_PARTS, TARGETS, TOKENS, Dimensions
-from infeed.store.from_python import is_untyped, measure_records, measure_values
+from infeed.store.from_python import is_typed, measure_records, measure_values
 from infeed.store.numbers import UNKNOWN, Chunk, Numbers
 from infeed.store.table import Field, Record, Table, Whole, place_among
 
@@ -103,9 +113,7 @@ class _Unfolding:
         # The first value shows what the field holds. Metadata that no option names is not searched to its end for one.
         is_named, rows = dimensions.mentions(name), column.stored(np.arange(self._count))
         rows = rows[~column.faulty.mask[rows]] if column.faulty else rows
-        typed = (
-            value for value in _each(column.values.take, rows if is_named else rows[:_AT_ONCE]) if _is_typed(value)
-        )
+        typed = (value for value in _each(column.values.take, rows if is_named else rows[:_AT_ONCE]) if is_typed(value))
         if not (seen := list(islice(typed, _AT_ONCE))):
             return None
         if is_sparse(seen[0]) or ((is_named or self._is_bare) and is_scipy(seen[0])):
@@ -126,8 +134,8 @@ class _Unfolding:
         rows = column.stored(np.arange(self._count))
         is_faulty, held = column.faulty.mask[rows], column.faulty.held
         # The sound values all have one form. Beside those of another, inner lists are a fault and no format.
-        sound = (value for value in _each(held, rows[~is_faulty]) if _is_typed(value))
-        return all(map(_is_nested, islice(sound, 1))) and any(map(is_jagged, _each(held, rows[is_faulty])))
+        sound = (value for value in _each(held, rows[~is_faulty]) if is_typed(value))
+        return all(map(is_nested, islice(sound, 1))) and any(map(is_jagged, _each(held, rows[is_faulty])))
 
     def _declare_inner(self, name: str) -> None:
         self.dimensions = self.dimensions.nesting(name, self.dimensions.leader(name, self._names))
@@ -193,14 +201,6 @@ def _each(take: Callable[[Ints], Array], rows: Ints) -> Iterator[Any]:
         yield from take(rows[first : first + _AT_ONCE])
 
 
-def _is_typed(value: Any) -> bool:
-    return not (value is None or is_untyped(value))
-
-
-def _is_nested(value: Any) -> bool:
-    return is_list(value) and all(map(is_list, value))
-
-
 def _is_records(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(entry, Mapping) for entry in value)
 
@@ -228,7 +228,7 @@ def padded_lists(name: str, values: Array, place: Place, like: Field | None) -> 
     """The field with each example's inner lists padded to its longest, and the mask of their entries."""
     absent = np.array([value is None for value in values], bool)
     for index in np.flatnonzero(~absent).tolist():
-        if not _is_nested(values[index]):
+        if not is_nested(values[index]):
             raise field_fault(name, "other axes", "is no list of lists", "Mend the example").at(place(index), index)
     counts = np.zeros(len(values), np.int64)
     counts[~absent] = list(map(len, values[~absent]))
