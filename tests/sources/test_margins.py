@@ -140,3 +140,10 @@ def test_a_margin_that_splits_examples_otherwise_resumes_with_each_token_once(sh
     resumed.load_state_dict(first.state_dict())
     tokens = [token for batch in [*batches, *resumed] for token in batch["x"][batch["x_mask"]].tolist()]
     assert sorted(tokens) == [100 * n + i for n in range(5, 25) for i in range(n)]
+
+
+@pytest.mark.parametrize("kind", [list, pa.Table.from_pylist])
+def test_an_array_of_sizes_gets_the_margin_in_every_dimension(kind):
+    dims = {"tokens": ["input_ids"], "audio": ["audio"]}
+    data = infeed.load(kind([{"input_ids": [1]}]), dims=dims, sizes=[[2, 30]], margin=1)
+    assert data.sizes.tolist() == [[3, 31]]

@@ -88,7 +88,8 @@ def with_margin(source: Source, margin: Room | Mapping[str, Room] | None, declar
         return source
     names = source.schema.dims
     if not isinstance(margin, Mapping):
-        held = source.columns_of(NO_IDS).measured_dims
+        # An array of sizes declares every dimension, also those that stored lists have.
+        held = () if source.schema.dimensions.count else source.columns_of(NO_IDS).measured_dims
         margin = dict.fromkeys([dim for dim in names if dim in declared or dim not in held] or names, margin)
     if unknown := [dim for dim in margin if dim not in names]:
         raise ValueError(f"margin names {unknown}, but the dimensions are {list(names)}.")
