@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tomllib
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -112,3 +113,13 @@ def test_a_room_uses_no_underscore_member_of_another(room):
     defined = {other: set().union(*(names for names, _ in files)) for other, files in found.items()}
     used = set().union(*(names for _, names in found[room]))
     assert not (used - defined[room]) & set().union(*defined.values())
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions and for type checking count too."""
+    paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    graph = {
+        module: {one for name in imported_by(path) for one in (name, name.rpartition(".")[0]) if one in paths}
+        for module, path in paths.items()
+    }
+    assert len(list(TopologicalSorter(graph).static_order())) == len(paths)

@@ -14,7 +14,8 @@ from infeed.collate.block import Block
 from infeed.collate.targets import ATTENTION, TargetRule
 from infeed.collate.tokens import TokenCollate, boundaries, token_field, without_cache
 from infeed.planning.plan import Plan
-from infeed.planning.policy import UNFIT, Policy
+from infeed.planning.policy import Policy
+from infeed.planning.sizes import UNFIT
 from infeed.sources.source import Source
 from infeed.store.dimensions import TARGETS, TOKENS
 

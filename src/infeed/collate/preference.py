@@ -12,7 +12,8 @@ from infeed.collate.base import Batches
 from infeed.collate.block import Block
 from infeed.collate.targets import IGNORED, Runs, examples_in_step
 from infeed.collate.tokens import TokenCollate, boundaries, token_field, without_cache
-from infeed.planning.policy import UNFIT, Policy
+from infeed.planning.policy import Policy
+from infeed.planning.sizes import UNFIT
 from infeed.readers.records import PROMPT_LENGTH, SIDE_IDS
 from infeed.sources.source import Source
 from infeed.store.dimensions import TOKENS

@@ -16,7 +16,6 @@ from infeed.arrays.types import Array, Ints
 from infeed.planning.layout import EpochRandom, Layout
 from infeed.planning.pieces import Pieces
 from infeed.planning.sizes import MAX_SIZE, Histogram, bounded
-from infeed.planning.sizes import UNFIT as UNFIT  # MOVED
 from infeed.planning.table import PieceTable
 
 Oversize: TypeAlias = Literal["error", "drop", "truncate", "split"]
