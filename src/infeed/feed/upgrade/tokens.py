@@ -64,6 +64,8 @@ def _as_released(revision: int, data: Any, options: Options) -> Source:
     formats = {file.format for file in found.files} if isinstance(found, Files) else set()
     if formats & {"csv", "tsv"} and any(as_number(str(value)) is not None for value in _objects(source)):
         raise _CannotTell  # A column with a word among its numbers was one of numbers.
+    if found is None and _has_huge_numbers(source):
+        raise _CannotTell  # Among Python's numbers, those were rounded to floats.
     if revision < 2:
         is_one_file = is_path(data) and Path(data).is_file() and formats <= {"jsonl", "json", "parquet", "arrow"}
         if (formats or isinstance(data, Mapping)) and not is_one_file:
@@ -82,6 +84,15 @@ def _objects(source: Source) -> Iterator[Any]:
     """The values of all fields that are not numeric."""
     names = [name for name, field in source.schema.fields.items() if field.dtype.hasobject]
     return (example.get(name) for example in (source if names else ()) for name in names)
+
+
+def _has_huge_numbers(source: Source) -> bool:
+    """Whole numbers that neither int64 nor the floats beside them hold."""
+    columns = source.columns_of(None).columns
+    return any(
+        field.dtype == np.uint64 or (field.dtype.kind == "f" and columns[name].faulty is not None)
+        for name, field in source.schema.fields.items()
+    )
 
 
 def _has_dict(value: Any) -> bool:
