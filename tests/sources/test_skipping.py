@@ -188,7 +188,7 @@ def test_entries_of_a_json_array_and_aligned_lines_are_skipped_whole(write):
     ("name", "content", "options", "message"),
     [
         ("a.jsonl", b'{"text": "a"}\n{"text": "b', {}, "line 2.*cut off"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], {}, "cut off"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-9], {}, "cut off"),
         ("a.json", b'[{"text": "a"}, {"text": ', {}, "cut off"),
         ("a.csv", b'text,n\na,1\n"b,2\nc,3\n', {}, "line 3 has broken quoting"),
         ("a.csv", b"text,n\na,1\nb", {}, "line 3 has 1 cell"),
