@@ -12,16 +12,18 @@ def document_of(token):
     return (token - 1) // SPAN
 
 
-def refusal(data, run):
-    """A word that the error must have, if the Loader may refuse this combination."""
-    if run.collate != "function":
-        return None
-    if run.policy == "Buckets":
-        return "Buckets"
-    if run.oversize in ("truncate", "split"):
-        return "oversize"
-    # A function gets no filler, so a step whose examples each need a shard may have too few for its shards.
-    return "collate function" if run.shards > 1 else None
+def may_refuse(error, data, run):
+    """Whether the manual allows this error for the combination, which it must name."""
+    is_function, tokens = run.collate == "function", sum(map(len, wanted(data.parts[0], run).values()))
+    # A function gets no filler, so where examples each need a shard there may be too few for the shards.
+    may_be_too_few = run.shards > 1 and (run.rows == 1 or data.group_by or data.unique_by)
+    allowed = {
+        "Buckets": is_function and run.policy == "Buckets",
+        "oversize": is_function and run.oversize in ("truncate", "split"),
+        "one of filler": is_function and may_be_too_few,
+        'remainder="drop" would lose': not data.is_mixture and tokens <= _most_lost(run),
+    }
+    return any(is_allowed and words in str(error) for words, is_allowed in allowed.items())
 
 
 def _segments(tokens, labels):

@@ -1,4 +1,4 @@
-"""All features together: a combination keeps every promise, or is refused by name when the Loader is made.
+"""All features together: a combination keeps every promise, or is refused by name before its first batch.
 
 COMBINATIONS=1000:3000 tries other seeds.
 """
@@ -22,14 +22,17 @@ SEEDS = range(*map(int, os.environ.get("COMBINATIONS", "0:400").split(":")))
 
 @pytest.fixture
 def loaders():
-    """Makes the Loaders of all ranks of a run, or None if they are rightly refused."""
+    """Makes the Loaders of all ranks of a run, at its start or at a state, or None if they are rightly refused."""
     with ExitStack() as stack:
 
-        def make(source, data, run):
+        def make(source, data, run, state=None):
             try:
-                return [stack.enter_context(run.loader(source, rank)) for rank in range(run.ranks)]
+                ranks = [stack.enter_context(run.loader(source, rank)) for rank in range(run.ranks)]
+                for loader in ranks if state else ():
+                    loader.load_state_dict(state)
+                return ranks
             except (TypeError, ValueError) as error:
-                if (word := oracle.refusal(data, run)) is None or word not in str(error):
+                if not oracle.may_refuse(error, data, run):
                     raise
                 return None
 
@@ -90,9 +93,7 @@ def test_a_combination_keeps_every_promise(seed, loaders, tmp_path):
     assert plain(taken([last], 2)) == plain(taken(ranks[-1:], 2))
 
     # With other settings, each token still comes once.
-    if resumed := loaders(source, data, other):
-        for loader in resumed:
-            loader.load_state_dict(state)
+    if resumed := loaders(source, data, other, state):
         rest = oracle.checked_steps(taken(resumed), data, other) if resumed[0].epoch == 0 else []
         oracle.check_epoch(steps[:stop] + rest, data, other)
 
