@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from infeed.arrays.random import derive
+from infeed.arrays.runs import starts_of
 from infeed.arrays.sparse import Sparse
 from infeed.arrays.types import Array, Ints
 from infeed.collate.base import Batch, Collate, CollateFunction, as_batches
@@ -155,14 +156,17 @@ class _Reading(NamedTuple):
         reads = [partial(read, some) for some in np.array_split(examples, parts)]
         return list(chain.from_iterable(self.request.run(reads)))
 
-    def batch(self, number: int) -> tuple[Ints, list[Any]]:
-        """The examples of a batch, and what reading them gives. Those that failed are noted."""
-        layout = self.schedule.layout
-        examples = layout.pieces.origins(layout.held_by(self.builder.rank_slice.shards(number, number + 1)))[0]
-        results = self.read(examples)
-        if self.builder.reader.as_filler and (failed := [one for one in results if type(one) is FailedExample]):
-            self.built.failed[number - self.built.first] = failed
-        return examples, results
+    def batches(self) -> Iterator[tuple[Ints, list[Any]]]:
+        """The examples of each requested batch, and what reading them gives. Those that failed are noted."""
+        layout, own = self.schedule.layout, len(self.builder.rank_slice.own)
+        shards = self.builder.rank_slice.shards(self.request.first, self.request.end)
+        examples = layout.pieces.origins(layout.held_by(shards))[0]
+        starts = starts_of(layout.ends[shards] - layout.firsts[shards])[::own].tolist()
+        for at, (start, end) in enumerate(pairwise(starts)):
+            results = self.read(examples[start:end])
+            if self.builder.reader.as_filler and (failed := [one for one in results if type(one) is FailedExample]):
+                self.built.failed[at] = failed
+            yield examples[start:end], results
 
     def first_examples(self) -> Iterator[tuple[int, Record]]:
         """The source's first examples that can be read, each with its index. They are the same on every rank."""
@@ -181,9 +185,8 @@ def _without_failed(results: list[Any]) -> tuple[Array, list[Any]]:
 def _call_function(reading: _Reading, function: CollateFunction) -> None:
     """Add the requested batches, each of which is what a collate function returns for its examples."""
     builder, _, schedule, request, built = reading
-    for number in range(request.first, request.end):
-        examples, results = reading.batch(number)
-        if failed := built.failed.get(number - built.first):
+    for at, (examples, results) in enumerate(reading.batches()):
+        if failed := built.failed.get(at):
             is_example, results = _without_failed(results)
             if not results:
                 raise ValueError(
@@ -219,8 +222,8 @@ class _Collating:
         results: list[list[Any]] = []  # for each batch
         failure = None
         try:
-            for number in () if self._gathers else range(first, end):
-                results.append(self._reading.batch(number)[1])
+            for _, read in () if self._gathers else self._reading.batches():
+                results.append(read)
         except Exception as error:
             end, failure = first + len(results), error
         try:

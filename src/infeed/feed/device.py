@@ -82,8 +82,10 @@ class Device:
 
 
 def _is_array(value: Any) -> bool:
+    if _is_numeric(value):
+        return True
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
-    return _is_numeric(value) or isinstance(value, (torch.Tensor if torch else (), jax.Array if jax else ()))
+    return isinstance(value, (torch.Tensor if torch else (), jax.Array if jax else ()))
 
 
 def _moves_itself(value: Any) -> bool:
@@ -98,7 +100,7 @@ def _map_arrays(value: Any, move: Callable[[Any, Any], Any], move_itself: Callab
     """
     if type(value) is dict:  # The usual batch, which optree would slow by nearly a tenth.
         return {
-            key: move(one, key) if _is_numeric(one) else _map_arrays(one, move, move_itself, key)
+            key: move(one, key) if _is_array(one) else _map_arrays(one, move, move_itself, key)
             for key, one in value.items()
         }
 

@@ -120,7 +120,7 @@ class Workers:
                 if not gathers:
                     # Reading may be slow. Small bundles at the start keep the consumer from waiting for a long one,
                     # and at the end they keep every worker busy.
-                    size = min(size, 1 + (at - first) // 4, 1 + (end - at) // route.ahead)
+                    size = min(size, 1 + (at - first) // 2, 1 + (end - at) // route.ahead)
 
         remaining = tasks()
         if gathers and self._bundle_size == 1:  # Measure one batch before lining up more.
