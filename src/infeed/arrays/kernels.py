@@ -6,6 +6,7 @@ of Arrow buffers. Nothing checks an address: callers validate first, and keep th
 This is the one file that uses private parts of Numba, and only in the versions of `_KNOWN_NUMBA`.
 """
 
+import gc
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -34,7 +35,51 @@ _INT32 = ir.IntType(32)
 
 if _KNOWN_NUMBA:
     from numba.core.caching import FunctionCache
+    from numba.core.codegen import JITCodeLibrary
+    from numba.core.compiler import Compiler
     from numba.core.runtime import rtsys
+    from numba.core.typed_passes import NopythonRewrites
+    from numba.core.untyped_passes import InlineClosureLikes
+
+    class _Library(JITCodeLibrary):  # type: ignore[misc]
+        def _optimize_functions(self, module: Any) -> None:
+            """Leave the functions as they are, since they are optimised with the whole module."""
+            module.data_layout = self._codegen._data_layout
+
+    class _InlinedLibrary(_Library):
+        """Code that is optimised and turned into machine code only as part of its callers."""
+
+        def _optimize_final_module(self) -> None:
+            pass
+
+        def _finalize_final_module(self) -> None:
+            self._finalized = True
+            self._get_module_for_linking()  # This keeps the copy that callers get.
+            for function in self._final_module.functions:
+                if not function.is_declaration:
+                    function.linkage = "available_externally"
+            super()._finalize_final_module()
+
+    class _Compiler(Compiler):  # type: ignore[misc]
+        """Numba's own, less the work that does nothing for a kernel, and which a first run would wait for."""
+
+        def define_pipelines(self) -> Any:
+            (pipeline,) = super().define_pipelines()
+            needless = InlineClosureLikes, NopythonRewrites  # They serve closures and expressions on whole arrays.
+            pipeline.passes[:] = [each for each in pipeline.passes if each[0] not in needless]
+            return [pipeline]
+
+        def compile_extra(self, function: Any) -> Any:
+            library = _InlinedLibrary if self.state.flags.forceinline else _Library
+            self.state.library = library(self.state.targetctx.codegen(), function.__qualname__)
+            self.state.library.enable_object_caching()
+            collects = gc.isenabled()
+            gc.disable()  # Compiling makes so many objects that looking for garbage takes a tenth of its time.
+            try:
+                return super().compile_extra(function)
+            finally:
+                if collects:
+                    gc.enable()
 
     class _Cache(FunctionCache):  # type: ignore[misc]
         """What `njit(cache=True)` gives, with two differences.
@@ -69,12 +114,17 @@ def _refuse_to_interpret(*_: Any, **__: Any) -> NoReturn:
 
 
 def kernel(function: F, inline: bool = False) -> F:
-    """Compile `function` on first use, to run without the GIL. It cannot allocate: pass in the arrays it needs."""
+    """Compile `function` on first use, to run without the GIL.
+
+    It cannot allocate, so pass in the arrays that it needs. Nor can it hold closures or comprehensions.
+    """
     if numba.config.DISABLE_JIT:
         return cast(F, _refuse_to_interpret)
     options = {"nogil": True, "error_model": "numpy", "forceinline": inline}
     # Leaving out unused wrappers, and the reference counting that allocation needs, shortens the first run's compiling.
-    shortcuts = {"no_cfunc_wrapper": True, "no_cpython_wrapper": inline, "_nrt": False} if _KNOWN_NUMBA else {}
+    shortcuts: dict[str, Any] = {}
+    if _KNOWN_NUMBA:
+        shortcuts = {"no_cfunc_wrapper": True, "no_cpython_wrapper": inline, "_nrt": False, "pipeline_class": _Compiler}
     compiled = numba.njit(**options, **shortcuts)(function)
     if inline:  # Its code is cached as part of its callers'.
         return cast(F, compiled)
@@ -87,9 +137,9 @@ def kernel(function: F, inline: bool = False) -> F:
 
 
 def inlined(function: F) -> F:
-    """A small kernel for an inner loop, which only other kernels may call, and never Python.
+    """A kernel that only other kernels may call, and never Python.
 
-    A real call passes every array as seven words, which can outweigh the work.
+    A real call passes every array as seven words, which can outweigh the work. This is quicker to compile, too.
     """
     return kernel(function, inline=True)
 
