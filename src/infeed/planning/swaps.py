@@ -5,7 +5,7 @@ them anew by subset sum, which finds exchanges between rows that are too full fo
 one descent over those moves, with different aims. `mix_rows` and `shuffle_places` make them at random.
 
 Every limit on the work is a count of tries, never a time, so all ranks get the same result. Numba compiles a callee
-again inside each of its callers, so the kernels here are few and shallow, for the sake of a first run's start.
+again inside each of its callers, so the kernels here are few, for the sake of a first run's start.
 """
 
 from typing import NamedTuple, Self
@@ -41,7 +41,7 @@ def _overflow_from(sizes: Ints, room: Ints, units: Limits, piece: int, other: in
     """By how much the overflow would grow if `piece` went from `own` to `row` and `other`, unless -1, came back."""
     change = 0
     for d in range(len(units)):
-        moved = sizes[index(piece), d] - (sizes[index(other), d] if other >= 0 else 0)
+        moved = sizes[index(piece), d] - (other >= 0) * sizes[index(max(other, 0)), d]
         here, there = room[index(own), d], room[index(row), d]
         change += units[d] * (min(0, here) + min(0, there) - min(0, here + moved) - min(0, there - moved))
     return change
@@ -86,7 +86,7 @@ class _Pool(NamedTuple):
         return cls(pieces, side, np.empty((3, 1 << _HALF), np.int64))
 
 
-@kernel
+@inlined
 def _gather(links: Ints, heads: Ints, pool: Ints, a: int, b: int, key: int) -> int:
     """Put the pieces of two rows in `pool`, in a random order, and return their number."""
     count = int64(0)
@@ -101,22 +101,26 @@ def _gather(links: Ints, heads: Ints, pool: Ints, a: int, b: int, key: int) -> i
     return count
 
 
-@kernel
+@inlined
 def _subset_sums(pool: Ints, first: int, end: int, sizes: Ints, out: Ints, spare: Ints) -> None:
-    """List every subset of `pool[first:end]` as `sum << _HALF | members`, ascending."""
-    count, out[0] = 1, 0
+    """List every subset of `pool[first:end]` as `sum << _HALF | members`, ascending.
+
+    Each piece doubles the list, by a merge. Only the lower half is merged, since the upper holds its complements.
+    """
+    count, whole, out[0] = 1, 0, 0
     for at in range(first, end):
-        extra, plain, added = (int64(sizes[pool[at], 0]) << _HALF) + (1 << (at - first)), 0, 0
+        extra, plain = (int64(sizes[pool[at], 0]) << _HALF) + (1 << (at - first)), 0
+        whole += extra
         for i in range(count):
-            spare[i] = out[i]
-        for i in range(2 * count):
-            is_plain = plain < count and spare[plain] < spare[added] + extra
-            out[i] = spare[plain] if is_plain else spare[added] + extra
-            plain, added = plain + is_plain, added + (not is_plain)
+            spare[index(i)] = out[index(i)]
+        for i in range(count):
+            without, added = spare[index(plain)], spare[index(i - plain)] + extra
+            least, plain = min(without, added), plain + (without < added)
+            out[index(i)], out[index(2 * count - 1 - i)] = least, whole - least
         count *= 2
 
 
-@kernel
+@inlined
 def _resplit(sizes: Ints, limits: Limits, pool: Ints, side: Ints, sums: Ints, count: int, key: int) -> bool:
     """Mark in `side` a random part of the pool that fits in a row, and whose rest does too. False if none is found.
 
@@ -137,13 +141,12 @@ def _resplit(sizes: Ints, limits: Limits, pool: Ints, side: Ints, sums: Ints, co
         _subset_sums(pool, middle if half else first, count if half else middle, sizes, sums[half], sums[2])
     start = end = 1 << (count - middle)
     seen, members = 0, 0
-    for i in range(
-        1 << (middle - first)
-    ):  # upper[start:end] are the subsets that complete lower[i]; one pair is drawn from all
+    # `upper[start:end]` are the subsets that complete `lower[i]`. One pair is drawn from all.
+    for i in range(1 << (middle - first)):
         so_far = load + (lower[i] >> _HALF)
-        while end > 0 and so_far + (upper[end - 1] >> _HALF) > limit:
+        while end > 0 and so_far + (upper[index(end - 1)] >> _HALF) > limit:
             end -= 1
-        while start > 0 and so_far + (upper[start - 1] >> _HALF) >= total - limit:
+        while start > 0 and so_far + (upper[index(start - 1)] >> _HALF) >= total - limit:
             start -= 1
         if end > start:
             seen += end - start
@@ -163,7 +166,7 @@ def _resplit(sizes: Ints, limits: Limits, pool: Ints, side: Ints, sums: Ints, co
     return load > 0 and other > 0
 
 
-@kernel
+@inlined
 def _adopt(
     sizes: Ints,
     room: Ints,
@@ -190,6 +193,43 @@ def _marked_cost(pool: _Pool, count: int, costs: Array) -> float:
     for at in range(count):
         cost += pool.side[at] * costs[pool.pieces[at]]
     return cost
+
+
+@inlined
+def _shed(
+    sizes: Ints,
+    room: Ints,
+    limits: Limits,
+    row_of: Ints,
+    links: Ints,
+    heads: Ints,
+    pool: _Pool,
+    costs: Array,
+    own: int,
+    row: int,
+    gap: float,
+    key: int,
+) -> tuple[float, int]:
+    """Move some cost, but less than `gap`, from `own` to `row`. Returns how much, and the tries that this counts for.
+
+    The two rows may do as they are, exchanged whole. Otherwise they are resplit.
+    """
+    count, both, work = _gather(links, heads, pool.pieces, own, row, key), 0.0, 0
+    for at in range(count):
+        pool.side[at], both = row_of[pool.pieces[at]] == row, both + costs[pool.pieces[at]]
+    theirs = _marked_cost(pool, count, costs)
+    moved = both - 2 * theirs
+    if not 0 < moved < gap and heads[row] >= 0:
+        work = _RESPLIT_WORK + count
+        if _resplit(sizes, limits, pool.pieces, pool.side, pool.sums, count, key):
+            marked = _marked_cost(pool, count, costs)
+            moved = both - theirs - marked
+            if abs(2 * (marked - theirs) - gap) < abs(2 * moved - gap):
+                own, row, moved = row, own, marked - theirs
+    if not 0 < moved < gap:
+        return 0.0, work
+    _adopt(sizes, room, limits, row_of, links, heads, pool, count, own, row)
+    return moved, work
 
 
 class _Places(NamedTuple):
@@ -295,43 +335,28 @@ def _descend(
             heads[index(own)], stalled = links[index(piece), _NEXT], stalled + 1  # A row's pieces take turns.
             bits = below(key + run, 2 * used + 1, int64(1 << 32))
             scale, share, pieces = bits >> 28, bits & 0xFFFFFFF, end - first
-            other = (
-                piece + 1 + (share * (2 + ((pieces - piece) >> (scale - 5))) >> 28)
-                if scale >= 5
-                else share * pieces >> 28
-            )
-            other = other if scale >= 2 and other < pieces else int64(-1)
-            row = int64(row_of[index(other)]) if other >= 0 else share * rows >> 28
-            if row == own:
-                continue
+            smaller = piece + 1 + (share * (2 + ((pieces - piece) >> max(scale - 5, 0))) >> 28)
+            other = smaller if scale >= 5 else share * pieces >> 28
+            swaps = (scale >= 2) & (other < pieces)  # This is left to chance, so arithmetic is quicker than branches.
+            row = swaps * row_of[index(swaps * other)] + (1 - swaps) * (share * rows >> 28)
+            other = swaps * (other + 1) - 1
             change = _overflow_from(sizes, room, units, piece, other, own, row)
             if places is not None:
                 here, there = index(places.of_row[index(own)]), index(places.of_row[index(row)])
                 gap = places.loads[here] - places.loads[there]
-                moved = costs[index(piece)] - (costs[index(other)] if other >= 0 else 0.0)
-                helps = change <= 0 and 0 < moved < gap and (places.opens_rows or heads[index(row)] >= 0)
+                moved = costs[index(piece)] - swaps * costs[index(swaps * other)]
+                helps = (change <= 0) & (moved > 0) & (moved < gap) & (places.opens_rows | (heads[index(row)] >= 0))
                 if pool is not None and not helps and scale < 5 and gap > 0:
-                    # The two rows may do as they are, exchanged whole. Otherwise they are resplit.
-                    pooled = _gather(links, heads, pool.pieces, own, row, key ^ bits << 31)
-                    both = 0.0
-                    for at in range(pooled):
-                        pool.side[at], both = row_of[pool.pieces[at]] == row, both + costs[pool.pieces[at]]
-                    theirs = _marked_cost(pool, pooled, costs)
-                    moved = both - 2 * theirs
-                    if not 0 < moved < gap and heads[row] >= 0:
-                        used, stalled = used + _RESPLIT_WORK + pooled, stalled + _RESPLIT_WORK + pooled
-                        if _resplit(sizes, state.limits, pool.pieces, pool.side, pool.sums, pooled, key ^ bits << 31):
-                            marked = _marked_cost(pool, pooled, costs)
-                            moved = both - theirs - marked
-                            if abs(2 * (marked - theirs) - gap) < abs(2 * moved - gap):
-                                own, row, moved = row, own, marked - theirs
-                    if 0 < moved < gap:
-                        _adopt(sizes, room, units, row_of, links, heads, pool, pooled, own, row)
-                        places.loads[here] -= moved
-                        places.loads[there] += moved
-                        stalled *= moved < goal * _PROGRESS
+                    moved, work = _shed(
+                        sizes, room, state.limits, row_of, links, heads, pool, costs, own, row, gap, key ^ bits << 31
+                    )
+                    places.loads[here] -= moved
+                    places.loads[there] += moved
+                    used, stalled = used + work, (stalled + work) * (moved < goal * _PROGRESS)
                 if not helps:
                     continue
+            elif row == own:
+                continue
             elif change > 0:
                 if stalled < next_kick:
                     continue

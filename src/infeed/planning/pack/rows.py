@@ -27,7 +27,7 @@ _SQUEEZES = 1 << 18  # pieces of a part * tries at saving shards. The more piece
 _MOST_LEFT_OUT = 4096  # pieces of an even spread, to be squeezed in afterwards
 _BALANCE_WORK = 1 << 27  # tries at evening out the steps of a whole layout
 _ROW_TRIES, _SHARD_TRIES = 1 << 8, 1 << 15  # the least of those for each row, and the most for each shard
-_MOST_TRIES = 1 << 21  # for one step, unless its rows need more
+_MOST_TRIES = 1 << 20  # for one step, unless its rows need more
 _SPARE = 1 / 32  # the share of empty rows from which evening out may use them
 
 
@@ -73,7 +73,7 @@ def _row_at(turn: int, shards: int, rows: int) -> int:
     return turn % shards * rows + turn // shards if rows > 1 and turn < shards * rows else turn
 
 
-@kernel
+@inlined
 def _first_fit(state: PackingState, weights: Array, keys: Ints, shards: int, tree: Array, beyond: Ints) -> int:
     """Put each piece without a row in the first that takes it. Returns the shards used, or 0 if `tree` is too small.
 
@@ -104,7 +104,7 @@ def _first_fit(state: PackingState, weights: Array, keys: Ints, shards: int, tre
     return int64(last // rows + 1)
 
 
-@kernel
+@inlined
 def _deal_by_key(state: PackingState, weights: Array, keys: Ints, pieces: Ints, heap: Ints, loads: Array) -> None:
     """Begin a run: give each of `pieces` to the emptiest of `len(heap)` shards that lacks its key, if it fits there.
 
@@ -133,7 +133,7 @@ def _deal_by_key(state: PackingState, weights: Array, keys: Ints, pieces: Ints, 
             loads[heap[0]] += weights[piece]
 
 
-@kernel
+@inlined
 def _spread(
     state: PackingState, costs: Array, shards: int, places: Ints, loads: Array, heaps: Ints, taken: Array
 ) -> bool:
