@@ -139,10 +139,10 @@ def test_a_source_says_whether_its_examples_end_with_the_end_token(smol, tmp_pat
         return infeed.load([record], **{"tokenizer": smol, **options}).schema.text.ends_with_eos
 
     for record in ({"text": "a"}, {"prompt": "a", "response": "b"}):
-        assert [ends(record), ends(record, eos=True), ends(record, tokenizer="bytes")] == [False, True, None]
+        assert [ends(record), ends(record, eos=False), ends(record, tokenizer="bytes")] == [True, False, None]
     assert ends({"text": "a"}, tokenizer=transformers.ByT5Tokenizer()) is True
     assert ends({"messages": CHAT}) is ends({"input_ids": [1]}) is None
-    folder = infeed.prepare(pa.table({"text": ["a"]}), tmp_path / "out", tokenizer=smol)
+    folder = infeed.prepare(pa.table({"text": ["a"]}), tmp_path / "out", tokenizer=smol, eos=False)
     assert infeed.load(folder).schema.text.ends_with_eos is False
 
 
@@ -183,11 +183,11 @@ def test_text_gets_the_usual_special_tokens_and_a_pair_goes_inside_them(bert):
     assert bert.convert_ids_to_tokens(targets(pair)[0]) == ["thing", "[SEP]"]
 
 
-def test_an_end_token_is_added_only_on_request_and_only_once(smol):
+def test_an_end_token_is_added_unless_declined_and_only_once(smol):
     pair = [{"prompt": "a", "response": "b"}]
     a, b = smol.convert_tokens_to_ids(["a", "b"])
-    assert infeed.load(pair, tokenizer=smol)[0]["input_ids"].tolist() == [a, b]
-    ended = infeed.load(pair, tokenizer=smol, eos=True)
+    assert infeed.load(pair, tokenizer=smol, eos=False)[0]["input_ids"].tolist() == [a, b]
+    ended = infeed.load(pair, tokenizer=smol)
     assert (targets(ended), ended.schema.text.closing) == ([[b, smol.eos_token_id]], 1)
     python_tokenizer = transformers.ByT5Tokenizer()  # which ends every text itself
     ids = infeed.load(["ab"], tokenizer=python_tokenizer, eos=True)[0]["input_ids"]

@@ -21,7 +21,7 @@ def ids_of(rows, field="input_ids", **options):
 def test_a_response_gains_no_space_from_sentencepiece():
     pairs = [("7*6=", "42"), ("Say:", " hi"), ("Say: ", "hi"), ("", "hi"), ("Say", "")]
     for tokenizer in (spaced_tokenizer(), transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")):
-        data = infeed.load([{"prompt": a, "response": b} for a, b in pairs], tokenizer=tokenizer)
+        data = infeed.load([{"prompt": a, "response": b} for a, b in pairs], tokenizer=tokenizer, eos=False)
         for (prompt, response), example in zip(pairs, data, strict=True):
             assert example["input_ids"].tolist() == tokenizer(prompt + response)["input_ids"]
             learnt = example["input_ids"][example["target_turns"] > 0].tolist()

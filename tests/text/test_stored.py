@@ -14,7 +14,7 @@ from infeed.store.writer import Writer
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "text_v1"
 STATES = json.loads((FIXTURE / "states.json").read_text())
 LATER_STATES = json.loads((FIXTURE.parent / "corrected_states_v1.json").read_text())  # saved by 0.1.0
-UNCHANGED = ("texts", "chats")
+UNCHANGED = ("chats",)
 
 
 @pytest.mark.parametrize(("name", "text"), [("pairs", "<s> a b"), ("doubled", "<s><s>a"), ("texts", "<s> a")])
@@ -30,7 +30,7 @@ def test_a_cache_entry_is_not_served_and_a_folder_is_prepared_anew(cache_folder,
         FIXTURE / "pairs.jsonl", shutil.copytree(FIXTURE / "pairs", tmp_path / "a"), tokenizer=tokenizer
     )
     for data in (infeed.load(FIXTURE / "pairs.jsonl", tokenizer=tokenizer), infeed.load(folder)):
-        assert tokenizer.decode(data[0]["input_ids"]) == "<s> ab"
+        assert tokenizer.decode(data[0]["input_ids"]) == "<s> ab</s>"
 
 
 @pytest.mark.filterwarnings("error:This state is from an earlier release")

@@ -264,7 +264,7 @@ def _shared_ending(texts: list[TextInfo], names: Sequence[str]) -> bool | None:
     if True in named and False in named:
         raise ValueError(
             f"The examples of {named[True]} end with the end token, and those of {named[False]} do not, so a model "
-            "would learn to stop after only one kind. Pass eos=True (--eos) wherever each is loaded or prepared: a "
-            "text that has its end token already gets no second one."
+            "would learn to stop after only one kind. Load or prepare the latter without eos=False (--no-eos), or "
+            "else the former with it."
         )
     return next((ending for ending in named if ending is not None), None)

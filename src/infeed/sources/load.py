@@ -22,7 +22,7 @@ def load(
     sizes: Any = None,
     margin: int | str | Mapping[str, int | str] | None = None,
     tokenizer: Any = None,
-    eos: bool = False,
+    eos: bool | None = None,
     chat_template: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     each_turn: bool = False,
@@ -49,7 +49,8 @@ def load(
         margin: Room beyond the sizes: so many cells, a share such as `"10%"`, or a dict of those by dimension.
         tokenizer: `"bytes"`, a Hugging Face name, a folder or a tokenizer. It turns text, prompts with responses
             and chats into `input_ids`.
-        eos: End each example with the tokenizer's end token.
+        eos: Whether each example ends with the tokenizer's end token. By default responses and documents do, and
+            texts for encoders and transcripts have only what the tokenizer adds.
         chat_template: A Jinja template to use instead of the tokenizer's.
         chat_template_kwargs: Variables for the template. A row's field of that name goes over them.
         each_turn: Make an example of each assistant turn, with the chat before it as its prompt.

@@ -42,7 +42,7 @@ class Chats(RecordKind):
             )
         tokens = tokenizer.named_tokens, list(tokenizer.added_tokens)
         self._renderer = ChatRenderer(
-            list(fields), templates, *tokens, options.variables, options.eos, options.each_turn
+            list(fields), templates, *tokens, options.variables, bool(options.eos), options.each_turn
         )
 
     def rendered(self, parts: Iterator[Records]) -> Generator[Records, None, None]:

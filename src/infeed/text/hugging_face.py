@@ -25,6 +25,10 @@ from infeed.arrays.runs import ranges, starts_of
 from infeed.store.checksums import checksum
 from infeed.text.tokenizer import Bytes, Lists, Runs, Spans, SpecialTokens, Tokenizer, Vocabulary, as_runs
 
+_LIKE_AN_END = re.compile(
+    r"</s>|[<\[]\W?(eos|eod|eot|eot_id|im_end|end.?of.?(text|sentence|turn))\W?[>\]]", re.IGNORECASE
+)
+
 
 class _HuggingFace(Tokenizer):
     """What the two kinds of Hugging Face tokenizer share."""
@@ -37,6 +41,7 @@ class _HuggingFace(Tokenizer):
         self.chat_template = getattr(original, "chat_template", None)
         self.named_tokens = dict(getattr(original, "special_tokens_map", {}))
         self.has_types = "token_type_ids" in getattr(original, "model_input_names", ["token_type_ids"])
+        self.is_ctc = any(re.search("CTC|Parakeet", kind.__name__) for kind in type(original).__mro__)
         self.lacks_target_language = getattr(original, "tgt_lang", "") is None
 
     @abstractmethod
@@ -101,6 +106,11 @@ class _Rust(_HuggingFace):
         self.added_tokens = {token.content: id for id, token in backend.get_added_tokens_decoder().items()}
         if original is backend and backend.padding:
             self.pad_id = backend.padding["pad_id"]
+        if self.eos_id is None:  # A tokenizer.json does not say what its special tokens are for.
+            self.undeclared_ends = list(filter(_LIKE_AN_END.fullmatch, self.added_tokens))
+        if len(self.undeclared_ends) == 1:
+            (end,) = self.undeclared_ends
+            self.eos_id, self.named_tokens = self.added_tokens[end], {**self.named_tokens, "eos_token": end}
 
     @cached_property
     def _saved(self) -> str:

@@ -26,6 +26,9 @@ class Pairs(WithSpecialTokens):
         response = first_of(record, "response", "completion")
         return ("prompt", response) if "prompt" in record and response else None
 
+    def _may_be_learnt(self, columns: Collection[str]) -> bool:
+        return True
+
     def _prompts(self, records: Records, findings: Findings) -> list[str]:
         if rows := [i for i, text in enumerate(records.values("system")) if not is_missing(text)]:
             findings.note(_NO_SYSTEM, records.place(rows[0]), len(rows))

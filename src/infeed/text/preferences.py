@@ -28,7 +28,7 @@ _OTHER_PROMPT = "have a 'prompt' that is left out, since 'chosen' and 'rejected'
 
 
 class TextPreferences(Pairs):
-    """Each answer gets the end token, if there is one: where to stop is part of what is preferred."""
+    """By default each answer gets the end token, if there is one: where to stop is part of what is preferred."""
 
     @classmethod
     def match(cls, record: Mapping[str, Any]) -> tuple[str, ...] | None:
@@ -36,7 +36,9 @@ class TextPreferences(Pairs):
 
     def __init__(self, options: TextOptions, fields: Sequence[str], columns: Collection[str]) -> None:
         _refuse_each_turn(options)
-        super().__init__(replace(options, eos=options.tokenizer.eos_id is not None), [*SIDES, "prompt"], columns)
+        if options.eos is None:
+            options = replace(options, eos=options.end_token() is not None)
+        super().__init__(options, [*SIDES, "prompt"], columns)
         self.filled, self.separate = SIDES, list(SIDE_IDS)
 
     def _encode(self, records: Records) -> Encoded:

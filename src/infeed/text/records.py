@@ -24,7 +24,7 @@ class TextOptions:
     """The options that decide how text is tokenised."""
 
     tokenizer: Tokenizer
-    eos: bool = False
+    eos: bool | None = None  # None leaves it to the kind of record
     chat_template: str | None = None
     tokenize: tuple[str, ...] = ()  # fields to tokenise each on its own, whatever kind the records are
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
@@ -35,7 +35,8 @@ class TextOptions:
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "TextOptions | None":
         """From the arguments of `load`, `prepare` or `stream`, by name. None if there is no tokenizer."""
-        eos, template, tokenize = bool(given["eos"]), given["chat_template"], tuple(as_list(given["tokenize"] or ()))
+        eos = None if given["eos"] is None else bool(given["eos"])
+        template, tokenize = given["chat_template"], tuple(as_list(given["tokenize"] or ()))
         variables, each_turn = given.get("chat_template_kwargs") or {}, bool(given.get("each_turn"))
         if not isinstance(variables, Mapping):
             raise TypeError(f"chat_template_kwargs must be a dict of the template's variables, got {variables!r:.60}.")
@@ -48,9 +49,19 @@ class TextOptions:
         return None
 
     def __post_init__(self) -> None:
-        if self.eos and self.tokenizer.eos_id is None:
+        if self.eos and self.end_token() is None:
             raise ValueError(f"eos asks for an end token, but the tokenizer {self.tokenizer.name} has none.")
         self.templates()
+
+    def end_token(self) -> int | None:
+        """The id of the tokenizer's, if it has one."""
+        if len(ends := self.tokenizer.undeclared_ends) > 1:
+            raise ValueError(
+                f"The tokenizer {self.tokenizer.name} does not say which of {ends} is its end token. Give the model's "
+                "name or folder as the tokenizer, or a transformers.PreTrainedTokenizerFast with eos_token=. To end "
+                "the examples with none, pass eos=False (--no-eos)."
+            )
+        return self.tokenizer.eos_id
 
     def templates(self) -> Mapping[str, str | None]:
         """The chat templates in use, by name: `chat_template`, the tokenizer's of that name, or the tokenizer's own."""
@@ -98,6 +109,7 @@ class TextInfo:
     closing: int = 0  # special tokens at the end of every example, which truncation keeps
     opening: int = 0  # likewise at the start
     between: int = 0  # and between its two texts, if it has two
+    appended: int = 0  # 1 if the last of the `closing` is an end token that neither tokenizer nor user asked for
     ends_with_eos: bool | None = None  # None for chats, which end as their template says, and where it is not known
 
 

@@ -16,24 +16,37 @@ TYPES = "token_type_ids"
 
 _SECOND = "text_pair"
 _LABELS = ("labels", "target", "targets", "target_ids", "tgt")  # as Seq2Seq finds them
+_COMPARED = {"anchor", "hypothesis", "negative", "passage", "positive", "premise", "query", "sentence1", "sentence2"}
+_SPEECH = {"audio", "audio_filepath", "audio_path", "flac", "input_features", "input_values", "mp3", "speech", "wav"}
 _NO_LANGUAGE = "have labels without their language's code, since the tokenizer has no tgt_lang. Set it"
 
 
 class WithSpecialTokens(RecordKind):
-    """A kind whose examples get the tokenizer's special tokens, and its end token if `eos` asks for that."""
+    """A kind whose examples get the tokenizer's special tokens, and its end token as `eos` says.
+
+    By default they get it if a model may be learning to write them, unless the tokenizer has its own way to end a text.
+    """
 
     def __init__(self, options: TextOptions, fields: Sequence[str], columns: Collection[str]) -> None:
         super().__init__(options, fields, columns)
-        self.filled = fields
-        self._special = before, after = self._with_eos(self._tokenizer.special_tokens)
+        tokenizer, self.filled = self._tokenizer, fields
+        by_default = options.eos is None and self._may_be_learnt(columns)
+        by_default = by_default and not (tokenizer.is_ctc or tokenizer.special_tokens.after)
+        self._eos = options.end_token() if options.eos or by_default else None
+        self._special = before, after = self._with_eos(tokenizer.special_tokens)
         if fields:
-            ends = None if (eos := self._tokenizer.eos_id) is None else eos in after
+            is_meant = tokenizer.eos_id is not None and (by_default or options.eos is not None)
+            ends = tokenizer.eos_id in after or (False if is_meant else None)
             self.info = replace(self.info, opening=len(before), closing=len(after), ends_with_eos=ends)
+            self.info = replace(self.info, appended=int(by_default and self._eos is not None))
+
+    def _may_be_learnt(self, columns: Collection[str]) -> bool:
+        """Whether a model may have to write these texts, and so to stop, as far as the `columns` show."""
+        return False
 
     def _with_eos(self, special: SpecialTokens) -> SpecialTokens:
-        eos = self._tokenizer.eos_id
-        if self._options.eos and eos is not None and special.after[-1:] != [eos]:
-            return SpecialTokens(special.before, [*special.after, eos])
+        if self._eos is not None and special.after[-1:] != [self._eos]:
+            return SpecialTokens(special.before, [*special.after, self._eos])
         return special
 
     def _enclosed(self, runs: Runs, texts: list[str], special: SpecialTokens) -> tuple[Runs, Ints]:
@@ -59,6 +72,10 @@ class Text(WithSpecialTokens):
             self.info = replace(self.info, between=len(pair) - len(single) - len(self._tokenizer.encode(["a"])[0]))
         else:
             self.absent, self.separate = [_SECOND], [TOKENS]
+
+    def _may_be_learnt(self, columns: Collection[str]) -> bool:
+        """Two texts are for an encoder, and a text beside speech is a transcript."""
+        return _SECOND not in columns and _SPEECH.isdisjoint(columns)
 
     def _encode(self, records: Records) -> Encoded:
         texts = texts_of(records, "text")
@@ -86,14 +103,20 @@ class SeparateFields(WithSpecialTokens):
     """
 
     def __init__(self, options: TextOptions, names: Mapping[str, str]) -> None:
-        super().__init__(options, list(names), ())
-        self.separate = list(names.values())
-        others = [name for name in self.separate if name != TOKENS]
+        others = [name for name in names.values() if name != TOKENS]
         self._labels = [name for name in others if name in _LABELS] or others[-1:] * (len(names) == 2)
+        super().__init__(options, list(names), list(names.values()))
+        self.separate = list(names.values())
         if self._tokenizer.starts_decoder:
             self._labels = [name for name in others if name != "decoder_input_ids"]
             if names and len(self._labels) == len(names):
                 self.info = replace(self.info, opening=self.info.opening - 1)
+
+    def _may_be_learnt(self, columns: Collection[str]) -> bool:
+        """Those of a translation are. One field is a transcript or a text to encode, unless it is `input_ids`."""
+        if len(columns) == 1:
+            return TOKENS in columns
+        return bool(self._labels) and _COMPARED.isdisjoint(columns)
 
     def _encode(self, records: Records) -> Encoded:
         made = Encoded({})

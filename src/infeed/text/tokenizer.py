@@ -93,6 +93,8 @@ class Tokenizer(ABC):
     named_tokens: Mapping[str, Any] = {}  # such as "eos_token", for chat templates
     added_tokens: Mapping[str, int] = {}  # those added to the vocabulary, such as the ones that end a turn
     has_types = False  # whether its model takes `token_type_ids`
+    is_ctc = False  # whether its model labels frames of speech, and so never writes an end token
+    undeclared_ends: Sequence[str] = ()  # if it does not say which its end token is: those that are named like one
     lacks_target_language = False  # whether it translates, and has not been told into which language
 
     @abstractmethod

@@ -55,6 +55,8 @@ def earlier_fingerprint(source: Source, revision: int) -> str | None:
 
 
 def _as_released(revision: int, data: Any, options: Options) -> Source:
+    if options.text and options.text.eos is None and open_source(data, options).schema.text.appended:
+        options = replace(options, text=replace(options.text, eos=False))
     source = open_source(data, options)
     if "tool_mask" in source.schema.fields:  # It had a dimension of its own.
         source = open_source(data, options := options.apart(["tool_mask"]))
