@@ -36,7 +36,7 @@ from infeed.text.records import Tokenised
 from infeed.text.tokenising import Tokenising
 
 # Part of every key. Raise it when the same input and options come to give other examples or other blocks.
-_RECIPE = 4
+_RECIPE = 5
 
 
 def key_of(content: str, options: Options) -> str:

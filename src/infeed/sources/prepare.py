@@ -34,7 +34,7 @@ def prepare(
     sizes: Any = None,
     margin: int | str | Mapping[str, int | str] | None = None,
     tokenizer: Any = None,
-    eos: bool = False,
+    eos: bool | None = None,
     chat_template: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     each_turn: bool = False,

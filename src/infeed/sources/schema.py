@@ -20,7 +20,7 @@ from infeed.store.unfolding import unfold_and_bind
 from infeed.text.records import TextInfo
 
 T = TypeVar("T")
-End: TypeAlias = Literal["opening", "closing"]
+End: TypeAlias = Literal["opening", "closing", "appended"]
 
 
 @dataclass(frozen=True)

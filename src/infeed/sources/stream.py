@@ -132,7 +132,7 @@ def stream(
     sizes: Any = None,
     margin: int | str | Mapping[str, int | str] | None = None,
     tokenizer: Any = None,
-    eos: bool = False,
+    eos: bool | None = None,
     chat_template: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     tokenize: str | Sequence[str] = (),
