@@ -206,9 +206,9 @@ def test_what_a_function_cannot_honour_is_refused_with_the_reason(policy, option
 
 
 class Own(infeed.Collate):
-    def collate(self, block):
-        tokens = block.field("input_ids", fill=-1)
-        return {"input_ids": block.split(tokens, "input_ids"), "label": block.split(block.field("label"))}
+    def collate(self, bundle):
+        tokens = bundle.field("input_ids", fill=-1)
+        return {"input_ids": bundle.split(tokens, "input_ids"), "label": bundle.split(bundle.field("label"))}
 
 
 @pytest.mark.parametrize("policy", policies(16, oversize="split"), ids=name_of)
@@ -222,8 +222,8 @@ def test_a_subclass_gets_all_that_the_built_in_ones_do(policy):
 
 def test_a_subclass_that_does_not_split_its_arrays_is_told():
     class Flat(infeed.Collate):
-        def collate(self, block):
-            return {"ids": block.field("input_ids")}
+        def collate(self, bundle):
+            return {"ids": bundle.field("input_ids")}
 
-    with pytest.raises(ValueError, match=r"values of 'ids' for 1 batches. Use block.split"):
+    with pytest.raises(ValueError, match=r"values of 'ids' for 1 batches. Use bundle.split"):
         list(Loader(TEXTS, Fixed(2), collate=Flat()))

@@ -11,7 +11,7 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.sparse import Sparse
 from infeed.arrays.types import Array
 from infeed.collate.base import Batches, Collate
-from infeed.collate.block import Axes, Block, Side
+from infeed.collate.bundle import Axes, Bundle, Side
 from infeed.collate.unplanned import inner_dims
 from infeed.store.dimensions import INNER_MASK, SPARSE_PARTS, TOKENS
 from infeed.store.table import typed_fields
@@ -37,11 +37,11 @@ class Arrays(Collate):
         if self.side not in ("left", "right"):
             raise ValueError(f'side must be "left" or "right", got {self.side!r}.')
 
-    def _fill(self, name: str, block: Block) -> Any:
-        field = block.fields[name]
+    def _fill(self, name: str, bundle: Bundle) -> Any:
+        field = bundle.fields[name]
         value: Any
         if self.pad is None:
-            value = (block.text.pad_id or 0) if name == TOKENS and field.dtype.kind in "iu" else 0
+            value = (bundle.text.pad_id or 0) if name == TOKENS and field.dtype.kind in "iu" else 0
         elif isinstance(self.pad, Mapping):
             value = self.pad.get(name, 0)
         else:
@@ -56,26 +56,26 @@ class Arrays(Collate):
                 "its own, as in Arrays(pad={'labels': -100})."
             ) from None
 
-    def output_cells(self, block: Block) -> list[Array]:
-        return block.owners(block.main_dim, self.side)
+    def output_cells(self, bundle: Bundle) -> list[Array]:
+        return bundle.owners(bundle.main_dim, self.side)
 
-    def collate(self, block: Block) -> Batches:
-        fields = typed_fields(block.fields)
+    def collate(self, bundle: Bundle) -> Batches:
+        fields = typed_fields(bundle.fields)
         if isinstance(self.pad, Mapping) and (unknown := self.pad.keys() - fields.keys()):
             raise ValueError(f"pad names {sorted(unknown)}, but the fields are {list(fields)}.")
-        passed = _Passed(block, self.side)
-        passed.add_fields(fields, lambda name: self._fill(name, block))
-        passed.add("example_mask", block.example_mask())
-        for dim in block.dims:
+        passed = _Passed(bundle, self.side)
+        passed.add_fields(fields, lambda name: self._fill(name, bundle))
+        passed.add("example_mask", bundle.example_mask())
+        for dim in bundle.dims:
             passed.add_dimension(dim)
         return passed.arrays
 
 
-def kept_fields(block: Block, names: Sequence[str], made: Collection[str]) -> dict[str, Sequence[Any]]:
+def kept_fields(bundle: Bundle, names: Sequence[str], made: Collection[str]) -> dict[str, Sequence[Any]]:
     """Each batch's arrays for the fields in a collate's `keep`, padded with zeros. A dict stands for its fields."""
     if not names:
         return {}
-    fields = block.fields
+    fields = bundle.fields
     parts = {
         name: [key for key in (name, name + INNER_MASK) if key in fields]
         or [key for key in fields if str(key).startswith(f"{name}.")]
@@ -85,9 +85,9 @@ def kept_fields(block: Block, names: Sequence[str], made: Collection[str]) -> di
         raise ValueError(f"keep names {unknown}, but the fields are {list(fields)}.")
     if taken := [name for name in names if name in made]:
         raise ValueError(f"keep names {taken}, which this collate makes itself. Leave that out of keep.")
-    passed, kept = _Passed(block), dict.fromkeys(key for some in parts.values() for key in some)
+    passed, kept = _Passed(bundle), dict.fromkeys(key for some in parts.values() for key in some)
     passed.add_fields(kept)
-    for dim in block.unplanned:
+    for dim in bundle.unplanned:
         if any(dim in fields[key].axes for key in kept):
             passed.add_dimension(dim)
     return {key: value for key, value in passed.arrays.items() if key not in made}
@@ -96,75 +96,75 @@ def kept_fields(block: Block, names: Sequence[str], made: Collection[str]) -> di
 class _Passed:
     """Collects, by key, each batch's arrays for fields that are passed on as they are."""
 
-    def __init__(self, block: Block, side: Side = "right") -> None:
-        self._block, self._side = block, side
+    def __init__(self, bundle: Bundle, side: Side = "right") -> None:
+        self._bundle, self._side = bundle, side
         self.arrays: dict[str, Sequence[Any]] = {}
-        self._sparse = [dim for dim in block.dims if f"{dim}.{SPARSE_PARTS[2]}" in block.fields]
+        self._sparse = [dim for dim in bundle.dims if f"{dim}.{SPARSE_PARTS[2]}" in bundle.fields]
 
     def add(self, key: str, flat: Array, axes: Axes = ()) -> None:
         if key in self.arrays:
             raise ValueError(f"The field {key!r} has the name of an array that the collate adds. Rename it: columns=.")
-        self.arrays[key] = self._block.split(flat, axes, self._side)
+        self.arrays[key] = self._bundle.split(flat, axes, self._side)
 
     def add_fields(self, names: Collection[str], fill: Callable[[str], Any] = lambda _: None) -> None:
         """Each field, padded with `fill(name)`, and for an optional one the mask of the examples that have it."""
-        block = self._block
+        bundle = self._bundle
         for name in names:
             owner, _, part = str(name).rpartition(".") if self._sparse else ("", "", "")
             if owner in self._sparse and part in SPARSE_PARTS:
                 if part == SPARSE_PARTS[0]:
                     self._add_sparse(owner)
                 continue
-            field, present, value = block.fields[name], block.present(name), fill(name)
-            flat = block.field(name, value, self._side, present)
-            if value is not None and f"{name}{INNER_MASK}" in block.fields:
-                flat[~block.field(f"{name}{INNER_MASK}", None, self._side, present)] = value
+            field, present, value = bundle.fields[name], bundle.present(name), fill(name)
+            flat = bundle.field(name, value, self._side, present)
+            if value is not None and f"{name}{INNER_MASK}" in bundle.fields:
+                flat[~bundle.field(f"{name}{INNER_MASK}", None, self._side, present)] = value
             self.add(name, flat, field.ragged)
             if present is not None and not str(name).endswith(INNER_MASK):
-                self.add(f"{name}_present" if field.ragged else f"{name}_mask", block.each(present, False))
+                self.add(f"{name}_present" if field.ragged else f"{name}_mask", bundle.each(present, False))
 
     def add_dimension(self, dim: str) -> None:
         """Its mask, or if packed its segments."""
-        block, side = self._block, self._side
-        is_inner = dim in block.unplanned and inner_dims(block.table, 0)[block.dims.index(dim)]
+        bundle, side = self._bundle, self._side
+        is_inner = dim in bundle.unplanned and inner_dims(bundle.table, 0)[bundle.dims.index(dim)]
         if is_inner or dim in self._sparse:
             return
-        if block.packed:
-            self.add(f"{dim}_segment_ids", block.segment_ids(dim, side), (dim,))
-            self.add(f"{dim}_positions", block.positions(dim, side), (dim,))
+        if bundle.packed:
+            self.add(f"{dim}_segment_ids", bundle.segment_ids(dim, side), (dim,))
+            self.add(f"{dim}_positions", bundle.positions(dim, side), (dim,))
             return
-        of_tokens = dim == TOKENS and TOKENS + INNER_MASK not in block.fields
-        key, mask = "attention_mask" if of_tokens else f"{dim}_mask", block.mask(dim, side)
-        if key in self.arrays and of_tokens and block.fields[key].axes == (dim,):
-            mask &= block.field(key, None, side) != 0  # What the data itself masks stays masked.
-            self.arrays[key] = block.split(mask, (dim,), side)
+        of_tokens = dim == TOKENS and TOKENS + INNER_MASK not in bundle.fields
+        key, mask = "attention_mask" if of_tokens else f"{dim}_mask", bundle.mask(dim, side)
+        if key in self.arrays and of_tokens and bundle.fields[key].axes == (dim,):
+            mask &= bundle.field(key, None, side) != 0  # What the data itself masks stays masked.
+            self.arrays[key] = bundle.split(mask, (dim,), side)
         else:
             self.add(key, mask, (dim,))
 
     def _add_sparse(self, name: str) -> None:
-        present = self._block.present(f"{name}.{SPARSE_PARTS[0]}")
-        self.arrays[name], self.arrays[f"{name}_shape"] = _joined_sparse(self._block, name, present)
+        present = self._bundle.present(f"{name}.{SPARSE_PARTS[0]}")
+        self.arrays[name], self.arrays[f"{name}_shape"] = _joined_sparse(self._bundle, name, present)
         if present is not None:
-            self.add(f"{name}_mask", self._block.each(present, False))
+            self.add(f"{name}_mask", self._bundle.each(present, False))
 
 
-def _joined_sparse(block: Block, name: str, present: Array | None) -> tuple[list[Sparse], list[Array]]:
+def _joined_sparse(bundle: Bundle, name: str, present: Array | None) -> tuple[list[Sparse], list[Array]]:
     """Each batch's one sparse array, whose leading axes are those of `example_mask`, and the shapes of its examples."""
-    if (block.lengths != block.whole)[:, block.dims.index(name)].any():
+    if (bundle.lengths != bundle.whole)[:, bundle.dims.index(name)].any():
         raise ValueError(f'{name!r} is sparse, so it cannot be cut. Allow more entries, or pass oversize="drop".')
     *listed, dense_shape = (f"{name}.{part}" for part in SPARSE_PARTS)
-    pieces = np.arange(len(block.table)) if present is None else np.flatnonzero(present)
-    (indices, starts), (values, _) = map(concatenate, map(block.table.select(pieces).ragged, listed))
-    shapes = block.split(block.field(dense_shape, present=present))
+    pieces = np.arange(len(bundle.table)) if present is None else np.flatnonzero(present)
+    (indices, starts), (values, _) = map(concatenate, map(bundle.table.select(pieces).ragged, listed))
+    shapes = bundle.split(bundle.field(dense_shape, present=present))
     firsts = starts_of(np.array([one[..., 0].size for one in shapes]))  # of each batch's places for examples
-    places = (block.starts(()) - firsts[block.batch_of])[pieces].repeat(np.diff(starts))
-    bounds = starts[np.searchsorted(block.batch_of[pieces], np.arange(len(block) + 1))]
-    stated, joined = block.source.schema.dimensions.length_of(name), []
+    places = (bundle.starts(()) - firsts[bundle.batch_of])[pieces].repeat(np.diff(starts))
+    bounds = starts[np.searchsorted(bundle.batch_of[pieces], np.arange(len(bundle) + 1))]
+    stated, joined = bundle.source.schema.dimensions.length_of(name), []
     for batch, own in enumerate(shapes):
         cells, leading = slice(bounds[batch], bounds[batch + 1]), own.shape[:-1]
         at = np.column_stack([*np.unravel_index(places[cells], leading), indices[cells]])
         shape = np.array([*leading, *own.reshape(-1, own.shape[-1]).max(axis=0, initial=1)], np.int64)
-        count = stated * leading[0] if stated else int(block.unplanned_lengths.rounded(np.array(len(at))))
+        count = stated * leading[0] if stated else int(bundle.unplanned_lengths.rounded(np.array(len(at))))
         joined.append(_padded(Sparse(at, values[cells], shape), count))
     return joined, shapes
 

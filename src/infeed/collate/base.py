@@ -6,12 +6,12 @@ from itertools import repeat
 from typing import Any, ClassVar, TypeAlias
 
 from infeed.arrays.types import Array, Ints
-from infeed.collate.block import Block
+from infeed.collate.bundle import Bundle
 from infeed.planning.policy import Policy
 from infeed.sources.source import Source
 
 Batch: TypeAlias = dict[str, Any]
-Batches: TypeAlias = Mapping[str, Sequence[Any]]  # for each key, its value in each batch of a block
+Batches: TypeAlias = Mapping[str, Sequence[Any]]  # for each key, its value in each batch of a bundle
 CollateFunction: TypeAlias = Callable[[list[Any]], Any]
 
 
@@ -22,12 +22,12 @@ class Collate(ABC):
     """Fields such as `labels` that need not be as long as `input_ids`."""
 
     @abstractmethod
-    def collate(self, block: Block) -> Batches:
-        """For each key, a list with its value in each batch of `block`, as `block.split` gives.
+    def collate(self, bundle: Bundle) -> Batches:
+        """For each key, a list with its value in each batch of `bundle`, as `bundle.split` gives.
 
         An array's first axis runs through the batch's shards, which have equal shares of it. This may run on two
-        threads at once or in a worker process, and how many batches a block has varies. So keep no state, and draw
-        random numbers only from `block.seeds()`.
+        threads at once or in a worker process, and how many batches a bundle has varies. So keep no state, and draw
+        random numbers only from `bundle.seeds()`.
         """
 
     def policy_for(self, policy: Policy, source: Source) -> Policy:
@@ -41,9 +41,9 @@ class Collate(ABC):
         """For `Loader.map`: arrange the `ids` of a batch of so many shards as a model's outputs are arranged."""
         return ids
 
-    def output_cells(self, block: Block) -> list[Array]:
+    def output_cells(self, bundle: Bundle) -> list[Array]:
         """Likewise for outputs with an entry for each token: each batch's piece at each of those places, or -1."""
-        return block.owners(block.main_dim)
+        return bundle.owners(bundle.main_dim)
 
 
 def as_batches(arrays: Batches, count: int | None = None) -> list[Batch]:
@@ -52,7 +52,7 @@ def as_batches(arrays: Batches, count: int | None = None) -> list[Batch]:
     batches = list(map(dict.copy, repeat(dict.fromkeys(arrays), count)))  # each at full size
     for key, values in arrays.items():
         if len(values) != count:
-            raise ValueError(f"The collate gave {len(values)} values of {key!r} for {count} batches. Use block.split.")
+            raise ValueError(f"The collate gave {len(values)} values of {key!r} for {count} batches. Use bundle.split.")
         for batch, value in zip(batches, values, strict=True):
             batch[key] = value
     return batches

@@ -10,7 +10,7 @@ import numpy as np
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array
 from infeed.collate.base import Batches, as_batches
-from infeed.collate.block import Block
+from infeed.collate.bundle import Bundle
 from infeed.collate.targets import ATTENTION, TargetRule
 from infeed.collate.tokens import TokenCollate, boundaries, token_field, without_cache
 from infeed.planning.plan import Plan
@@ -101,35 +101,35 @@ class CausalLM(TokenCollate):
             _warn_of_emptied(self._rule(dim, policy.keep == "end"), source, policy)
         return policy
 
-    def output_cells(self, block: Block) -> list[Array]:
-        cells = block.owners(block.main_dim)
+    def output_cells(self, bundle: Bundle) -> list[Array]:
+        cells = bundle.owners(bundle.main_dim)
         return [one[one >= 0][None] if (one >= 0).any() else one[:1, :1] for one in cells] if self.flat else cells
 
-    def collate(self, block: Block) -> Batches:
-        fields = block.fields
+    def collate(self, bundle: Bundle) -> Batches:
+        fields = bundle.fields
         if TOKENS not in fields:
             raise ValueError(
                 f"CausalLM needs the field {TOKENS!r}, but the fields are {list(fields)}. For text, pass tokenizer= "
                 f"to load; for ids under another name, columns={{{TOKENS!r}: ...}}."
             )
-        tokens = token_field(block, TOKENS, self._pad_id(block))
-        dim, joined = str(fields[TOKENS].axes[0]), block.packed or self.flat
-        rule, starts = self._rule(dim, block.keeps_end), block.starts((dim,))
-        runs = rule.runs_in(block)
-        _check_no_weights(block, dim, [name for name in rule.marks if name not in ("labels", ATTENTION, *self.keep)])
-        _check_positions(block, dim)
-        given = token_field(block, "labels", 0) if "labels" in fields else tokens
+        tokens = token_field(bundle, TOKENS, self._pad_id(bundle))
+        dim, joined = str(fields[TOKENS].axes[0]), bundle.packed or self.flat
+        rule, starts = self._rule(dim, bundle.keeps_end), bundle.starts((dim,))
+        runs = rule.runs_in(bundle)
+        _check_no_weights(bundle, dim, [name for name in rule.marks if name not in ("labels", ATTENTION, *self.keep)])
+        _check_positions(bundle, dim)
+        given = token_field(bundle, "labels", 0) if "labels" in fields else tokens
         flat = {TOKENS: tokens, "labels": runs.labels(given, starts, self.shift)}
-        flat |= boundaries(block, dim, joined=joined, causal=True, segment_ids=self.segment_ids)
-        arrays = self._with_kept(block, {name: block.split(array, dim) for name, array in flat.items()})
+        flat |= boundaries(bundle, dim, joined=joined, causal=True, segment_ids=self.segment_ids)
+        arrays = self._with_kept(bundle, {name: bundle.split(array, dim) for name, array in flat.items()})
         if self.flat:
-            arrays = _flattened(block, dim, arrays)
+            arrays = _flattened(bundle, dim, arrays)
         if self.shift:
             arrays["shift_labels"] = arrays["labels"]
         if self.count:
-            totals = rule.step_totals(block, runs.counts(len(starts)), "CausalLM", read=True)
+            totals = rule.step_totals(bundle, runs.counts(len(starts)), "CausalLM", read=True)
             arrays["num_items_in_batch"] = list(totals)
-        return {**arrays, **without_cache(block)} if joined else arrays
+        return {**arrays, **without_cache(bundle)} if joined else arrays
 
 
 def _fields_of(source: Source) -> Container[str]:
@@ -165,47 +165,47 @@ def _warn_of_emptied(rule: TargetRule, source: Source, policy: Policy) -> None:
         )
 
 
-def _check_no_weights(block: Block, dim: str, masks: list[str]) -> None:
+def _check_no_weights(bundle: Bundle, dim: str, masks: list[str]) -> None:
     """A label is a target or it is none, so any other weight than 0 or 1 would be lost."""
     for name in masks:
-        if name in block.fields and block.fields[name].dtype != bool:
-            values = block.field(name)
+        if name in bundle.fields and bundle.fields[name].dtype != bool:
+            values = bundle.field(name)
             is_weight = (values != 0) & (values != 1)
             if is_weight.any():
                 cell = int(is_weight.argmax())
-                raise block.bad_example(
-                    block.piece_at(dim, cell),
+                raise bundle.bad_example(
+                    bundle.piece_at(dim, cell),
                     f"a weight in {name!r}",
                     f"has the weight {values[cell]} in {name!r}, but labels can only say whether a token is learnt",
                     f"Give it only 0 and 1, or pass CausalLM(keep={name!r}) and weigh the tokens in your own loss.",
                 )
 
 
-def _check_positions(block: Block, dim: str) -> None:
-    field = block.fields.get("position_ids")
+def _check_positions(bundle: Bundle, dim: str) -> None:
+    field = bundle.fields.get("position_ids")
     if field and field.axes == (dim,):
-        jumps = (np.diff(block.field("position_ids").astype(np.int64)) != 1) & (block.positions(dim)[1:] > 0)
+        jumps = (np.diff(bundle.field("position_ids").astype(np.int64)) != 1) & (bundle.positions(dim)[1:] > 0)
         if jumps.any():
-            raise block.bad_example(
-                block.piece_at(dim, int(jumps.argmax())),
+            raise bundle.bad_example(
+                bundle.piece_at(dim, int(jumps.argmax())),
                 "position_ids that do not count up",
                 "has position_ids that do not count up, so it is packed or padded already",
                 "Load the separate examples, or leave the field out with columns=.",
             )
 
 
-def _flattened(block: Block, dim: str, arrays: dict[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
+def _flattened(bundle: Bundle, dim: str, arrays: dict[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
     """Each batch as one row without padding. One that has no token gets a padding token, as models need one."""
-    if block.joined > 1:
+    if bundle.joined > 1:
         raise ValueError(
             "flat=True gives each shard its own shape, so it cannot join the shards of several devices. Run a "
             "process for each device, or leave out flat."
         )
-    fields, lengths = block.fields, block.lengths[:, block.dims.index(dim)]
+    fields, lengths = bundle.fields, bundle.lengths[:, bundle.dims.index(dim)]
     along = {"labels", "position_ids", "segment_ids", *(name for name in fields if fields[name].ragged == (dim,))}
-    each = np.split(lengths, np.cumsum(block.pieces.counts)[:-1])
+    each = np.split(lengths, np.cumsum(bundle.pieces.counts)[:-1])
     batches = []
-    for batch, real, sizes in zip(as_batches(arrays), block.split(block.mask(dim), (dim,)), each, strict=True):
+    for batch, real, sizes in zip(as_batches(arrays), bundle.split(bundle.mask(dim), (dim,)), each, strict=True):
         sizes = sizes[sizes > 0]
         if not len(sizes):
             real[0, 0], sizes = True, np.ones(1, np.int64)

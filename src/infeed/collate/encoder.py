@@ -13,7 +13,7 @@ from infeed.arrays.random import below
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.collate.base import Batches
-from infeed.collate.block import Block
+from infeed.collate.bundle import Bundle
 from infeed.collate.targets import IGNORED, Parts, Runs, TargetRule, examples_in_step, loss_weights
 from infeed.collate.tokens import TokenCollate, encoder_inputs, token_field
 from infeed.planning.policy import Policy
@@ -76,74 +76,74 @@ class Encoder(TokenCollate):
             raise ValueError(f"The data is tokenised by {text.tokenizer}. Give Encoder that tokenizer too.")
         return policy
 
-    def _texts(self, block: Block) -> list[str]:
-        fields, aside = block.fields, {*KIN, *_LABELS, self.labels, *self.keep}
+    def _texts(self, bundle: Bundle) -> list[str]:
+        fields, aside = bundle.fields, {*KIN, *_LABELS, self.labels, *self.keep}
         lists = [name for name, one in fields.items() if one.ragged and one.dtype.kind in "iu" and name not in aside]
-        tokenised = [name for name in lists if name in block.source.schema.dimensions.separate]
+        tokenised = [name for name in lists if name in bundle.source.schema.dimensions.separate]
         texts = [TOKENS] if TOKENS in fields else tokenised or lists
         if not texts or (self.mask and texts != [TOKENS]):
             raise ValueError(
                 f"Encoder needs the field {TOKENS!r}, or without mask any lists of ids, but the fields are "
                 f"{list(fields)}. For text, pass tokenizer= to load, and name its field as in columns={{'text': ...}}."
             )
-        if len(texts) > 1 and block.packed:
+        if len(texts) > 1 and bundle.packed:
             raise ValueError(
                 f"A model pools each row of {texts} into one vector, so they cannot be packed. {_PAD_INSTEAD}"
             )
         return texts
 
-    def _inputs(self, block: Block, name: str, tokens: Array) -> dict[str, list[Array]]:
-        dim = str(block.fields[name].axes[0])
-        arrays = {TOKENS: block.split(tokens, dim)}
-        if name == TOKENS and TYPES in block.fields:
-            arrays[TYPES] = block.split(token_field(block, TYPES, 0), dim)
-        return arrays | encoder_inputs(block, dim, segment_ids=self.segment_ids)
+    def _inputs(self, bundle: Bundle, name: str, tokens: Array) -> dict[str, list[Array]]:
+        dim = str(bundle.fields[name].axes[0])
+        arrays = {TOKENS: bundle.split(tokens, dim)}
+        if name == TOKENS and TYPES in bundle.fields:
+            arrays[TYPES] = bundle.split(token_field(bundle, TYPES, 0), dim)
+        return arrays | encoder_inputs(bundle, dim, segment_ids=self.segment_ids)
 
-    def _label_field(self, block: Block) -> str | None:
-        if self.labels and self.labels not in block.fields:
-            raise ValueError(f"labels names {self.labels!r}, but the fields are {list(block.fields)}.")
-        return self.labels or next((name for name in _LABELS if name in block.fields), None)
+    def _label_field(self, bundle: Bundle) -> str | None:
+        if self.labels and self.labels not in bundle.fields:
+            raise ValueError(f"labels names {self.labels!r}, but the fields are {list(bundle.fields)}.")
+        return self.labels or next((name for name in _LABELS if name in bundle.fields), None)
 
-    def output_cells(self, block: Block) -> list[Array]:
-        return block.owners(str(block.fields[self._texts(block)[0]].axes[0]))
+    def output_cells(self, bundle: Bundle) -> list[Array]:
+        return bundle.owners(str(bundle.fields[self._texts(bundle)[0]].axes[0]))
 
-    def collate(self, block: Block) -> Batches:
-        texts, pad_id = self._texts(block), self._pad_id(block)
-        tokens = {name: token_field(block, name, pad_id) for name in texts}
-        dim, name = str(block.fields[texts[0]].axes[0]), self._label_field(block)
+    def collate(self, bundle: Bundle) -> Batches:
+        texts, pad_id = self._texts(bundle), self._pad_id(bundle)
+        tokens = {name: token_field(bundle, name, pad_id) for name in texts}
+        dim, name = str(bundle.fields[texts[0]].axes[0]), self._label_field(bundle)
         rule: TargetRule | None = None  # of the tokens that count, if not examples
-        labels, own = None, np.ones(len(block.lengths), np.int64)
+        labels, own = None, np.ones(len(bundle.lengths), np.int64)
         if self._vocabulary:
             rule = masking = _Masking(
-                dim, (TOKENS,), framed=True, keeps_end=block.keeps_end, share=self.mask, vocabulary=self._vocabulary
+                dim, (TOKENS,), framed=True, keeps_end=bundle.keeps_end, share=self.mask, vocabulary=self._vocabulary
             )
-            own = rule.runs_in(block).lengths
-            labels = block.split(masking.hide(block, tokens[TOKENS], own), dim)
-        elif name and block.fields[name].ragged:
-            rule = TargetRule(dim, (name,), labels=name, framed=True, keeps_end=block.keeps_end)
-            own = rule.runs_in(block).counts(len(own))
-            labels = block.split(token_field(block, name, IGNORED), dim)
+            own = rule.runs_in(bundle).lengths
+            labels = bundle.split(masking.hide(bundle, tokens[TOKENS], own), dim)
+        elif name and bundle.fields[name].ragged:
+            rule = TargetRule(dim, (name,), labels=name, framed=True, keeps_end=bundle.keeps_end)
+            own = rule.runs_in(bundle).counts(len(own))
+            labels = bundle.split(token_field(bundle, name, IGNORED), dim)
         elif name:
-            labels = block.split(_example_labels(block, name))
+            labels = bundle.split(_example_labels(bundle, name))
         arrays: dict[str, Sequence[Any]] = {
             f"{text}_{key}" if len(texts) > 1 else key: values
             for text in texts
-            for key, values in self._inputs(block, text, tokens[text]).items()
+            for key, values in self._inputs(bundle, text, tokens[text]).items()
         }
         if labels is not None:
             arrays["label" if len(texts) > 1 else "labels"] = labels
-        if not block.packed:
-            arrays["example_mask"] = block.split(block.example_mask())
+        if not bundle.packed:
+            arrays["example_mask"] = bundle.split(bundle.example_mask())
         if self.count:
-            totals = rule.step_totals(block, own, "Encoder", read=True) if rule else examples_in_step(block)
-            arrays |= loss_weights(block, own, totals)
-        return self._with_kept(block, arrays)
+            totals = rule.step_totals(bundle, own, "Encoder", read=True) if rule else examples_in_step(bundle)
+            arrays |= loss_weights(bundle, own, totals)
+        return self._with_kept(bundle, arrays)
 
 
-def _example_labels(block: Block, name: str) -> Array:
+def _example_labels(bundle: Bundle, name: str) -> Array:
     """Classes as int64; scores, and several classes at once, as float32."""
-    field = block.fields[name]
-    if block.packed:
+    field = bundle.fields[name]
+    if bundle.packed:
         raise ValueError(
             f"{name!r} has a label for each example, and a model's head reads only the first example of a packed row. "
             f"{_PAD_INSTEAD} If you do not train on it, leave it out with columns=."
@@ -151,8 +151,8 @@ def _example_labels(block: Block, name: str) -> Array:
     if field.dtype.kind not in "biuf":
         raise ValueError(f"{name!r} must hold numbers. Number the classes from 0, as the model's label2id does.")
     if field.dtype.kind == "f" or field.axes:
-        return block.field(name).astype(np.float32)
-    return np.where(block.example_mask(), block.field(name).astype(np.int64), IGNORED)
+        return bundle.field(name).astype(np.float32)
+    return np.where(bundle.example_mask(), bundle.field(name).astype(np.int64), IGNORED)
 
 
 @kernel
@@ -195,13 +195,13 @@ class _Masking(TargetRule):
     def _is_ordinary(self, ids: Ints) -> Array:
         return np.isin(ids, self.vocabulary.specials, invert=True)
 
-    def hide(self, block: Block, tokens: Ints, counts: Ints) -> Ints:
-        """Change the flat `tokens` of `block` in place, `counts` of each piece, and return their labels."""
-        cells = np.flatnonzero(self._is_ordinary(tokens) & block.mask(self.dim))
-        starts, offsets = block.starts((self.dim,)), block.pieces.offsets
-        firsts, ends = np.searchsorted(cells, [starts, starts + block.lengths[:, block.dims.index(self.dim)]])
+    def hide(self, bundle: Bundle, tokens: Ints, counts: Ints) -> Ints:
+        """Change the flat `tokens` of `bundle` in place, `counts` of each piece, and return their labels."""
+        cells = np.flatnonzero(self._is_ordinary(tokens) & bundle.mask(self.dim))
+        starts, offsets = bundle.starts((self.dim,)), bundle.pieces.offsets
+        firsts, ends = np.searchsorted(cells, [starts, starts + bundle.lengths[:, bundle.dims.index(self.dim)]])
         draws = np.zeros_like(firsts) if offsets is None else 3 * offsets[:, 0]
         labels, vocabulary = np.full(len(tokens), IGNORED, np.int64), self.vocabulary
-        pieces = np.stack([block.seeds(), draws, firsts, ends, counts], axis=1)
+        pieces = np.stack([bundle.seeds(), draws, firsts, ends, counts], axis=1)
         _hide(tokens, labels, cells, pieces, vocabulary.ordinary, vocabulary.mask_id)
         return labels

@@ -11,7 +11,7 @@ from infeed.arrays.memory import empty
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.collate.base import Batches, Collate
-from infeed.collate.block import Block
+from infeed.collate.bundle import Bundle
 from infeed.collate.targets import examples_in_step
 from infeed.collate.unions import Axis, Joined, Joiner, join_edges
 from infeed.collate.unplanned import inner_dims
@@ -84,17 +84,17 @@ class Graphs(Collate):
             by_shard = np.pad(by_shard, [(0, 0), (0, 1)], constant_values=-1)
         return by_shard if stacked else by_shard.ravel()
 
-    def _axis(self, block: Block, dims: list[str], spare: int, times: int = 1) -> Axis:
+    def _axis(self, bundle: Bundle, dims: list[str], spare: int, times: int = 1) -> Axis:
         """The one axis of these dimensions. If padded, it has `spare` more entries, and `times` the planned room."""
-        pieces, columns = block.pieces, [block.dims.index(dim) for dim in dims]
-        sizes = block.lengths[:, columns[0]]
+        pieces, columns = bundle.pieces, [bundle.dims.index(dim) for dim in dims]
+        sizes = bundle.lengths[:, columns[0]]
         for dim, d in zip(dims[1:], columns[1:], strict=True):
-            if (odd := block.lengths[:, d] != sizes).any():
+            if (odd := bundle.lengths[:, d] != sizes).any():
                 i = int(odd.argmax())
-                raise block.bad_example(
+                raise bundle.bad_example(
                     i,
                     f"different lengths in {dims[0]!r} and {dim!r}",
-                    f"has {sizes[i]} entries in {dims[0]!r} but {block.lengths[i, d]} in {dim!r}, and Graphs takes "
+                    f"has {sizes[i]} entries in {dims[0]!r} but {bundle.lengths[i, d]} in {dim!r}, and Graphs takes "
                     "both for nodes or both for edges",
                     "Say which is which, with dims={'nodes': [...], 'edges': [...]}, and name the lists that belong to "
                     "a whole graph in fixed=.",
@@ -102,18 +102,18 @@ class Graphs(Collate):
         if self.convention == "pyg":
             return Axis.lined_up(sizes, pieces.counts, np.zeros_like(pieces.counts))
         room = pieces.shapes[:, 0] * pieces.shapes[:, 1:][:, columns].min(axis=1) * times
-        room += 0 if block.packed else spare
+        room += 0 if bundle.packed else spare
         axis = Axis.lined_up(sizes, pieces.counts, room)
         if (room < axis.used + spare).any():
             raise ValueError("No node was left spare, as the dimensions have no names. Give sizes= as a dict.")
         return axis
 
-    def _axes(self, block: Block) -> tuple[dict[str, Axis], Axis, Axis, Axis]:
+    def _axes(self, bundle: Bundle) -> tuple[dict[str, Axis], Axis, Axis, Axis]:
         """The axis of each dimension; those of the nodes, the edges and the graphs."""
-        pieces, dims = block.pieces, [dim for dim in block.dims if dim not in block.unplanned]
-        of_edges = self._edge_dims(dims, block.source)
-        nodes = self._axis(block, [dim for dim in dims if dim not in of_edges], 1)
-        edges = self._axis(block, [dim for dim in dims if dim in of_edges], 0)
+        pieces, dims = bundle.pieces, [dim for dim in bundle.dims if dim not in bundle.unplanned]
+        of_edges = self._edge_dims(dims, bundle.source)
+        nodes = self._axis(bundle, [dim for dim in dims if dim not in of_edges], 1)
+        edges = self._axis(bundle, [dim for dim in dims if dim in of_edges], 0)
         if self.convention == "pyg":
             places, room = ranges(0, pieces.counts), pieces.counts
         elif pieces.slots is None:  # A graph keeps the place of its id.
@@ -122,31 +122,33 @@ class Graphs(Collate):
         else:
             places, room = pieces.slots, np.full(len(pieces.counts), pieces.segments)
         along = {dim: edges if dim in of_edges else nodes for dim in dims}
-        for d, dim in enumerate(block.unplanned, len(dims)):
-            is_of_one = block.packed and inner_dims(block.table, len(dims))[d]  # Its length is a graph's, not a row's.
-            along[dim] = self._axis(block, [dim], 0, pieces.segments if is_of_one else 1)
+        for d, dim in enumerate(bundle.unplanned, len(dims)):
+            is_of_one = (
+                bundle.packed and inner_dims(bundle.table, len(dims))[d]
+            )  # Its length is a graph's, not a row's.
+            along[dim] = self._axis(bundle, [dim], 0, pieces.segments if is_of_one else 1)
         return along, nodes, edges, Axis.at_places(places, pieces.counts, room)
 
-    def collate(self, block: Block) -> Batches:
-        if self.convention == "pyg" and block.joined > 1:
+    def collate(self, bundle: Bundle) -> Batches:
+        if self.convention == "pyg" and bundle.joined > 1:
             raise ValueError(
                 'Graphs("pyg") gives each shard its own shape, so it cannot join the shards of several devices. Run '
                 'a process for each device, or use Graphs("jraph").'
             )
-        fields, pairs = block.fields, _edge_fields(block, self.edges)
-        along, nodes, edges, graphs = self._axes(block)
+        fields, pairs = bundle.fields, _edge_fields(bundle, self.edges)
+        along, nodes, edges, graphs = self._axes(bundle)
         labels = [name for name in _LABELS if name in fields] if self.labels is None else self.labels
         if unknown := [name for name in labels if name not in fields]:
             raise ValueError(f"labels names {unknown}, but the fields are {list(fields)}.")
-        joiner = Joiner(block, self.convention == "jraph", along, nodes, graphs)
+        joiner = Joiner(bundle, self.convention == "jraph", along, nodes, graphs)
         flat = {name: joiner.field(name) for name in fields if name not in (*pairs, NODES)}
-        _check_node_count(block, flat, nodes, graphs)
+        _check_node_count(bundle, flat, nodes, graphs)
         ends = empty((2, edges.bounds[-1]), np.int32 if self.convention == "jraph" else np.int64)
-        join_edges(block, pairs, ends, edges, nodes)
+        join_edges(bundle, pairs, ends, edges, nodes)
         masked = (name for name in flat if name in labels or flat[name].present is not None)
         made = {f"{name}_mask": flat[name].known(name in labels) for name in masked}
         if self.convention == "jraph":
-            for dim in block.unplanned:
+            for dim in bundle.unplanned:
                 made.setdefault(f"{dim}_mask", Joined(along[dim].mask(), along[dim]))
             made |= _jraph_arrays(nodes, edges, graphs, ends)
             others = {}
@@ -158,17 +160,17 @@ class Graphs(Collate):
             raise ValueError(
                 f"The field {min(taken)!r} has the name of an array that Graphs adds. Rename it: columns=."
             )
-        arrays = {name: one.split(block.joined) for name, one in (flat | made).items()}
-        return {**arrays, **others, "num_items_in_batch": list(examples_in_step(block))}
+        arrays = {name: one.split(bundle.joined) for name, one in (flat | made).items()}
+        return {**arrays, **others, "num_items_in_batch": list(examples_in_step(bundle))}
 
 
-def _edge_fields(block: Block, given: str | None) -> tuple[str, ...]:
+def _edge_fields(bundle: Bundle, given: str | None) -> tuple[str, ...]:
     """The one field of node pairs, or the two of their ends."""
-    fields = block.fields
+    fields = bundle.fields
     choices = [(given,)] if given else [_ENDS, *((name,) for name in _PAIRS)]
     names = next((names for names in choices if all(name in fields for name in names)), ())
     forms = [[None if isinstance(axis, str) else axis for axis in fields[name].axes] for name in names]
-    if forms in ([[None]], [[None, 0]]) and not block.table.ragged(names[0]).sizes.any():
+    if forms in ([[None]], [[None, 0]]) and not bundle.table.ragged(names[0]).sizes.any():
         return names  # Empty lists show neither their width nor their dtype.
     if forms not in ([[None], [None]], [[None, 2]], [[2, None]]):
         found = {name: list(field.axes) for name, field in fields.items()}
@@ -182,12 +184,12 @@ def _edge_fields(block: Block, given: str | None) -> tuple[str, ...]:
     return names
 
 
-def _check_node_count(block: Block, flat: dict[str, Joined], nodes: Axis, graphs: Axis) -> None:
+def _check_node_count(bundle: Bundle, flat: dict[str, Joined], nodes: Axis, graphs: Axis) -> None:
     if (found := flat.get("num_nodes")) is None or found.axis is not graphs or found.present is not None:
         return
     if (odd := found.values[graphs.starts].ravel() != nodes.sizes).any():
         i = int(odd.argmax())
-        raise block.bad_example(
+        raise bundle.bad_example(
             i,
             "a wrong num_nodes",
             f"has num_nodes={found.values[graphs.starts[i]]}, but {nodes.sizes[i]} entries along its dimension of "

@@ -9,7 +9,7 @@ import numpy as np
 
 from infeed.arrays.types import Array, Ints
 from infeed.collate.base import Batches
-from infeed.collate.block import Block
+from infeed.collate.bundle import Bundle
 from infeed.collate.targets import IGNORED, Runs, examples_in_step
 from infeed.collate.tokens import TokenCollate, boundaries, token_field, without_cache
 from infeed.planning.policy import Policy
@@ -53,34 +53,34 @@ class Preference(TokenCollate):
             _warn_of_cut_answers(policy, source)
         return policy
 
-    def output_cells(self, block: Block) -> list[Array]:
-        return _paired(block.owners(SIDE_IDS[0]), block.owners(SIDE_IDS[1]), -1)
+    def output_cells(self, bundle: Bundle) -> list[Array]:
+        return _paired(bundle.owners(SIDE_IDS[0]), bundle.owners(SIDE_IDS[1]), -1)
 
-    def collate(self, block: Block) -> Batches:
-        pad_id = self._pad_id(block)
-        chosen, rejected = (_side(block, side, pad_id) for side in SIDE_IDS)
+    def collate(self, bundle: Bundle) -> Batches:
+        pad_id = self._pad_id(bundle)
+        chosen, rejected = (_side(bundle, side, pad_id) for side in SIDE_IDS)
         fills = {TOKENS: pad_id, "labels": IGNORED}
         arrays: dict[str, Sequence[Any]] = {
             name: _paired(chosen[name], rejected[name], fills.get(name, 0)) for name in chosen
         }
-        arrays["example_mask"] = block.split(block.example_mask())
-        arrays["num_items_in_batch"] = list(examples_in_step(block))
-        if block.packed:
-            arrays |= without_cache(block)
-        return self._with_kept(block, arrays)
+        arrays["example_mask"] = bundle.split(bundle.example_mask())
+        arrays["num_items_in_batch"] = list(examples_in_step(bundle))
+        if bundle.packed:
+            arrays |= without_cache(bundle)
+        return self._with_kept(bundle, arrays)
 
 
-def _prompt_lengths(block: Block, sizes: Ints) -> Ints:
-    field = block.fields.get(PROMPT_LENGTH)
+def _prompt_lengths(bundle: Bundle, sizes: Ints) -> Ints:
+    field = bundle.fields.get(PROMPT_LENGTH)
     if field is None or field.axes or field.dtype.kind not in "iu":
         raise ValueError(
             f"Preference needs {PROMPT_LENGTH!r}, a whole number: how many of the tokens of each side are the prompt. "
             "Add it, with the prompt in both sides, or load the texts with tokenizer=."
         )
-    lengths = block.field(PROMPT_LENGTH)[block.starts(())].astype(np.int64)
+    lengths = bundle.field(PROMPT_LENGTH)[bundle.starts(())].astype(np.int64)
     if (wrong := (lengths < 0) | (lengths > sizes)).any():
         i = int(wrong.argmax())
-        raise block.bad_example(
+        raise bundle.bad_example(
             i,
             f"a {PROMPT_LENGTH} outside its sides",
             f"has the {PROMPT_LENGTH} {lengths[i]}, and a side of {sizes[i]} tokens",
@@ -89,16 +89,16 @@ def _prompt_lengths(block: Block, sizes: Ints) -> Ints:
     return lengths
 
 
-def _side(block: Block, side: str, pad_id: int) -> dict[str, list[Array]]:
+def _side(bundle: Bundle, side: str, pad_id: int) -> dict[str, list[Array]]:
     """Each batch's arrays for the chosen or the rejected side."""
-    tokens, d = token_field(block, side, pad_id), block.dims.index(side)
-    kept, sizes = block.lengths[:, d], block.whole[:, d]
+    tokens, d = token_field(bundle, side, pad_id), bundle.dims.index(side)
+    kept, sizes = bundle.lengths[:, d], bundle.whole[:, d]
     # Nothing predicts a first token, so it is never a target.
-    first = np.minimum(np.maximum(_prompt_lengths(block, sizes) - (sizes - kept) * block.keeps_end, 1), kept)
+    first = np.minimum(np.maximum(_prompt_lengths(bundle, sizes) - (sizes - kept) * bundle.keeps_end, 1), kept)
     answers = Runs(np.arange(len(kept)), first, kept - first)
-    flat = {TOKENS: tokens, "labels": answers.labels(tokens, block.starts((side,)))}
-    flat |= boundaries(block, side, joined=block.packed, causal=True, segment_ids=True)
-    return {name: block.split(array, side) for name, array in flat.items()}
+    flat = {TOKENS: tokens, "labels": answers.labels(tokens, bundle.starts((side,)))}
+    flat |= boundaries(bundle, side, joined=bundle.packed, causal=True, segment_ids=True)
+    return {name: bundle.split(array, side) for name, array in flat.items()}
 
 
 def _paired(chosen: list[Array], rejected: list[Array], fill: int) -> list[Array]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from infeed.arrays.types import Array, whole
 from infeed.collate.base import Batches
-from infeed.collate.block import Block
+from infeed.collate.bundle import Bundle
 from infeed.collate.targets import IGNORED, TargetRule, loss_weights
 from infeed.collate.tokens import TokenCollate, encoder_inputs, token_field
 from infeed.planning.policy import Policy
@@ -81,8 +81,8 @@ class Seq2Seq(TokenCollate):
             )
         return inputs, labels
 
-    def _inputs(self, block: Block, name: str, pad_id: int) -> dict[str, Sequence[Any]]:
-        field = block.fields[name]
+    def _inputs(self, bundle: Bundle, name: str, pad_id: int) -> dict[str, Sequence[Any]]:
+        field = bundle.fields[name]
         dims = [axis for axis in field.axes if isinstance(axis, str)]
         if field.dtype.hasobject or len(dims) > 1:
             raise ValueError(
@@ -91,30 +91,30 @@ class Seq2Seq(TokenCollate):
             )
         tokens = field.dtype.kind in "iu" and len(field.axes) == 1 and name not in _INPUTS[1:]
         key = name if name in _INPUTS else TOKENS if tokens else _INPUTS[1 if len(field.axes) == 1 else 2]
-        values = token_field(block, name, pad_id) if tokens else block.field(name)
+        values = token_field(bundle, name, pad_id) if tokens else bundle.field(name)
         if values.dtype == np.float64:  # which is what Python's floats and JSON give, and no model takes
             values = values.astype(np.float32)
-        arrays: dict[str, Sequence[Any]] = {key: block.split(values, field.ragged)}
-        return arrays | encoder_inputs(block, dims[0]) if dims else arrays
+        arrays: dict[str, Sequence[Any]] = {key: bundle.split(values, field.ragged)}
+        return arrays | encoder_inputs(bundle, dims[0]) if dims else arrays
 
-    def output_cells(self, block: Block) -> list[Array]:
-        return block.owners(str(block.fields[self._roles(block.fields)[1]].axes[0]))
+    def output_cells(self, bundle: Bundle) -> list[Array]:
+        return bundle.owners(str(bundle.fields[self._roles(bundle.fields)[1]].axes[0]))
 
-    def collate(self, block: Block) -> Batches:
-        inputs, name = self._roles(block.fields)
-        pad_id = self._pad_id(block)
-        arrays = self._inputs(block, inputs, pad_id)
-        labels = token_field(block, name, IGNORED)
-        dim = str(block.fields[name].axes[0])
-        arrays["labels"] = block.split(labels, (dim,))
+    def collate(self, bundle: Bundle) -> Batches:
+        inputs, name = self._roles(bundle.fields)
+        pad_id = self._pad_id(bundle)
+        arrays = self._inputs(bundle, inputs, pad_id)
+        labels = token_field(bundle, name, IGNORED)
+        dim = str(bundle.fields[name].axes[0])
+        arrays["labels"] = bundle.split(labels, (dim,))
         if self.decoder_start is not None:
             arrays["decoder_input_ids"] = [_shifted(rows, self.decoder_start, pad_id) for rows in arrays["labels"]]
-        arrays["example_mask"] = block.split(block.example_mask(), ())
+        arrays["example_mask"] = bundle.split(bundle.example_mask(), ())
         if self.count:
-            rule = TargetRule(dim, (name,), labels=name, keeps_end=block.keeps_end)
-            own = rule.runs_in(block).counts(len(block.lengths))
-            arrays |= loss_weights(block, own, rule.step_totals(block, own, "Seq2Seq"))
-        return self._with_kept(block, arrays)
+            rule = TargetRule(dim, (name,), labels=name, keeps_end=bundle.keeps_end)
+            own = rule.runs_in(bundle).counts(len(bundle.lengths))
+            arrays |= loss_weights(bundle, own, rule.step_totals(bundle, own, "Seq2Seq"))
+        return self._with_kept(bundle, arrays)
 
 
 def _shifted(labels: Array, start: int, pad_id: int) -> Array:

@@ -15,7 +15,7 @@ from infeed.arrays.kernels import address_of
 from infeed.arrays.padding import CopyMap, Ragged, concatenate, pad
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.collate.block import Block
+from infeed.collate.bundle import Bundle
 from infeed.errors import BadExample
 from infeed.planning.layout import PlannedPieces
 from infeed.sources.schema import End
@@ -162,12 +162,12 @@ class TargetRule:
             kept -= moved
         return Parts(whole - kept, kept, whole, moved) if self.keeps_end else Parts(starts, kept, whole, 0 * moved)
 
-    def runs_in(self, block: Block) -> Runs:
-        """The targets of the pieces of `block`, as they have turned out."""
-        d, pieces = block.dims.index(self.dim), block.pieces
-        offsets = None if self.dim in block.unplanned else pieces.offsets
-        parts = self._parts(block.source, pieces.ids, offsets, pieces.sizes[:, d], block.whole[:, d])
-        return self.runs(block.table, parts)
+    def runs_in(self, bundle: Bundle) -> Runs:
+        """The targets of the pieces of `bundle`, as they have turned out."""
+        d, pieces = bundle.dims.index(self.dim), bundle.pieces
+        offsets = None if self.dim in bundle.unplanned else pieces.offsets
+        parts = self._parts(bundle.source, pieces.ids, offsets, pieces.sizes[:, d], bundle.whole[:, d])
+        return self.runs(bundle.table, parts)
 
     def count(
         self, source: Source, d: int, ids: Ints, offsets: Ints | None, room: Ints, fields: Container[str] = ()
@@ -221,25 +221,25 @@ class TargetRule:
                     raise
         return counts
 
-    def step_totals(self, block: Block, own: Ints, collate: str, read: bool = False) -> Ints:
-        """[batches]: the targets in each batch's step, and at least 1. `own` is the count for each piece of `block`.
+    def step_totals(self, bundle: Bundle, own: Ints, collate: str, read: bool = False) -> Ints:
+        """[batches]: the targets in each batch's step, and at least 1. `own` is the count for each piece of `bundle`.
 
         Unless they may be `read`, examples that are not held in columns are taken to be targets throughout.
         """
-        d, is_unplanned = block.dims.index(self.dim), self.dim in block.unplanned
+        d, is_unplanned = bundle.dims.index(self.dim), self.dim in bundle.unplanned
         # Plain text and filler have no turns, where the other shards may.
-        fields = {*block.fields, *[TARGETS] * block.has_targets} if read or is_unplanned else ()
+        fields = {*bundle.fields, *[TARGETS] * bundle.has_targets} if read or is_unplanned else ()
 
         def expected(pieces: PlannedPieces) -> Ints:
             if is_unplanned:
-                return self.count(block.source, d, pieces.ids, None, np.full(len(pieces.ids), _ANY_LENGTH), fields)
-            return self.count(block.source, d, pieces.ids, pieces.offsets, pieces.sizes[:, d], fields)
+                return self.count(bundle.source, d, pieces.ids, None, np.full(len(pieces.ids), _ANY_LENGTH), fields)
+            return self.count(bundle.source, d, pieces.ids, pieces.offsets, pieces.sizes[:, d], fields)
 
-        if block.is_whole_steps:
-            return np.maximum(_sums(own, block.counts), 1)
-        if not block.is_stored:
-            _check_counts(block, own, expected(block.pieces), collate)
-        return np.maximum(block.step_sums(expected), 1)
+        if bundle.is_whole_steps:
+            return np.maximum(_sums(own, bundle.counts), 1)
+        if not bundle.is_stored:
+            _check_counts(bundle, own, expected(bundle.pieces), collate)
+        return np.maximum(bundle.step_sums(expected), 1)
 
 
 # The targets of whole examples, for the rules that have to read marks to find them.
@@ -266,10 +266,10 @@ def _known_turns(table: Table) -> Turns:
     return turns
 
 
-def _check_counts(block: Block, own: Ints, counted: Ints, collate: str) -> None:
+def _check_counts(bundle: Bundle, own: Ints, counted: Ints, collate: str) -> None:
     if (odd := own != counted).any():
         i = int(odd.argmax())
-        raise block.bad_example(
+        raise bundle.bad_example(
             i,
             "another number of targets than the source shows",
             f"has {own[i]} targets, but the other shards of its step count on the {counted[i]} that the source shows, "
@@ -279,13 +279,13 @@ def _check_counts(block: Block, own: Ints, counted: Ints, collate: str) -> None:
         )
 
 
-def examples_in_step(block: Block) -> Ints:
+def examples_in_step(bundle: Bundle) -> Ints:
     """[batches]: the pieces in each batch's step, and at least 1."""
-    totals = block.counts if block.is_whole_steps else block.step_sums(lambda pieces: np.ones_like(pieces.ids))
+    totals = bundle.counts if bundle.is_whole_steps else bundle.step_sums(lambda pieces: np.ones_like(pieces.ids))
     return np.maximum(totals.astype(np.int64), 1)
 
 
-def loss_weights(block: Block, own: Ints, totals: Ints) -> dict[str, Sequence[Any]]:
+def loss_weights(bundle: Bundle, own: Ints, totals: Ints) -> dict[str, Sequence[Any]]:
     """The `totals` of each batch's step, and each shard's share of them. `own` is what each piece adds to them."""
-    shards = _sums(own, block.pieces.counts).reshape(len(block), block.joined)
+    shards = _sums(own, bundle.pieces.counts).reshape(len(bundle), bundle.joined)
     return {"num_items_in_batch": list(totals), "loss_weight": list((shards / totals[:, None]).astype(np.float32))}

@@ -18,7 +18,7 @@ from infeed.text.records import TextInfo
 
 @dataclass(frozen=True)
 class Truncation:
-    """The `m` pieces of a block, some of which have lost their end, or with `keeps_end` their start.
+    """The `m` pieces of a bundle, some of which have lost their end, or with `keeps_end` their start.
 
     They are from the examples `ids`, for each of which `table` has a row. `lengths`, `[m, k]`, is how much is kept.
     """

@@ -14,7 +14,7 @@ from infeed.arrays.padding import CopyMap, Ragged, concatenate, mask, pad
 from infeed.arrays.paging import request
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.collate.block import Block
+from infeed.collate.bundle import Bundle
 from infeed.planning.layout import check_cells
 from infeed.readers.geometric import NODES, holds_nodes
 
@@ -22,11 +22,11 @@ _AHEAD = 8  # graphs between asking for memory and reading it
 
 
 class Axis(NamedTuple):
-    """The nodes, the edges or the graphs of a block's shards, one shard after another. All are contiguous int64."""
+    """The nodes, the edges or the graphs of a bundle's shards, one shard after another. All are contiguous int64."""
 
     sizes: Ints  # [m]: how many each piece has
     within: Ints  # [m]: where they start in their shard
-    starts: Ints  # [m]: and where in the block
+    starts: Ints  # [m]: and where in the bundle
     used: Ints  # [shards]: where the padding starts
     bounds: Ints  # [shards + 1]
 
@@ -80,7 +80,7 @@ def _line_up(axis: Axis, counts: Ints, room: Ints) -> None:
 
 
 class Joined(NamedTuple):
-    """A field of all the shards of a block."""
+    """A field of all the shards of a bundle."""
 
     values: Array  # `axis` comes first
     axis: Axis
@@ -107,17 +107,17 @@ def _along(entries: Array, values: Array) -> Array:
 
 
 class Joiner:
-    """Joins the fields of a block's graphs, each along its axis of the unions.
+    """Joins the fields of a bundle's graphs, each along its axis of the unions.
 
     `along` has the axis of each dimension. Unless the unions are `padded`, they are laid out as in PyTorch Geometric.
     """
 
-    def __init__(self, block: Block, padded: bool, along: Mapping[str, Axis], nodes: Axis, graphs: Axis) -> None:
-        self._block, self._padded, self._along, self._nodes, self._graphs = block, padded, along, nodes, graphs
-        self._is_pyg = (NODES, 0) in block.source.schema.dimensions.declared
+    def __init__(self, bundle: Bundle, padded: bool, along: Mapping[str, Axis], nodes: Axis, graphs: Axis) -> None:
+        self._bundle, self._padded, self._along, self._nodes, self._graphs = bundle, padded, along, nodes, graphs
+        self._is_pyg = (NODES, 0) in bundle.source.schema.dimensions.declared
 
     def field(self, name: str) -> Joined:
-        field = self._block.fields[name]
+        field = self._bundle.fields[name]
         dims = [axis for axis in field.axes if isinstance(axis, str)]
         is_last = len(field.ragged) > 1
         if is_last and (len(dims) > 1 or field.cell):
@@ -130,16 +130,16 @@ class Joiner:
 
     def _gathered(self, name: str, axis: Axis, is_last: bool) -> Joined:
         """The field with `axis` first and zeros on padding. `is_last` says that examples have that axis last."""
-        block, field, cells = self._block, self._block.fields[name], int(axis.bounds[-1])
-        present = block.present(name)
+        bundle, field, cells = self._bundle, self._bundle.fields[name], int(axis.bounds[-1])
+        present = bundle.present(name)
         some = slice(None) if present is None else np.flatnonzero(present)
-        table, starts = block.table if isinstance(some, slice) else block.table.select(some), axis.starts[some]
+        table, starts = bundle.table if isinstance(some, slice) else bundle.table.select(some), axis.starts[some]
         if field.dtype.hasobject:
             objects, blank = table.objects(name, for_batch=True)
             values = np.full(cells, blank, object)
             values[starts] = objects
             return Joined(values, axis, present=present)
-        ragged = table.ragged(name, block.whole[some])
+        ragged = table.ragged(name, bundle.whole[some])
         leading = list(map(int, field.ragged[:-1]))
         lines = math.prod(leading)
         check_cells(lines * int(axis.room.max()) * ragged.cell_bytes // field.dtype.itemsize, f"The array of {name!r}")
@@ -205,9 +205,9 @@ def _renumber(out: Ints, sources: Ints, width: int, stride: int, starts: Ints, c
     return -1
 
 
-def join_edges(block: Block, names: tuple[str, ...], out: Array, edges: Axis, nodes: Axis) -> None:
+def join_edges(bundle: Bundle, names: tuple[str, ...], out: Array, edges: Axis, nodes: Axis) -> None:
     """Write the edges in the fields `names` to `out`, `[2, edges]`, with the numbers that nodes have in their union."""
-    given = [block.table.ragged(name, block.whole) for name in names]
+    given = [bundle.table.ragged(name, bundle.whole) for name in names]
     if given[0].dtype not in (np.int32, np.int64) or given[0].dtype != given[-1].dtype:
         given = [Ragged.over(concatenate(one)[0].astype(np.int64), one.sizes, one.cell) for one in given]
     for one in given:
@@ -218,7 +218,7 @@ def join_edges(block: Block, names: tuple[str, ...], out: Array, edges: Axis, no
     receivers = given[1].addresses if len(given) == 2 else pairs.addresses + width * (1 if pairs.cell else counts)
     sources, numbering = np.stack([pairs.addresses, receivers]), np.stack([nodes.within, nodes.sizes])
     if (i := _renumber(out, sources, width, pairs.cell_bytes, edges.starts, counts, numbering)) >= 0:
-        raise block.bad_example(
+        raise bundle.bad_example(
             i,
             "an edge to a node that is not there",
             f"has {nodes.sizes[i]} nodes, but an edge to a node outside 0 to {nodes.sizes[i] - 1}",

@@ -13,7 +13,7 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.sparse import Sparse
 from infeed.arrays.types import Array, Ints
 from infeed.collate.base import Batch, Collate, CollateFunction, as_batches
-from infeed.collate.block import Block
+from infeed.collate.bundle import Bundle
 from infeed.collate.unplanned import UnplannedLengths
 from infeed.errors import Place
 from infeed.feed.generators import seeded
@@ -209,7 +209,7 @@ def _call_function(reading: _Reading, function: CollateFunction) -> None:
 
 
 class _Collating:
-    """The work on one request for a `Collate`, which gets several batches at once, as a block."""
+    """The work on one request for a `Collate`, which gets several batches at once, as a bundle."""
 
     def __init__(self, reading: _Reading, collate: Collate) -> None:
         self._builder, self._source, self._schedule, self._request, self._built = reading
@@ -238,7 +238,7 @@ class _Collating:
             raise failure
 
     def _add(self, first: int, end: int, results: list[list[Any]]) -> None:
-        """Add these batches as one block. `results` has the examples of each, unless they are gathered."""
+        """Add these batches as one bundle. `results` has the examples of each, unless they are gathered."""
         rank_slice, built = self._builder.rank_slice, self._built
         shards = rank_slice.shards(first, end)
         pieces, records = self._schedule.layout.take(shards), list(chain.from_iterable(results))
@@ -246,10 +246,10 @@ class _Collating:
             is_example, records = _without_failed(records)
             pieces = pieces.only(is_example)
         shares_arrays = rank_slice.same_shape and len(rank_slice.own) < rank_slice.width
-        block = self._block(shards, pieces, records, "Processes that share an array" if shares_arrays else None)
-        batches = self._batches(block)
+        bundle = self._bundle(shards, pieces, records, "Processes that share an array" if shares_arrays else None)
+        batches = self._batches(bundle)
         if self._request.tracking:
-            built.tracks += self._tracks(block)
+            built.tracks += self._tracks(bundle)
         built.batches += batches
         built.pieces += len(pieces.ids)
 
@@ -258,9 +258,9 @@ class _Collating:
         shards = self._builder.rank_slice.shards(0, 1)
         pieces = self._schedule.layout.take(shards)
         pieces = replace(pieces.only(np.zeros(len(pieces.ids), bool)), shapes=np.tile(shape, (len(shards), 1)))
-        return self._batches(self._block(shards, pieces, [], "Shapes that are known ahead"))[0]
+        return self._batches(self._bundle(shards, pieces, [], "Shapes that are known ahead"))[0]
 
-    def _block(self, shards: Ints, pieces: PlannedPieces, records: list[Record], ahead: str | None) -> Block:
+    def _bundle(self, shards: Ints, pieces: PlannedPieces, records: list[Record], ahead: str | None) -> Bundle:
         """`ahead` is what needs the lengths of unplanned dimensions to be known beforehand, if anything does."""
         builder, source, schedule, dimensions = (
             self._builder,
@@ -279,7 +279,7 @@ class _Collating:
         usual = partial(self._usual_length, _FOR_SHAPES if ahead else 1)
         lengths = UnplannedLengths(dimensions, builder.fixed_shapes, ahead, usual)
         seeds = partial(self._seeds, pieces.ids)
-        return Block(
+        return Bundle(
             schedule.layout, shards, len(builder.rank_slice.own), pieces, source, table, schema, lengths, seeds
         )
 
@@ -309,10 +309,10 @@ class _Collating:
 
     def _seeds(self, examples: Ints) -> Ints:
         wanted, seed = self._schedule.wanted(examples), self._builder.reader.seed
-        return np.array([wanted.key("block", seed, at) for at in range(len(examples))], np.int64)
+        return np.array([wanted.key("bundle", seed, at) for at in range(len(examples))], np.int64)
 
-    def _batches(self, block: Block) -> list[Batch]:
-        batches, stack = as_batches(self._collate.collate(block), len(block)), self._builder.stack
+    def _batches(self, bundle: Bundle) -> list[Batch]:
+        batches, stack = as_batches(self._collate.collate(bundle), len(bundle)), self._builder.stack
         for key, value in batches[0].items() if stack or self._builder.rank_slice.same_shape else ():
             if isinstance(value, Sparse):
                 raise ValueError(
@@ -320,12 +320,12 @@ class _Collating:
                 )
         return [{key: self._stacked(value) for key, value in one.items()} for one in batches] if stack else batches
 
-    def _tracks(self, block: Block) -> list[Any]:
-        """What `tracking` asks for, for each batch of the block."""
-        ids, with_cells = self._schedule.ids_of(block.pieces.ids), self._request.tracking == "cells"
-        tracks = [block.split(block.each(ids, -1))]
+    def _tracks(self, bundle: Bundle) -> list[Any]:
+        """What `tracking` asks for, for each batch of the bundle."""
+        ids, with_cells = self._schedule.ids_of(bundle.pieces.ids), self._request.tracking == "cells"
+        tracks = [bundle.split(bundle.each(ids, -1))]
         if with_cells:
-            tracks.append([np.append(ids, -1)[cells] for cells in self._collate.output_cells(block)])
+            tracks.append([np.append(ids, -1)[cells] for cells in self._collate.output_cells(bundle)])
         tracks = [list(map(self._stacked, track)) for track in tracks] if self._builder.stack else tracks
         return list(zip(*tracks, strict=True)) if with_cells else tracks[0]
 

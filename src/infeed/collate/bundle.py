@@ -1,6 +1,6 @@
-"""A block: consecutive batches whose arrays are built together, so that the Python work is shared among them.
+"""A bundle: consecutive batches whose arrays are built together, so that the Python work is shared among them.
 
-A block's array for a field is flat: batch after batch, row after row. `Block.split` cuts it into the batches' arrays.
+A bundle's array for a field is flat: batch after batch, row after row. `Bundle.split` cuts it into the batches' arrays.
 """
 
 import math
@@ -61,7 +61,7 @@ class _Grid:
     largest: int  # the cells of the largest batch
 
 
-class Block:
+class Bundle:
     """Some consecutive batches, which are `m` pieces of examples, with their data. What a `Collate` is given.
 
     Attributes:
