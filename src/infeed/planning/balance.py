@@ -8,6 +8,7 @@ import numpy as np
 from infeed.arrays.kernels import kernel
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.planning.heaps import heapify, sink
 from infeed.planning.layout import Layout, check_rows
 from infeed.planning.policy import Policy
 
@@ -27,26 +28,6 @@ def balanced_in_lanes(layout: Layout, policy: Policy, shards: int, fixed: int) -
     turns = np.tile(np.arange(steps), (shards, 1))
     turns[:, fixed:] = fixed + np.argsort(-costs[:, fixed:], axis=1, kind="stable")
     return layout.select((np.arange(shards)[:, None] * steps + turns).T.ravel())
-
-
-@kernel
-def sink(heap: Ints, at: int, loads: Array) -> None:
-    """Mend a heap of indices, least load first, after the load of `heap[at]` has grown."""
-    moving = heap[at]
-    while 2 * at + 1 < len(heap):
-        child = 2 * at + 1
-        if child + 1 < len(heap) and loads[heap[child + 1]] < loads[heap[child]]:
-            child += 1
-        if loads[heap[child]] > loads[moving]:
-            break
-        heap[at], at = heap[child], child
-    heap[at] = moving
-
-
-@kernel
-def heapify(heap: Ints, loads: Array) -> None:
-    for at in range(len(heap) // 2 - 1, -1, -1):
-        sink(heap, at, loads)
 
 
 @kernel

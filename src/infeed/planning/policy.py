@@ -197,6 +197,11 @@ class Policy(ABC):
         return None
 
     @property
+    def distinct_budget(self) -> int | None:
+        """The most distinct tokens in a shard, for a policy that counts a common prefix once, and so reads tokens."""
+        return None
+
+    @property
     def known_shapes(self) -> list[tuple[int, ...]]:
         """The `(rows, *lengths)` that shards may have, if the arguments alone settle them. Otherwise empty."""
         return []

@@ -12,7 +12,8 @@ from infeed.arrays.kernels import index, inlined, int64, kernel
 from infeed.arrays.random import below
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.planning.balance import heapify, in_even_places, rounded_up, sink
+from infeed.planning.balance import in_even_places, rounded_up
+from infeed.planning.heaps import first_at_least, heapify, set_value, sink
 from infeed.planning.layout import Layout, check_rows, packed_layout
 from infeed.planning.packing_state import PackingState, clashes, emptied, put
 from infeed.planning.pieces import Pieces
@@ -29,33 +30,6 @@ _BALANCE_WORK = 1 << 27  # tries at evening out the steps of a whole layout
 _ROW_TRIES, _SHARD_TRIES = 1 << 8, 1 << 15  # the least of those for each row, and the most for each shard
 _MOST_TRIES = 1 << 20  # for one step, unless its rows need more
 _SPARE = 1 / 32  # the share of empty rows from which evening out may use them
-
-
-@inlined
-def _first_with_room(tree: Array, need: float, start: int) -> int:
-    """The first leaf from `start` on that has so much, or -1.
-
-    The second half of `tree` is the room in each row, and every other node holds the most that is below it.
-    """
-    leaves = len(tree) // 2
-    node = leaves + start if start else 1
-    while 0 < node < len(tree) and tree[index(node)] < need:  # Go right, and up from a right child.
-        while node & 1:
-            node >>= 1
-        node += node > 0
-    if not 0 < node < len(tree):
-        return -1
-    while node < leaves:
-        node = 2 * node + (tree[index(2 * node)] < need)
-    return node - leaves
-
-
-@inlined
-def _set_room(tree: Array, leaf: int, room: float) -> None:
-    node = len(tree) // 2 + leaf
-    while node and tree[index(node)] != room:
-        tree[index(node)] = room
-        room, node = max(room, tree[index(node ^ 1)]), node >> 1
 
 
 @inlined
@@ -83,19 +57,19 @@ def _first_fit(state: PackingState, weights: Array, keys: Ints, shards: int, tre
     for node in range(len(tree)):
         tree[node] = 1.0
     for turn in range(shards * rows):
-        _set_room(tree, turn, _free_share(state, _row_at(turn, shards, rows)))
+        set_value(tree, turn, _free_share(state, _row_at(turn, shards, rows)))
     for key in keys:
         beyond[key] = 0
     for piece in range(len(state.row_of)):
         start = looks = int64(0)
         while state.row_of[piece] < 0:
-            turn, looks = _first_with_room(tree, weights[piece], start), looks + 1
+            turn, looks = first_at_least(tree, weights[piece], start), looks + 1
             if turn < 0:
                 return 0
             row = _row_at(turn, shards, rows)
             if not clashes(state.keys, piece, row):
                 put(state, piece, row)
-                _set_room(tree, turn, _free_share(state, row))
+                set_value(tree, turn, _free_share(state, row))
                 break
             start = turn + 1 if turn < shards * rows else (turn // rows + 1) * rows
             if looks >= _LOOKS:
