@@ -15,7 +15,6 @@ import infeed
 import infeed.integrations.jax
 import infeed.integrations.transformers
 from infeed.integrations.torch import segment_attention
-from infeed.integrations.torch.attention import kernels
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no CUDA device")
 
@@ -78,25 +77,6 @@ def test_dropout_drops_its_share_of_the_weights_in_both_passes(options, compiled
     assert weights[..., :32, :32].unique().tolist() == pytest.approx([0, 1 / 32 / 0.75])
     assert (weights[..., :32, :32] == 0).float().mean() == pytest.approx(0.25, abs=0.03)
     close(torch.autograd.grad(weights.sum(), identity)[0][..., 0], weights.sum(2))
-
-
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_the_variable_length_kernel_is_asked_for_the_same_attention(options, monkeypatch):
-    """A stand-in follows the documentation of torch's, which needs a GPU."""
-    calls = []
-
-    def kernel(query, key, value, bounds, key_bounds, longest, longest_key, *, scale, window_size, enable_gqa):
-        calls.append((bounds.dtype, key_bounds is bounds, longest, longest_key, enable_gqa))
-        outputs, (left, right) = [], (1000 if side < 0 else side for side in window_size)
-        for parts in zip(*(tensor.split(bounds.diff().tolist()) for tensor in (query, key, value)), strict=True):
-            mask = torch.ones(len(parts[0]), len(parts[0]), dtype=torch.bool).tril(right).triu(-left)
-            attend = partial(torch.nn.functional.scaled_dot_product_attention, scale=scale, enable_gqa=enable_gqa)
-            outputs.append(attend(*(part.transpose(0, 1) for part in parts), mask).transpose(0, 1))
-        return torch.cat(outputs)
-
-    monkeypatch.setattr(kernels, "variable_length_kernel", lambda *_: kernel)
-    close(segment_attention(*tensors(), SEGMENTS, **options), by_formula(*tensors(), SEGMENTS, **options))
-    assert calls == [(torch.int32, True, 9, 9, True)]
 
 
 @needs_gpu

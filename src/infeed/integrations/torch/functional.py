@@ -29,6 +29,7 @@ def segment_attention(
     Args:
         query, key, value: `[rows, heads, length, features]`. Keys and values may have a divisor of the heads.
         segment_ids: `[rows, length]`. A run of one id is an example. 0 is padding, where a token sees only itself.
+            If they are on the CPU, the call does not wait for the device.
         causal: Whether a token sees only itself and those before it.
         window: A token sees those that are fewer than so many places away.
         scale: Of the logits. By default 1 / sqrt(features).
@@ -36,7 +37,7 @@ def segment_attention(
         softcap: Logits become `softcap * tanh(logits / softcap)`.
         sinks: `[heads]`: one more logit in each softmax, which has no value.
     """
-    ids = torch.as_tensor(segment_ids, device=query.device)
+    ids = torch.as_tensor(segment_ids)
     if any(tensor.ndim != 4 or (len(tensor), tensor.shape[2]) != ids.shape for tensor in (query, key, value)):
         raise ValueError(
             "query, key and value must be [rows, heads, length, features] and segment_ids [rows, length], got "

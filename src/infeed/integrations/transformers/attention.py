@@ -1,5 +1,6 @@
 """`attn_implementation="infeed"`: a mask that stays a description, and the attention that reads it."""
 
+import copy
 from typing import Any, NoReturn
 
 import torch
@@ -20,7 +21,7 @@ class _NoTensor(ValueError, AttributeError):
         super().__init__(f'{who} works on its attention mask itself, and "{NAME}" makes none. {_INSTEAD}')
 
 
-class _Mask:
+class Mask:
     """What a model hands from its mask builder to its layers. It is no tensor, so a model that reads it is noticed."""
 
     ndim = 4
@@ -37,6 +38,23 @@ class _Mask:
         self.dense = None if described else masking_utils.sdpa_mask(**request | exact)
         self.padding = request.get("attention_mask")
         self.is_cut = False  # at the examples that the layers are told of
+        self.is_flat = False
+        if self.reach is not None:
+            self.reach.describe()  # A compiled layer could not keep it for the next.
+
+    def flattened(self, index: Any, starts: Any = None) -> "Mask":
+        """The mask for layers that get the cells of this one's batch as one flat row.
+
+        Args:
+            index: `[rows, length]`: where each cell lies in the flat row, or -1. Depth-first order is the fastest.
+            starts: Bool `[rows, length]`: where examples begin, if the rows are packed.
+        """
+        if self.reach is None or self.reach.first.shape != index.shape:
+            raise ValueError(f"{self.model_type} has a cache or a mask of its own, so it cannot take a flat row.")
+        reach, flat = self.reach if starts is None else self.reach.cut_at(starts), copy.copy(self)
+        flat.reach, flat.is_flat = Reach(reach.first, reach.last, reach.keep, index), True
+        flat.reach.describe()
+        return flat
 
     def refuse(self, *_: Any) -> NoReturn:
         raise _NoTensor(vars(self).get("model_type", "This model"))
@@ -68,9 +86,9 @@ def _reach_of(request: dict[str, Any]) -> Reach:
     return Reach(ends[0], ends[1], keep)
 
 
-def make_mask(**request: Any) -> _Mask:
+def make_mask(**request: Any) -> Mask:
     made = request.get("attention_mask")  # by `generate`, or by a model around this one
-    return made if isinstance(made, _Mask) else _Mask(request)
+    return made if isinstance(made, Mask) else Mask(request)
 
 
 def _starts(query: Any, padding: Any, inputs: dict[str, Any]) -> Any:
@@ -114,7 +132,9 @@ def attention(
     if reach is not None and bias is None and "sinks" not in inputs and not shown:
         return attend(query, key, value, reach, scoring).transpose(1, 2).contiguous(), None
     if reach is not None:
-        mask = reach.dense()
+        if reach.index is not None:
+            raise ValueError(f"{type(module).__name__} needs all its attention weights, so it cannot take a flat row.")
+        mask = reach.dense().to(query.device)
     elif mask is None and causal and bias is not None:
         mask = torch.ones(length, key.shape[2], dtype=torch.bool, device=query.device).tril()
     if bias is not None and mask is not None:
@@ -129,13 +149,15 @@ def _pattern(mask: Any, query: Any, key: Any, causal: bool, inputs: dict[str, An
     """The layer's reach, or else its dense mask, if it has either."""
     if torch.is_tensor(mask):  # the caller's own
         return None, mask
+    if mask is not None and mask.is_flat:
+        return mask.reach, None
     (rows, _, length, _), device, compiling = query.shape, query.device, torch.compiler.is_compiling()
     square = (rows, length) == (len(key), key.shape[2])
     if square and mask is not None and mask.reach is not None and mask.shape == (rows, 1, length, length):
-        reach = mask.reach.to(device)
+        reach = mask.reach
         if not mask.is_cut and (starts := _starts(query, mask.padding, inputs)) is not None:
             reach = reach.cut_at(starts)
-        if not compiling:  # The next layers then find the segments made.
+        if not compiling:  # The next layers then find it cut and described.
             mask.reach, mask.is_cut = reach, True
         return reach, None
     starts = _starts(query, None if mask is None else mask.padding, inputs)

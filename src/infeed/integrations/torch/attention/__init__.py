@@ -1,1 +1,1 @@
-"""Attention inside each example of a packed row, at the cost of the examples and not of the row."""
+"""Attention at the cost of the examples and not of the row: in packed rows, and in a flat row of distinct tokens."""
