@@ -132,3 +132,12 @@ def test_any_epoch_has_an_order_of_its_own():
 def test_a_last_step_that_a_collate_function_cannot_fill_is_refused_at_the_start():
     with pytest.raises(ValueError, match="2 examples for 7 batches"):
         over(infeed.Fixed(1), shards=7, collate=len)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_last_examples_of_a_collate_function_join_batches_of_their_own_group(monkeypatch):
+    monkeypatch.setattr("infeed.feed.mixing.draws._MOST", 40)
+    source = infeed.load([{"input_ids": [n] * 30, "task": n % 5} for n in range(123)]).group_by("task")
+    batches = list(infeed.Loader(source, infeed.Dynamic(32), collate=list, shards=4, shuffle="blocks"))
+    assert sorted(one["input_ids"][0] for batch in batches for one in batch) == list(range(123))
+    assert (len(batches), {len({one["task"] for one in batch}) for batch in batches}) == (120, {1})

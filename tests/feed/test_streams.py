@@ -228,3 +228,30 @@ def test_a_generator_that_was_only_looked_at_can_still_be_restored():
     resumed.specs()
     resumed.load_state_dict(loader.state_dict())
     assert_same_items(list(resumed), list(loader))
+
+
+def _batches_of_a_function(sizes, policy, **options):
+    records = [{"input_ids": [number] * size} for number, size in enumerate(sizes)]
+    loader = infeed.Loader(infeed.stream(records, window=24), policy, collate=list, shards=4, **options)
+    steps = [[[one["input_ids"][0] for one in batch] for batch in step] for step in loader.steps()]
+    assert all(step and len(step) % 4 == 0 and all(step) for step in steps)
+    batches = [batch for step in steps for batch in step]
+    assert sorted(number for batch in batches for number in batch) == list(range(len(sizes)))
+    return batches
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("count", range(72, 80))
+def test_a_collate_function_gets_a_streams_last_step_within_the_budget(count):
+    sizes = [4 if number % 4 == 0 else 30 for number in range(count)]
+    for batch in _batches_of_a_function(sizes, infeed.Dynamic(32)):
+        assert len(batch) * max(sizes[number] for number in batch) <= 32
+
+
+@pytest.mark.parametrize("per_step", [None, 8])
+@pytest.mark.parametrize("policy", [infeed.Fixed(1), infeed.Dynamic(32), infeed.Pack(32)], ids=repr)
+@pytest.mark.parametrize("count", [7, 73, 75])
+def test_examples_that_make_no_last_step_for_a_collate_function_join_other_batches(count, policy, per_step):
+    with pytest.warns(UserWarning, match="join other batches"):
+        batches = _batches_of_a_function([30] * count, policy, per_step=per_step)
+    assert sorted(map(len, batches))[::-1] == [2] * (count % 4) + [1] * (len(batches) - count % 4)

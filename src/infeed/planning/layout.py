@@ -17,10 +17,6 @@ MAX_CELLS = 2**31  # in one array of a batch
 MAX_ROWS = 1 << 27  # shards, or packed rows, in one layout that is made piece by piece
 
 
-class TooFewExamples(ValueError):
-    """Some shard would hold nothing but filler, which the consumer cannot make a batch of."""
-
-
 def check_rows(count: float) -> None:
     if count > MAX_ROWS:
         raise ValueError(
@@ -212,39 +208,3 @@ def packed_layout(
 def no_layout(pieces: Pieces) -> Layout:
     """The layout without a shard."""
     return padded_layout(pieces, np.zeros(0, np.int32), np.zeros(1, np.int32), 1, pieces.histogram.sizes[:0])
-
-
-def without_empty_shards(layout: Layout, spans: Ints, width: int) -> Layout:
-    """Each shard that holds only filler takes a piece from the fullest in its span. `spans` are where they start.
-
-    A round of `width` shards that share a shape keeps it if the piece fits, or else takes the lender's if that holds
-    them all.
-    """
-    firsts, ends, shapes = layout.firsts.copy(), layout.ends.copy(), layout.shapes.copy()
-    if not len(empty := np.flatnonzero(firsts == ends)):
-        return layout
-    examples, batches = np.diff(starts_of(ends - firsts)[spans]), np.diff(spans)
-    if (short := examples < batches).any():
-        raise TooFewExamples(
-            f"{examples[short][0]} examples cannot fill {batches[short][0]} batches, and neither a collate function "
-            'nor a DataLoader can make one of filler. Use fewer shards, remainder="drop", or a Loader with a '
-            "built-in collate."
-        )
-    for shard, span in zip(empty, np.searchsorted(spans, empty, side="right"), strict=True):
-        first, end = spans[span - 1 : span + 1]
-        fullest = first + (ends[first:end] - firsts[first:end]).argmax()
-        ends[fullest] -= 1
-        firsts[shard], ends[shard] = ends[fullest], ends[fullest] + 1
-        mates = slice(shard - shard % width, shard - shard % width + width)
-        if width == 1 or (shapes[mates] != shapes[shard]).any():
-            shapes[shard] = shapes[fullest]
-        elif (layout.pieces.sizes(layout.order[firsts[shard]]) > shapes[shard, 1:]).any():
-            needed = np.append((ends[mates] - firsts[mates]).max(), shapes[shard, 1:])
-            shapes[mates if (needed <= shapes[fullest]).all() else shard] = shapes[fullest]
-    if layout.row_starts is None:
-        return replace(layout, firsts=firsts, ends=ends, shapes=shapes)
-    rows, count = int(shapes[0, 0]), len(layout.row_starts) - 1
-    row_of = np.arange(count).repeat(np.diff(layout.row_starts))
-    row_of[firsts[empty]] = empty * rows
-    starts, order = starts_of(np.bincount(row_of, minlength=count)), layout.order[ranges(firsts, ends - firsts)]
-    return replace(layout, order=order, firsts=starts[:-1:rows], ends=starts[rows::rows], row_starts=starts)

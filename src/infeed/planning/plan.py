@@ -12,8 +12,9 @@ import xxhash
 from infeed.arrays.types import Ints
 from infeed.errors import BadExample, example_number
 from infeed.planning.balance import balanced_in_lanes
+from infeed.planning.filler import TooFewExamples, crowded, without_empty_shards, without_last_steps
 from infeed.planning.lanes import ExampleOrigins, LanesFit, takes_any_rows
-from infeed.planning.layout import EpochRandom, Layout, TooFewExamples, check_cells, without_empty_shards
+from infeed.planning.layout import EpochRandom, Layout, check_cells
 from infeed.planning.partition import ConstrainedFit, StepsFit, warn_of_strain
 from infeed.planning.pieces import Constraints, Pieces, cut
 from infeed.planning.policy import Fit, FrozenShapes, Policy, Remainder, Tail
@@ -159,6 +160,7 @@ class Planner:
         shapes: Those that the plan must keep to, from `frozen_shapes` or from another planner.
         tail: What becomes of the pieces that fill no step. By default, what `settings.remainder` says.
         origins: For a window of a mixture, or of a shuffle by blocks.
+        crowds_from: Without filler, too few pieces for the shards are refused before this epoch, and later `crowded`.
     """
 
     def __init__(
@@ -168,8 +170,9 @@ class Planner:
         shapes: FrozenShapes | None = None,
         tail: Tail | None = None,
         origins: ExampleOrigins | None = None,
+        crowds_from: int = 1,
     ) -> None:
-        self.pieces, self.settings = pieces, settings
+        self.pieces, self.settings, self._crowds_from = pieces, settings, crowds_from
         self._policy = replace(settings.policy, **shapes) if shapes else settings.policy
         if not pieces.histogram.total:
             raise EmptyPlan(
@@ -234,6 +237,23 @@ class Planner:
             layout = origins.shares.ordered(layout, shards, self._first_steps(layout), random.always("order"))
         return replace(layout, steps=np.arange(0, len(layout.firsts) + 1, shards))
 
+    def _without_filler(self, layout: Layout, epoch: int) -> Layout:
+        settings = self.settings
+
+        def spans(layout: Layout) -> Ints:
+            return layout.steps if settings.per_step else layout.steps[[0, -1]]
+
+        try:
+            return without_empty_shards(layout, spans(layout), settings.shards if settings.per_step else 1)
+        except TooFewExamples:
+            if self._asked_tail == "flush":
+                settings = replace(settings, policy=self._policy)
+                return Planner(self.pieces, settings, None, "carry", self._origins, self._crowds_from).deal(epoch)
+            if epoch < self._crowds_from:
+                raise
+        layout = crowded(layout, spans(layout), settings.shards, self._policy.costs)
+        return without_empty_shards(layout, spans(layout), 1)
+
     def deal(self, epoch: int) -> Layout:
         """The layout of one epoch."""
         settings = self.settings
@@ -242,22 +262,14 @@ class Planner:
         if len(layout.firsts) and not settings.per_step:
             layout = self._balanced_and_ordered(layout, random)
         if len(layout.firsts) and not settings.filler and self._tail == "carry" and settings.shards > 1:
-            # A step is kept back, so that the epoch's last window has examples enough for its shards.
-            layout = replace(layout.select(np.arange(layout.steps[-2])), steps=layout.steps[:-1])
+            layout = without_last_steps(layout, settings.shards)
         if not len(layout.firsts):
             raise EmptyPlan(
                 f'{self.pieces.histogram.total:,} examples do not fill one step, and remainder="drop" would lose '
                 'them all, leaving the plan empty. Use remainder="pad", fewer shards or smaller batches.'
             )
         if not settings.filler:
-            spans, width = (layout.steps, settings.shards) if settings.per_step else (layout.steps[[0, -1]], 1)
-            try:
-                layout = without_empty_shards(layout, spans, width)
-            except TooFewExamples:
-                if self._asked_tail != "flush":
-                    raise
-                waiting = Planner(self.pieces, replace(settings, policy=self._policy), None, "carry", self._origins)
-                return waiting.deal(epoch)
+            layout = self._without_filler(layout, epoch)
         shapes = layout.used_shapes()
         check_cells(int((shapes[:, 0].astype(np.int64) * shapes[:, 1:].max(axis=1)).max()), "A batch")
         return layout

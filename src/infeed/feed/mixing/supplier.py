@@ -23,8 +23,8 @@ from infeed.feed.reading import ExampleReader
 from infeed.feed.state import SavedSource, SavedState, other_data
 from infeed.feed.supplier import Check, PolicyFor, Supplier, check_can_split, never_cancel
 from infeed.feed.window import Window
+from infeed.planning.filler import TooFewExamples, too_few
 from infeed.planning.lanes import ExampleOrigins
-from infeed.planning.layout import TooFewExamples
 from infeed.planning.plan import EmptyPlan, Plan, Planner, Settings, frozen_shapes
 from infeed.planning.policy import Tail
 from infeed.sources.mixture import MOST_COUNTED, Mixture
@@ -148,17 +148,18 @@ class MixtureSupplier(Supplier):
         if shapes is None and pieces.histogram.total and (origins or not data.final):
             shapes = frozen_shapes(pieces, settings, self._weights.largest if origins else None)
 
-        def planned(tail: Tail | None) -> Plan | None:
+        def planned(tail: Tail | None, crowds_from: int) -> Plan | None:
             with naming(data.name_of), suppress(EmptyPlan):
-                return Plan(Planner(pieces, settings, shapes, tail, origins), start.epoch)
+                return Plan(Planner(pieces, settings, shapes, tail, origins, crowds_from), start.epoch)
             return None
 
+        tail = self._tail(gathered)
         try:
-            plan = planned(self._tail(gathered))
-        except TooFewExamples:  # for a collate function's last step. A mixture that is under way can keep them.
-            if not (self._names and (start.has_begun or start.epoch)):
+            plan = planned(tail, start.epoch + 1)
+        except TooFewExamples:
+            if not (start.has_begun or start.epoch) and (self.has_length or not data.final):  # before the first batch
                 raise
-            plan = planned("drop")
+            plan = planned("drop" if self._names and data.final else tail, 0)  # A mixture's wait for its next epoch.
         counted, by_tokens = self._weights.counted, self._weights.by_tokens
         drops = data.final and settings.remainder == "drop"
         drawn, policy = replace(gathered.draw.after, shapes=shapes), replace(policy, **shapes or {})
@@ -277,11 +278,8 @@ class OneSourceSupplier(MixtureSupplier):
         super()._check()
         settings, shards = self._settings, self._settings.shards
         needs_one_each = settings.policy.examples_per_shard == 1 and not settings.filler and settings.remainder == "pad"
-        if needs_one_each and isinstance(self.data, Source) and (rest := len(self.data) % shards):
-            raise TooFewExamples(
-                f"The last step would have {rest} examples for {shards} batches, and a collate function cannot make "
-                'one of filler. Use remainder="drop", or a built-in collate.'
-            )
+        if needs_one_each and isinstance(self.data, Source) and (count := len(self.data)) % shards:
+            raise too_few(count, count + -count % shards)
 
     def _draw(self, progress: Progress, check: Check) -> Draw:
         (cycle,), mark = self._cycles, progress.bookmark("")
