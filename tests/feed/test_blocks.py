@@ -130,7 +130,7 @@ def test_any_epoch_has_an_order_of_its_own():
 
 
 def test_a_last_step_that_a_collate_function_cannot_fill_is_refused_at_the_start():
-    with pytest.raises(ValueError, match="2 examples for 7 batches"):
+    with pytest.raises(ValueError, match="12,000 examples cannot fill 12,005 batches"):
         over(infeed.Fixed(1), shards=7, collate=len)
 
 
