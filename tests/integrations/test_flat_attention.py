@@ -1,13 +1,15 @@
 """Attention on a flat row of distinct tokens gives each cell what it gets in its batch, on every kind of kernel."""
 
+from collections import deque
 from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from torch.nn.attention import varlen
+from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 
+from infeed.integrations.torch import segment_attention
 from infeed.integrations.torch.attention import kernels, segments
 from infeed.integrations.torch.attention.reach import Reach
 from infeed.integrations.transformers.attention import NAME
@@ -115,7 +117,10 @@ def assert_equals_the_formula(reach, seed, attend=kernels.attend, device="cpu", 
     given = [
         one.to(device, dtype).unflatten(0, (rows if reach.index is None else 1, -1)).transpose(1, 2) for one in tokens
     ]
-    found = attend(*given, reach, kernels.Scoring(0.4, sinks=sinks.to(device, dtype) if has_sinks else None, **scoring))
+    moved = Reach(
+        *(None if one is None else one.to(device) for one in (reach.first, reach.last, reach.keep, reach.index))
+    )
+    found = attend(*given, moved, kernels.Scoring(0.4, sinks=sinks.to(device, dtype) if has_sinks else None, **scoring))
     found = found.to("cpu", torch.float64).transpose(1, 2).flatten(0, 1)[index[index >= 0]]
     mixture, results = torch.randn_like(found), []
     for output in (found, expected.transpose(1, 2)[index >= 0]):
@@ -125,13 +130,15 @@ def assert_equals_the_formula(reach, seed, attend=kernels.attend, device="cpu", 
     torch.testing.assert_close(*results, atol=tolerance * float(results[1].detach().abs().max()), rtol=0)
 
 
-@pytest.mark.parametrize("kernel", ["fused", "variable length", "SDPA", "formula"])
+@pytest.mark.parametrize("kernel", ["fused", "variable length", "SDPA", "SDPA as on a GPU", "formula"])
 def test_every_kernel_equals_the_formula_on_any_reach(kernel, request, monkeypatch):
     calls = request.getfixturevalue("flash") if kernel == "variable length" else []
-    monkeypatch.setattr(kernels, "HAS_CPU_ATTENTION", kernel == "fused")
+    monkeypatch.setattr(kernels.hooks, "HAS_CPU_ATTENTION", kernel == "fused")
     monkeypatch.setattr(segments, "_LEAST_PIECE", 2)
     monkeypatch.setattr(segments, "_MOST_SEGMENTS", 4)
-    segments._RECENT.clear()
+    monkeypatch.setattr(segments, "_RECENT", deque(maxlen=1))
+    if kernel == "SDPA as on a GPU":
+        monkeypatch.setattr(segments, "_size_classes", lambda counts, _: -(-counts // 3))
     for seed in range(100):
         assert_equals_the_formula(random_reach(seed), seed, softcap=0.7 if kernel == "formula" else None)
     assert kernel != "variable length" or (len(calls) > 80 and max(map(len, calls)) == 4 + 1)
@@ -142,6 +149,113 @@ def test_every_kernel_equals_the_formula_on_any_reach(kernel, request, monkeypat
 def test_long_rows_equal_the_formula_in_the_dtypes_of_training(device, dtype):
     for seed in range(40 if device == "cuda" else 4):
         assert_equals_the_formula(random_reach(seed, 200), seed, device=device, dtype=dtype)
+
+
+def rollouts(prompt, replies):
+    """The reach of a prompt and its replies, in a flat row."""
+    index = torch.full((len(replies), prompt + max(replies)), -1)
+    index[:, :prompt] = torch.arange(prompt)
+    for row, reply in enumerate(replies):
+        index[row, prompt : prompt + reply] = index.max() + 1 + torch.arange(reply)
+    whole = Reach.whole(*index.shape, True, "cpu")
+    return Reach(whole.first, whole.last, None, index)
+
+
+def test_a_tree_takes_one_call_of_the_variable_length_kernel(flash):
+    assert_equals_the_formula(rollouts(9, [3, 1, 5]), 1)
+    assert flash == [[0, 12, 13, 18]]
+
+
+def test_the_backward_pass_keeps_no_copy_of_a_prompt():
+    kept, tensors = [], torch.randn(3, 1, 2, 100 + 16 * 3, 8, requires_grad=True).unbind()
+    with torch.autograd.graph.saved_tensors_hooks(lambda one: kept.append(one) or one, lambda one: one):
+        kernels.attend(*tensors, rollouts(100, 16 * [3]), kernels.Scoring())
+    assert sum(one.numel() for one in kept if one.is_floating_point()) < 4.2 * tensors[0].numel()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_compiled_attention_has_the_same_gradients_on_the_variable_length_kernel(device, request):
+    torch.compiler.reset()
+    calls, dtype = (request.getfixturevalue("flash"), torch.float64) if device == "cpu" else ([1], torch.bfloat16)
+    attend = torch.compile(kernels.attend, backend="aot_eager" if device == "cpu" else "inductor", fullgraph=True)
+    for seed, replies in ((0, [3, 1, 5]), (4, [2, 5, 2])):
+        assert_equals_the_formula(rollouts(9, replies), seed, attend, device, dtype)
+    assert calls
+
+
+def test_compiled_layers_copy_the_lengths_to_the_host_once_and_find_the_segments_made(monkeypatch):
+    torch.compiler.reset()
+    found, find = [], segments.segments_of
+    monkeypatch.setattr(kernels, "segments_of", lambda *given: found.append((given[0], find(*given))) or found[-1][1])
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def layers(states, ids):
+        for _ in range(3):
+            states = segment_attention(states, states, states, ids)
+        return states
+
+    layers(torch.randn(1, 2, 5, 8, requires_grad=True), torch.tensor([[1, 1, 2, 2, 2]])).sum().backward()
+    assert len(found) == 6
+    assert len({description.data_ptr() for description, _ in found}) == len({id(made) for _, made in found}) == 1
+
+
+def test_padding_and_strided_features_do_not_reach_the_variable_length_kernel(flash):
+    query, key, value = torch.randn(3, 2, 2, 8, 300).mT  # as from a convolution
+    ids = torch.tensor([[1] * 4 + [2] + [0] * 295, [0] * 300])
+    expected = value.clone()
+    expected[0, :, :4] = torch.nn.functional.scaled_dot_product_attention(
+        *(tensor[0, :, :4] for tensor in (query, key, value)), is_causal=True
+    )
+    torch.testing.assert_close(segment_attention(query, key, value, ids), expected)
+    torch.testing.assert_close(segment_attention(query[1:], key[1:], value[1:], ids[1:]), value[1:])
+    torch.testing.assert_close(
+        segment_attention(*(one[:1, :, :4] for one in (query, key, value)), ids[:1, :4]), expected[:1, :, :4]
+    )
+    assert flash == [[0, 4]] * 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_more_segments_than_a_gpu_launches_at_once(device):
+    value = torch.randn(1, 1, 140_000, 8, device=device, dtype=torch.bfloat16, requires_grad=True)
+    nothing, ids = torch.zeros_like(value), torch.arange(140_000)[None] // 2 + 1
+    found = segment_attention(nothing, nothing, value, ids, causal=False)
+    torch.testing.assert_close(found[0, 0, ::2], value.view(-1, 2, 8).mean(1), atol=0.02, rtol=0.02)
+    assert (torch.autograd.grad(found.sum(), value)[0] == 1).all()
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_a_batch_without_a_key_gives_zeros_and_a_gradient(dropout):
+    """Or its rank would leave the others waiting for gradients."""
+    tensors, whole = torch.randn(3, 2, 2, 4, 8, requires_grad=True).unbind(), Reach.whole(2, 4, True, "cpu")
+    reach = Reach(whole.first, whole.last, torch.zeros(2, 4, dtype=torch.bool))
+    found = kernels.attend(*tensors, reach, kernels.Scoring(dropout=dropout))
+    assert not torch.stack([found, *torch.autograd.grad(found.sum(), tensors)]).any()
+
+
+def test_sdpa_is_called_without_cudnn_and_as_the_user_allows(monkeypatch):
+    """Only its formula has second derivatives. The segments are made without autograd, as for a reference model."""
+    allowed, sdpa = [], kernels.scaled_dot_product_attention
+    monkeypatch.setattr(
+        kernels,
+        "scaled_dot_product_attention",
+        lambda *given, **options: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()) or sdpa(*given, **options),
+    )
+    states, ids = torch.randn(1, 1, 7, 2, dtype=torch.float64, requires_grad=True), torch.tensor([[1] * 4 + [2] * 3])
+    with sdpa_kernel([SDPBackend.MATH, SDPBackend.CUDNN_ATTENTION]):
+        with torch.inference_mode():
+            segment_attention(states, states, states, ids)
+        assert torch.autograd.gradgradcheck(lambda one: segment_attention(one, one, one, ids), [states], fast_mode=True)
+    assert set(allowed) == {False}
+
+
+def test_a_kernel_without_a_switch_for_shared_heads_is_not_given_one(flash, monkeypatch):
+    def older(*arguments, return_aux, scale, window_size):
+        return varlen.varlen_attn(*arguments, return_aux=return_aux, scale=scale, window_size=window_size, **shares)
+
+    shares = {"enable_gqa": True} if "enable_gqa" in kernels.fused.parameters_of(varlen.varlen_attn) else {}
+    monkeypatch.setattr(kernels, "variable_length_kernel", lambda *_: older)
+    assert_equals_the_formula(rollouts(4, [2, 3]), 1)
+    assert len(flash) == 1
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral"])

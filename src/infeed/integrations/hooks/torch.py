@@ -10,6 +10,8 @@ import torch
 
 # Before that, the kernel for CPUs might read past the end of keys that have fewer heads than the queries.
 HAS_CPU_ATTENTION = torch.__version__ >= "2.11"
+# Before that, ROCm lays out the sums of `varlen_attn` in another way.
+HAS_VARLEN_SUMS = not torch.version.hip or torch.__version__ >= "2.13"
 
 
 def cpu_attention(tensors: list[Any], mask: Any, causal: bool, scale: float) -> Any:

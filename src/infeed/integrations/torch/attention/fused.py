@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from infeed.integrations.hooks import torch as hooks
 from infeed.integrations.torch.attention.segments import Group, Ragged, Tokens
@@ -56,7 +57,8 @@ class VariableLength(NamedTuple):
         options = {"return_aux": AuxRequest(lse=True), "scale": scale, "window_size": self.ragged.window}
         if "enable_gqa" in parameters_of(self.kernel):  # Without that parameter it shares heads unasked.
             options["enable_gqa"] = tensors[0].shape[1] != tensors[1].shape[1]
-        output, sums = self.kernel(*tensors, *self.ragged.bounds, *self.ragged.longest, **options)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # which the backward half is
+            output, sums = self.kernel(*tensors, *self.ragged.bounds, *self.ragged.longest, **options)
         return [output, sums.T]
 
     def backward(self, tensors: list[Any], scale: float) -> list[Any]:

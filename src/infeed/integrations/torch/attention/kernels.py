@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
-from infeed.integrations.hooks.torch import HAS_CPU_ATTENTION
+from infeed.integrations.hooks import torch as hooks
 from infeed.integrations.torch.attention import fused
 from infeed.integrations.torch.attention.reach import Reach
 from infeed.integrations.torch.attention.segments import Segments, segments_of
@@ -82,29 +82,30 @@ def variable_length_kernel(query: Any, value: Any) -> Any:
     """torch's own, if it has one that runs on such tensors. It is FlashAttention 2, and has that one's limits."""
     if not (query.is_cuda and query.itemsize == 2 and value.shape[-1] <= 256 and value.shape[-1] % 8 == 0):
         return None
-    if not torch.backends.cuda.is_flash_attention_available() or torch.cuda.get_device_capability(query.device) < (
-        8,
-        0,
-    ):
+    if not torch.backends.cuda.is_flash_attention_available() or torch.cuda.get_device_capability(query.device) < (8,):
         return None
     try:
         from torch.nn.attention.varlen import varlen_attn
     except ImportError:
         return None
-    return varlen_attn if {"scale", "window_size"} <= fused.parameters_of(varlen_attn) else None
+    return (
+        varlen_attn if hooks.HAS_VARLEN_SUMS and {"scale", "window_size"} <= fused.parameters_of(varlen_attn) else None
+    )
 
 
 def _fused_calls(segments: Segments, tensors: list[Any], softcap: float | None) -> list[fused.Call] | None:
     """None if no fused kernel can do it."""
     query, _, value = tensors[:3]
-    if segments.is_empty:
+    if not segments.seeing:
         return []
     if softcap is not None or query.shape[-1] != value.shape[-1]:
         return None
     if (kernel := variable_length_kernel(query, value)) and segments.ragged is not None:
         calls: list[fused.Call] = [fused.VariableLength(one.queries, one.keys, one, kernel) for one in segments.ragged]
         return calls if segments.lone is None else [*calls, fused.Lone(*segments.lone)]
-    return [fused.OnCpu(*group) for group in segments.split_groups] if query.is_cpu and HAS_CPU_ATTENTION else None
+    return (
+        [fused.OnCpu(*group) for group in segments.split_groups] if query.is_cpu and hooks.HAS_CPU_ATTENTION else None
+    )
 
 
 def _without_cudnn() -> Any:
@@ -116,7 +117,7 @@ def _without_cudnn() -> Any:
 
 def _by_groups(segments: Segments, scoring: Scoring, query: Any, key: Any, value: Any, sinks: Any = None) -> Any:
     """With SDPA or its formula, under autograd."""
-    (queries, keys), groups, scoring = segments.tokens_of_groups, segments.groups, scoring._replace(sinks=sinks)
+    (queries, keys, back), groups, scoring = segments.tokens_of_groups, segments.groups, scoring._replace(sinks=sinks)
     # The gradient of a split is one concatenation, whereas that of each slice would be as large as the whole.
     split = [queries.take(query).split([group.queries.size for group in groups])]
     split += [keys.take(tensor).split([group.keys.size for group in groups]) for tensor in (key, value)]
@@ -130,18 +131,15 @@ def _by_groups(segments: Segments, scoring: Scoring, query: Any, key: Any, value
             # On a GPU, SDPA would round one key up to 128.
             found = by_formula(*arguments)[0] if group.keys.shape[1] == 1 else attend_whole(*arguments)
             outputs.append(found.transpose(1, 2).flatten(0, 1))
-    found = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-    if queries.are_all_of(query):
-        return found
-    output = found.new_zeros(len(query), *found.shape[1:])
-    queries.put(output, found)
-    return output
+    if segments.seeing < len(query):
+        outputs.append(torch.zeros_like(outputs[0][:1]))
+    return back.take(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
 
 
 def _eagerly(tensors: list[Any], description: Any, scale: float, softcap: float | None, dropout: float) -> Any:
     segments = segments_of(description, *tensors[:2])
     may_fuse = not dropout and torch.backends.cuda.flash_sdp_enabled()  # That switch is for CPUs too.
-    if segments.is_empty or (may_fuse and _fused_calls(segments, tensors, softcap)):
+    if not segments.seeing or (may_fuse and _fused_calls(segments, tensors, softcap)):
         return torch.ops.infeed.attend(tensors, description, scale, softcap)[0]
     return _by_groups(segments, Scoring(scale, dropout, softcap), *tensors)
 

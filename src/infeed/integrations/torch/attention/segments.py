@@ -55,7 +55,7 @@ class Tokens:
 
 
 class Group(NamedTuple):
-    """Segments of one shape, which take one call of a kernel for batches."""
+    """Segments that take one call of a kernel for batches. A shorter one among them repeats its last token."""
 
     queries: Ints  # `[segments, queries]`
     keys: Ints  # `[segments, keys]`
@@ -63,7 +63,7 @@ class Group(NamedTuple):
     limits: Any  # if they are neither plainly causal nor plainly whole: each query's first key, and where its keys end
 
     def mask(self) -> Any:
-        """Bool `[segments or 1, 1, queries, keys]`, if they need one."""
+        """Bool, and broadcasts to `[segments, heads, queries, keys]`, if they need one."""
         if self.limits is None:
             return None
         first, end = self.limits[:, :, None, :, None]
@@ -96,6 +96,17 @@ class _Runs(NamedTuple):
         return (self.at(slice(start, start + _MOST_SEGMENTS)) for start in range(0, len(self.start), _MOST_SEGMENTS))
 
 
+def _size_classes(counts: Ints, device: Any) -> Ints:
+    """Segments of a class share a call. On a GPU, calls cost more than some padding, so classes are half an octave."""
+    if device.type == "cpu":
+        return counts
+    return np.where(counts > 1, np.ceil(2 * np.log2(np.maximum(counts, 64))), 0).astype(np.int64)
+
+
+def _padded(starts: Ints, counts: Ints) -> Ints:
+    return starts[:, None] + np.minimum(np.arange(counts.max()), counts[:, None] - 1)
+
+
 def _cell_of_each_token(index: Ints) -> Ints:
     """Of the cells that hold a token, the one whose row follows the flat row furthest, which makes segments long."""
     cells = np.flatnonzero(index >= 0)
@@ -124,7 +135,7 @@ class Segments:
         starts = np.flatnonzero(np.append(True, apart))
         runs = self._runs_of(starts, np.diff(starts, append=len(cells)))
         self._runs = runs.at(runs.keys > 0)
-        self.is_empty = not len(self._runs.start)
+        self.seeing = int(self._runs.queries.sum())  # the queries that see a key
 
     def _runs_of(self, starts: Ints, counts: Ints) -> _Runs:
         return _Runs(starts, counts, self._first[starts], self._end[starts + counts - 1] - self._first[starts])
@@ -138,15 +149,16 @@ class Segments:
         return whole, from_the_first & ~whole & (jumps[last] == jumps[runs.start])
 
     def _by_shape(self, runs: _Runs, *, causal: bool = False, masked: bool = False) -> Iterator[Group]:
-        runs = runs.at(np.lexsort((runs.keys, runs.queries)))
-        changes = np.flatnonzero(np.diff(runs.queries) | np.diff(runs.keys)) + 1
-        for same in np.split(np.arange(len(runs.start)), changes):
+        classes = np.stack([_size_classes(counts, self.device) for counts in (runs.queries, runs.keys)])
+        order = np.lexsort(classes)
+        for same in np.split(order, np.flatnonzero(np.diff(classes[:, order]).any(0)) + 1):
             for part in runs.at(same).in_calls():
-                queries, limits = part.start[:, None] + np.arange(part.queries[0]), None
-                if masked:
-                    found = np.stack([self._first[queries], self._end[queries]]) - part.first[:, None]
+                queries, limits = _padded(part.start, part.queries), None
+                if masked or (not causal and part.keys.min() < part.keys.max()):
+                    seeing = queries if masked else queries[:, :1]
+                    found = np.stack([self._first[seeing], self._end[seeing]]) - part.first[:, None]
                     limits = _sent(found[:, :1] if (found == found[:, :1]).all() else found, self.device)
-                yield Group(queries, self._keys[part.first[:, None] + np.arange(part.keys[0])], causal, limits)
+                yield Group(queries, self._keys[_padded(part.first, part.keys)], causal, limits)
 
     def _groups(self, runs: _Runs) -> list[Group]:
         whole, causal = self._kinds(runs)
@@ -165,15 +177,17 @@ class Segments:
         return self._groups(self._runs)
 
     @cached_property
-    def tokens_of_groups(self) -> tuple[Tokens, Tokens]:
-        """The queries of all `groups` end to end, and their keys."""
+    def tokens_of_groups(self) -> tuple[Tokens, Tokens, Tokens]:
+        """The queries of all `groups` end to end, their keys, and the way back, which ends past them for the others."""
         queries = np.concatenate([group.queries.ravel() for group in self.groups])
         keys = np.concatenate([group.keys.ravel() for group in self.groups])
-        return Tokens(queries, self.device), Tokens(keys, self.device)
+        back = np.full(self.tokens, len(queries))
+        np.minimum.at(back, queries, np.arange(len(queries)))  # A query that is repeated counts the first time.
+        return Tokens(queries, self.device), Tokens(keys, self.device), Tokens(back, self.device)
 
     @cached_property
     def split_groups(self) -> list[tuple[Tokens, Tokens, Group, bool]]:
-        """For a kernel whose outputs can be merged: a segment's ancestors are a group of their own, without a mask.
+        """For the CPU's kernel, whose outputs merge: a segment's ancestors are a group of their own, without a mask.
 
         Each comes with its queries and keys, and with whether it adds to the output of an earlier one.
         """
