@@ -1,8 +1,11 @@
-"""The error for one bad example. It carries its parts, so no code has to read a message."""
+"""The errors of all packages: for one bad example, with its parts as data, and for a library that is too old."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any, Self, TypeAlias
+
+from packaging.version import Version
 
 Place: TypeAlias = Callable[[int], str]  # names the example with an index, for a message
 
@@ -53,3 +56,12 @@ def naming(place: Place) -> Iterator[None]:
             raise
         renamed = error.at(place(error.index), error.index)
         raise renamed.with_traceback(error.__traceback__) from error.__cause__
+
+
+def require(framework: ModuleType, oldest: str, what: str) -> None:
+    """Raise unless `framework` is at least of the version `oldest`, which `what` needs."""
+    name, found = framework.__name__, framework.__version__
+    if Version(found).release < Version(oldest).release:
+        raise ImportError(
+            f"{what} needs {name} {oldest} or later, and this is {found}. Upgrade it: pip install '{name}>={oldest}'."
+        )

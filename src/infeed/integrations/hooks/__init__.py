@@ -6,21 +6,11 @@ Each module states the oldest version that has those names, which it demands, an
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import ModuleType
 from typing import Any, TypeAlias
 
-from packaging.version import Version
+from infeed.errors import require as require
 
 Method: TypeAlias = Callable[..., Any]
-
-
-def require(framework: ModuleType, oldest: str, what: str) -> None:
-    """Raise unless `framework` is at least of the version `oldest`, which `what` needs."""
-    name, found = framework.__name__, framework.__version__
-    if Version(found).release < Version(oldest).release:
-        raise ImportError(
-            f"{what} needs {name} {oldest} or later, and this is {found}. Upgrade it: pip install '{name}>={oldest}'."
-        )
 
 
 def wrap(target: Any, **wrappers: Method) -> None:

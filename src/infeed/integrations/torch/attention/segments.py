@@ -104,7 +104,7 @@ def _size_classes(counts: Ints, device: Any) -> Ints:
 
 
 def _padded(starts: Ints, counts: Ints) -> Ints:
-    return starts[:, None] + np.minimum(np.arange(counts.max()), counts[:, None] - 1)
+    return np.asarray(starts[:, None] + np.minimum(np.arange(counts.max()), counts[:, None] - 1))
 
 
 def _cell_of_each_token(index: Ints) -> Ints:
