@@ -5,6 +5,8 @@ layers where the examples begin, and refuse packed rows where no attention could
 """
 
 import inspect
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,13 +14,17 @@ from weakref import WeakKeyDictionary
 import torch
 from transformers import PreTrainedModel
 
-from infeed.collate.causal_lm import CausalLM
-from infeed.feed.loader import Loader
-from infeed.feed.ranks import Shards
 from infeed.integrations.hooks import transformers as hooks
 from infeed.integrations.transformers.attention import NAME, TOLD, attention, make_mask
-from infeed.integrations.transformers.models import defined_beside, evaluating, is_built_in, shares_attention, unwrapped
-from infeed.planning.pack.policy import Pack
+from infeed.integrations.transformers.compaction.model import abilities_of, compact, compaction_of, switched, uncompact
+from infeed.integrations.transformers.models import (
+    defined_beside,
+    is_built_in,
+    scales_by_place,
+    shares_attention,
+    unwrapped,
+)
+from infeed.integrations.transformers.trial import Trial, on_trial, random_tokens
 
 _LENGTH = 8  # of each example of the trial
 _RECURRENT = ("linear_attention", "mamba", "conv", "hybrid", "recurrent", "compressed")
@@ -43,64 +49,81 @@ def check_isolation(model: Any, *, rows: int = 2, flat: bool = False, length: in
     config = getattr(inner, "config", None)
     if getattr(config, "is_encoder_decoder", False):
         raise ValueError(f"{type(inner).__name__} has an encoder, which leaks between packed examples. Use Seq2Seq.")
-    vocabulary = getattr(getattr(config, "text_config", config), "vocab_size", 8)
-    generator, device = torch.Generator().manual_seed(0), next(model.parameters()).device
-    tokens = torch.randint(vocabulary // 2, vocabulary, (2 * rows, _LENGTH), generator=generator, device="cpu")
-    policy, alone = Pack(2 * _LENGTH, rows), Shards(rank=0, world_size=1)
-    loader = Loader(tokens.numpy(), policy, collate=CausalLM(flat=flat), shards=alone, to=device, prefetch=0)
-    batch = {key: value for key, value in next(iter(loader)).items() if key not in ("labels", "num_items_in_batch")}
-    examples = batch["input_ids"].view(2 * rows, _LENGTH)
+    tokens = random_tokens(model, 2 * rows, _LENGTH)
+    positions = torch.arange(_LENGTH, device=tokens.device).repeat(2 * rows).view(1 if flat else rows, -1)
+    packing = {"position_ids": positions, "use_cache": False}
+    if flat:
+        bounds = _LENGTH * torch.arange(2 * rows + 1, dtype=torch.int32, device=tokens.device)
+        packing |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": _LENGTH, "max_length_k": _LENGTH}
 
     def logits(**inputs: Any) -> Any:
         output = model(**inputs)
         output = output if torch.is_tensor(output) else output["logits"] if "logits" in output else output[0]
         return output.reshape(2 * rows, _LENGTH, -1)
 
-    def with_changed(which: slice) -> Any:
-        changed = examples.clone()
-        changed[which] = (examples[which] + 1) % vocabulary
-        return logits(**batch | {"input_ids": changed.view_as(batch["input_ids"])})
-
-    with evaluating(model), torch.no_grad():
-        packed, separate = logits(**batch), logits(input_ids=examples, use_cache=False)
-        leak = (with_changed(slice(0, None, 2)) - packed)[1::2]
-        noise = (with_changed(slice(1, None)) - packed)[0]
-    # Later tokens reach the first example only through rounding, as when they change how full the experts are. Running
-    # alone changes shapes, which in mixed precision or TF32 rounds more than the dtype of the logits shows.
-    scale = float(separate.abs().max())
-    rounding = min(4 * float(noise.abs().max()), 8 * torch.finfo(packed.dtype).eps * scale) + 1e-4 * scale
-    for cause, difference, tolerance in (
-        ("attends across the examples of a packed row", leak, rounding),
-        ("does not restart its positions at each example of a packed row", packed - separate, 0.1 * scale),
-    ):
-        if not (found := float(difference.abs().max())) <= tolerance:
-            raise ValueError(
-                f"{type(inner).__name__} {cause}: logits of up to {scale:.3g} change by {found:.3g}. Pad instead, with "
-                f'Dynamic or Buckets, or try attn_implementation="{NAME}". FlashAttention needs CausalLM(flat=True).'
-            )
+    with on_trial(model):
+        trial = Trial(lambda ids: logits(input_ids=ids, use_cache=False), tokens)
+        # In mixed precision or TF32, other shapes round more than the dtype of the logits shows.
+        fault = trial.fault_of(lambda ids: logits(input_ids=ids.view_as(positions), **packing), tokens >= 0, 0.1)
+    if fault is not None:
+        cause = "attends across the examples" if fault.leaks else "does not restart its positions at each example"
+        raise ValueError(
+            f"{type(inner).__name__} {cause} of a packed row: logits of up to {fault.scale:.3g} change by "
+            f"{fault.size:.3g}. Pad instead, with Dynamic or Buckets."
+            + ("" if compaction_of(inner) else " For some models, compact(model) is enough.")
+        )
 
 
-def require_isolation(model: Any, *, rows: int, flat: bool, length: int, may_switch: bool) -> None:
-    """What the integrations call before `model` gets a packed batch. The trial runs once for each form and attention.
+def require_isolation(
+    model: Any, *, rows: int, flat: bool, length: int, may_switch: bool, keys: Collection[str] = ()
+) -> None:
+    """What the integrations call before `model` gets a packed batch, which has these `keys`.
 
-    If it `may_switch`, a model with dense attention first gets attention by segment, if it passes with that.
+    If it `may_switch`, a model with dense attention first gets attention by segment, if it passes with that. A model
+    that lets examples run together is compacted, if it then passes. The trials run once for each form and attention.
     """
     inner, rows = unwrapped(model), min(rows, 2)
     _check_length(inner, length)
+    _check_media(inner, keys)
     passed = _PASSED.setdefault(inner, set())
-    if (dense := hooks.attention_of(inner), rows, flat, may_switch) in passed:
-        return
-    trial = partial(check_isolation, model, rows=rows, flat=flat, length=length)
-    if may_switch and is_built_in(inner) and dense in ("sdpa", "eager"):
+
+    def case() -> tuple[Any, ...]:
+        return hooks.attention_of(inner), compaction_of(inner) is None, rows, flat, may_switch
+
+    if case() not in passed:
+        _isolate(model, partial(check_isolation, model, rows=rows, flat=flat, length=length), may_switch)
+        passed.add(case())
+
+
+def _isolate(model: Any, check: Callable[[], None], may_switch: bool) -> None:
+    inner = unwrapped(model)
+    dense, was_plain = hooks.attention_of(inner), compaction_of(inner) is None
+    if was_plain and may_switch and is_built_in(inner) and dense in ("sdpa", "eager"):
         try:
             inner.set_attn_implementation(NAME)
-            trial()
+            return check()
         except ValueError:
             inner.set_attn_implementation(dense)
-            trial()
-    else:
-        trial()
-    passed.add((hooks.attention_of(inner), rows, flat, may_switch))
+    with suppress(ValueError), switched(model, on=False):
+        return check()
+    with switched(model, on=True) as compaction:
+        isolates = compaction is not None and abilities_of(model).packing
+    if compaction is not None and isolates:
+        compact(model)
+        compaction.must_isolate = True
+    elif was_plain:
+        uncompact(model)
+    return check()
+
+
+def _check_media(model: Any, keys: Collection[str]) -> None:
+    """Raise if the positions of packed rows would replace those that the unwrapped `model` gives to images."""
+    grids = [key for key in keys if key.endswith("grid_thw")]
+    if grids and any(hasattr(module, "get_rope_index") for module in (model, getattr(model, "base_model", None))):
+        raise ValueError(
+            f"{type(model).__name__} numbers the tokens of images by row and column, and the position_ids of packed "
+            f"rows would replace that. This batch has {grids[0]}. Pad instead, with Dynamic or Buckets."
+        )
 
 
 def _check_length(model: Any, length: int | None) -> None:
@@ -128,7 +151,7 @@ def _place_dependence(model: Any, length: int | None) -> str | None:
     ):
         return "counts positions from its padding id, as RoBERTa does, and those of a packed row count from 0"
     config = model.config.get_text_config()
-    if getattr(config, "attn_temperature_tuning", False) and (length is None or length >= config.floor_scale):
+    if scales_by_place(model) and (length is None or length >= config.floor_scale):
         return (
             f"scales attention by a token's place in the row from place {config.floor_scale:,} on, so packed rows must "
             "be shorter than that"
@@ -147,7 +170,13 @@ def _is_packed(model: Any, inputs: dict[str, Any]) -> bool:
 
 
 def _refuse_packed(model: Any, args: Any, inputs: dict[str, Any]) -> None:
-    if _is_packed(model, inputs) and (obstacle := _obstacle_to_packing(model, inputs["position_ids"].shape[1])):
+    if not _is_packed(model, inputs):
+        return
+    length = inputs["position_ids"].shape[1]
+    if (compaction := compaction_of(model)) is not None:
+        _check_length(model, length)
+        compaction.must_isolate |= _obstacle_to_packing(model, length) is not None
+    elif obstacle := _obstacle_to_packing(model, length):
         raise ValueError(f"{type(model).__name__} {obstacle}. Pad instead, with Dynamic or Buckets.")
 
 

@@ -1,6 +1,5 @@
 """Weighing the loss of a batch so that those of a step add up to its mean, whatever the model does with counts."""
 
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -8,16 +7,22 @@ from weakref import WeakKeyDictionary
 
 import torch
 from transformers import PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.trainer_pt_utils import find_batch_size
 
 from infeed.collate.base import Batch
 from infeed.collate.targets import ATTENTION, IGNORED
+from infeed.integrations.transformers.compaction.head import Scored
+from infeed.integrations.transformers.compaction.inputs import BOUNDARIES
+from infeed.integrations.transformers.compaction.model import switched
+from infeed.integrations.transformers.compaction.pending import log_probabilities
 from infeed.integrations.transformers.isolation import require_isolation
-from infeed.integrations.transformers.models import ctc_reduction, evaluating, has_shared_loss, is_built_in, unwrapped
+from infeed.integrations.transformers.models import ctc_reduction, has_shared_loss, parameters_of, unwrapped
+from infeed.integrations.transformers.trial import on_trial
 from infeed.store.dimensions import TOKENS
 
 _OURS = ("example_mask", "labels_mask", "loss_weight", "num_items_in_batch")
-_SCORES_IN_PLACE: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # by model
+_SHIFTS: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # by model, for those that were tried
 
 
 class Weighed(NamedTuple):
@@ -65,10 +70,10 @@ def weigh(batch: Any, ctc: str | None, shifts: bool = False) -> Weighed:
         batch["labels"] = torch.where(inside, labels, IGNORED)  # Arrays pads labels like any field.
     if real is not None and (ctc or not tokens):  # A filler row would count: CTC learns silence from it.
         batch = real_rows(batch)
-        if classes and not tokens and not real.any():  # A mean over no labels would be NaN.
-            batch["labels"] = torch.zeros_like(batch["labels"])
+        if classes and not tokens and not real.any():
+            batch["labels"] = torch.full_like(batch["labels"], IGNORED)
     inputs = {key: value for key, value in batch.items() if key not in _OURS}
-    if ctc == "mean" or not (tokens or (classes and real is None)):
+    if ctc == "mean" or not classes:
         rows = torch.tensor(find_batch_size(inputs) or 1) if real is None else real.sum()
         return Weighed(inputs, rows, rows)
     count = (inputs["labels"][..., int(shifts and tokens) :] != IGNORED).sum()
@@ -78,17 +83,29 @@ def weigh(batch: Any, ctc: str | None, shifts: bool = False) -> Weighed:
     return Weighed(inputs, count, count)
 
 
-def _scores_in_place(model: Any, inputs: Batch) -> bool:
-    """Whether `model` compares each label with the logits at that label's own place, as BartForCausalLM does."""
-    inner = unwrapped(model)
-    if not isinstance(inner, PreTrainedModel) or has_shared_loss(inner) or inner.config.is_encoder_decoder:
+def shifts_labels(model: Any, inputs: Batch) -> bool:
+    """Whether `model` compares each label with the logits at the place before, so that a row's first is no target.
+
+    A model with a loss of its own is tried once, on `inputs`. BartForCausalLM does not shift, and Qwen2-Audio does.
+    """
+    inner, labels = unwrapped(model), inputs.get("labels")
+    if not isinstance(inner, PreTrainedModel) or inner.config.is_encoder_decoder or getattr(labels, "ndim", 0) != 2:
         return False
-    if inner not in _SCORES_IN_PLACE and "labels" in inspect.signature(type(inner).forward).parameters:
-        labels = torch.full_like(inputs["labels"], IGNORED)
-        labels[:, 0] = 1  # which a model that shifts never looks at
-        with evaluating(model), torch.no_grad():
-            _SCORES_IN_PLACE[inner] = bool(model(**inputs | {"labels": labels})[0] > 0)
-    return _SCORES_IN_PLACE.get(inner, False)
+    if has_shared_loss(inner):
+        return inner.loss_function is ForCausalLMLoss
+    if inner not in _SHIFTS and "labels" in parameters_of(inner) and inner.get_output_embeddings() is not None:
+        first_only = torch.full_like(labels, IGNORED)
+        first_only[:, 0] = 1
+        plain = {key: value for key, value in inputs.items() if key not in ("fused_lm_head", "shift_labels")}
+        with on_trial(model):
+            _SHIFTS[inner] = not model(**plain | {"labels": first_only})[0] > 0
+    return _SHIFTS.get(inner, False)
+
+
+def _scores_in_place(model: Any, inputs: Batch) -> bool:
+    """Whether `model` is known to compare each label with the logits at that label's own place."""
+    inner = unwrapped(model)
+    return not shifts_labels(model, inputs) and inner in _SHIFTS
 
 
 def _shift_labels(model: Any, args: Any, inputs: Batch) -> Any:
@@ -120,7 +137,7 @@ def step_loss(model: Any, batch: Batch) -> Any:
     The shares of all of a step's batches add up to that loss, also for models that ignore `num_items_in_batch`, such as
     T5, BART and Whisper, that do not shift their labels or that add an auxiliary loss, and for CTC. Filler adds 0.
     For a batch of several texts, `model` is a loss of sentence-transformers, which gets no filler. At its first packed
-    batch, an encoder is checked for leaks between examples.
+    batch, a model is checked for leaks between examples. One that leaks is compacted if that mends it, or is refused.
     """
     if "num_items_in_batch" not in batch:
         raise ValueError("step_loss needs num_items_in_batch. Use CausalLM, Seq2Seq or Encoder, without count=False.")
@@ -129,9 +146,42 @@ def step_loss(model: Any, batch: Batch) -> Any:
     inputs, _, factor = weigh(batch, ctc)
     if TOKENS not in inputs and (texts := _texts(inputs)):
         return model(texts, inputs.get("label")) * factor / batch["num_items_in_batch"]
-    is_causal = "loss_weight" not in batch
-    if not is_causal and "position_ids" in batch and ATTENTION not in batch and is_built_in(unwrapped(model)):
-        rows, length = batch[TOKENS].shape  # Common encoders, such as DistilBERT, leak without an error.
-        require_isolation(model, rows=rows, flat=False, length=length, may_switch=False)
-    with predicting_next(model, inputs) if is_causal else nullcontext():
+    if "labels" not in inputs and not inputs.keys() & {"label", "start_positions"}:
+        raise ValueError("This batch has no labels, so there is no loss. Name their field, as in Encoder(labels=...).")
+    _isolate_if_packed(model, inputs)
+    with predicting_next(model, inputs) if "loss_weight" not in batch else nullcontext():
         return model(**inputs).loss * factor / batch["num_items_in_batch"]
+
+
+def token_logps(model: Any, batch: Batch) -> Any:
+    """The log-probability of each label, in the shape of `batch["labels"]`, and 0 where there is none.
+
+    `model` is a causal language model or an encoder-decoder, and `batch` has tensors, padded or packed. Padding is not
+    computed, a common prefix is computed once, and the head runs only where there is a label, whether or not the model
+    was given to `compact`. The result is float32 or wider, and has a gradient. Keys that the model does not take, such
+    as advantages, are left out. If the batch has `shift_labels`, those are scored, each at its own place.
+    """
+    inner = unwrapped(model)
+    if (labels := batch.get("shift_labels", batch.get("labels"))) is None or not torch.is_tensor(labels):
+        raise ValueError('token_logps needs a batch with "labels" as a tensor, such as CausalLM gives with to="torch".')
+    names = {*parameters_of(inner), *BOUNDARIES} - {"labels", "logits_to_keep"}
+    inputs = {key: value for key, value in batch.items() if key in names} | {"use_cache": False}
+    in_place = "shift_labels" in batch or inner.config.is_encoder_decoder
+    if inner.config.is_encoder_decoder and "decoder_input_ids" not in inputs:
+        inputs["decoder_input_ids"] = inner.prepare_decoder_input_ids_from_labels(labels=labels)
+    targets = labels if in_place else torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+    _isolate_if_packed(model, inputs)
+    scored, labelled = Scored(targets), targets != IGNORED
+    with switched(model, on=True, scored=scored):
+        logits = model(**inputs, return_dict=True).logits
+    if scored.rows is None:  # The head is not where it usually is. Prompt tuning adds cells at the start.
+        logits, scored.rows = logits[:, -labels.shape[1] :][labelled][None], torch.arange(int(labelled.sum()))
+    found = log_probabilities(logits[0], scored.rows, targets[labelled]).to(labels.device)
+    logps = found.new_zeros(labels.shape).masked_scatter(labelled, found)
+    return logps if in_place else logps.roll(1, dims=1)
+
+
+def _isolate_if_packed(model: Any, inputs: Batch) -> None:
+    if "position_ids" in inputs and ATTENTION not in inputs and isinstance(unwrapped(model), PreTrainedModel):
+        (rows, length), keys = inputs[TOKENS].shape, [key for key, value in inputs.items() if value is not None]
+        require_isolation(model, rows=rows, flat="cu_seq_lens_q" in inputs, length=length, may_switch=False, keys=keys)

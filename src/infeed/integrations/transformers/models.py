@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from transformers import AttentionInterface, PreTrainedModel
@@ -39,8 +40,26 @@ def evaluating(model: Any) -> Iterator[None]:
 
 
 def is_built_in(model: Any) -> bool:
-    """Whether the unwrapped `model` runs Transformers' own code."""
-    return isinstance(model, PreTrainedModel) and type(model).forward.__module__.startswith("transformers.")
+    """Whether the unwrapped `model` runs Transformers' own code, or Liger's copy of that."""
+    return isinstance(model, PreTrainedModel) and type(model).forward.__module__.startswith(
+        ("transformers.", "liger_kernel.")
+    )
+
+
+def parameters_of(module: Any) -> tuple[str, ...]:
+    """The names of the arguments that the class of `module` takes in `forward`, in their order."""
+    return _parameters(type(module).forward)
+
+
+@cache
+def _parameters(method: Any) -> tuple[str, ...]:
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    return tuple(one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD))
+
+
+def scales_by_place(model: Any) -> bool:
+    """Whether attention depends on a token's place in its row, whatever its position is, as in Llama 4."""
+    return bool(getattr(model.config.get_text_config(), "attn_temperature_tuning", False))
 
 
 def has_shared_loss(model: Any) -> bool:

@@ -1,0 +1,274 @@
+"""Finding a model's layers, and running them on the flat row."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from infeed.integrations.hooks import Method
+from infeed.integrations.hooks.modules import CHECKPOINTERS, attending_with, inside_compiler
+from infeed.integrations.transformers.attention import NAME, Mask
+from infeed.integrations.transformers.compaction.layout import Index, Layout, take
+from infeed.integrations.transformers.models import parameters_of
+
+CACHES = frozenset({"cache", "past_key_values", "past_key_value", "cache_params", "layer_past", "state", "mems"})
+
+
+class StandIn:
+    """Passes for `module` in a model's code, but has `call` called instead. So it is outside the module's hooks."""
+
+    def __init__(self, module: Any, call: Method) -> None:
+        self._module, self._call = module, call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._module, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    __class__ = property(lambda self: type(self._module))
+
+
+@contextmanager
+def shadowing(module: Any, name: str, value: Any) -> Iterator[None]:
+    """A context in which an attribute has this value. The module's children, and so its state, stay as they are."""
+    attributes = vars(module)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+class Stack:
+    """The list of layers that `model` runs its tokens through, which is `parent`'s attribute `name`."""
+
+    def __init__(self, model: Any, parent: Any, name: str) -> None:
+        self.model, self.parent, self.name = model, parent, name
+        self.findings: dict[bool, Any] = {}  # of the probe, without and with an encoder's states
+
+    @staticmethod
+    def of(model: Any) -> "Stack | None":
+        """The largest list of `model`'s own that mixes tokens."""
+        found = [Stack(model, *place) for place in _lists_in(model)] if "input_ids" in parameters_of(model) else []
+        found = [stack for stack in found if any(map(_mixes, stack.layers.modules()))]
+        return max(found, key=lambda stack: len(list(stack.layers.modules())), default=None)
+
+    @property
+    def layers(self) -> Any:
+        return getattr(self.parent, self.name)
+
+
+def _lists_in(module: Any) -> Iterator[tuple[Any, str]]:
+    for name, child in module.named_children():
+        if isinstance(child, torch.nn.ModuleList):
+            yield module, name
+        elif not isinstance(child, PreTrainedModel):
+            yield from _lists_in(child)
+
+
+def _mixes(module: Any) -> bool:
+    """What mixes tokens must know of padding or, to generate, of earlier tokens. So its arguments tell."""
+    return any(name in CACHES or name.endswith("mask") for name in parameters_of(module))
+
+
+def _looks_up_attention(module: Any) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+
+
+def _outermost(module: Any, is_wanted: Callable[[Any], bool]) -> Iterator[Any]:
+    for child in module.children():
+        yield from [child] if is_wanted(child) else _outermost(child, is_wanted)
+
+
+class Recipe:
+    """How a stack takes the flat row. Its *mixers* are the parts that get whole sequences instead.
+
+    With `flat_attention`, infeed's attention works on the flat row, and the mixers are the recurrent and convolutional
+    parts. Without, the model keeps its attention and its masks, and that is a mixer too, in the caller's own rows.
+    """
+
+    def __init__(self, stack: Stack, flat_attention: bool) -> None:
+        self.stack, self.flat_attention = stack, flat_attention
+        configs = [vars(module).get("config") for module in stack.model.modules()] if flat_attention else []
+        self.configs = list({id(config): config for config in configs if hasattr(config, "sub_configs")}.values())
+        self.mixers = [list(_outermost(_bare(layer), self._is_mixer)) for layer in stack.layers]
+
+    def _is_mixer(self, module: Any) -> bool:
+        return _mixes(module) and not (self.flat_attention and any(map(_looks_up_attention, module.modules())))
+
+
+def _bare(layer: Any) -> Any:
+    """The layer inside any wrappers that shard, checkpoint or compile it."""
+    return next((module for module in layer.modules() if _mixes(module)), layer)
+
+
+class FlatRun:
+    """One call of a stack on the flat row. Nothing of it stays in the model."""
+
+    def __init__(self, recipe: Recipe, layout: Layout, compiler: Any, attends_across: bool) -> None:
+        self.recipe, self.layout, self._compiler, self._attends_across = recipe, layout, compiler, attends_across
+        self._flattened: dict[int, tuple[Any, Any]] = {}  # by id: an argument, and what the layers get for it
+        self._is_running = self.has_run = False
+        self.on_padding: Callable[[Any], None] | None = None  # gets the gradient at the cells that were left out
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        stack = self.recipe.stack
+        layers = [StandIn(layer, partial(self._run_layer, number)) for number, layer in enumerate(stack.layers)]
+        with self._attending(), shadowing(stack.parent, stack.name, layers):
+            yield
+        self._flattened.clear()
+
+    def check_embeddings(self, embeddings: Any) -> None:
+        """Equal tokens are not equal to the layers if noise was added to them, as by NEFTune."""
+        index = self.layout.index
+        if self.layout.is_shared and embeddings.shape[:2] == index.shape and not index.loses_nothing(embeddings):
+            self.layout = self.layout.unshared()
+
+    def in_cells(self, states: Any) -> Any:
+        """Hidden states, or a tuple of them, in the caller's shape."""
+        if isinstance(states, tuple | list):
+            return type(states)(map(self.in_cells, states))
+        index = self.layout.index
+        if torch.is_tensor(states) and states.ndim == 2 and len(states) == index.size:  # as a router's logits are
+            return index.spread(states[None]).flatten(0, 1)
+        axis = _axis(states, (1, index.size))
+        if axis is None:
+            return states
+        cells, on_padding = index.spread(states, axis), self.on_padding
+        if cells.requires_grad and on_padding is not None and not axis and (index.places < 0).any():
+            left_out = (index.on(cells.device)[0] < 0).unsqueeze(-1)
+            cells.register_hook(lambda gradient: None if gradient is None else on_padding(gradient * left_out))
+        return cells
+
+    @contextmanager
+    def _attending(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            for config in self.recipe.configs:
+                undo.enter_context(attending_with(config, NAME))
+            yield
+
+    def _run_layer(self, number: int, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        states, args, kwargs = _split_off_states(args, kwargs)
+        masks = [value for value in (*args, *kwargs.values()) if isinstance(value, Mask)]
+        if self.layout.is_shared and any(id(mask) not in self._flattened and _sees_ahead(mask) for mask in masks):
+            states, self.layout = self.in_cells(states), self.layout.unshared()
+            self._flattened.clear()
+        index = self.layout.index
+        axis = _axis(states, index.shape)
+        if any(mask.reach is None for mask in masks) or (axis is None and _axis(states, (1, index.size)) is None):
+            return layer(self.in_cells(states), *args, **kwargs)  # The model has a rule of its own for this call.
+        if self.recipe.flat_attention:
+            args, kwargs = tuple(map(self._flat, args)), {name: self._flat(value) for name, value in kwargs.items()}
+        states, self.has_run = states if axis is None else index.gather(states, axis), True
+        with self._inside(number, layer, self.layout):
+            output = inside_compiler(self._compiler, layer, states, *args, **kwargs)
+        if number + 1 == len(self.recipe.mixers):
+            return _with_first(output, self.in_cells(_first(output)))
+        if isinstance(output, tuple):  # What one layer hands to the next is flat already.
+            self._flattened |= {id(part): (part, part) for part in output[1:]}
+        return output
+
+    def _flat(self, value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(self._flat, value))
+        if id(value) not in self._flattened:
+            index, starts, flat = self.layout.index, self.layout.starts, value
+            if isinstance(value, Mask):
+                device = value.reach.first.device  # type: ignore[union-attr]
+                flat = value.flattened(index.on(device)[0], None if starts is None else torch.tensor(starts).to(device))
+            elif (axis := _axis(value, index.shape, (1, index.shape[1]))) is not None:
+                flat = index.gather(value, axis)
+            self._flattened[id(value)] = value, flat
+        return self._flattened[id(value)][1]
+
+    @contextmanager
+    def _inside(self, number: int, layer: Any, layout: Layout) -> Iterator[None]:
+        """A context for one layer, which a checkpoint enters again when the backward pass runs that layer anew."""
+        with ExitStack() as undo:
+            undo.enter_context(self._attending())
+            undo.enter_context(shadowing(self, "_is_running", True))
+            for mixer in self.recipe.mixers[number]:
+                undo.enter_context(shadowing(mixer, "forward", partial(self._mix, layout, mixer, mixer.forward)))
+            again = partial(self._run_again, number, layer, layout)
+            for module in layer.modules():
+                for name in vars(module).keys() & CHECKPOINTERS:
+                    undo.enter_context(shadowing(module, name, partial(_checkpoint, vars(module)[name], again)))
+            yield
+
+    def _run_again(
+        self, number: int, layer: Any, layout: Layout, function: Method, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._is_running:
+            return function(*args, **kwargs)
+        with self._inside(number, layer, layout):
+            return function(*args, **kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _mix(self, layout: Layout, mixer: Any, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+        states, args, kwargs = _split_off_states(args, kwargs)
+        sequences, outputs = layout.sequences if self.recipe.flat_attention else layout.rows, []
+        names = parameters_of(mixer)[1 : 1 + len(args)]
+        for group, distinct in zip(sequences.groups, sequences.distinct, strict=True):
+            whole = partial(self._whole, group, layout.index.size)
+            with ExitStack() as undo:
+                # In a batch of any other shape, a projection's input cannot be mistaken for something else.
+                if distinct.is_worth_copies and 1 < distinct.shape[0] != distinct.shape[1] and not self._attends_across:
+                    for part in _outermost(mixer, lambda module: hasattr(module, "in_features")):
+                        undo.enter_context(shadowing(part, "forward", partial(_project, distinct, part.forward)))
+                rest = {name: whole(name, value) for name, value in kwargs.items()}
+                outputs.append(forward(whole("states", states), *map(whole, names, args), **rest))
+        return _with_first(outputs[0], sequences.join(list(map(_first, outputs))))
+
+    def _whole(self, group: Index, size: int, name: str, value: Any) -> Any:
+        """A mixer's argument for one group of sequences."""
+        if type(value) is tuple:
+            return tuple(self._whole(group, size, name, part) for part in value)
+        axis = _axis(value, (1, size)) if self.recipe.flat_attention or name in ("states", "residual") else None
+        return value if axis is None else take(value.squeeze(axis), group.on(value.device)[0], axis)
+
+
+def _checkpoint(checkpoint: Method, again: Method, function: Method, /, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(partial(again, function), *args, **kwargs)
+
+
+def _project(index: Index, forward: Method, states: Any, *args: Any, **kwargs: Any) -> Any:
+    if states.shape[:-1] != index.shape:
+        return forward(states, *args, **kwargs)
+    return index.spread(forward(index.gather(states), *args, **kwargs))
+
+
+def _sees_ahead(mask: Mask) -> bool:
+    if mask.reach is None:
+        return True
+    return bool((mask.reach.last > torch.arange(mask.reach.last.shape[1], device=mask.reach.last.device)).any())
+
+
+def _axis(value: Any, *shapes: tuple[int, ...]) -> int | None:
+    """At which axis a tensor has one of these pairs of sizes. Rotary planes or parallel streams may come first."""
+    if not torch.is_tensor(value):
+        return None
+    has_planes = value.ndim == (4 if value.is_floating_point() or value.is_complex() else 3)
+    return next((axis for axis in ((1, 0) if has_planes else (0,)) if value.shape[axis : axis + 2] in shapes), None)
+
+
+def _split_off_states(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    if args:
+        return args[0], args[1:], kwargs
+    return kwargs["hidden_states"], (), {name: value for name, value in kwargs.items() if name != "hidden_states"}
+
+
+def _first(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+def _with_first(output: Any, first: Any) -> Any:
+    return (first, *output[1:]) if isinstance(output, tuple | list) else first

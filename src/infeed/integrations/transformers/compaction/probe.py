@@ -1,0 +1,128 @@
+"""Finding out, on a few tokens, how much of a batch a backbone can be spared without another result."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+
+from infeed.integrations.hooks.modules import without_users_hooks
+from infeed.integrations.transformers.compaction.inputs import Inputs, Reader
+from infeed.integrations.transformers.compaction.layers import FlatRun, Recipe, Stack
+from infeed.integrations.transformers.compaction.layout import Layout
+from infeed.integrations.transformers.models import parameters_of, scales_by_place
+from infeed.integrations.transformers.trial import Trial, on_trial, random_tokens
+
+# The real cells of the rows that are tried. All but the last begin with the same tokens.
+_PADDED = ("11111111111", "11111111100", "11110000000", "11111110000")
+_WITH_GAPS = ("11111111111", "00011111111", "11001111100", "01110111111")
+_COMMON = 6
+_BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.SyncBatchNorm)
+
+
+class Findings(NamedTuple):
+    recipe: Recipe | None = None  # None if the backbone must be left as it is
+    reason: str = ""  # for that
+    is_causal: bool = False
+    takes_gaps: bool = False  # padding on the left or in the middle
+    computes_padding: bool = False  # A padded cell that is read gets the value that it has in the plain model.
+    isolates: bool = False  # the examples of a packed row
+
+
+def probe(backbone: Any, forward: Callable[..., Any], stack: Stack, given: dict[str, Any]) -> Findings:
+    """Try `forward`, which is the plain one of `backbone`. All ranks of a sharded model make the same calls."""
+    if any("capacity" in name and value for name, value in vars(stack.model.config).items()):
+        return Findings(reason="its experts drop tokens by how many the batch has")
+    if any(isinstance(module, _BATCH_NORMS) for module in stack.layers.modules()):
+        return Findings(reason="its layers normalise over the batch")
+    with on_trial(backbone), without_users_hooks(backbone):
+        try:
+            return _Probe(backbone, forward, stack, given.get("encoder_hidden_states")).findings()
+        except Exception as error:  # The code is the model's, so it may raise anything.
+            return Findings(reason=f"it could not be tried on text alone ({type(error).__name__}: {error})")
+
+
+class _Probe:
+    def __init__(self, backbone: Any, forward: Callable[..., Any], stack: Stack, encoded: Any) -> None:
+        self._backbone, self._forward, self._stack = backbone, forward, stack
+        self._tokens = random_tokens(backbone, len(_PADDED), len(_PADDED[0]))
+        self._constants: dict[str, Any] = {"use_cache": False} if "use_cache" in parameters_of(backbone) else {}
+        if encoded is not None:
+            states = torch.randn(len(_PADDED), 3, encoded.shape[-1], generator=torch.Generator().manual_seed(0))
+            self._constants["encoder_hidden_states"] = states.to(encoded)
+        self._dtypes = {weight.dtype for weight in stack.layers.parameters()}
+        if self._tokens.device.type != "cpu":  # TF32 rounds as this does.
+            self._dtypes.add(torch.float16)
+
+    def findings(self) -> Findings:
+        first = next(module for module in self._stack.layers[0].modules() if not list(module.children()))
+        with first.register_forward_pre_hook(self._note_precision):
+            trial, inputs = self._trial(_PADDED)
+        is_causal = not trial.sees_ahead(_COMMON)
+        for flat_attention in (True, False)[scales_by_place(self._backbone) :]:
+            found = Findings(Recipe(self._stack, flat_attention), is_causal=is_causal)
+            if self._agrees(found, trial, inputs):
+                break
+        else:
+            return Findings(reason="its layers gave other values on a flat row")
+        trial, inputs = self._trial(_WITH_GAPS)
+        exact = self._agrees(found, trial, inputs, reads_padding=True)
+        found = found._replace(computes_padding=exact, takes_gaps=exact or self._agrees(found, trial, inputs))
+        return found._replace(isolates=flat_attention and self._isolates(found))
+
+    def _note_precision(self, module: Any, args: Any) -> None:
+        """Autocast may be entered anywhere on the way to the layers."""
+        device = self._tokens.device.type
+        self._dtypes |= {torch.get_autocast_dtype(device)} if torch.is_autocast_enabled(device) else set()
+        self._dtypes |= {weight.dtype for weight in module.parameters()}
+
+    @property
+    def _tolerance(self) -> float:
+        return max([3e-4, *(16 * torch.finfo(kind).eps for kind in self._dtypes & {torch.float16, torch.bfloat16})])
+
+    def _trial(self, pattern: tuple[str, ...]) -> tuple[Trial, dict[str, Any]]:
+        real = torch.tensor([[cell == "1" for cell in row] for row in pattern], device=self._tokens.device)
+        positions, tokens = (real.cumsum(1) - 1).clamp(min=0), self._tokens.clone()
+        tokens[:-1, :_COMMON] = tokens[0, :_COMMON].clone()
+        inputs = {"attention_mask": real.long()}
+        if pattern is _WITH_GAPS and "position_ids" in parameters_of(self._backbone):
+            inputs["position_ids"] = positions
+        return Trial(lambda ids: self._run(inputs | {"input_ids": ids}), tokens.gather(1, positions)), inputs
+
+    def _agrees(self, found: Findings, trial: Trial, inputs: dict[str, Any], reads_padding: bool = False) -> bool:
+        cells = (inputs["attention_mask"] > 0) | reads_padding
+        with suppress(Exception):
+            return not trial.fault_of(
+                lambda ids: self._run(inputs | {"input_ids": ids}, found, reads_padding), cells, self._tolerance
+            )
+        return False
+
+    def _isolates(self, found: Findings) -> bool:
+        """Rows of two examples each, against each example in a row of its own."""
+        tokens = self._tokens.clone()
+        tokens[:-1, :_COMMON] = tokens[0, :_COMMON].clone()
+        positions = {"position_ids": torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens) // 2, 2)}
+
+        def packed(ids: Any) -> Any:
+            return self._run(positions | {"input_ids": ids.view(len(ids) // 2, -1)}, found).reshape(*ids.shape, -1)
+
+        with suppress(Exception):
+            alone = Trial(lambda ids: self._run({"input_ids": ids}), tokens)
+            return "position_ids" in parameters_of(self._backbone) and not alone.fault_of(
+                packed, tokens >= 0, self._tolerance
+            )
+        return False
+
+    def _run(self, given: dict[str, Any], found: Findings | None = None, reads_padding: bool = False) -> Any:
+        given = given | self._constants
+        if found is None or found.recipe is None:
+            return self._forward(**given)[0]
+        inputs = Inputs(self._backbone, given, Reader(self._backbone, None))
+        keys = inputs.keys if found.is_causal else None
+        layout = Layout(inputs.real, ~inputs.real & reads_padding, inputs.starts, keys)
+        run = FlatRun(found.recipe, layout, None, inputs.attends_across)
+        with run.installed():
+            output = self._forward(**given)[0]
+        if not run.has_run:
+            raise ValueError("The layers were not given the flat row.")
+        return run.in_cells(output)
