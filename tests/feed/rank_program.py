@@ -4,12 +4,15 @@ import json
 import os
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
 from corpora import examples, heavy_tailed, policies, tokens_of
+from tqdm import tqdm
 
 import infeed
+from infeed.feed import agreement
 
 DATA = examples(heavy_tailed(150))
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -37,6 +40,55 @@ def disagreements():
     return [refusal(loader.check_ranks) for loader in loaders]
 
 
+def unasked(barrier):
+    """What iterating makes of ranks that differ, and of those that only seem to."""
+
+    def made(data=DATA, **options):
+        return infeed.Loader(data, infeed.Fixed(4), **options)
+
+    def start(loader):
+        return refusal(lambda: next(iter(tqdm(loader) if RANK == 0 else loader)))
+
+    agreement.PATIENCE, found = 200, {}
+    found["seed"] = start(made(seed=42 + RANK))
+    found["order"] = start(made(DATA[RANK:] + DATA[:RANK]))
+    found["stream"] = start(made(infeed.stream(DATA[RANK::WORLD])))
+    found["mixture"] = start(made(infeed.mix({"a": DATA, "b": DATA[:50]}, {"a": 1 + RANK, "b": 1})))
+    found["explicit"] = start(made(seed=RANK % 2, shards=infeed.Shards(rank=RANK % 2, world_size=2)))
+    first = made(seed=1) if RANK == 0 else None  # as when rank 0 fills the cache first
+    found["made apart"] = start(first or made(seed=2))
+    resumed, outcomes = made(), []
+    for epoch in (0, 1, 1 + RANK + 1):
+        resumed.set_epoch(epoch)
+        outcomes.append(start(resumed))
+    *found["same epochs"], found["epoch"] = outcomes
+    resumed.set_epoch(0)
+    state = resumed.state_dict()
+    resumed.seek(3)
+    if RANK == 0:
+        resumed.load_state_dict(state)
+    found["state"] = start(resumed)
+    found["seed without a shuffle"] = start(made(seed=RANK, shuffle=False))
+    found["own data"] = start(made(DATA[RANK:], seed=RANK, shards=infeed.Shards(world_size=1)))
+    tasks = [made(), made(DATA[:99])]
+    found["tasks in turns"] = [start(tasks[(RANK + turn) % 2]) for turn in range(2)]
+    retried = made()
+    found["retried"] = [start(retried) for _ in range(1 + RANK)]
+
+    agreement.PATIENCE = 0.1
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found["alone"] = [start(made(DATA[:70], seed=7)) for _ in range(2 * (RANK == 0))]
+        found["told"] = [str(warning.message) for warning in caught]
+        for turn in range(2):  # One rank comes when the others have gone on.
+            if (turn == 1) == (RANK == 1):
+                late = made(seed=int(RANK == 1))
+                found["late"] = start(late)
+            barrier()
+    agreement.PATIENCE = 200
+    return found
+
+
 def with_torch():
     import torch
     import torch.distributed as dist
@@ -50,9 +102,17 @@ def with_torch():
         total += part
     result["total"], result["disagreements"] = int(total), disagreements()
     result["mapped"] = list(map(int, infeed.Loader(DATA, infeed.Dynamic(400)).map(lambda item: item["label"])))
+    if WORLD > 1:
+        from infeed.integrations.torch import BatchSampler
+
+        result["unasked"] = unasked(dist.barrier)
+        result["unasked"]["sampler"] = refusal(lambda: list(BatchSampler([1] * 40, infeed.Fixed(4), seed=RANK)))
     if WORLD == 4:
         group = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][RANK % 2]
         result["group"] = step_ids(infeed.Loader(DATA, infeed.Fixed(4), shards=infeed.Shards(group=group)))
+        apart = infeed.Loader(DATA, infeed.Fixed(4), seed=RANK % 2, shards=infeed.Shards(group=group))
+        result["unasked"]["groups"] = refusal(lambda: list(apart))
+    dist.barrier()
     dist.destroy_process_group()
     return result
 
@@ -68,6 +128,7 @@ def with_jax():
     )
     result = {"steps": [step_ids(infeed.Loader(d, p, shards=4)) for d in (DATA, DATA[:3]) for p in policies()]}
     result["disagreements"], result["meshes"], devices = disagreements(), {}, np.array(jax.devices())
+    result["unasked"] = unasked(lambda: multihost_utils.sync_global_devices("turn"))
     meshes = {
         "rows": devices.reshape(4, 2),
         "spanning": devices.reshape(2, 4).T,

@@ -2,6 +2,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from corpora import all_tokens, assert_same_items, examples, heavy_tailed, planned_ids, policies
 from launch import launch, started
 
@@ -27,6 +28,30 @@ def assert_disagreements_are_named(ranks):
         assert "no rank takes shard 1" in owner
 
 
+REFUSED_UNASKED = {
+    "seed": "seed is 4",
+    "order": "the data's fingerprint is",
+    "stream": "the data's fingerprint is",
+    "mixture": "the plan's fingerprint is",
+    "explicit": "seed is",
+    "made apart": "seed is 1 on rank 0 but 2",
+    "epoch": "epoch is",
+    "state": "handed out is 0 on rank 0",
+}
+
+
+def assert_iterating_compares_the_ranks(ranks):
+    found = [rank["unasked"] for rank in ranks]
+    for one in found:
+        for case, words in REFUSED_UNASKED.items():
+            assert words in str(one[case]), case
+        assert not any([*one["same epochs"], *one["tasks in turns"], *one["retried"], *one["alone"]])
+        assert (one["seed without a shuffle"], one["own data"], one.get("groups")) == (None, None, None)
+    (told,) = found[0]["told"]
+    assert "pass shards=Shards(world_size=1)" in told
+    assert (found[0]["late"], "seed is 0 on rank 0 but 1 on rank 1" in found[1]["late"]) == (None, True)
+
+
 @pytest.mark.parametrize("processes", [1, 2, 4])
 def test_torch_ranks_share_the_same_steps(processes):
     ranks = launch(PROGRAM, processes, "with_torch")
@@ -35,6 +60,8 @@ def test_torch_ranks_share_the_same_steps(processes):
     assert all(rank["mapped"] == list(range(150)) for rank in ranks)
     if processes > 1:
         assert_disagreements_are_named(ranks)
+        assert_iterating_compares_the_ranks(ranks)
+        assert all("seed is" in rank["unasked"]["sampler"] for rank in ranks)
         assert all("every process would get all the data" in rank["unstarted"] for rank in ranks)
     if processes == 4:
         assert ranks[0]["group"] == ranks[1]["group"] != ranks[2]["group"] == ranks[3]["group"]
@@ -46,6 +73,7 @@ def test_jax_ranks_share_the_same_steps_and_build_global_arrays_on_any_mesh():
     ranks = launch(PROGRAM, 2, "with_jax")
     assert_steps_are_those_of_the_plan(ranks)
     assert_disagreements_are_named(ranks)
+    assert_iterating_compares_the_ranks(ranks)
     assert sum(rank["meshes"]["rows"] for rank in ranks) == 150
     assert [(rank["meshes"]["spanning"], rank["pmapped"]) for rank in ranks] == [(150, 150)] * 2
 
@@ -96,3 +124,34 @@ def test_a_launcher_without_a_job_never_gives_every_process_all_the_data(name, m
         with pytest.raises(RuntimeError, match=name):
             call()
     assert len(Loader(DATA, Fixed(5), shards=Shards(rank=1, world_size=2))) == 15
+
+
+class InWorkers(torch.utils.data.IterableDataset):
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        for batch in self.make(torch.utils.data.get_worker_info()):
+            yield from batch["label"][batch["example_mask"]].tolist()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_data_loaders_workers_may_only_run_loaders_that_divide_the_data_among_them():
+    def labels(make, workers=2):
+        return sorted(torch.utils.data.DataLoader(InWorkers(make), batch_size=None, num_workers=workers))
+
+    def own(rank, size):
+        return Loader(DATA[:9], Fixed(4), shards=Shards(rank=rank, world_size=size))
+
+    outside = own(0, 1)
+    begun = iter(outside)
+    for make, workers in [
+        (lambda _: outside, 1),
+        (lambda _: begun, 1),
+        (lambda _: own(0, 1), 2),
+        (lambda _: own(0, 2), 2),
+    ]:
+        with pytest.raises(RuntimeError, match="cannot run in a DataLoader's workers"):
+            labels(make, workers)
+    assert labels(lambda worker: own(worker.id, worker.num_workers)) == list(range(9))
+    assert labels(lambda _: outside, 0) == list(range(9))

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from infeed.arrays.types import Ints, whole
 from infeed.collate.arrays import Arrays
 from infeed.collate.base import Collate, CollateFunction, check_function_can
+from infeed.feed.agreement import Agreement
 from infeed.feed.builder import BatchBuilder, Tracking
 from infeed.feed.device import device_for
 from infeed.feed.heaviest import heaviest_shards
@@ -17,7 +18,7 @@ from infeed.feed.mixing.supplier import MixtureSupplier, OneSourceSupplier, goes
 from infeed.feed.outputs import per_example
 from infeed.feed.position import Position
 from infeed.feed.progress import Consumed
-from infeed.feed.ranks import Shards, TorchJob, check_agreement, rank_slice_of, running_job
+from infeed.feed.ranks import Shards, TorchJob
 from infeed.feed.reading import ExampleReader, FailedExample, Transform
 from infeed.feed.supplier import WholeSupplier
 from infeed.feed.workers import Workers
@@ -74,6 +75,19 @@ def _policy_for(collate: Collate | CollateFunction, policy: Policy, source: Sour
     return collate.policy_for(policy, source)
 
 
+def _facts_of(position: Position) -> dict[str, object]:
+    """What all ranks must have alike, beside their settings."""
+    window = position.current().window
+    source = window.data.source
+    return {
+        "examples": len(source),
+        "the data's fingerprint": source.fingerprint,
+        "epoch": position.epoch,
+        "the number of shards handed out": position.done().shards,
+        "the plan's fingerprint": window.fingerprint,
+    }
+
+
 class Loader:
     """Iterating gives the rest of the current epoch, as dicts of arrays that are the caller's to keep.
 
@@ -122,7 +136,8 @@ class Loader:
         self.collate = collate = Arrays() if collate is None else collate
         self._shards = shards = shards if isinstance(shards, Shards) else Shards(shards)
         self._device = device_for(to, stacked=shards.devices if shards.stack else 0)
-        self.rank_slice = rank_slice_of(shards, self._device)
+        self._agreement = Agreement(shards, self._device)
+        self.rank_slice = self._agreement.rank_slice
         is_function = not isinstance(collate, Collate)
         self.settings = Settings(
             policy, self.rank_slice.count, seed, bool(shuffle), remainder, not is_function, per_step
@@ -138,6 +153,7 @@ class Loader:
         self._policy_for = partial(_policy_for, collate, policy)
         self._position = self._first_position(shuffle, reader)
         self._iterator: Callable[[], BatchIterator | None] = _no_iterator
+        self._jumps = 0  # how often the position has been set
         self.errors: list[FailedExample] = []
         """The `(epoch, id, error)` of each example of this process that `on_error="filler"` has replaced."""
 
@@ -225,7 +241,7 @@ class Loader:
         With `per_token`, every array is, and loses its padding. Under `torch.distributed` every rank must call this,
         and all get all outputs. The loader keeps its place.
         """
-        source, job = self._source_for("map()"), running_job(self._shards.group, self._device)
+        source, job = self._source_for("map()"), self._agreement.job()
         count, supplier = len(source), self._position.supplier
         supplier = supplier if supplier.is_whole else WholeSupplier(source, self.settings, self._policy_for)
         position = Position(supplier, self.rank_slice)
@@ -248,7 +264,7 @@ class Loader:
                 outputs.update(
                     zip(ids[ids >= 0].tolist(), per_example(function(batch), ids, cells, per_token), strict=True)
                 )
-        for part in job.gather_objects(outputs) if shared and isinstance(job, TorchJob) else ():
+        for part in job.gather(outputs) if shared and job else ():
             outputs.update(part)
         return [outputs.get(index) for index in range(count)]
 
@@ -276,7 +292,7 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. If that is the current one, keep the place in it."""
         if whole("epoch", epoch, 0) != self.epoch:
-            self._interrupt("the epoch was changed")
+            self._jumping("the epoch was changed")
             self._position.start(int(epoch))
 
     def seek(self, step: int) -> None:
@@ -284,7 +300,7 @@ class Loader:
         self._source_for("seek()")
         if whole("step", step, 0) > self._position.current().window.after.steps and step > self.step_count:
             raise ValueError(f"There is no step {step}: the plan has {self.step_count}. Use set_epoch() to go on.")
-        self._interrupt("seek() was called")
+        self._jumping("seek() was called")
         self._position.seek(int(step))
 
     def consumed(self) -> dict[str, Consumed]:
@@ -303,18 +319,14 @@ class Loader:
         if running := self._iterator():
             running.pause()
         self._position.restore(state)
-        self._interrupt("a state was loaded")
+        self._jumping("a state was loaded")
 
     def check_ranks(self) -> None:
-        """Raise, naming the difference, unless all ranks have the same plan and position. Call it on every rank."""
-        if job := running_job(self._shards.group, self._device):
-            window, plan, _, _ = self._position.current()
-            source = window.data.source
-            position = {"examples": len(source), "epoch": window.epoch, "step": self.steps_done}
-            digests = {"the data's fingerprint": source.fingerprint, "the plan's fingerprint": plan.fingerprint}
-            check_agreement(job, vars(self.settings) | position | digests, self.rank_slice)
-        elif len(self.rank_slice.own) < self.rank_slice.width:
-            raise RuntimeError("No torch.distributed or jax.distributed job is running, so there are no ranks to ask.")
+        """Raise, naming the difference, unless all ranks have the same plan and position. Call it on every rank.
+
+        Iterating compares the ranks by itself. This is a collective, which waits for all and raises on all.
+        """
+        self._agreement.check_all(self.settings, partial(_facts_of, self._position))
 
     def close(self) -> None:
         """Stop any threads and processes. The loader keeps its place, and can be iterated again."""
@@ -346,14 +358,20 @@ class Loader:
         if running := self._iterator():
             running.close(reason)
 
-    def _new_iterator(self, position: Position, tracking: Tracking) -> BatchIterator:
-        if rank_slice_of(self._shards, self._device) != self.rank_slice:
-            raise RuntimeError("A distributed job started or ended after this Loader was made. Make the Loader anew.")
-        return BatchIterator(position, self._workers, self._device, self._prefetch, tracking, self.errors, self._begin)
+    def _jumping(self, reason: str) -> None:
+        self._jumps += 1
+        self._interrupt(reason)
 
-    def _begin(self, new: BatchIterator) -> Threads:
+    def _new_iterator(self, position: Position, tracking: Tracking) -> BatchIterator:
+        self._agreement.check_process("Loader")
+        begin = partial(self._begin, position)
+        return BatchIterator(position, self._workers, self._device, self._prefetch, tracking, self.errors, begin)
+
+    def _begin(self, position: Position, new: BatchIterator) -> Threads:
         """There is one position, so one iterator runs at a time."""
+        self._agreement.check_process("Loader")  # The iterator may have been made before a fork.
         if self._iterator() is not new:
             self._interrupt("another iteration over its loader has begun")
             self._iterator = weakref.ref(new)
+        self._agreement.meet((position.epoch, self._jumps), self.settings, partial(_facts_of, position))
         return self._workers.threads(all(isinstance(one, Stream) or one.schema.complete for one in self._sources))

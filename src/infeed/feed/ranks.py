@@ -1,27 +1,27 @@
-"""The processes of a distributed job: which shards of a step each takes, and whether all mean to do the same.
+"""The processes of a distributed job: which shards of a step each takes, and how they reach each other.
 
 A step has `count` shards. The processes take them in `accumulation` rounds of `width` shards, and a process's
 *batch* is its own shards of one round. So batch `i` belongs to step `i // accumulation`.
+
+JAX has no public way to its job's key-value store, so this uses one private name of JAX 0.6 to 0.10.
 """
 
 import json
 import os
-import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
 
-from infeed.arrays.types import Array, Ints, whole
+from infeed.arrays.types import Ints, whole
 from infeed.feed.device import Device
 
 # Set by torchrun and similar launchers, by Open MPI, by MPICH and Intel MPI, by MVAPICH, and by srun.
 _LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-_REPORT_BYTES = 4096  # in which one process tells the others its settings
-_SETTING_LENGTH = 200  # characters of one setting
 
 
 @dataclass(frozen=True)
@@ -70,40 +70,97 @@ class RankSlice:
 
 
 class Job(ABC):
+    """Its key-value store is apart from its collectives. Without one, the methods that use it raise RuntimeError."""
+
     rank: int
     size: int
+    handle: Any  # the same object for as long as the job lasts
 
     @abstractmethod
-    def gather(self, data: Array) -> Array:
-        """Every process's `data`, bytes of one length, stacked."""
+    def gather(self, value: Any) -> list[Any]:
+        """Every process's `value`, by a collective. Under JAX it goes as JSON."""
+
+    @abstractmethod
+    def new_prefix(self) -> str:
+        """For keys that no earlier job has left in the store. Each process gets the same from its first call."""
+
+    @abstractmethod
+    def post(self, key: str, text: str) -> None:
+        """Store `text`, unless the key has one."""
+
+    @abstractmethod
+    def read(self, key: str, seconds: float) -> str | None:
+        """None if nothing is posted within so long."""
 
 
 class TorchJob(Job):
     def __init__(self, group: Any, device: Device) -> None:
-        self._torch, self._group, self._device = sys.modules["torch"], group, device
-        self.rank, self.size = self._torch.distributed.get_rank(group), self._torch.distributed.get_world_size(group)
+        self._distributed, self._device = sys.modules["torch.distributed"], device
+        self.rank, self.size = self._distributed.get_rank(group), self._distributed.get_world_size(group)
         if self.rank < 0:
             raise ValueError("This process is not in the group given to Shards. Pass its own data-parallel group.")
+        self.handle = self._distributed.group.WORLD if group is None else group
 
-    def gather(self, data: Array) -> Array:
-        return np.stack(self.gather_objects(data))
-
-    def gather_objects(self, value: Any) -> list[Any]:
+    def gather(self, value: Any) -> list[Any]:
         """torch takes the CPU if the group has a backend for it, and else the current device."""
         everyone = [None] * self.size
         with self._device.as_current():
-            self._torch.distributed.all_gather_object(everyone, value, self._group)
+            self._distributed.all_gather_object(everyone, value, self.handle)
         return everyone
+
+    def new_prefix(self) -> str:
+        """torchrun's store outlives the processes that it restarts, so each rank counts its starts there."""
+        group = f"infeed/{self._distributed.get_global_rank(self.handle, 0)}/{self.size}"
+        return f"{group}/{self.handle.get_group_store().add(f'{group}/starts/{self.rank}', 1)}"
+
+    def post(self, key: str, text: str) -> None:
+        self.handle.get_group_store().compare_set(key, "", text)
+
+    def read(self, key: str, seconds: float) -> str | None:
+        store = self.handle.get_group_store()
+        if seconds > 0:
+            with suppress(RuntimeError):  # If the store is gone, `check` says so.
+                store.wait([key], timedelta(seconds=seconds, milliseconds=1))  # 0 would be for ever.
+        return store.get(key).decode() if store.check([key]) else None
 
 
 class JaxJob(Job):
     def __init__(self) -> None:
-        self.rank, self.size = sys.modules["jax"].process_index(), sys.modules["jax"].process_count()
+        self.handle = jax = sys.modules["jax"]
+        self.rank, self.size = jax.process_index(), jax.process_count()
 
-    def gather(self, data: Array) -> Array:
-        from jax.experimental import multihost_utils
+    @property
+    def _store(self) -> Any:
+        from jax._src.distributed import global_state
 
-        return np.asarray(multihost_utils.process_allgather(data)).reshape(self.size, -1)
+        if global_state.client is None:
+            raise RuntimeError("jax.distributed is not initialised.")
+        return global_state.client
+
+    def gather(self, value: Any) -> list[Any]:
+        from jax.experimental.multihost_utils import process_allgather
+
+        text = json.dumps(value).encode()
+        padded = np.frombuffer(text.ljust(process_allgather(np.int32(len(text))).max()), np.uint8)
+        return [json.loads(row.tobytes()) for row in np.asarray(process_allgather(padded)).reshape(self.size, -1)]
+
+    def new_prefix(self) -> str:
+        return "infeed"  # The store is part of process 0.
+
+    def post(self, key: str, text: str) -> None:
+        store = self._store
+        with suppress(RuntimeError):
+            store.key_value_set(key, text)
+
+    def read(self, key: str, seconds: float) -> str | None:
+        store = self._store
+        with suppress(RuntimeError):
+            return str(
+                store.blocking_key_value_get(key, int(1000 * seconds) + 1)
+                if seconds > 0
+                else store.key_value_try_get(key)
+            )
+        return None
 
 
 def running_job(group: Any = None, device: Device | None = None) -> Job | None:
@@ -166,30 +223,3 @@ def rank_slice_of(shards: Shards, placement: Device) -> RankSlice:
             f"Make shards a multiple of {width}."
         )
     return RankSlice(count, width, own, same_shape)
-
-
-def describe(setting: object) -> str:
-    """Its `repr`, less the addresses of functions, which differ between processes."""
-    return re.sub(r" at 0x\w+", "", ascii(setting))
-
-
-def check_agreement(job: Job, settings: Mapping[str, object], share: RankSlice) -> None:
-    """Raise, on every rank alike, unless all have these `settings` and their shares make up whole steps."""
-    report = {name: describe(value)[:_SETTING_LENGTH] for name, value in settings.items()}
-    mine = json.dumps([report, share.width, share.own[:_SETTING_LENGTH]]).encode().ljust(_REPORT_BYTES)
-    reports, widths, shares = zip(
-        *(json.loads(row.tobytes()) for row in job.gather(np.frombuffer(mine, np.uint8))), strict=True
-    )
-    differences = []
-    for name in report:
-        if (odd := next((r for r, other in enumerate(reports) if other.get(name) != reports[0].get(name)), 0)) > 0:
-            differences.append(f"{name} is {reports[0].get(name)} on rank 0 but {reports[odd].get(name)} on rank {odd}")
-    if len(set(widths)) > 1:
-        differences.append(f"world_size * devices is variously {sorted(set(widths))}")
-    elif len(share.own) <= _SETTING_LENGTH and (missing := set(range(share.width)).difference(*shares)):
-        differences.append(f"no rank takes shard {min(missing)} of {share.width}, so check rank and world_size")
-    if differences:
-        raise RuntimeError(
-            "The ranks' loaders disagree, so examples would be lost or repeated: " + "; ".join(differences) + ". "
-            "Give every rank the same data, settings and state."
-        )

@@ -12,13 +12,13 @@ import numpy as np
 
 from infeed.arrays.random import derive
 from infeed.errors import naming
+from infeed.feed.agreement import describe
 from infeed.feed.mixing.cycles import Cycle, SourceCycle
 from infeed.feed.mixing.draws import Draw, Drawer
 from infeed.feed.mixing.streams import StreamCycle
 from infeed.feed.mixing.weights import MixtureWeights
 from infeed.feed.mixing.window import Gathered, MixtureWindow, gather
 from infeed.feed.progress import NO_POSITIONS, Count, Progress, StreamMark, StreamProgress
-from infeed.feed.ranks import describe
 from infeed.feed.reading import ExampleReader
 from infeed.feed.state import SavedSource, SavedState, other_data
 from infeed.feed.supplier import Check, PolicyFor, Supplier, check_can_split, never_cancel

@@ -5,9 +5,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from infeed.feed.agreement import Agreement
 from infeed.feed.device import Device
-from infeed.feed.ranks import Shards, rank_slice_of, running_job
-from infeed.planning.plan import Planner, Settings
+from infeed.feed.ranks import Shards, running_job
+from infeed.planning.plan import Plan, Planner, Settings
 from infeed.planning.policy import Policy, Remainder
 from infeed.planning.sizes import bounded
 from infeed.sources.source import Source
@@ -39,9 +40,11 @@ class BatchSampler:
         remainder: Remainder = "pad",
         per_step: int | None = None,
     ) -> None:
-        self._shards = shards if isinstance(shards, Shards) else Shards(shards)
-        self._share, self._epoch = rank_slice_of(self._shards, Device()), 0
-        if self._shards.devices > 1 or (isinstance(policy, Policy) and policy.oversize == "split"):
+        shards = shards if isinstance(shards, Shards) else Shards(shards)
+        self._agreement = Agreement(shards, Device())
+        self._share, self._epoch = self._agreement.rank_slice, 0
+        self._is_dealt = False  # whether Accelerate divides the batches among processes
+        if shards.devices > 1 or (isinstance(policy, Policy) and policy.oversize == "split"):
             raise ValueError('A list of indices cannot express devices= or oversize="split". Use infeed.Loader.')
         sizes = sizes.sizes if isinstance(sizes, Source) else sizes
         self._planner = Planner.create(
@@ -62,9 +65,18 @@ class BatchSampler:
         return sum(self.batches_per_step())
 
     def __iter__(self) -> Iterator[list[int]]:
-        if rank_slice_of(self._shards, Device()) != self._share:
-            raise RuntimeError("A distributed job started or ended after this BatchSampler was made. Make it anew.")
-        layout = self._planner.deal(self._epoch)
+        self._agreement.check_process("BatchSampler")
+        plan = Plan(self._planner, self._epoch)
+        layout = plan.layout
+
+        def facts() -> dict[str, object]:
+            return {
+                "examples": layout.pieces.examples,
+                "epoch": self._epoch,
+                "the plan's fingerprint": plan.fingerprint,
+            }
+
+        self._agreement.meet(self._epoch, plan.settings, facts, self._is_dealt)
         self._counted, self._passing, self._epoch = (self._epoch, layout.steps), self._epoch, self._epoch + 1
         try:
             for shard in self._share.shards(0, len(layout.firsts) // self._share.width):
@@ -93,4 +105,5 @@ class BatchSampler:
                 "examples. Keep the DataLoader out of accelerator.prepare, or give the BatchSampler "
                 f"shards=Shards({processes}, rank=0, world_size=1)."
             )
+        self._is_dealt = True
         return False
