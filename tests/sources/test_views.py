@@ -380,7 +380,7 @@ def test_texts_with_and_without_end_tokens_are_not_joined():
     chats = infeed.load([{"messages": turns}], tokenizer=smol)
     for join in (infeed.concat, lambda parts: infeed.mix(dict(zip("ab", parts, strict=True)))):
         for parts in ([ended, open_], [infeed.concat([chats, open_])[:2], ended]):
-            with pytest.raises(ValueError, match=r"end with the end token.*eos=True"):
+            with pytest.raises(ValueError, match=r"end with the end token.*eos=False"):
                 join(parts)
     assert [len(infeed.concat([chats, texts, [[1]]])) for texts in (ended, open_)] == [4, 4]
 

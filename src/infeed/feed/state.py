@@ -28,8 +28,8 @@ window again, the run goes on inside it, bit for bit.
 import base64
 import io
 import json
-import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
@@ -51,7 +51,9 @@ from infeed.feed.progress import (
     mask_before,
     positions_before,
 )
+from infeed.sources.load import load
 from infeed.sources.source import Source
+from infeed.sources.witnesses import Witnesses
 from infeed.store.checksums import fields_checksum
 from infeed.store.fingerprint import derived, digest
 from infeed.store.table import Field
@@ -76,28 +78,37 @@ class SavedSource(NamedTuple):
     fingerprint: str
     input_fingerprint: str
     order: SavedOrder | None  # None if the source is planned whole, so that a position is an index
+    witnesses: Witnesses | None = None
 
     @classmethod
     def of(cls, source: Source, order: SavedOrder | None = None) -> Self:
-        return cls(len(source), source.fingerprint, source.input_fingerprint, order)
+        return cls(len(source), source.fingerprint, source.input_fingerprint, order, source.witnesses)
 
     def check(self, source: Source, name: str = "") -> None:
-        """Raise unless `source` is the same data, as far as can be told. `name` is its name in a mixture."""
-        if self.examples == len(source):
-            if self.fingerprint == source.fingerprint or self.input_fingerprint == source.input_fingerprint:
-                return
-            if digest(np.ones((len(source), 1), np.int32)) in (self.fingerprint, source.fingerprint):
-                warnings.warn(
-                    "Under Fixed with a collate function, as in this run or the saved one, a dataset is not looked "
-                    "into. So it is taken for the same data by its number of examples alone.",
-                    stacklevel=2,
-                )
-                return
-        raise other_data(
-            name,
-            f"has changed from {self.examples:,} examples with the fingerprint {self.fingerprint} to "
-            f"{len(source):,} with {source.fingerprint}",
-        )
+        """Raise unless `source` is the same data. `name` is its name in a mixture."""
+        if self.examples != len(source) or not self._has_fingerprint_of(source):
+            raise other_data(
+                name,
+                f"has changed from {self.examples:,} examples with the fingerprint {self.fingerprint} to "
+                f"{len(source):,} with {source.fingerprint}",
+            )
+        if field := source.contradicts(self.witnesses or {}):
+            remedy = "Load the same examples in the same order (a dataset that changes on purpose needs a set_epoch)"
+            raise other_data(name, f"has other values in {field!r}", remedy)
+
+    def _has_fingerprint_of(self, source: Source) -> bool:
+        if self.fingerprint == source.fingerprint or self.input_fingerprint == source.input_fingerprint:
+            return True
+        if not self.input_fingerprint and self.fingerprint == source.sampled_fingerprint:  # It was upgraded.
+            return True
+        # Under Fixed with a collate function nothing is measured, so that only the witnesses can be compared.
+        unmeasured = digest(np.ones((len(source), 1), np.int32))
+        if source.fingerprint != unmeasured or self.witnesses or not source.loaded_from:
+            return unmeasured in (self.fingerprint, source.fingerprint)
+        with suppress(ValueError):
+            measured = load(source.loaded_from[0])
+            return self.fingerprint in (measured.fingerprint, measured.sampled_fingerprint)
+        return False
 
 
 def other_data(
@@ -181,7 +192,7 @@ def read_state(state: Mapping[str, Any]) -> SavedState:
     window = saved["window"]
     return SavedState(
         saved["kind"],
-        {name: SavedSource(n, a, b, order and SavedOrder(*order)) for name, n, a, b, order in saved["sources"]},
+        {name: SavedSource(n, a, b, o and SavedOrder(*o), dict(w)) for name, n, a, b, o, *w in saved["sources"]},
         _progress_from_json(saved["progress"]),
         window and SavedWindow(_progress_from_json(window["start"]), window["fingerprint"], window["step"]),
         saved["shapes_for"],
@@ -197,7 +208,7 @@ def _state_to_json(saved: SavedState) -> dict[str, Any]:
     window = saved.window
     return {
         "kind": saved.kind,
-        "sources": [[name, *source] for name, source in saved.sources.items()],
+        "sources": [[name, *one[:-1], *(one.witnesses or {}).items()] for name, one in saved.sources.items()],
         "progress": _progress_to_json(saved.progress),
         "window": window and window._asdict() | {"start": _progress_to_json(window.start)},
         "shapes_for": saved.shapes_for,

@@ -43,7 +43,8 @@ class WindowData:
         """The pieces to plan, without the token ranges that are `done`."""
         schema = self.source.schema
         with naming(self.name_of):
-            codes = (_codes(self.source, name) if name else None for name in (schema.group_by, schema.unique_by))
+            (unique,) = schema.unique_by or (None,)
+            codes = (_codes(self.source, name) if name else None for name in (schema.group_by, unique))
             return cut(self.source.sizes_of(None), policy, Constraints(*codes), done)
 
 

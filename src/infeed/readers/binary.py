@@ -17,7 +17,15 @@ import pyarrow.parquet as pq
 from infeed.arrays.paging import mapped
 from infeed.arrays.runs import starts_of
 from infeed.readers.input import DAMAGE, File, Format, Reading, ReadOptions
-from infeed.readers.records import BYTES_AT_ONCE, ROWS_AT_ONCE, Records, choose_names, shifted, table_records
+from infeed.readers.records import (
+    BYTES_AT_ONCE,
+    ROWS_AT_ONCE,
+    Records,
+    choose_names,
+    fields_for,
+    shifted,
+    table_records,
+)
 from infeed.store.dimensions import TOKENS
 from infeed.store.errors import StoreError
 from infeed.store.urls import Location
@@ -103,9 +111,9 @@ def _read_parquet(file: File, reading: Reading) -> Iterator[Records]:
     with _naming_damage(file), _uncompressed(file) as path, pa.OSFile(os.fsencode(path)) as stored:
         reader = pq.ParquetFile(stored, buffer_size=BYTES_AT_ONCE, pre_buffer=False, page_checksum_verification=True)
         metadata, first = reader.metadata, 0
-        names = choose_names(reader.schema_arrow.names, columns, file.row).values()
+        names = fields_for(reader.schema_arrow.names, columns, file.row)
         # pandas saves the index of a filtered frame as a column, which is no part of the examples.
-        wanted = [name for name in dict.fromkeys(names) if columns or not name.startswith("__index_level_")]
+        wanted = [name for name in names if columns or not name.startswith("__index_level_")]
         size = sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
         rows = max(1, min(ROWS_AT_ONCE, BYTES_AT_ONCE * metadata.num_rows // max(1, size)))
         for batch in reader.iter_batches(rows, columns=wanted, use_threads=False):

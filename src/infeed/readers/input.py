@@ -225,5 +225,10 @@ class TableInput(Input):
 
 def pick(table: pa.Table, columns: Mapping[str, str] | None, place: Place) -> pa.Table:
     """Keep and rename `columns`."""
+    choose_names(table.column_names, None, place)  # It refuses two columns of one name.
+    records = Records(dict(zip(table.column_names, table.columns, strict=True)), table.num_rows, place)
+    for name, values in records.with_paths((columns or {}).values()).columns.items():
+        if name not in records.columns:
+            table = table.append_column(name, replace(records, columns={name: values}).to_arrow()[name])
     names = choose_names(table.column_names, columns, place)
     return table.select(list(names.values())).rename_columns(list(names))

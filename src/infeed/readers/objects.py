@@ -5,7 +5,7 @@ That is supported for `datasets` 5.x, and tested with 5.2.
 """
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,8 +15,9 @@ import pyarrow as pa
 from infeed.arrays.frameworks import as_array
 from infeed.errors import example_number
 from infeed.readers.input import ReadOptions, TableInput
-from infeed.readers.records import SIDES, TAGS, TEXT_NAMES, WORDS, Records, choose_names, plain_name, shifted
+from infeed.readers.records import SIDES, TAGS, TEXT_NAMES, WORDS, Records, fields_for, plain_name, shifted
 from infeed.store.arrow_types import as_json
+from infeed.store.dimensions import with_parents
 from infeed.store.from_python import as_record
 from infeed.store.table import Record
 
@@ -28,7 +29,7 @@ def open_table(data: Any, options: ReadOptions) -> TableInput | None:
     if isinstance(data, pa.Table | pa.RecordBatch):
         return TableInput(data if isinstance(data, pa.Table) else pa.Table.from_batches([data]), None, options)
     if _is(data, "pandas", "DataFrame"):
-        names = choose_names(list(map(str, data.columns)), options.columns, example_number).values()
+        names = fields_for(list(map(str, data.columns)), options.columns, example_number)
         columns = {
             str(name): _from_pandas(str(name), column, options.skips)
             for name, column in data.items()
@@ -116,7 +117,7 @@ def _from_dataset(data: Any, options: ReadOptions) -> TableInput | None:
     if (decoded := _decoded_columns(data)) is None:
         return None
     names = data.column_names if data.format["output_all_columns"] else data.format["columns"]
-    if set(decoded) & set(choose_names(list(names), options.columns, example_number).values()):
+    if set(decoded) & set(fields_for(list(names), options.columns, example_number)):
         return None
     return _Dataset(data, list(names), options)
 
@@ -139,6 +140,7 @@ def check_sequence(data: Any) -> None:
 def text_records(data: Any, options: ReadOptions) -> Iterator[Records]:
     """The fields that a tokenizer may want. The others keep their names and places, and hold None."""
     wanted = TEXT_NAMES.union(SIDES, WORDS, TAGS, map(plain_name, options.tokenize))
+    wanted |= {parent for name in options.tokenize for parent in with_parents(plain_name(name))}
     data = _text_only(data, options.columns)
 
     def read(index: int) -> Record:
@@ -171,10 +173,10 @@ def _reads_batches(data: Any) -> bool:
     return callable(next(owners).get("__getitems__"))
 
 
-def read_many(data: Any, ids: list[int]) -> Iterator[Any]:
+def read_many(data: Any, ids: list[int], wrap: Callable[[Any], Any] = lambda read: read) -> Iterator[Any]:
     """Through `__getitems__` if there is one. If that raises, one by one, so that an error comes in its turn."""
     if len(ids) > 1 and _reads_batches(data):
         with suppress(Exception):
-            if isinstance(examples := data.__getitems__(ids), list | tuple) and len(examples) == len(ids):
-                return iter(examples)
-    return map(data.__getitem__, ids)
+            if isinstance(found := wrap(data.__getitems__)(ids), list | tuple) and len(found) == len(ids):
+                return iter(found)
+    return map(wrap(data.__getitem__), ids)

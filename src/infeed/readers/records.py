@@ -2,7 +2,7 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, repeat
 from operator import is_not
@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
@@ -17,6 +18,7 @@ from infeed.errors import BadExample, Place
 from infeed.store.arrow_types import MAX_FIELDS, TOO_WIDE, as_json, is_json, is_sparse, with_used
 from infeed.store.dimensions import ALWAYS_USED, KIN, TOKENS
 from infeed.store.from_arrow import measure, plain_types
+from infeed.store.paths import keys_below, root_of, value_at
 from infeed.store.table import Record
 from infeed.store.targets import with_targets
 
@@ -68,6 +70,32 @@ def choose_names(found: list[str], columns: Mapping[str, str] | None, place: Pla
     return {new: old if old in found else loose[plain_name(old)] for new, old in columns.items()}
 
 
+def _root_among(name: str, found: Collection[str]) -> str | None:
+    """The field that `name` leads into, unless it is the name of one."""
+    loose = {plain_name(one): one for one in found if isinstance(one, str)}
+    if name in found or (root := root_of(plain_name(name), loose)) in (None, plain_name(name)):
+        return None
+    return root_of(name, found) or loose[str(root)]
+
+
+def fields_for(found: list[str], columns: Mapping[str, str] | None, place: Place) -> list[str]:
+    """Those of the fields `found` that `columns` names, or leads into."""
+    roots = columns and {new: _root_among(old, found) or old for new, old in columns.items()}
+    return list(dict.fromkeys(choose_names(found, roots, place).values()))
+
+
+def entries_at(values: Values, keys: list[str]) -> Values:
+    """What these keys lead to in each value, or None."""
+    if not keys:
+        return values
+    if isinstance(values, list):
+        return [value_at(value, keys) for value in values]
+    if pa.types.is_struct(values.type) and keys[0] in values.type.names:
+        return entries_at(pc.struct_field(values, [keys[0]]), keys[1:])
+    listed = values.to_pylist(maps_as_pydicts="lossy")
+    return entries_at([json.loads(text or "null") for text in listed] if is_json(values.type) else listed, keys)
+
+
 @dataclass(frozen=True)
 class Records:
     """Records that follow one another in the data, held by column."""
@@ -96,11 +124,18 @@ class Records:
             else list(column.to_pylist())
         )
 
+    def with_paths(self, names: Iterable[str]) -> "Records":
+        """With a column for each name such as `translation.en` that leads into a field."""
+        roots = {name: root for name in names if (root := _root_among(name, self.columns))}
+        inner = {name: entries_at(self.columns[root], keys_below(name, root)) for name, root in roots.items()}
+        return replace(self, columns=self.columns | inner) if inner else self
+
     def named(self, columns: Mapping[str, str] | None, irregular: Collection[str] = ()) -> "Records":
         """Keep and rename `columns`. All but the `irregular` must be sound."""
-        names = choose_names(list(self.columns), columns, self.place)
+        found = self.with_paths(columns.values()).columns if columns else self.columns
+        names = choose_names(list(found), columns, self.place)
         picked = frozenset(columns or ()).difference(irregular)
-        return replace(self, columns={new: self.columns[old] for new, old in names.items()}, picked=picked)
+        return replace(self, columns={new: found[old] for new, old in names.items()}, picked=picked)
 
     def take(self, rows: Ints, needed: Collection[str] = ()) -> "Records":
         """Those rows, in that order. A field that only other records fill goes with them, unless it is `needed`."""

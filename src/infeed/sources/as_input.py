@@ -30,7 +30,7 @@ from infeed.store.dimensions import TARGETS, TOKENS, Dimensions
 from infeed.store.exact import OBJECTS, VALUES, exact_array
 from infeed.store.from_arrow import number_type
 from infeed.store.from_python import measure_records
-from infeed.store.manifest import DECLARED, Planning, fields_as_json
+from infeed.store.manifest import DECLARED, RECORDS, Planning, fields_as_json
 from infeed.store.table import Record, Table
 from infeed.store.targets import SPANS, span_array
 from infeed.store.unfolding import unfold_and_bind
@@ -163,7 +163,7 @@ class SourceInput(Input):
         super().__init__(f"A view of {len(source):,} examples", options)
         if not len(source):
             raise no_examples(self.name)
-        self._source, self._dims = source, source.dims
+        self._source, self._dims, self._records = source, source.dims, source.record_numbers()
         self._held = set(_Run(source, 0, 1).table.measured_dims)
         for record in source.skipped:
             self.findings.skip(*record)
@@ -242,10 +242,12 @@ class SourceInput(Input):
             if self._bounded.any():  # As a column, they stay with their examples if some are skipped.
                 sizes = run.sizes(self._dims)[0][:, self._bounded].astype(np.int32)
                 columns[DECLARED] = pa.FixedSizeListArray.from_arrays(sizes.ravel(), sizes.shape[1])
+            if self._records is not None:
+                columns[RECORDS] = pa.array(self._records[run.ids], pa.int64())
             yield Records(columns, len(run.ids), run.place, (int(run.ids[-1]) + 1) / len(self._source))
 
     def digest(self) -> str:
-        """Reads everything, since a fingerprint covers only a sample."""
+        """Reads everything, since a fingerprint may cover less."""
         hasher = xxhash.xxh3_128()
         for records in self.read():
             for batch in with_exact(records, self.exact).to_arrow().to_batches():

@@ -231,7 +231,7 @@ def _longest(dim: str, each: list[Dimensions]) -> int | None:
     return max(lengths) if all(lengths) else None
 
 
-def _shared(fields: list[str | None], call: str) -> str | None:
+def _shared(fields: list[Any], call: str) -> Any:
     if len(set(fields)) > 1:
         raise ValueError(f"The parts differ in {call}: {sorted(set(fields), key=str)}. Call it on each, or on none.")
     return fields[0]

@@ -11,9 +11,11 @@ from itertools import accumulate, islice
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
+from infeed.arrays.types import Ints
 from infeed.errors import Place
 from infeed.readers.input import Input
 from infeed.readers.records import Records
@@ -28,7 +30,7 @@ from infeed.store.errors import Damaged
 from infeed.store.exact import is_exact
 from infeed.store.fingerprint import derived
 from infeed.store.from_arrow import measure
-from infeed.store.manifest import VERSION, Planning, read_manifest
+from infeed.store.manifest import RECORDS, VERSION, Planning, read_manifest
 from infeed.store.prepared import Folder
 from infeed.store.targets import SPANS
 from infeed.store.writer import Writer
@@ -80,6 +82,7 @@ class _Storable(NamedTuple):
     where: str  # names the first example
     varies: dict[str, list[bool]] | None  # for each axis of each field, unless some may yet be unfolded
     findings: Findings
+    records: Ints | None = None  # the record of each example, if some share one
 
 
 @dataclass(frozen=True)
@@ -106,26 +109,26 @@ class _Storing:
         names = [name for name in table.column_names if not (self.has_text and name == SPANS)]
         return table, {name: measure(name, table[name], None, records.place) for name in names}
 
-    def sound(self, made: Tokenised) -> tuple[Records, tuple[pa.Table, dict[str, Measured]] | None]:
-        """The examples to keep and, if there are any, their table and its columns."""
-        if not made.examples.rows:
-            return made.examples, None
-        if (expected := self.expected) is None:
-            return made.examples, self._measured(made.examples)
-        records = _decoded(made.examples)
-        rows, found = expected.sound(
+    def sound(self, made: Tokenised) -> tuple[Ints, tuple[pa.Table, dict[str, Measured]] | None]:
+        """Which examples to keep and, if there are any, their table and its columns."""
+        records = made.examples
+        if not records.rows or (expected := self.expected) is None:
+            return np.arange(records.rows), self._measured(records) if records.rows else None
+        records = _decoded(records)
+        return expected.sound(
             lambda some: self._measured(records.only(some)), records.rows, records.place, made.findings
         )
-        return records.only(rows), found
 
     def __call__(self, made: Tokenised) -> _Storable:
-        records, found = self.sound(made)
+        kept, found = self.sound(made)
         if found is None:
             return _Storable(pa.table({}), "", {}, made.findings)
         table, measured = found
         varies = {name: [not isinstance(size, int) for size in shape] for name, (_, shape) in measured.items()}
         is_nested = any(pa.types.is_struct(kind) or is_json(kind) or is_exact(kind) for kind in table.schema.types)
-        return _Storable(table, records.place(0), None if is_nested else varies, made.findings)
+        rows = kept if made.rows is None else made.rows[kept]
+        shared = rows if (rows[1:] == rows[:-1]).any() and RECORDS not in table.column_names else None
+        return _Storable(table, made.examples.place(int(kept[0])), None if is_nested else varies, made.findings, shared)
 
 
 def _decoded(records: Records) -> Records:
@@ -150,7 +153,10 @@ def _build(found: Input, options: Options, partial: Path, key: str, content: str
                     # Data without a dimension is refused at its first table, not after all the work. A Source has some.
                     if not (writer.examples or stored.varies is None or isinstance(found, SourceInput)):
                         dimensions.bind(stored.varies)
-                    writer.add(stored.table, stored.where)
+                    table = stored.table
+                    if stored.records is not None:
+                        table = table.append_column(RECORDS, [(len(yields) << 32) + stored.records.astype(np.int64)])
+                    writer.add(table, stored.where)
                 yields.append(len(stored.table))
                 noted.add(stored.findings)
                 writer.checkpoint({"yields": yields, "findings": vars(noted)})
@@ -182,8 +188,8 @@ def origins(found: Input, options: Options, folder: Folder) -> Place:
         firsts, tokenising = [0, *accumulate(folder.manifest["yields"])], _tokenising(found, options)
         number = bisect_right(firsts, index) - 1
         for records in islice(tokenising.parts, number, number + 1):
-            kept = _Storing.of(found, tokenising, options).sound(tokenising.alone(records))[0]
-            return kept.place(index - firsts[number])
+            kept = _Storing.of(found, tokenising, options).sound(made := tokenising.alone(records))[0]
+            return made.examples.place(int(kept[index - firsts[number]]))
         return found.name
 
     return place

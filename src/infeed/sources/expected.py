@@ -20,6 +20,7 @@ from infeed.store.binding import bind
 from infeed.store.column import Measured, Objects, Spans
 from infeed.store.dimensions import ALWAYS_USED, INNER_MASK, TARGETS, Dimensions
 from infeed.store.errors import StoreError
+from infeed.store.fingerprint import scattered
 from infeed.store.table import Field, place_among
 from infeed.store.unfolding import lists_of_lists, unfold_and_bind
 
@@ -30,8 +31,7 @@ _SAMPLE = 64
 
 
 def sample_of(count: int) -> Ints:
-    """A few rows from all over, at uneven steps: every other row may be bad."""
-    return np.unique((np.arange(_SAMPLE if count else 0) * 0.618034 % 1 * count).astype(np.int64))
+    return scattered(count, _SAMPLE)
 
 
 @dataclass(frozen=True)

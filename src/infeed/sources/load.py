@@ -13,6 +13,7 @@ from infeed.sources.prepared import find_prepared, open_converted, open_prepared
 from infeed.sources.sequences import open_sequence
 from infeed.sources.source import Source
 from infeed.sources.stored import open_in_place
+from infeed.sources.witnesses import is_in_memory
 
 
 def load(
@@ -89,6 +90,7 @@ def open_source(data: Any, options: Options, measured: bool = True) -> Source:
         source = open_prepared(folder, options)
     elif not measured and _is_dataset(data):
         source = open_sequence(data, replace(options, sizes=np.ones(len(data), np.int32)))
+        _ = is_in_memory(data) and source.witnesses  # A collate function may change the examples that it is given.
     elif (found := open_input(data, options.read, indexed=True)) is None:
         source = open_dataset(data, options)
     else:

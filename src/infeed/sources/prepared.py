@@ -29,7 +29,7 @@ from infeed.store.checksums import checksum
 from infeed.store.column import Column, Measured, Objects
 from infeed.store.dimensions import Dimensions, NothingToSize
 from infeed.store.errors import NotFound, StoreError, damaged
-from infeed.store.fingerprint import derived
+from infeed.store.fingerprint import Digests, derived, sampled
 from infeed.store.manifest import fields_from_json
 from infeed.store.prepared import Folder, IndexedBlocks, MeasuredBlocks, digests_of
 from infeed.store.table import Table
@@ -113,7 +113,8 @@ def _open(folder: Folder, options: Options, place: Place = example_number, throu
             schema = replace(schema, dimensions=planning.alone(), exact=not manifest["declared"])
             # Making the columns would double the cost of opening a folder, and a mixture may have thousands.
             schema = schema.of_table(Table(blocks.dims, blocks.fields, {}, NO_IDS, place))
-            return Stored(blocks, schema, fingerprint=binding["fingerprint"], reopen=reopen)
+            fingerprints = binding["fingerprint"], binding.get("sampled_fingerprint", binding["fingerprint"])
+            return _with_records(Stored(blocks, schema, fingerprints=fingerprints, reopen=reopen), folder)
     stored, declared = folder.measured()
     stored = through(stored)
     names = choose_names(list(stored), columns, lambda _: str(folder.path))
@@ -124,11 +125,21 @@ def _open(folder: Folder, options: Options, place: Place = example_number, throu
     if options.sizes is None and declared is not None:
         sizes = dict(zip(planning.sized, declared.T, strict=True)) if planning.sized else declared
         options = replace(options, sizes=sizes)
-    known: dict[str, Any] = {"digests": digests_of(manifest, names), "reopen": reopen}
+    known: dict[str, Any] = {"digests": partial(_digests, folder, names), "reopen": reopen}
     if not is_cached(folder.path):  # There the blocks follow the reading of the input, and a saved shuffle must not.
         known["blocks"] = partial(MeasuredBlocks, folder.reader, names)
     measured = {new: stored[old] for new, old in names.items()}
-    return open_columns(measured, manifest["examples"], options, schema, place, **known)
+    return _with_records(open_columns(measured, manifest["examples"], options, schema, place, **known), folder)
+
+
+def _with_records(source: Source, folder: Folder) -> Source:
+    source.records = folder.records
+    return source
+
+
+def _digests(folder: Folder, names: Mapping[str, str], of_sample: bool) -> Digests:
+    digests = digests_of(folder.manifest, names)
+    return sampled(digests) if of_sample else digests
 
 
 def _open_again(path: Location, key: str, through: Through, options: Options) -> Source:

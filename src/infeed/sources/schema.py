@@ -35,7 +35,7 @@ class Schema:
     exact: bool = False  # whether the sizes are those of the columns, and not declared bounds
     remote: bool = False  # whether examples are fetched by blocks, so that a rank should keep to its own
     group_by: str | None = None  # a field of which a shard holds one value
-    unique_by: str | None = None  # and one of which it holds no value twice
+    unique_by: tuple[str, ...] | None = None  # and those of which it holds no value twice
     margin: Mapping[str, int | str] = field(default_factory=dict)  # by which each dimension's sizes were widened
     text: TextInfo = field(default_factory=TextInfo)
     # A digest of the text that was tokenised and of the options given for that. It covers all of the input, unless

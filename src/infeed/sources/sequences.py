@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import repeat
 from typing import Any
 
@@ -24,10 +24,11 @@ from infeed.sources.sizes import are_computed, computed
 from infeed.sources.source import Source, View
 from infeed.sources.stored import open_columns
 from infeed.sources.views import Change
+from infeed.sources.witnesses import Witnessed, Witnesses, in_turn, is_in_memory
 from infeed.store.binding import bind
 from infeed.store.column import Column, Objects
 from infeed.store.dimensions import KIN, TARGETS, TOKENS, Dimensions
-from infeed.store.fingerprint import as_bytes, column_digest, digest
+from infeed.store.fingerprint import as_bytes, column_digest, derived, digest
 from infeed.store.from_arrow import measure_table, stored_targets
 from infeed.store.from_python import as_column, as_record, measure_records
 from infeed.store.table import Record, Table, place_among
@@ -41,9 +42,13 @@ _AT_ONCE = 256  # examples that are checked together
 class OnDemand(Source):
     """A sequence whose examples are read only when a batch needs them. It holds no columns."""
 
-    def __init__(self, data: Any, sizes: Ints, schema: Schema, columns: Mapping[str, str] | None) -> None:
+    def __init__(
+        self, data: Any, sizes: Ints, schema: Schema, columns: Mapping[str, str] | None, given: Witnessed
+    ) -> None:
+        """`data` is the one that was `given`, or what tokenising and skipping have left of it."""
         super().__init__(replace(schema, dimensions=schema.dimensions.picking(columns, lenient=True)), len(sizes))
         self._data, self._sizes, self._columns = by_position(data), sizes, columns
+        self._given = given
 
     def sizes_of(self, ids: Ints | None) -> Ints:
         return self._sizes if ids is None else self._sizes.take(ids, axis=0)
@@ -52,11 +57,23 @@ class OnDemand(Source):
         return Table((), {}, {}, np.empty((len(self), 0), np.int32), example_number).select(ids)
 
     def read(self, ids: list[int], raw: bool = False) -> Iterator[Any]:
-        examples = read_many(self._data, ids)
+        examples = read_many(self._data, ids, in_turn)
         return examples if raw and self._columns is None else map(as_record, examples, repeat(self._columns))
 
     def _digest(self, *parents: str) -> str:
+        """The rest of the examples is left to the witnesses."""
+        return derived(digest(self._sizes), text) if (text := self.schema.input_digest) else digest(self._sizes)
+
+    def _sampled_digest(self, *parents: str) -> str:
         return digest(self._sizes)
+
+    @cached_property
+    def _witnesses(self) -> Witnesses:
+        """Sizes that differ show another order or other examples by themselves, so then none is read for it."""
+        return self._given.witnesses(may_read=bool((self._sizes == self._sizes[0]).all()))
+
+    def _changed_field(self, saved: Witnesses) -> str | None:
+        return self._given.changed_field(saved)
 
 
 class _Chosen:
@@ -112,7 +129,8 @@ def open_sequence(data: Any, options: Options) -> Source:
 
 
 def _opened(data: Any, options: Options) -> Source:
-    in_memory, count, skips = isinstance(data, list | tuple | np.ndarray), len(data), options.read.skips
+    in_memory, count, skips = is_in_memory(data), len(data), options.read.skips
+    given = Witnessed(by_position(data), options.read.columns)
     data, columns, schema = by_position(data) if skips else data, options.read.columns, Schema(options.dimensions)
     if (labels := (options.like or {}).get("labels")) and labels.ragged == ("labels",):
         options = options.apart(["labels"])
@@ -140,13 +158,18 @@ def _opened(data: Any, options: Options) -> Source:
             raise findings.nothing_left("The data")
         if len(sound) < len(data):
             data, made = _Chosen(data, sound), made and _measured(ids.take(sound))
+            rows = rows[sound]
     elif options.text and not np.array_equal(rows, np.arange(count)):
         options = _of_examples(options, count, rows)
     findings.warn(options.text.told if options.text else set())
     options, schema = _with_token_sizes(options, made), replace(schema, skipped=findings.listed())
     if in_memory and options.sizes is None:
-        return _copied(data, columns, made, options, schema)
-    return _on_demand(data, columns, made, options, schema)
+        source = _copied(data, columns, made, options, schema)
+    else:
+        source = _on_demand(data, columns, made, options, schema, given)
+    if (rows[1:] == rows[:-1]).any():
+        (source.base if isinstance(source, View) else source).records = np.searchsorted(rows, rows).copy
+    return source
 
 
 def _digested(parts: Iterator[Records], hasher: xxhash.xxh3_128) -> Iterator[Records]:
@@ -246,7 +269,7 @@ def _copied(data: Any, columns: Any, made: Columns, options: Options, schema: Sc
     return open_columns(measured, len(data), options, schema, example_number, originals=originals)
 
 
-def _on_demand(data: Any, columns: Any, made: Columns, options: Options, schema: Schema) -> Source:
+def _on_demand(data: Any, columns: Any, made: Columns, options: Options, schema: Schema, given: Witnessed) -> Source:
     dimensions, sizes = options.declared(len(data))
     held = _held_table(made, len(data), options)
     if sizes is not None:
@@ -257,10 +280,10 @@ def _on_demand(data: Any, columns: Any, made: Columns, options: Options, schema:
     else:
 
         def read(index: int) -> Record:
-            return as_record(data[index], columns) | held.example(index)
+            return (given.read(index) if data is given.data else as_record(data[index], columns)) | held.example(index)
 
         sizes, schema = measure_fields(read, len(data), replace(schema, dimensions=dimensions), options.measuring)
-    source = OnDemand(data, sizes, schema, columns)
+    source = OnDemand(data, sizes, schema, columns, given)
     return View([source], Change.holding(held, source.schema)) if made else source
 
 

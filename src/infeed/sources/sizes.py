@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +18,7 @@ from infeed.readers.delimited import as_number
 from infeed.sources.measuring import Examples, Measuring, rounded_up
 from infeed.sources.schema import Schema
 from infeed.store.from_python import as_column
+from infeed.store.paths import keys_below, root_of, value_at
 
 Room: TypeAlias = int | str  # the margin of one dimension: cells, or a share of the size, as in "10%"
 
@@ -37,30 +37,20 @@ def are_computed(sizes: Any) -> bool:
     return any(isinstance(one, str | Measuring) or callable(one) for one in each_of(sizes))
 
 
-def _inside(value: Any, key: str) -> Any:
-    if isinstance(value, list | tuple | np.ndarray) and key.isdecimal():
-        return value[int(key)] if int(key) < len(value) else None
-    return value.get(key) if isinstance(value, Mapping) else None
-
-
 class _Columns(dict[str, Array]):
     """Each is read when it is first asked for. `a.b.0` is entry 0 of `b` in the field `a`."""
 
     def __init__(self, names: Collection[str], read: Callable[[str], Array], place: Place) -> None:
         self._names, self._read, self._place = names, read, place
 
-    def _field(self, name: str) -> str | None:
-        """The field that `name` is, or lies in."""
-        return max((one for one in map(str, self._names) if f"{name}.".startswith(f"{one}.")), key=len, default=None)
-
     def __missing__(self, name: str) -> Array:
-        if (field := self._field(name)) is None:
+        if (field := root_of(name, self._names)) is None:
             raise ValueError(f"sizes needs the field {name!r}, but the fields are {list(self._names)}.")
         if field == name:
             self[name] = self._read(name)
         else:
-            keys = name[len(field) + 1 :].split(".")
-            self[name] = as_column([reduce(_inside, keys, value) for value in self[field]])
+            keys = keys_below(name, field)
+            self[name] = as_column([value_at(value, keys) for value in self[field]])
         return self[name]
 
     def numbers(self, name: str) -> Array:

@@ -19,7 +19,9 @@ from infeed.arrays.types import Array, Ints
 from infeed.readers.reporting import Skipped
 from infeed.sources.schema import End, Schema, infer
 from infeed.sources.views import Change, as_ids, held_out_ids
-from infeed.store.fingerprint import derived, digest, table_digests
+from infeed.sources.witnesses import Witnesses
+from infeed.store.dimensions import as_list
+from infeed.store.fingerprint import derived, digest, sampled, table_digests
 from infeed.store.from_python import as_column, as_record
 from infeed.store.table import Record, Summary, Table
 
@@ -45,6 +47,8 @@ class Source(ABC):
         """A source that is made of `parents` comes with the `maker` that would make it of them again."""
         self.schema, self._count, self._parents, self._maker = schema, count, parents, maker
         self.loaded_from: tuple[Any, Any] | None = None  # the data and options, if it was loaded in this process
+        # Of a source without parents: for each example, or None for all, the first example of the same record.
+        self.records: Callable[[], Ints | None] | None = None
 
     # What each kind of source answers. `ids` are valid indices, and None stands for all.
 
@@ -63,6 +67,16 @@ class Source(ABC):
     @abstractmethod
     def _digest(self, *parents: str) -> str:
         """The fingerprint, given those of its parents."""
+
+    def _sampled_digest(self, *parents: str) -> str:
+        return self._digest(*parents)
+
+    @property
+    def _witnesses(self) -> Witnesses:
+        return {}
+
+    def _changed_field(self, saved: Witnesses) -> str | None:
+        return None
 
     def specials_of(self, ids: Ints, where: End) -> Ints:
         """How many special tokens each example has there."""
@@ -113,6 +127,44 @@ class Source(ABC):
         of_tokens = {schema.dimensions.declared.get((name, 0), name) for name in schema.tokenised}
         sizes = self.sizes_of(None)[:, [d for d, dim in enumerate(schema.dims) if dim not in of_tokens]]
         return derived(schema.input_digest, digest(sizes, *table_digests(self.columns_of(None), schema.tokenised)))
+
+    @cached_property
+    def sampled_fingerprint(self) -> str:
+        """The fingerprint as version 0.1.0 worked it out, from a sample of each large field."""
+        return self._folded(lambda source, parents: source._sampled_digest(*parents))
+
+    @property
+    def witnesses(self) -> Witnesses:
+        """What the examples hold, of those parts whose fingerprint has only their sizes. It may read a few."""
+        parts = enumerate(one for one in self._lineage() if not one._parents)
+        return {f"{number}/{name}": one for number, part in parts for name, one in part._witnesses.items()}
+
+    def contradicts(self, witnesses: Witnesses) -> str | None:
+        """The name of a field in which this is other data than the source that had these `witnesses`."""
+        for number, part in enumerate(one for one in self._lineage() if not one._parents):
+            prefix = f"{number}/"
+            own = {name.removeprefix(prefix): one for name, one in witnesses.items() if name.startswith(prefix)}
+            if own and (field := part._changed_field(own)):
+                return field
+        return None
+
+    def record_numbers(self) -> Ints | None:
+        """A number that the examples of one record share, such as its turns or its copies. None if none share one."""
+        taken = 0
+
+        def numbers(source: Source, parents: list[Ints]) -> Ints:
+            nonlocal taken
+            if parents:
+                return source._of_parents(parents)
+            own, taken = source.records() if source.records else None, taken + len(source)
+            return (np.arange(len(source)) if own is None else own) + taken - len(source)
+
+        found = self._folded(numbers)
+        return found if np.bincount(found).max(initial=0) > 1 else None
+
+    def _of_parents(self, values: list[Ints]) -> Ints:
+        """A value for each example, given one for each example of each parent."""
+        return np.concatenate(values)
 
     def reloaded(self, load: Callable[[Any, Any], "Source"]) -> "Source":
         """The same views and concats, over `load(data, options)` of each source that was loaded in this process."""
@@ -228,33 +280,41 @@ class Source(ABC):
                 raise
         return self.select(kept)
 
-    def split(self, held_out: float, *, seed: int = 0) -> "tuple[Source, Source]":
+    def split(self, held_out: float, *, seed: int = 0, by: Any = None) -> "tuple[Source, Source]":
         """The rest, and a random share or count of the examples, both in the source's order.
 
-        Which are held out depends on `len(self)` and the arguments alone, in every process and every release.
+        The examples of one record stay together, or else those that agree in `by`: a field's name, or a value for each
+        example. Beyond that, the choice depends on `len(self)` and the arguments alone, in every process and release.
         """
-        chosen = held_out_ids(len(self), held_out, seed)
+        groups = self.record_numbers() if by is None else self.column(by) if isinstance(by, str) else by
+        chosen = held_out_ids(len(self), held_out, seed, groups)
         return self.select(~chosen), self.select(chosen)
 
     def group_by(self, name: str) -> "Source":
         """The same examples, for a Loader that puts only one value of this field in a shard: one task or language."""
-        return self._constrained(name, "group_by")
+        return self._constrained([name], "group_by", name)
 
-    def unique_by(self, name: str) -> "Source":
-        """The same examples, for a Loader that puts no value of this field in a shard twice: no false negatives."""
-        return self._constrained(name, "unique_by")
+    def unique_by(self, name: str | Sequence[str]) -> "Source":
+        """The same examples, for a Loader that puts no value of this field, or of any of these, in a shard twice."""
+        if not (names := tuple(dict.fromkeys(as_list(name)))):
+            raise ValueError("unique_by needs the name of a field, or several.")
+        return self._constrained(names, "unique_by", names)
 
-    def _constrained(self, name: str, how: Literal["group_by", "unique_by"]) -> "Source":
-        """The field is held in a column, so that planning reads nothing."""
-        if (former := getattr(self.schema, how)) not in (None, name):
-            raise ValueError(f"{how}({former!r}) holds already. To go by both fields, assign one that combines them.")
-        change, field = Change(), self.schema.fields.get(name)
-        if field is None:
-            change = Change.assigning({name: self.column(name)}, self.schema, len(self), self._lengths)
-            change, field = replace(change, assigned=frozenset()), change.schema["fields"][name]
-        if field.axes and not field.ragged:
-            raise ValueError(f"{how} needs a number, a text or its tokens for each example, but {name!r} holds lists.")
-        return View([self], replace(change, schema={**change.schema, how: name}))
+    def _constrained(self, names: Sequence[str], how: Literal["group_by", "unique_by"], rule: Any) -> "Source":
+        """The fields are held in columns, so that planning reads nothing."""
+        if (former := getattr(self.schema, how)) not in (None, rule):
+            both = "name them in one call" if how == "unique_by" else "assign one that combines them"
+            shown = former[0] if how == "unique_by" and len(former) == 1 else former
+            raise ValueError(f"{how}({shown!r}) holds already. To go by both fields, {both}.")
+        change = Change()
+        if unheld := {name: self.column(name) for name in names if name not in self.schema.fields}:
+            change = replace(Change.assigning(unheld, self.schema, len(self), self._lengths), assigned=frozenset())
+        for name in names:
+            if (field := change.schema.get("fields", self.schema.fields)[name]).axes and not field.ragged:
+                raise ValueError(
+                    f"{how} needs a number, a text or its tokens for each example, but {name!r} holds lists."
+                )
+        return View([self], replace(change, schema={**change.schema, how: rule}))
 
     def column(self, name: str) -> Array:
         """A field of scalars, or of one shape, as an array. Of stored data, no other field is read."""
@@ -349,11 +409,19 @@ class View(Source):
         fetched = self.base.fetch(ids if change.ids is None else change.ids)
         return fetched if change.only_selects else View([fetched], replace(change, ids=None))
 
-    def _digest(self, *parents: str) -> str:
+    def _of_parents(self, values: list[Ints]) -> Ints:
+        return values[0] if self._change.ids is None else values[0][self._change.ids]
+
+    def _digest(self, *parents: str, of_sample: bool = False) -> str:
         """Only what changes the examples counts. A run can resume with another margin, for one."""
         (found,), (ids, held) = parents, (self._change.ids, self._change.held)
         found = found if ids is None else derived("select", found, ids)
-        return derived("assign", found, table_digests(held)) if held is not None and self._change.assigned else found
+        if held is None or not self._change.assigned:
+            return found
+        return derived("assign", found, sampled(table_digests(held)) if of_sample else table_digests(held))
+
+    def _sampled_digest(self, *parents: str) -> str:
+        return self._digest(*parents, of_sample=True)
 
 
 def _rebuilt(steps: list[Source | tuple[Maker, list[int]]]) -> Source:

@@ -17,9 +17,10 @@ from infeed.sources.options import Options
 from infeed.sources.schema import Schema, settle
 from infeed.sources.sizes import are_computed, computed, no_size
 from infeed.sources.source import NO_IDS, Source
+from infeed.sources.witnesses import Witnessed, Witnesses
 from infeed.store.column import Measured
 from infeed.store.dimensions import Dimensions
-from infeed.store.fingerprint import digest, table_digests
+from infeed.store.fingerprint import Digests, digest, sampled, table_digests
 from infeed.store.from_arrow import measure_table, stored_targets
 from infeed.store.table import Summary, Table
 from infeed.text.records import TextInfo, text_info
@@ -60,8 +61,8 @@ class Stored(Source):
     Args:
         data: A table with the sizes to plan it with; or blocks of such, of which no more is opened than is asked for.
         schema: What the columns do not tell. If it is `complete` already, they are not asked.
-        fingerprint: That of the data, if it is known.
-        digests: Or else those of the columns, if they are known.
+        fingerprints: The `fingerprint` and the `sampled_fingerprint` of the data, if they are known.
+        digests: Or else a call that gives the digests of the columns, if those are known; if told so, the sampled ones.
         originals: The dataset or list that the columns were made from, if its examples are the same.
         reopen: A call that makes this source again, and is pickled in its place. For data that lies in files.
     """
@@ -71,12 +72,12 @@ class Stored(Source):
         data: tuple[Table, Ints] | Blocks,
         schema: Schema,
         *,
-        fingerprint: str | None = None,
-        digests: list[dict[str, str]] | None = None,
+        fingerprints: tuple[str, str] | None = None,
+        digests: Callable[[bool], Digests] | None = None,
         originals: Any = None,
         reopen: Callable[[], Source] | None = None,
     ) -> None:
-        self._fingerprint, self._digests, self._reopen = fingerprint, digests, reopen
+        self._fingerprints, self._digests, self._reopen = fingerprints, digests, reopen
         self._originals = None if originals is None else Originals(originals)
         self._data, self._looked_at = data, 0
         self._blocks = None if isinstance(data, tuple) else data
@@ -117,8 +118,20 @@ class Stored(Source):
     def fetch(self, ids: Ints) -> Source:
         return super().fetch(ids) if self._blocks is None else Stored(self._blocks.fetch(ids), self.schema)
 
-    def _digest(self, *parents: str) -> str:
-        return self._fingerprint or digest(self._whole[1], *self._digests or table_digests(self._whole[0]))
+    def _digest(self, *parents: str, of_sample: bool = False) -> str:
+        if self._fingerprints:
+            return self._fingerprints[of_sample]
+        if self._digests:
+            return digest(self._whole[1], *self._digests(of_sample))
+        digests = table_digests(self._whole[0], in_place=self._reopen is not None)
+        return digest(self._whole[1], *sampled(digests) if of_sample else digests)
+
+    def _sampled_digest(self, *parents: str) -> str:
+        return self._digest(of_sample=True)
+
+    def _changed_field(self, saved: Witnesses) -> str | None:
+        """For a state of the same list or dataset, when that was read on demand."""
+        return Witnessed(self._originals.data, None).changed_field(saved) if self._originals else min(saved)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return (self._reopen, ()) if self._reopen else super().__reduce_ex__(protocol)
@@ -132,7 +145,7 @@ def open_columns(
     place: Place,
     *,
     blocks: Callable[[Table, Ints], Blocks] | None = None,
-    digests: list[dict[str, str]] | None = None,
+    digests: Callable[[bool], Digests] | None = None,
     originals: Any = None,
     reopen: Callable[..., Source] | None = None,
 ) -> Stored:

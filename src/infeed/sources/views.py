@@ -140,9 +140,10 @@ def as_ids(given: Any, count: int) -> Ints:
     return ids
 
 
-def held_out_ids(count: int, amount: float, seed: int) -> Array:
+def held_out_ids(count: int, amount: float, seed: int, groups: Any = None) -> Array:
     """A mask of the examples whose indices scramble to the least numbers.
 
+    With a value in `groups` for each example, those that share one count as one, and come in the order of their firsts.
     Users' validation sets are this function, so it must never change, and shares no code with the shuffles, which may.
     """
     if isinstance(amount, bool) or not isinstance(amount, Real):
@@ -153,9 +154,34 @@ def held_out_ids(count: int, amount: float, seed: int) -> Array:
             "smaller count."
         )
     chosen = int(amount) if isinstance(amount, Integral) else min(max(1, round(float(amount) * count)), count - 1)
+    if groups is None:
+        keys = _scrambled(count, seed)
+        return np.asarray(keys < np.partition(keys, chosen)[chosen])
+    if not (members := np.bincount(groups := _numbered(groups, count))).size > 1:
+        raise ValueError(
+            f"All {count:,} examples belong together, so split would leave one side empty. To part them, pass "
+            "by=range(len(data))."
+        )
+    order = np.argsort(_scrambled(len(members), seed))
+    taken = 1 + np.abs(np.cumsum(members[order])[:-1] - chosen).argmin()  # as near to the amount as they come
+    return np.isin(groups, order[:taken])
+
+
+def _numbered(values: Any, count: int) -> Ints:
+    """From 0, in the order in which they first come."""
+    if (values := np.asarray(values)).shape != (count,):
+        raise ValueError(f"by needs one value for each of the {count:,} examples, but has the shape {values.shape}.")
+    if values.dtype.hasobject:
+        numbers: dict[Any, int] = {}
+        return np.fromiter((numbers.setdefault(value, len(numbers)) for value in values), np.int64, count)
+    _, firsts, codes = np.unique(values, return_index=True, return_inverse=True)
+    return np.asarray(firsts.argsort().argsort()[codes])
+
+
+def _scrambled(count: int, seed: int) -> Array:
     keys = np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     keys += np.uint64(xxhash.xxh3_64_intdigest(f"split/{whole('seed', seed, None)}".encode()))
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):  # One to one, so no two tie.
         keys ^= keys >> np.uint64(shift)
         keys *= np.uint64(factor)
-    return np.asarray(keys < np.partition(keys, chosen)[chosen])
+    return keys

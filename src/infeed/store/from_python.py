@@ -29,6 +29,7 @@ from infeed.store.column import (
 )
 from infeed.store.dimensions import ALWAYS_USED, TARGETS, TOKENS
 from infeed.store.numbers import UNKNOWN, Chunk, Numbers, changed_by_cast, common_dtype
+from infeed.store.paths import field_of
 from infeed.store.table import Field, Record
 from infeed.store.targets import SPANS, listed_cuts, turn_numbers, with_targets
 
@@ -49,7 +50,7 @@ def as_record(example: Any, columns: Mapping[str, str] | None = None) -> Record:
     else:
         record = {"text" if isinstance(example, str) else TOKENS: example}
     # A missing column becomes a None, which is then reported with the example's number.
-    return record if columns is None else {new: record.get(old) for new, old in with_targets(columns, record).items()}
+    return record if columns is None else {n: field_of(record, old) for n, old in with_targets(columns, record).items()}
 
 
 def as_column(values: list[Any]) -> Array:

@@ -12,6 +12,7 @@ batches are the blocks. `index.bin` has what planning must know of each example:
     index            the size and checksum of that file, the bytes of each block's entry, and what the entries hold
     columns          for each, its dtype and shape, and where the index has the sizes that vary and a mask of faults
     declared         where the index has the declared sizes
+    records          if some record gave several examples: where the index has how far each lies behind the first
     digests          of each column, for the fingerprint
     binding          what opening the folder whole with no options would find, if that is just its columns
     checksum         of all the above
@@ -32,6 +33,7 @@ from infeed.store.urls import Location
 
 VERSION = 1.3
 DECLARED = "infeed_declared_sizes"  # the column of the part files that holds the sizes that the user declared
+RECORDS = "infeed_record"  # and the one with a number that the examples of one record share, if any do
 
 Json: TypeAlias = dict[str, Any]
 

@@ -19,6 +19,7 @@ from infeed.store.blocks import BlockReader, PartFile
 from infeed.store.column import Column, Faults, Measured, Objects, Spans
 from infeed.store.dimensions import TARGETS
 from infeed.store.exact import dtype_named, exact_values, is_exact
+from infeed.store.fingerprint import Digests
 from infeed.store.from_arrow import WIDE_TEXT, numbers_chunk, text_chunk, text_objects
 from infeed.store.index import BlockIndex, Entries, Runs
 from infeed.store.manifest import Json, Planning, fields_from_json
@@ -69,8 +70,14 @@ class Folder:
         declared = self.manifest["declared"]
         return measured, entries.sizes(declared) if declared else None
 
+    def records(self) -> Ints | None:
+        """The first example of each example's record, unless each is a record alone."""
+        if (position := self.manifest.get("records")) is None:
+            return None
+        return np.arange(self.manifest["examples"]) - self.index.whole().numbers(position)
 
-def digests_of(manifest: Json, names: Mapping[str, str]) -> list[dict[str, str]]:
+
+def digests_of(manifest: Json, names: Mapping[str, str]) -> Digests:
     """What `table_digests` would give for the columns. `names` go from their new names to the stored ones."""
     stored = manifest["digests"]
     fields = {new: stored[old] for new, old in names.items() if old in stored}

@@ -24,6 +24,7 @@ from infeed.store.cache import MANIFEST
 from infeed.store.column import Column, Measured
 from infeed.store.dimensions import TARGETS
 from infeed.store.errors import parsing
+from infeed.store.fingerprint import derived
 from infeed.store.from_arrow import measure, number_type, stored_targets
 from infeed.store.manifest import VERSION, Json, read_manifest
 from infeed.store.numbers import Numbers
@@ -33,6 +34,7 @@ from infeed.store.targets import SPANS, spans_of
 from infeed.store.urls import Location
 
 _SIZES, _DECLARED, _SPANS, _SPAN_COUNTS = OLD_FILES = "sizes.npy", "declared.npy", "spans.npy", "span_counts.npy"
+_LARGE = 1 << 25  # bytes
 
 
 def open_any_version(path: Location) -> Folder:
@@ -44,7 +46,11 @@ def _upgraded(old: Json) -> Json:
     """With the keys of the present version. Of `columns` it has just the names, and of `declared` whether any are."""
     columns = dict.fromkeys([*old["shapes"], *old.get("irregular", ())])
     declared = [entry for entry in old.get("dims", ()) if "planning" in old or entry[0] in columns]
+    # Digests of a large folder were of a sample. The checksums of its blocks stand for the rest.
+    is_large = sum(part["ends"][-1] for part in old["shards"]) > _LARGE
+    rest = "+" + derived([part["checksums"] for part in old["shards"]]) if is_large else ""
     manifest = old | {
+        "digests": {name: digest + rest for name, digest in old["digests"].items()},
         "planning": {**old.get("planning", {}), "declared": declared, "separate": old["separate"]},
         "parts": old["shards"],
         "columns": columns,
@@ -68,7 +74,9 @@ def _upgraded(old: Json) -> Json:
             "spans": dims.index(axes[TARGETS][0]) if index["has_spans"] else None,
         },
         "binding": {
-            **{key: index[key] for key in ("dims", "fields", "fingerprint", "totals", "largest")},
+            **{key: index[key] for key in ("dims", "fields", "totals", "largest")},
+            "fingerprint": derived(index["fingerprint"], rest) if rest else index["fingerprint"],
+            "sampled_fingerprint": index["fingerprint"],
             "sizes": positions[: len(dims)],
             "planned": positions[len(dims) : len(dims) + planned] or positions[: len(dims)],
             "faults": dict(zip(index["faulty"], positions[len(dims) + planned :], strict=True)),

@@ -24,11 +24,11 @@ from infeed.store.checksums import checksum
 from infeed.store.column import Column, Faults, Measured, Objects
 from infeed.store.dimensions import TARGETS, TOKENS
 from infeed.store.exact import OBJECTS, VALUES, exact_values
-from infeed.store.fingerprint import column_digest, digest
+from infeed.store.fingerprint import Digests, column_digest, digest, sampled
 from infeed.store.from_arrow import measure, stored_targets
 from infeed.store.from_python import measure_records
 from infeed.store.index import IndexBuilder
-from infeed.store.manifest import DECLARED, VERSION, Json, Planning, fields_as_json, read_manifest, sealed
+from infeed.store.manifest import DECLARED, RECORDS, VERSION, Json, Planning, fields_as_json, read_manifest, sealed
 from infeed.store.numbers import Numbers
 from infeed.store.prepared import digests_of
 from infeed.store.table import Summary
@@ -221,11 +221,11 @@ def _describe(table: pa.Table, is_text: bool, planning: Planning | None, index: 
 
     Without `planning` the data gets no binding. Entries of the cache, and data that unfolds, are always opened whole.
     """
-    count, apart = table.num_rows, (DECLARED, SPANS) if is_text else (DECLARED,)
+    count, apart = table.num_rows, (DECLARED, RECORDS, SPANS) if is_text else (DECLARED, RECORDS)
     measured = {name: _measured(name, table[name]) for name in table.column_names if name not in apart}
     described: Json = {
         "columns": {name: _column_entry(one, index) for name, one in measured.items()},
-        "digests": {name: column_digest(column, count) for name, (column, _) in measured.items()},
+        "digests": {name: column_digest(one[0], count, array=table[name]) for name, one in measured.items()},
     }
     if SPANS in table.column_names and (is_text or stored_targets(table, None, example_number)):
         cuts, starts = span_runs(table[SPANS].combine_chunks())
@@ -239,8 +239,17 @@ def _describe(table: pa.Table, is_text: bool, planning: Planning | None, index: 
     if DECLARED in table.column_names:
         declared = table[DECLARED].combine_chunks().flatten().to_numpy().reshape(count, -1)
     described["declared"] = [] if declared is None else list(map(index.add, declared.T))
+    if RECORDS in table.column_names:
+        described["records"] = index.add(_since_first(table[RECORDS]))
     digests = digests_of(described, {name: name for name in measured})
     return described | {"binding": planning and _binding(measured, count, declared, planning, digests, index)}
+
+
+def _since_first(records: pa.ChunkedArray) -> Ints:
+    """For each example, how far it lies behind the first of its record. One with a null is a record alone."""
+    numbers, examples = records.fill_null(-1).to_numpy(), np.arange(len(records))
+    _, firsts, owners = np.unique(numbers, return_index=True, return_inverse=True)
+    return np.where(numbers < 0, 0, examples - firsts[owners])
 
 
 def _measured(name: str, column: pa.ChunkedArray) -> Measured:
@@ -271,7 +280,7 @@ def _binding(
     count: int,
     declared: Ints | None,
     planning: Planning,
-    digests: list[dict[str, str]],
+    digests: Digests,
     index: IndexBuilder,
 ) -> Json | None:
     """None for data that binds only with options, or whose fields are not the columns on file."""
@@ -293,5 +302,6 @@ def _binding(
         "planned": list(map(index.add, planned.T)),
         "faults": {name: index.add(column.faulty.mask) for name, column in table.columns.items() if column.faulty},
         "fingerprint": digest(planned, *digests),
+        **({} if sampled(digests) == digests else {"sampled_fingerprint": digest(planned, *sampled(digests))}),
         **{name: numbers.tolist() for name, numbers in Summary.of(planned)._asdict().items()},
     }
