@@ -15,6 +15,7 @@ import infeed
 import infeed.integrations.jax
 import infeed.integrations.transformers
 from infeed.integrations.torch import segment_attention
+from infeed.integrations.transformers.attention import attention
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no CUDA device")
 
@@ -132,9 +133,9 @@ CONFIGS = {
 def pair_of(kind, options, head=transformers.AutoModelForCausalLM):
     """The same model with eager attention and with ours."""
     config, models = transformers.AutoConfig.for_model(kind, **options), []
-    for attention in ("eager", "infeed"):
+    for name in ("eager", "infeed"):
         torch.manual_seed(0)
-        models.append(head.from_config(copy.deepcopy(config), attn_implementation=attention).eval())
+        models.append(head.from_config(copy.deepcopy(config), attn_implementation=name).eval())
     return models
 
 
@@ -192,10 +193,28 @@ def test_an_encoder_decoder_with_a_position_bias_takes_padded_batches():
         close(model(**inputs).logits, plain(**inputs).logits)
 
 
+@pytest.mark.parametrize(
+    ("rule", "has_reach"), [(lambda query, key: query // 4 == key // 4, True), (lambda query, key: key == 8, False)]
+)
+def test_a_rule_of_the_models_own_is_attended_by_segment_if_it_leaves_no_gaps(rule, has_reach):
+    config, (query, key, value) = pair_of("llama", LLAMA)[1].config, tensors()
+    real = torch.stack([SEGMENTS[0] > 0, SEGMENTS[1] > 1])
+    mask = transformers.masking_utils.create_causal_mask(
+        config, query[:, 0], real, None, or_mask_function=lambda row, head, query, key: rule(query, key)
+    )
+    places = torch.arange(real.shape[1])
+    seen = (rule(places[:, None], places) | (places <= places[:, None])) & real[:, None]
+    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, seen[:, None], enable_gqa=True)
+    close(attention(None, query, key, value, mask)[0], expected.transpose(1, 2))
+    assert (mask.reach is not None) == has_reach
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointed_layers_give_the_same_gradients(reentrant):
     plain, model = pair_of("gemma2", CONFIGS["gemma2"])
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)(
+        {"use_reentrant": reentrant}
+    )
     assert_same_logits_and_gradients(model, together(model.train(), PACKED), plain)
 
 

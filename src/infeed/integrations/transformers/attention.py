@@ -31,11 +31,15 @@ class Mask:
         self.model_type = getattr(request.get("config"), "model_type", "This model")
         offsets = request.get("q_offset", 0), request.get("kv_offset", 0)
         from_the_start = all(isinstance(offset, int) and offset == 0 for offset in offsets)
+        square, self.reach, self.dense = request["q_length"] == request["kv_length"] and from_the_start, None, None
         # Under `use_vmap` the model has added a rule of its own, by which a query may see any keys at all.
-        described = request["q_length"] == request["kv_length"] and from_the_start and not request.get("use_vmap")
-        self.reach = _reach_of(request) if described else None
-        exact = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        self.dense = None if described else masking_utils.sdpa_mask(**request | exact)
+        if square and not request.get("use_vmap"):
+            self.reach = _reach_of(request)
+        else:
+            exact = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+            self.dense = masking_utils.sdpa_mask(**request | exact)
+            if square and not torch.compiler.is_compiling():
+                self.reach = _reach_like(self.dense, _kept(request))
         self.padding = request.get("attention_mask")
         self.is_cut = False  # at the examples that the layers are told of
         self.is_flat = False
@@ -66,12 +70,24 @@ class Mask:
     __getattr__ = __getitem__ = __invert__ = __add__ = __radd__ = __rsub__ = __mul__ = __and__ = __lt__ = refuse
 
 
+def _kept(request: dict[str, Any]) -> Any:
+    rows, length = request["batch_size"], request["q_length"]
+    keep = masking_utils.prepare_padding_mask(request.get("attention_mask"), length, 0)
+    return None if keep is None else keep[:, :length].expand(rows, length)
+
+
+def _reach_like(dense: Any, keep: Any) -> Reach | None:
+    """The reach that has this mask, if each query sees one run of keys around it."""
+    places = torch.arange(dense.shape[-1], device=dense.device)
+    seen = (dense[:, 0] | (places[:, None] == places)).byte()
+    reach = Reach(seen.argmax(-1), len(places) - 1 - seen.flip(-1).argmax(-1), keep)
+    return reach if torch.equal(reach.dense(), dense) else None
+
+
 def _reach_of(request: dict[str, Any]) -> Reach:
     """Each of Transformers' own rules lets a query see one run of keys around it. Bisection finds the run's ends."""
     rows, length, device = request["batch_size"], request["q_length"], request["device"]
-    sees = request["mask_function"]
-    keep = masking_utils.prepare_padding_mask(request.get("attention_mask"), length, 0)
-    keep = None if keep is None else keep[:, :length].expand(rows, length)
+    sees, keep = request["mask_function"], _kept(request)
     if sees is masking_utils.causal_mask_function or sees is masking_utils.bidirectional_mask_function:
         whole = Reach.whole(rows, length, sees is masking_utils.causal_mask_function, device)
         return Reach(whole.first, whole.last, keep)
