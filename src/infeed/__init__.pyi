@@ -19,6 +19,7 @@ from .planning.fixed import Fixed as Fixed
 from .planning.pack.policy import Pack as Pack
 from .planning.plan import Plan as Plan
 from .planning.plan import plan as plan
+from .planning.tree.policy import Tree as Tree
 from .sources.concat import concat as concat
 from .sources.load import load as load
 from .sources.measuring import measure as measure

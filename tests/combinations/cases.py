@@ -1,6 +1,7 @@
 """Random combinations of all features, each made from a seed. A new option gets a line in `Data` or `Run`.
 
-Every token is `document * SPAN + position + 1`, so a batch's `input_ids` alone say what it holds.
+Every token is `document * SPAN + position + 1` in the field `OWN`, which alone says what a batch holds. In `input_ids`,
+neighbouring documents start alike.
 """
 
 import json
@@ -16,6 +17,7 @@ import infeed
 SPAN = 128  # more than the longest document
 PER_SOURCE = 10_000  # between the documents of two sources
 LONGEST = 100
+OWN = "token_type_ids"  # Any field would do that has an entry for each token.
 HOLDERS = ["list", "table", "file", "prepared", "remote", "on demand", "declared", "stream"]
 VIEWS = ["none", "none", "select", "slice", "filter", "concat", "assign"]
 
@@ -31,6 +33,13 @@ def is_marked(token):
 
 def tokens_of(document, size):
     return list(range(document * SPAN + 1, document * SPAN + size + 1))
+
+
+def as_input(tokens):
+    """The `input_ids` of an array of tokens: four documents in a row share a prefix, and padding stays."""
+    documents, positions = np.divmod(np.asarray(tokens) - 1, SPAN)
+    is_shared = (documents >= 0) & (positions < documents // 4 % 5 * 8)
+    return tokens - is_shared * (documents % 4) * SPAN
 
 
 def task_of(document):
@@ -102,9 +111,16 @@ class Data:
 
     def _record(self, document, size):
         tokens = tokens_of(document, size)
-        record = {"input_ids": tokens, "document": document, "task": task_of(document), "key": key_of(document)}
+        ids = as_input(tokens).tolist()
+        record = {
+            "input_ids": ids,
+            OWN: tokens,
+            "document": document,
+            "task": task_of(document),
+            "key": key_of(document),
+        }
         if self.marks == "labels":
-            record["labels"] = [token if is_marked(token) else -100 for token in tokens]
+            record["labels"] = np.where(is_marked(np.array(tokens)), ids, -100).tolist()
         elif self.marks:
             record["loss_mask"] = [int(is_marked(token)) for token in tokens]
         return record
@@ -154,7 +170,7 @@ def copied(example, rng):
 
 
 def as_lists(examples):
-    return [[int(token) for token in example["input_ids"]] for example in examples]
+    return [[int(token) for token in example[OWN]] for example in examples]
 
 
 @dataclass(frozen=True)
@@ -182,15 +198,16 @@ class Run:
     @classmethod
     def drawn(cls, rng):
         oversize, workers = rng.choice(["error", "drop", "truncate", "split"]), rng.choice([0, 0, 0, 2])
+        policy = rng.choice(["Fixed", "Dynamic", "Buckets", "Pack", "Pack", "Tree", "Tree"])
         return cls(
-            policy=rng.choice(["Fixed", "Dynamic", "Buckets", "Pack", "Pack"]),
+            policy=policy,
             oversize=oversize,
             keep=rng.choice(["start", "end"]) if oversize == "truncate" else "start",
             limit=104 if oversize == "error" else rng.choice([24, 40]),
             rows=rng.randint(1, 4),
-            cost=rng.random() < 0.3,
+            cost=rng.random() < 0.3 and policy != "Tree",
             collate=rng.choice(["Arrays", "Arrays", "CausalLM", "CausalLM", "flat", "function"]),
-            per_step=rng.choice([None, None, None, 17, 40]),
+            per_step=rng.choice([None, *[17, 40] * 8] if policy == "Tree" else [None, None, None, 17, 40]),
             shuffle=rng.choice([True, False, "blocks"]),
             remainder=rng.choice(["pad", "pad", "drop"]),
             seed=rng.randrange(1000),
@@ -224,6 +241,8 @@ class Run:
             return infeed.Pack(self.limit, self.rows, cost=cost, **cutting)
         if self.policy == "Fixed":
             return infeed.Fixed(self.rows, max_length=self.limit, **cutting)
+        if self.policy == "Tree":
+            return infeed.Tree(self.budget, max_length=self.limit, **cutting)
         if self.policy == "Dynamic":
             return infeed.Dynamic(self.budget, cost=cost, max_length=self.limit, **cutting)
         return infeed.Buckets(self.budget, shapes=3, cost=cost, max_length=self.limit, **cutting)
@@ -231,8 +250,8 @@ class Run:
     def loader(self, data, rank):
         collates = {
             "Arrays": infeed.Arrays(),
-            "CausalLM": infeed.CausalLM(segment_ids=True),
-            "flat": infeed.CausalLM(flat=True),
+            "CausalLM": infeed.CausalLM(segment_ids=True, keep=OWN),
+            "flat": infeed.CausalLM(flat=True, keep=OWN),
             "function": as_lists,
         }
         passed_on = ("per_step", "shuffle", "remainder", "seed", "workers", "processes", "prefetch")

@@ -3,7 +3,8 @@
 from collections import Counter
 
 import numpy as np
-from combinations.cases import PER_SOURCE, SPAN, is_marked, key_of, task_of, tokens_of
+from combinations.cases import OWN, PER_SOURCE, SPAN, as_input, is_marked, key_of, task_of, tokens_of
+from rollouts import distinct
 
 IGNORED = -100
 
@@ -23,6 +24,13 @@ def may_refuse(error, data, run):
         "one of filler": is_function and may_be_too_few,
         'remainder="drop" would lose': not data.is_mixture and tokens <= _most_lost(run),
     }
+    if run.policy == "Tree":
+        allowed |= {
+            "per_step": not run.per_step,
+            "group_by or unique_by": data.group_by or data.unique_by,
+            "transform": run.transform,
+            "one of filler": is_function and run.shards > 1,
+        }
     return any(is_allowed and words in str(error) for words, is_allowed in allowed.items())
 
 
@@ -39,7 +47,7 @@ def _segments(tokens, labels):
 
 
 def _check_arrays(batch, run):
-    tokens, real = batch["input_ids"], batch["example_mask"]
+    tokens, real = batch[OWN], batch["example_mask"]
     marks = batch["input_ids_segment_ids" if run.policy == "Pack" else "attention_mask"]
     assert ((marks != 0) == (tokens != 0)).all()
     rows = _segments(tokens, marks)
@@ -50,7 +58,7 @@ def _check_arrays(batch, run):
 
 
 def _check_causal(batch, data, run):
-    tokens = batch["input_ids"]
+    tokens = batch[OWN]
     if run.collate == "flat" or run.policy == "Pack":
         rows = _segments(tokens, np.cumsum(batch["position_ids"] == 0, axis=1))
         positions = [position for row in rows for piece in row for position in range(len(piece))]
@@ -59,10 +67,10 @@ def _check_causal(batch, data, run):
         assert (batch["attention_mask"] != 0)[tokens != 0].all()
         rows = _segments(tokens, batch["attention_mask"])
     labels = [
-        token if position and (not data.marks or is_marked(token)) else IGNORED
+        given if position and (not data.marks or is_marked(token)) else IGNORED
         for row in rows
         for piece in row
-        for position, token in enumerate(piece)
+        for position, (token, given) in enumerate(zip(piece, as_input(piece).tolist(), strict=True))
     ]
     assert batch["labels"][tokens != 0].tolist() == labels
     assert (batch["labels"][tokens == 0] == IGNORED).all()
@@ -76,6 +84,8 @@ def _check_budget(batch, pieces, run):
     rows, length = batch["input_ids"].shape if has_rows else (len(pieces), max(lengths, default=0))
     if run.policy == "Pack":
         assert (rows, length) == (run.rows, run.limit) if has_rows else sum(lengths) <= run.rows * run.limit
+    elif run.policy == "Tree":
+        assert distinct(as_input(piece).tolist() for piece in pieces) <= run.budget
     elif run.policy == "Fixed":
         assert rows == run.rows if has_rows else rows <= run.rows
     else:
@@ -88,6 +98,7 @@ def pieces_of(batch, data, run):
         assert batch, "A collate function got no examples."
         pieces = batch
     else:
+        assert (batch["input_ids"] == as_input(batch[OWN])).all()
         rows = _check_arrays(batch, run) if run.collate == "Arrays" else _check_causal(batch, data, run)
         pieces = [piece for row in rows for piece in row]
     for piece in pieces:

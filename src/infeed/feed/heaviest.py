@@ -21,7 +21,7 @@ def heaviest_shards(layout: Layout, policy: Policy) -> list[int]:
     costs, firsts = np.append(policy.costs(layout.pieces.sizes(layout.held_by(slice(None)))), 0), starts_of(counts)[:-1]
     real, longest = (join.reduceat(costs, firsts) * (counts > 0) for join in (np.add, np.maximum))
     if layout.row_starts is None:
-        cells, rows = shapes[:, 0] * policy.costs(shapes[:, 1:]), shapes[:, 0]
+        cells, rows = layout.costs(policy.costs), shapes[:, 0]
     else:  # All have one shape, but attention goes by what is in them.
         cells, rows = real, counts
     return list(dict.fromkeys(int(np.lexsort((counts, cells, key))[-1]) for key in (cells, rows, longest)))

@@ -23,7 +23,7 @@ def _planned_ahead(ranges: Iterator[BatchRange], rank_slice: RankSlice) -> Itera
 
     def following() -> BatchRange | None:
         if (batches := next(ranges, None)) and (source := batches.window.data.source).schema.remote:
-            layout = batches.plan.layout
+            layout = batches.stretch.layout
             pieces = layout.held_by(rank_slice.shards(batches.first, batches.end))
             source.columns_of(layout.pieces.origins(pieces)[0]).prefetch()
         return batches
@@ -31,7 +31,7 @@ def _planned_ahead(ranges: Iterator[BatchRange], rank_slice: RankSlice) -> Itera
     with closing(Threads(1)) as thread:
         batches = following()
         while batches:
-            coming = None if batches.window.data.final else thread.submit(following)
+            coming = None if batches.ends_epoch else thread.submit(following)
             yield batches
             batches = coming.result() if coming else None
 

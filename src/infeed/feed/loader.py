@@ -21,9 +21,10 @@ from infeed.feed.progress import Consumed
 from infeed.feed.ranks import Shards, TorchJob
 from infeed.feed.reading import ExampleReader, FailedExample, Transform
 from infeed.feed.supplier import WholeSupplier
+from infeed.feed.tokens import token_fields
 from infeed.feed.workers import Workers
 from infeed.parallel.threads import Threads
-from infeed.planning.plan import Plan, Settings
+from infeed.planning.plan import Plan, Settings, Stretch
 from infeed.planning.policy import Policy, Remainder
 from infeed.sources.load import open_source
 from infeed.sources.mixture import Mixture
@@ -68,6 +69,8 @@ def _opened(data: Any, collate: Collate | CollateFunction, policy: Policy) -> So
 
 
 def _policy_for(collate: Collate | CollateFunction, policy: Policy, source: Source) -> Policy:
+    if policy.distinct_budget:
+        policy = policy.with_tokens(tuple(token_fields(source, policy).values()))
     if not isinstance(collate, Collate):
         return policy
     if source.schema.objection and "labels" not in collate.apart:
@@ -83,7 +86,8 @@ def _facts_of(position: Position) -> dict[str, object]:
         "examples": len(source),
         "the data's fingerprint": source.fingerprint,
         "epoch": position.epoch,
-        "the number of shards handed out": position.done().shards,
+        "the number of steps handed out": position.steps_done(),
+        "the next batch": position.current().first,
         "the plan's fingerprint": window.fingerprint,
     }
 
@@ -93,7 +97,7 @@ class Loader:
 
     Args:
         source: Anything that `load` takes, a `stream` or a `mix`.
-        policy: `Fixed`, `Dynamic`, `Buckets` or `Pack`.
+        policy: `Fixed`, `Dynamic`, `Buckets`, `Pack` or `Tree`.
         collate: What a batch is: a `Collate`, by default `Arrays()`, or a function of a list of examples.
         transform: `transform(example, rng)` returns the example to use. `rng` depends on `(seed, epoch, id)` alone.
         per_step, seed, shuffle, remainder: As for `plan`. `shuffle="blocks"` is for data that is remote or larger
@@ -143,6 +147,11 @@ class Loader:
             policy, self.rank_slice.count, seed, bool(shuffle), remainder, not is_function, per_step
         )
         _check_collate(collate, policy, self.rank_slice.same_shape, shards.stack)
+        if policy.distinct_budget and (transform or on_error == "filler"):
+            raise ValueError(
+                f"{type(policy).__name__} goes by the tokens as the data has them, so it takes no transform, which "
+                'could change them, and no on_error="filler". Change or remove the examples before you load them.'
+            )
         reader = ExampleReader(transform, seed, on_error == "filler", raw=is_function)
         builder = BatchBuilder(self.rank_slice, shards.stack, collate, reader, policy.fixed_shapes)
         self._workers = Workers(builder, workers, processes, background=self._prefetch > 0)
@@ -196,24 +205,24 @@ class Loader:
         return self._position.supplier.has_length
 
     @property
-    def handed_out(self) -> int:
-        """The batches of `plan` that are with the caller."""
-        return self._position.current().first
+    def is_between_steps(self) -> bool:
+        """Whether the latest batch that was handed out is the last of its step."""
+        return self._position.is_between_steps
 
     @property
     def step_count(self) -> int:
         """The steps that `len` counts the batches of."""
-        return self._sized("step_count").length().steps
+        return self._sized("step_count").step_count()
 
     @property
     def steps_done(self) -> int:
         """Those of them that have been handed out whole."""
-        return self._position.done().steps
+        return self._position.steps_done()
 
     @property
     def items_done(self) -> int:
         """The batches that `len` counts and that have been handed out."""
-        return self._position.done().shards // self.rank_slice.width
+        return self._position.shards_done() // self.rank_slice.width
 
     def __len__(self) -> int:
         """Batches in the epoch, or in its rest after a restore with other settings, counting those handed out."""
@@ -275,6 +284,7 @@ class Loader:
         at a time, these are the current window's.
         """
         current, device = self._position.current(), self._device
+        current = current._replace(stretch=Stretch(current.plan.layout, 0))
         shards = heaviest_shards(current.plan.layout, self.settings.policy)
         return [device.receive(device.send(self._workers.one(current, shard))) for shard in shards]
 
@@ -298,7 +308,8 @@ class Loader:
     def seek(self, step: int) -> None:
         """Go to a step of the epoch, without reading anything. `step_count` is the start of the next epoch."""
         self._source_for("seek()")
-        if whole("step", step, 0) > self._position.current().window.after.steps and step > self.step_count:
+        window, plan = self._position.current()[:2]
+        if whole("step", step, 0) > window.start.count.steps + len(plan) and step > self.step_count:
             raise ValueError(f"There is no step {step}: the plan has {self.step_count}. Use set_epoch() to go on.")
         self._jumping("seek() was called")
         self._position.seek(int(step))

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 from infeed.feed.progress import Count, Progress
@@ -14,7 +15,7 @@ from infeed.feed.state import VERSION, SavedState, SavedWindow, check_kind, chec
 from infeed.feed.supplier import Check, Supplier, never_cancel
 from infeed.feed.upgrade.states import upgraded
 from infeed.feed.window import BatchRange, Window
-from infeed.planning.plan import EmptyPlan, Plan
+from infeed.planning.plan import EmptyPlan, Plan, Stretch
 from infeed.readers.reporting import ProgressLine
 from infeed.sources.source import Source
 
@@ -43,7 +44,8 @@ class Point(NamedTuple):
 
     epoch: _Epoch
     link: _Link  # the window of the last batch handed out
-    batch: int = 0  # the next in that window
+    stretch: Stretch | None = None  # of that window's plan, likewise
+    batch: int = 0  # the next in that stretch
 
 
 class Position:
@@ -97,17 +99,21 @@ class Position:
 
     def ahead(self, check: Check) -> Iterator[BatchRange]:
         """The rest of the epoch as of this call. It may be iterated on another thread."""
-        return self._onward(self.supplier, self.point.link, self.point.batch, check)
+        return self._onward(self.point, check)
 
-    def _onward(self, supplier: Supplier, link: _Link, first: int, check: Check) -> Iterator[BatchRange]:
+    def _onward(self, point: Point, check: Check) -> Iterator[BatchRange]:
+        supplier, link, first = point.epoch.supplier, point.link, point.batch
+        step = point.stretch.first_step if point.stretch else 0
         while True:
-            if link.window and (plan := link.window.plan):
-                yield BatchRange(link.window, plan, first, self._first_batch(plan, len(plan)))
+            while link.window and (plan := link.window.plan) and step < len(plan):
+                batches = self._from_step(link.window, plan, step)
+                yield batches._replace(first=first)
+                step, first = batches.stretch.end_step, 0
             following = self._after(supplier, link, check)
             self._publish_losses(link)
             if following is None:
                 break
-            link, first = following, 0
+            link, step = following, 0
         if link.window is None and not link.start.has_begun:
             raise _why_empty(link.start, link.next.window if link.next else None)
 
@@ -131,28 +137,44 @@ class Position:
             epoch.length = last.after
         return epoch.length
 
+    def step_count(self) -> int:
+        """As `length().steps`, but no step of the epoch's last window is divided into shards for it."""
+        window, plan = self.current()[:2]
+        return window.start.count.steps + len(plan) if window.data.final else self.length().steps
+
     # Steps and batches
 
-    def _first_batch(self, plan: Plan, step: int) -> int:
-        return int(plan.layout.steps[step]) // self._slice.width
+    def _first_batch(self, stretch: Stretch, step: int) -> int:
+        return stretch.first_shard(step) // self._slice.width
+
+    def _from_step(self, window: Window, plan: Plan, step: int) -> BatchRange:
+        """The batches from a step of the window to the end of its stretch, which are none from `len(plan)`."""
+        stretch = plan.stretch(min(step, len(plan) - 1))
+        first, end = (self._first_batch(stretch, one) for one in (step, stretch.end_step))
+        return BatchRange(window, plan, stretch, first, end)
 
     def _step_in(self, point: Point) -> int:
         """The whole steps of the window in hand that have been handed out."""
-        if not (plan := point.link.window and point.link.window.plan):
+        if point.stretch is None:
             return 0
-        return int(plan.layout.steps.searchsorted(point.batch * self._slice.width, side="right")) - 1
+        layout, first_step = point.stretch
+        return first_step + int(layout.steps.searchsorted(point.batch * self._slice.width, side="right")) - 1
 
     @property
     def is_between_steps(self) -> bool:
         point = self.point
-        plan = point.link.window and point.link.window.plan
-        return not plan or self._first_batch(plan, self._step_in(point)) == point.batch
+        return point.stretch is None or self._first_batch(point.stretch, self._step_in(point)) == point.batch
 
-    def done(self) -> Count:
-        """The whole steps, and the shards, that the epoch has handed out."""
+    def steps_done(self) -> int:
+        """The whole steps that the epoch has handed out."""
         point = self.point
-        before = point.link.start.count
-        return Count(before.steps + self._step_in(point), before.shards + point.batch * self._slice.width)
+        return point.link.start.count.steps + self._step_in(point)
+
+    def shards_done(self) -> int:
+        _, link, stretch, batch = self.point
+        plan = link.window and link.window.plan
+        earlier = int(plan.layout.steps[stretch.first_step]) if plan and stretch else 0
+        return link.start.count.shards + earlier + batch * self._slice.width
 
     # Moving
 
@@ -173,21 +195,25 @@ class Position:
 
     def handed_out(self, batches: BatchRange, end: int) -> None:
         """Note that those of `batches` before `end` are with the caller."""
-        (epoch, link, _), window = self.point, batches.window
-        if end == batches.end and window.data.final:
+        (epoch, link, _, _), window = self.point, batches.window
+        if end == batches.end and batches.ends_epoch:
             self.point = self._start_of(window.epoch + 1, epoch.supplier, window.end)
         else:
-            self.point = Point(epoch, link if link.window is window else link.next or link, end)
+            self.point = Point(epoch, link if link.window is window else link.next or link, batches.stretch, end)
 
     def seek(self, step: int) -> None:
         """Go to a step of the epoch, or to the next epoch if it has just so many."""
         if step < self.current().window.start.count.steps:
             self.start(self.epoch)
-        for batches in self.ahead(never_cancel):
-            within = min(step - batches.window.start.count.steps, len(batches.plan))
-            self.handed_out(batches, self._first_batch(batches.plan, within))
-            if within < len(batches.plan):
+        ahead: BatchRange | None = self.current()
+        while ahead:
+            window, plan = ahead[:2]
+            within = min(step - window.start.count.steps, len(plan))
+            batches = self._from_step(window, plan, within)
+            self.handed_out(batches, batches.first)
+            if within < len(plan) or window.data.final:
                 break
+            ahead = next(islice(self.ahead(never_cancel), 1, None), None)
 
     # Saving and restoring
 
@@ -227,8 +253,8 @@ class Position:
         if saved.window:
             window = supplier.window(saved.window.start, never_cancel)
             if window and window.plan and window.fingerprint == saved.window.fingerprint:
-                batch = self._first_batch(window.plan, saved.window.step)
-                return Point(_Epoch(supplier), _Link(window.start, window), batch)
+                batches = self._from_step(window, window.plan, saved.window.step)
+                return Point(_Epoch(supplier), _Link(window.start, window), batches.stretch, batches.first)
             del window
         link = _Link(progress)
         if self._after(supplier, link, never_cancel):

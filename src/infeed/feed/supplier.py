@@ -12,7 +12,7 @@ import numpy as np
 from infeed.feed.progress import NO_RANGES, Bookmark, Progress
 from infeed.feed.state import DataKind, SavedSource, SavedState
 from infeed.feed.window import Window, WindowData
-from infeed.planning.plan import EmptyPlan, Plan, Planner, Settings
+from infeed.planning.plan import EmptyPlan, Planner, Settings
 from infeed.planning.policy import Policy
 from infeed.sources.mixture import Mixture
 from infeed.sources.source import Source
@@ -90,7 +90,7 @@ class _WholeWindow(Window):
         return self.plan.fingerprint if self.plan else ""
 
     def shapes(self) -> list[tuple[int, ...]]:
-        plans = [self.plan, Plan(self.planner, self.epoch) if self.start.has_begun else None]
+        plans = [self.plan, self.data.plan(self.planner, self.epoch) if self.start.has_begun else None]
         return list(dict.fromkeys(shape for plan in plans if plan for shape in plan.shapes))
 
 
@@ -113,13 +113,12 @@ class WholeSupplier(Supplier):
     def window(self, progress: Progress, check: Check) -> Window:
         planner, bookmark = self._planner, progress.bookmark("")
         if not progress.has_begun:
-            return _WholeWindow(
-                self._examples, progress, NO_RANGES, planner.pieces, Plan(planner, progress.epoch), planner
-            )
+            whole = self._examples.plan(planner, progress.epoch)
+            return _WholeWindow(self._examples, progress, NO_RANGES, planner.pieces, whole, planner)
         pieces = self._examples.cut(planner.settings.policy, bookmark.done) if len(bookmark.done) else planner.pieces
         pieces = pieces.without(~np.append(bookmark.backlog, bookmark.backlog[pieces.further[:, 0]]))
         try:
-            plan = Plan(Planner(pieces, planner.settings, planner.frozen_shapes()), progress.epoch)
+            plan = self._examples.plan(Planner(pieces, planner.settings, planner.frozen_shapes()), progress.epoch)
         except EmptyPlan:
             plan = None
         return _WholeWindow(self._examples, progress, bookmark.done, pieces, plan, planner)

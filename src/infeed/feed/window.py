@@ -16,8 +16,9 @@ from infeed.arrays.padding import concatenate
 from infeed.arrays.types import Array, Ints
 from infeed.errors import naming
 from infeed.feed.progress import NO_RANGES, TO_THE_END, Count, Progress, merged_ranges
+from infeed.feed.tokens import TokenReader
 from infeed.planning.pieces import Codes, Constraints, Pieces, cut
-from infeed.planning.plan import Plan
+from infeed.planning.plan import Plan, Planner, Stretch
 from infeed.planning.policy import Policy
 from infeed.sources.mixture import example_name
 from infeed.sources.source import Source
@@ -46,6 +47,9 @@ class WindowData:
             (unique,) = schema.unique_by or (None,)
             codes = (_codes(self.source, name) if name else None for name in (schema.group_by, unique))
             return cut(self.source.sizes_of(None), policy, Constraints(*codes), done)
+
+    def plan(self, planner: Planner, epoch: int) -> Plan:
+        return Plan(planner, epoch, TokenReader(self.source, planner.settings.policy))
 
 
 class HandedOut(NamedTuple):
@@ -99,9 +103,9 @@ class Window(ABC):
         pieces, count = self.pieces, self.pieces.examples
         seen = np.zeros(len(pieces), bool)
         if self.plan:
-            end = int(self.plan.layout.steps[steps])
+            end = int(self.plan.drawn.steps[steps])
             for first in range(0, end, _SHARDS_AT_ONCE):
-                seen[self.plan.layout.held_by(slice(first, min(end, first + _SHARDS_AT_ONCE)))] = True
+                seen[self.plan.drawn.held_by(slice(first, min(end, first + _SHARDS_AT_ONCE)))] = True
         unseen = pieces.live & ~seen
         if not (len(owners := pieces.further[:, 0]) or len(self.done)):
             return HandedOut(seen, seen, unseen, NO_RANGES)
@@ -122,12 +126,17 @@ class Window(ABC):
 
 
 class BatchRange(NamedTuple):
-    """This process's batches of a window, from `first` up to `end`."""
+    """This process's batches of a stretch of a window's plan, from `first` up to `end`."""
 
     window: Window
     plan: Plan
+    stretch: Stretch
     first: int
     end: int
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.window.data.final and self.stretch.end_step == len(self.plan)
 
 
 def _codes(source: Source, name: str) -> Codes:

@@ -164,7 +164,7 @@ class Workers:
 
 def _schedule(wanted: BatchRange) -> Schedule:
     data = wanted.window.data
-    return Schedule(wanted.plan.layout, wanted.window.epoch, data.ids, data.passes, data.names)
+    return Schedule(wanted.stretch.layout, wanted.window.epoch, data.ids, data.passes, data.names)
 
 
 def _bytes_of(batch: Any) -> int:

@@ -12,10 +12,6 @@ from infeed.integrations.hooks.accelerate import end_steps_when
 __all__ = ["attach"]
 
 
-def _is_between_steps(loader: Loader) -> bool:
-    return loader.handed_out * loader.rank_slice.width in loader.plan.layout.steps
-
-
 class _Pace:
     """Makes `accelerator.accumulate` end a step where the loader does, and not after a fixed number of batches."""
 
@@ -32,7 +28,7 @@ class _Pace:
 
     def _ends_step(self) -> bool:
         self._left = max(0, self._left - 1)
-        return not self._left and _is_between_steps(self._loader)
+        return not self._left and self._loader.is_between_steps
 
 
 def attach(accelerator: Any, loader: Loader) -> Loader:
@@ -52,7 +48,7 @@ def attach(accelerator: Any, loader: Loader) -> Loader:
         _Pace(accelerator, loader)
 
     def save(models: Any, weights: Any, folder: str) -> None:
-        if not _is_between_steps(loader):
+        if not loader.is_between_steps:
             raise RuntimeError(
                 "save_state was called inside a step, whose gradients a checkpoint does not hold. Call it when "
                 "accelerator.sync_gradients is true."

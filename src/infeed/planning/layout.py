@@ -87,6 +87,7 @@ class Layout:
     # [steps + 1]: the first shard of each step, and where they end. The planner adds these if all steps are alike.
     steps: Ints = field(default_factory=lambda: np.zeros(1, np.int64))
     all_shapes: Ints | None = None  # those of every epoch, if this one may lack some
+    distinct: Ints | None = None  # the distinct tokens of each shard, if the policy has read them
 
     def used_shapes(self) -> Ints:
         """Every shape that occurs, perhaps more than once."""
@@ -100,7 +101,9 @@ class Layout:
         return self.order.take(ranges(firsts, self.ends[shards] - firsts))
 
     def costs(self, cost: Callable[[Ints], Array]) -> Array:
-        """Of each shard. A packed shard costs what its pieces do, and a padded one what its shape does."""
+        """Of each shard: that of its shape, of its pieces if it is packed, or its distinct tokens if they are known."""
+        if self.distinct is not None:
+            return self.distinct
         if self.row_starts is None:
             return np.asarray(self.shapes[:, 0] * cost(self.shapes[:, 1:].astype(np.int64)))
         each = cost(self.pieces.histogram.sizes)[self.pieces.size_classes[self.held_by(slice(None))]]
@@ -203,6 +206,16 @@ def packed_layout(
     """The layout whose rows are these runs of `order`, `rows` to a shard."""
     shapes = np.broadcast_to(np.append(rows, lengths), ((len(row_starts) - 1) // rows, 1 + len(lengths)))
     return Layout(pieces, order, row_starts[:-1:rows], row_starts[rows::rows], shapes, row_starts, segments, spare_rows)
+
+
+def joined_steps(steps: list[Layout]) -> Layout:
+    """The layouts of single steps, which are padded and know their `distinct` tokens, as one."""
+    counts, shapes, distinct = map(
+        np.concatenate, zip(*((step.ends - step.firsts, step.shapes, step.distinct) for step in steps), strict=True)
+    )
+    order = np.concatenate([step.held_by(slice(None)) for step in steps])
+    layout = padded_layout(steps[0].pieces, order, starts_of(counts), shapes[:, 0], shapes[:, 1:])
+    return replace(layout, steps=starts_of(np.array([len(step.firsts) for step in steps])), distinct=distinct)
 
 
 def no_layout(pieces: Pieces) -> Layout:

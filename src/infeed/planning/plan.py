@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Self, TypeVar, overload
+from typing import Any, NamedTuple, Self, TypeVar, overload
 
 import numpy as np
 import xxhash
@@ -14,10 +14,10 @@ from infeed.errors import BadExample, example_number
 from infeed.planning.balance import balanced_in_lanes
 from infeed.planning.filler import TooFewExamples, crowded, without_empty_shards, without_last_steps
 from infeed.planning.lanes import ExampleOrigins, LanesFit, takes_any_rows
-from infeed.planning.layout import EpochRandom, Layout, check_cells
+from infeed.planning.layout import EpochRandom, Layout, check_cells, joined_steps
 from infeed.planning.partition import ConstrainedFit, StepsFit, warn_of_strain
 from infeed.planning.pieces import Constraints, Pieces, cut
-from infeed.planning.policy import Fit, FrozenShapes, Policy, Remainder, Tail
+from infeed.planning.policy import Fit, FrozenShapes, Policy, ReadTokens, Remainder, Tail
 from infeed.planning.report import Report, make_report
 from infeed.planning.sizes import MAX_SIZE, UNFIT, Histogram, as_sizes, bounded, classify
 
@@ -79,18 +79,56 @@ class Step(_OnDemand[Shard]):
         return Shard(shape, ids, sizes, offsets)
 
 
-class Plan(_OnDemand[Step]):
-    """One epoch, as a sequence of steps. Made by `infeed.plan`."""
+class Stretch(NamedTuple):
+    """Consecutive steps of a plan, whose shards are settled together."""
 
-    def __init__(self, planner: "Planner", epoch: int) -> None:
-        self._planner, self._epoch, self.layout = planner, epoch, planner.deal(epoch)
+    layout: Layout
+    first_step: int
+
+    @property
+    def end_step(self) -> int:
+        return self.first_step + len(self.layout.steps) - 1
+
+    def first_shard(self, step: int) -> int:
+        """Where a step of the plan starts in `layout`."""
+        return int(self.layout.steps[step - self.first_step])
+
+
+class Plan(_OnDemand[Step]):
+    """One epoch, as a sequence of steps. Made by `infeed.plan`.
+
+    Which pieces make each step is settled at once, in `drawn`, and so are their shards unless the policy reads tokens.
+    Then a step is divided into shards when something first asks for it, and `layout` asks for all.
+    """
+
+    def __init__(self, planner: "Planner", epoch: int, read_tokens: ReadTokens | None = None) -> None:
+        self._planner, self._epoch, self.drawn = planner, epoch, planner.deal(epoch)
         self.settings = planner.settings
+        self._read_tokens = read_tokens if self.settings.policy.distinct_budget else None
+        self._divided: dict[int, Layout] = {}
 
     def __len__(self) -> int:
-        return len(self.layout.steps) - 1
+        return len(self.drawn.steps) - 1
+
+    def stretch(self, step: int) -> Stretch:
+        """The one that has this step: the whole plan, or under a policy that reads tokens the step alone."""
+        if self._read_tokens is None:
+            return Stretch(self.drawn, 0)
+        if step not in self._divided:
+            pieces, own = self.drawn.pieces, self.drawn.held_by(slice(*self.drawn.steps[step : step + 2]))
+            tokens, bounds = self._read_tokens(pieces, own)
+            self._divided[step] = self.settings.policy.divided(pieces, own, tokens, bounds, self.settings.shards)
+        return Stretch(self._divided[step], step)
+
+    @cached_property
+    def layout(self) -> Layout:
+        if self._read_tokens is None:
+            return self.drawn
+        return joined_steps([self.stretch(step).layout for step in range(len(self))])
 
     def _make(self, index: int) -> Step:
-        return Step(self.layout, range(*self.layout.steps[index : index + 2]))
+        stretch = self.stretch(index)
+        return Step(stretch.layout, range(stretch.first_shard(index), stretch.first_shard(index + 1)))
 
     def __repr__(self) -> str:
         return f"<Plan of {len(self):,} steps of {self.settings.shards} shard(s): {self.settings.policy}>"
@@ -103,19 +141,26 @@ class Plan(_OnDemand[Step]):
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of where every piece goes. Equal plans have equal fingerprints, in any process."""
-        layout, pieces = self.layout, self.layout.pieces
+        """A digest of where every piece goes. Equal plans have equal fingerprints, in any process.
+
+        If the policy reads tokens, it covers the pieces of every step and the shards of the first.
+        """
+        layout, pieces = self.drawn, self.drawn.pieces
         hasher = xxhash.xxh3_128(f"{self.settings.shards}/{layout.segments}".encode())
-        parts = layout.order, layout.firsts, layout.ends, layout.used_shapes(), layout.row_starts
+        parts = [layout.order, layout.firsts, layout.ends, layout.used_shapes(), layout.row_starts]
         steps = None if self.settings.per_step is None else np.append(layout.steps, layout.shapes)
-        for part in (*parts, pieces.size_classes, pieces.histogram.sizes, pieces.further, steps, pieces.uncut):
+        parts += pieces.size_classes, pieces.histogram.sizes, pieces.further, steps, pieces.uncut
+        if self._read_tokens:
+            first = self.stretch(0).layout
+            parts += first.order, first.ends, first.distinct
+        for part in parts:
             if part is not None:
                 hasher.update(str(part.shape).encode() + np.ascontiguousarray(part).data)
         return str(hasher.hexdigest())
 
     def report(self) -> Report:
         """Count the padding, the filler and the losses. This takes about as long as making the plan."""
-        following = self._planner.deal(self._epoch + 1)
+        following = Plan(self._planner, self._epoch + 1, self._read_tokens).layout
         return make_report(self.layout, following, self.settings.policy, self.settings.shards, self.shapes)
 
 
@@ -133,7 +178,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         if not isinstance(self.policy, Policy):
-            raise TypeError(f"policy must be Fixed(...), Dynamic(...), Buckets(...) or Pack(...); got {self.policy!r}.")
+            raise TypeError(f"policy must be such as Dynamic(...), Buckets(...) or Pack(...); got {self.policy!r}.")
         if self.remainder not in ("pad", "drop"):
             raise ValueError(f'remainder must be "pad" or "drop", got {self.remainder!r}.')
         object.__setattr__(self, "seed", bounded("seed", self.seed, least=None))
@@ -142,6 +187,21 @@ class Settings:
             raise ValueError(f"shards={self.shards} is more than the limit of {MAX_SHARDS:,}.")
         if self.per_step is not None:
             object.__setattr__(self, "per_step", bounded("per_step", self.per_step, most=MAX_SIZE))
+        if self.policy.distinct_budget:
+            self._check_for_tokens()
+
+    def _check_for_tokens(self) -> None:
+        name = type(self.policy).__name__
+        if self.per_step is None:
+            raise ValueError(
+                f"{name} divides given steps, so it needs per_step=, the number of examples in each. To take all of "
+                "them in one step, pass per_step=len(data)."
+            )
+        if not self.filler and self.shards > 1:
+            raise ValueError(
+                f"Under {name}, a step may turn out to leave one of several shards without an example, and neither a "
+                "collate function nor a DataLoader can make one of filler. Use a Loader with a built-in collate."
+            )
 
 
 def frozen_shapes(pieces: Pieces, settings: Settings, largest: Ints | None = None) -> FrozenShapes:
@@ -188,10 +248,17 @@ class Planner:
         self._asked_tail = tail or settings.remainder
         self._tail: Tail = "pad" if tail == "flush" and not self._carried_first else self._asked_tail
         self._fit = self._partitioned(pieces, self._origins)
+        if pieces.is_constrained:
+            warn_of_strain(self._policy, pieces, settings.shards, settings.per_step, settings.shuffle)
 
     @classmethod
     def create(cls, sizes: Any, settings: Settings, constraints: Constraints | None = None) -> Self:
         """The planner of all the examples that have these sizes."""
+        if settings.policy.distinct_budget:
+            raise ValueError(
+                f"{type(settings.policy).__name__} goes by the examples' tokens, which their sizes do not show. Give "
+                "the data to a Loader, whose plan is loader.plan."
+            )
         if not len(sizes := as_sizes(sizes)):
             raise EmptyPlan("There are no examples, so the plan would be empty.")
         return cls(cut(sizes, settings.policy, constraints), settings)
@@ -204,8 +271,6 @@ class Planner:
         """Divide the pieces as the settings ask, and give them to the form of the policy's fill that suits that."""
         policy, settings, tail = self._policy, self.settings, self._tail
         shards, per_step = settings.shards, settings.per_step
-        if pieces.is_constrained:
-            warn_of_strain(policy, pieces, shards, per_step, settings.shuffle)
         if per_step:
             arranger, carried = policy.fill_pieces(pieces, shards, per_step), origins.carried if origins else None
             return StepsFit(arranger, per_step, shards, tail != "pad", settings.filler, carried)

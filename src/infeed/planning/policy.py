@@ -2,7 +2,8 @@
 
 A policy says which sizes fit (`clip`, `limits`, `_piece_load`), and how shards are filled. Filling has two forms.
 `fill_pieces` is required, and serves given steps, constraints and lanes. `fill_histogram` is optional, and serves
-the plans in which any piece may go anywhere, where it is quicker and can be tighter.
+the plans in which any piece may go anywhere, where it is quicker and can be tighter. A policy that goes by the tokens
+themselves has a `distinct_budget`. It leaves each step whole, and the plan has it `divided` when it is reached.
 """
 
 from abc import ABC, abstractmethod
@@ -28,6 +29,8 @@ Tail: TypeAlias = Literal["pad", "drop", "carry", "flush"]
 Cost: TypeAlias = Callable[..., Any]  # one array of lengths for each dimension -> an array of costs
 # New values for fields of a policy, as JSON, which make it keep to certain shapes. Empty if it promises no shapes.
 FrozenShapes: TypeAlias = dict[str, Any]
+# Gives the tokens of some of the pieces end to end, and where each one's start. Of pairs, all first sides come first.
+ReadTokens: TypeAlias = Callable[[Pieces, Ints], tuple[Ints, Ints]]
 PerDimension: TypeAlias = int | Sequence[int | None] | None
 
 
@@ -201,6 +204,13 @@ class Policy(ABC):
         """The most distinct tokens in a shard, for a policy that counts a common prefix once, and so reads tokens."""
         return None
 
+    def divided(self, pieces: Pieces, step: Ints, tokens: Ints, bounds: Ints, shards: int) -> Layout:
+        """For a policy that reads tokens: the layout of the one step that has these of the `pieces`.
+
+        `tokens` and `bounds` are as a `ReadTokens` gives them.
+        """
+        raise NotImplementedError
+
     @property
     def known_shapes(self) -> list[tuple[int, ...]]:
         """The `(rows, *lengths)` that shards may have, if the arguments alone settle them. Otherwise empty."""
@@ -211,6 +221,10 @@ class Policy(ABC):
 
         A budget goes by `cost` unless the policy has a cost of its own.
         """
+        return self
+
+    def with_tokens(self, dims: tuple[int, ...]) -> Self:
+        """This policy for data whose tokens lie along these dimensions, if it reads them."""
         return self
 
     def with_spare(self, cells: tuple[int, ...]) -> Self:

@@ -150,7 +150,7 @@ class MixtureSupplier(Supplier):
 
         def planned(tail: Tail | None, crowds_from: int) -> Plan | None:
             with naming(data.name_of), suppress(EmptyPlan):
-                return Plan(Planner(pieces, settings, shapes, tail, origins, crowds_from), start.epoch)
+                return data.plan(Planner(pieces, settings, shapes, tail, origins, crowds_from), start.epoch)
             return None
 
         tail = self._tail(gathered)
