@@ -1,5 +1,6 @@
 import itertools
 from threading import get_ident
+from unittest.mock import MagicMock
 
 import jax
 import jax.experimental
@@ -43,6 +44,49 @@ def test_cuda_memory_is_not_reused_while_slow_work_still_reads_it():
         matrix @ matrix  # keeps the stream behind the host, so the sum below runs after the batch is freed
         sums.append(batch["input_ids"].sum())
     assert [int(total) for total in sums] == [batch["input_ids"].sum() for batch in Loader(DATA, Fixed(4))]
+
+
+def unusual_tensors(_):
+    dense = torch.arange(12.0).view(3, 4)
+    rows = [dense[0], dense[1, :2]]
+    return {
+        "expanded": dense[0].expand(5, 4),
+        "broadcast": np.broadcast_to(np.arange(4), (5, 4)),
+        "windows": dense.unfold(1, 3, 1),
+        "coordinates": dense.to_sparse(),
+        "compressed": dense.to_sparse_csr(),
+        "nested": torch.nested.nested_tensor(rows),
+        "jagged": torch.nested.nested_tensor(rows, layout=torch.jagged),
+    }
+
+
+def values_of(tensor):
+    return [row.tolist() for row in (tensor if tensor.is_nested else tensor.to_dense()).cpu().unbind()]
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_sparse_nested_and_expanded_tensors_reach_a_gpu():
+    (batch,) = Loader([0], Fixed(1), collate=unusual_tensors, to="cuda")
+    for name, given in unusual_tensors(None).items():
+        assert batch[name].is_cuda
+        assert values_of(batch[name]) == values_of(torch.as_tensor(given))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_only_dense_tensors_are_pinned_and_recorded_for_cuda(monkeypatch):
+    recorded, moved, empty_like = [], [], torch.empty_like
+    given = unusual_tensors(None)
+    for name in ("is_available", "Stream", "stream", "current_stream", "device"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    monkeypatch.setattr(torch, "empty_like", lambda tensor, pin_memory: empty_like(tensor))
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda self, _: recorded.append(id(self)))
+    monkeypatch.setattr(torch.Tensor, "to", lambda self, *_, **__: moved.append(id(self)) or self)
+    (batch,) = Loader([0], Fixed(1), collate=lambda _: given, to="cuda:0")
+    assert [name for name in batch if id(batch[name]) in recorded] == ["expanded", "broadcast", "windows"]
+    assert sorted(moved) == sorted(map(id, batch.values()))
+    monkeypatch.undo()
+    assert all(values_of(batch[name]) == values_of(torch.as_tensor(given[name])) for name in given)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="PyTorch finds a CUDA device")

@@ -204,21 +204,39 @@ class Cuda(TorchDevice):
             return _map_arrays(batch, self._move, lambda value: value), self._stream.record_event()
 
     def receive(self, sent: Any) -> Any:
-        """An object that moves itself does so only here, as its tensors cannot be recorded."""
+        """Only dense tensors can be recorded. So others, and objects that move themselves, are copied only here."""
         import torch
 
         consumer = torch.cuda.current_stream(self._device)
         consumer.wait_event(sent[1])
 
         def recorded(tensor: Any, _: Any) -> Any:
+            if not _is_dense(tensor):
+                return self._move_itself(tensor)
             tensor.record_stream(consumer)
             return tensor
 
         return _map_arrays(sent[0], recorded, self._move_itself)
 
     def _move(self, array: Any, name: Any) -> Any:
-        tensor = as_tensor(array)
-        return (tensor.pin_memory() if tensor.is_cpu else tensor).to(self._device, non_blocking=True)
+        import torch
+
+        if not _is_dense(tensor := as_tensor(array)):
+            return tensor
+        if tensor.is_cpu:  # `pin_memory()` keeps the strides, and so fails where cells overlap, as after `expand`.
+            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        return tensor.to(self._device, non_blocking=True)
+
+
+def _is_dense(tensor: Any) -> bool:
+    """A subclass may be a wrapper, with no memory of its own."""
+    import torch
+
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_quantized)
+    )
 
 
 def _torch_device(to: Any) -> Device:
