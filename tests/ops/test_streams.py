@@ -227,9 +227,12 @@ def test_a_training_stream_must_be_a_function_with_a_batch(train):
         ops.Inputs(train)
 
 
-def test_a_stream_that_cannot_restart_is_warned_of():
-    once = iter(pairs(1, 1, 1))
-    inputs = ops.batcher((lambda: once, list), False, 1)
+@pytest.mark.parametrize(
+    "make", [lambda once: ops.batcher((lambda: once, list), False, 1), lambda once: ops.Inputs(lambda _: once)]
+)
+def test_a_stream_that_cannot_restart_loses_nothing_to_the_look_at_its_shapes(make):
+    inputs = make(iter(pairs(1, 1, 1)))
+    assert len(list(inputs.train_stream(1))) == 3
     with pytest.warns(UserWarning, match="same iterator"):
         inputs.train_stream(1)
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import count
+from itertools import count, tee
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,23 +14,29 @@ from infeed.ops.streams import add_loss_weights, batch_data, bucket_by_length, f
 Stream: TypeAlias = Callable[[int], Iterable[Any]]  # from a number of devices to batches
 
 
-def _restartable(name: str, function: Any) -> Callable[..., Iterator[Any]]:
-    """Wrap a function that should start a stream afresh, to warn when it hands back a used iterator."""
+def _restartable(name: str, function: Any, is_peeked: bool = False) -> Callable[..., Iterator[Any]]:
+    """Wrap a function that should start a stream afresh, but may hand back the iterator that it gave before.
+
+    If the first stream `is_peeked` at for its shapes, what was read of it is kept for that case.
+    """
     if not callable(function):
         raise ValueError(f"{name} must be a function that starts a stream, got a {type(function).__name__}.")
-    last = None
+    last: Iterator[Any] | None = None
+    from_the_start: Iterator[Any] | None = None
 
     def start(*arguments: int) -> Iterator[Any]:
-        nonlocal last
-        stream: Iterator[Any] = iter(function(*arguments))
-        if stream is last:
+        nonlocal last, from_the_start
+        before, last, whole_again, from_the_start = last, iter(function(*arguments)), from_the_start, None
+        if before is None and is_peeked:
+            peeked, from_the_start = tee(last)
+            return peeked
+        if last is before and whole_again is None:
             warnings.warn(
-                f"{name} returned the same iterator again, so the items already read from it are missing, such as "
-                "those that Inputs read to learn the shapes. Make a new iterator on each call.",
+                f"{name} returned the same iterator again, so this stream goes on where the last one stopped. To "
+                "start from the beginning, make a new iterator on each call.",
                 stacklevel=3,
             )
-        last = stream
-        return stream
+        return whole_again if last is before and whole_again is not None else last
 
     return start
 
@@ -45,7 +51,7 @@ class Inputs:
     def __init__(
         self, train_stream: Stream, eval_stream: Stream | None = None, train_eval_stream: Stream | None = None
     ) -> None:
-        self._train = self._eval = self._train_eval = _restartable("train_stream", train_stream)
+        self._train = self._eval = self._train_eval = _restartable("train_stream", train_stream, True)
         if eval_stream is not None:
             self._eval = _restartable("eval_stream", eval_stream)
         if train_eval_stream is not None:
@@ -160,7 +166,7 @@ def batcher(data_streams: Any, variable_shapes: bool = True, *options: Any, **na
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise ValueError("data_streams must be a pair (train, eval), or a function that returns one.")
     train, evaluation = (
-        _restartable(f"data_streams[{i}]", data.__iter__ if isinstance(data, Sequence) else data)
+        _restartable(f"data_streams[{i}]", data.__iter__ if isinstance(data, Sequence) else data, is_peeked=i == 0)
         for i, data in enumerate(pair)
     )
 
