@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 import infeed
 from infeed.feed import agreement
+from infeed.feed.ranks import running_job
 
 DATA = examples(heavy_tailed(150))
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -114,6 +115,12 @@ def with_torch():
         result["unasked"]["groups"] = refusal(lambda: list(apart))
     dist.barrier()
     dist.destroy_process_group()
+    if WORLD == 1:  # torchrun keeps its store when it starts the processes again.
+        store, result["prefixes"] = dist.HashStore(), []
+        for _ in range(2):
+            dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+            result["prefixes"].append(running_job().new_prefix())
+            dist.destroy_process_group()
     return result
 
 

@@ -58,6 +58,8 @@ def test_torch_ranks_share_the_same_steps(processes):
     assert_steps_are_those_of_the_plan(ranks)
     assert all(rank["total"] == sum(all_tokens(DATA)) for rank in ranks)
     assert all(rank["mapped"] == list(range(150)) for rank in ranks)
+    if processes == 1:
+        assert len(set(ranks[0]["prefixes"])) == 2
     if processes > 1:
         assert_disagreements_are_named(ranks)
         assert_iterating_compares_the_ranks(ranks)

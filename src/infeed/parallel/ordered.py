@@ -19,6 +19,7 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 import cloudpickle
 
+from infeed.errors import require
 from infeed.parallel.processes import Processes, Shared, is_worker, portable
 from infeed.parallel.threads import Threads, ThreadTask
 from infeed.parallel.transport import check_size
@@ -136,9 +137,11 @@ def checked_map(
 
 def _import_ray() -> Any:
     try:
-        return importlib.import_module("ray")
+        ray = importlib.import_module("ray")
     except ImportError:
         raise ImportError("engine=\"ray\" needs Ray: pip install 'infeed[ray]'.") from None
+    require(ray, "2.49", 'engine="ray"')
+    return ray
 
 
 @contextmanager
