@@ -53,6 +53,7 @@ def unasked(barrier):
     agreement.PATIENCE, found = 200, {}
     found["seed"] = start(made(seed=42 + RANK))
     found["order"] = start(made(DATA[RANK:] + DATA[:RANK]))
+    found["unmeasured"] = start(made(DATA[RANK:] + DATA[:RANK], collate=list))
     found["stream"] = start(made(infeed.stream(DATA[RANK::WORLD])))
     found["mixture"] = start(made(infeed.mix({"a": DATA, "b": DATA[:50]}, {"a": 1 + RANK, "b": 1})))
     found["explicit"] = start(made(seed=RANK % 2, shards=infeed.Shards(rank=RANK % 2, world_size=2)))

@@ -422,3 +422,15 @@ def test_an_error_in_a_stream_names_the_source_and_the_index():
 def test_examples_that_are_too_few_for_the_last_batches_of_a_collate_function_open_the_next_epoch():
     loader = Loader(mixed({"c": 1}, total=103, by="examples"), Fixed(1), shards=4, collate=len)
     assert [sum(loader) for _ in range(4)] == [100, 104, 104, 104]
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+@pytest.mark.parametrize("is_mixed", [True, False])
+def test_the_steps_of_later_epochs_are_counted_without_moving(is_mixed, shuffle):
+    data = [{"input_ids": [1] * (1 + n * n % 37)} for n in range(150)]
+    data = infeed.mix({"a": data, "b": data[:9]}, lambda n: {"a": 2000, "b": n}, total=1000) if is_mixed else data
+    loader = infeed.Loader(data, infeed.Dynamic(80), collate=list, shards=2, shuffle=shuffle)
+    next(loader.steps())
+    state, counts = loader.state_dict(), list(itertools.islice(loader.step_counts(), 4))
+    assert loader.state_dict() == state
+    assert [len(list(loader.steps())) + (epoch == 0) for epoch in range(4)] == counts

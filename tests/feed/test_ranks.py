@@ -31,6 +31,7 @@ def assert_disagreements_are_named(ranks):
 REFUSED_UNASKED = {
     "seed": "seed is 4",
     "order": "the data's fingerprint is",
+    "unmeasured": "the data has other values in",
     "stream": "the data's fingerprint is",
     "mixture": "the plan's fingerprint is",
     "explicit": "seed is",

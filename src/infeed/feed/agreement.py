@@ -28,6 +28,8 @@ from weakref import WeakKeyDictionary
 from infeed.feed.device import Device
 from infeed.feed.ranks import Job, RankSlice, Shards, rank_slice_of, running_job
 from infeed.planning.plan import Settings
+from infeed.sources.source import Source
+from infeed.sources.witnesses import Witnesses
 from infeed.store.fingerprint import derived
 
 PATIENCE = 20.0  # seconds that a rank waits at a meeting, so that all can raise before any has had a batch
@@ -40,12 +42,21 @@ def describe(setting: object) -> str:
     return re.sub(r" at 0x\w+", "", ascii(setting))
 
 
+class Intent(NamedTuple):
+    """What one process is about to do, which must be the same on all."""
+
+    settings: Settings
+    facts: Mapping[str, object]  # of the data, the plan and the position, by the names that a message gives them
+    source: Source | None = None
+
+
 class _Report(NamedTuple):
-    """What one process means to do."""
+    """An intent as other processes get it, in JSON."""
 
     rank: int
     own: list[int]  # its shards of a round
-    facts: dict[str, str]  # which must be the same on all ranks, by the names that a message gives them
+    facts: dict[str, str]
+    witnesses: Witnesses
     loader: str  # where it was made, and how many were made there before
     visit: int = 0  # how many meetings that Loader has had at this place
 
@@ -53,13 +64,20 @@ class _Report(NamedTuple):
         """Not if the ranks take the same Loaders in different orders, as when each draws a task for every step."""
         return (other.loader, other.visit) == (self.loader, self.visit) or not _was_made_here(other.loader)
 
-    def differences(self, other: "_Report") -> list[str]:
+    def differences(self, other: "_Report", source: Source | None) -> list[str]:
+        """`source` is this process's."""
         first, second = sorted((self, other), key=lambda report: report.rank)
-        return [
+        found = [
             f"{name} is {first.facts.get(name)} on rank {first.rank} but {second.facts.get(name)} on rank {second.rank}"
             for name in first.facts | second.facts
             if first.facts.get(name) != second.facts.get(name)
         ]
+        if found or source is None or self.witnesses == other.witnesses:
+            return found
+        name = source.contradicts(other.witnesses)
+        return (
+            [f"the data has other values in {name!r} on rank {first.rank} than on rank {second.rank}"] if name else []
+        )
 
 
 def _refuse(differences: list[str]) -> None:
@@ -133,30 +151,28 @@ class Agreement:
             return False
         return worker in (rank % workers, rank * workers // size)
 
-    def _report(self, job: Job, rank_slice: RankSlice, settings: Settings, facts: Mapping[str, object]) -> _Report:
-        unused = {"filler"} if settings.shuffle else {"filler", "seed"}
-        facts = {**vars(settings), "world_size * devices": rank_slice.width, **facts}
+    def _report(self, job: Job, share: RankSlice, intent: Intent) -> _Report:
+        unused = {"filler"} if intent.settings.shuffle else {"filler", "seed"}
+        facts = {**vars(intent.settings), "world_size * devices": share.width, **intent.facts}
         described = {name: describe(value)[:_SETTING_LENGTH] for name, value in facts.items() if name not in unused}
-        return _Report(job.rank, list(rank_slice.own), described, self._name)
+        witnesses = {} if intent.source is None else intent.source.witnesses
+        return _Report(job.rank, list(share.own), described, witnesses, self._name)
 
-    def check_all(self, settings: Settings, facts: Callable[[], Mapping[str, object]]) -> None:
-        """Compare all ranks in a collective, and raise on every one alike."""
+    def check_all(self, intend: Callable[[], Intent]) -> None:
+        """Compare all ranks in collectives, and raise on every one alike."""
         share = self.rank_slice
         if not (job := self.job()):
             if len(share.own) < share.width:
-                raise RuntimeError(
-                    "No torch.distributed or jax.distributed job is running, so there are no ranks to ask."
-                )
+                raise RuntimeError("No torch.distributed or JAX job is running, so there are no ranks to ask.")
             return
-        reports = [_Report(*one) for one in job.gather(tuple(self._report(job, share, settings, facts())))]
-        for report in reports:
-            _refuse(reports[0].differences(report))
+        mine = self._report(job, share, intent := intend())
+        reports = [_Report(*one) for one in job.gather(tuple(mine))]
+        for differences in job.gather(mine.differences(reports[0], intent.source)):
+            _refuse(differences)
         if missing := set(range(share.width)).difference(*(report.own for report in reports)):
             _refuse([f"no rank takes shard {min(missing)} of {share.width}, so check rank and world_size"])
 
-    def meet(
-        self, start: Hashable, settings: Settings, facts: Callable[[], Mapping[str, object]], is_dealt: bool = False
-    ) -> None:
+    def meet(self, start: Hashable, intend: Callable[[], Intent], is_dealt: bool = False) -> None:
         """Compare this rank with its neighbours, as it begins to iterate.
 
         Args:
@@ -177,9 +193,9 @@ class Agreement:
                 "infeed.integrations.transformers."
             )
         share = RankSlice(share.count, job.size, (job.rank,), False) if is_dealt else share
-        mine = self._report(job, share, settings, facts())._replace(visit=len(self._attended[place]))
+        mine = self._report(job, share, intent := intend())._replace(visit=len(self._attended[place]))
         for other in filter(mine.is_comparable, _neighbours(job, place, mine, share.width)):
-            _refuse(mine.differences(other))
+            _refuse(mine.differences(other, intent.source))
             if other.rank != mine.rank and other.own == mine.own and share.width == job.size * len(mine.own):
                 ranks = " and ".join(map(str, sorted([other.rank, mine.rank])))
                 _refuse([f"ranks {ranks} both take shard {mine.own[0]} of {share.width}, so check rank and world_size"])

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from infeed.arrays.types import Ints, whole
 from infeed.collate.arrays import Arrays
 from infeed.collate.base import Collate, CollateFunction, check_function_can
-from infeed.feed.agreement import Agreement
+from infeed.feed.agreement import Agreement, Intent
 from infeed.feed.builder import BatchBuilder, Tracking
 from infeed.feed.device import device_for
 from infeed.feed.heaviest import heaviest_shards
@@ -78,18 +78,18 @@ def _policy_for(collate: Collate | CollateFunction, policy: Policy, source: Sour
     return collate.policy_for(policy, source)
 
 
-def _facts_of(position: Position) -> dict[str, object]:
-    """What all ranks must have alike, beside their settings."""
-    window = position.current().window
-    source = window.data.source
-    return {
+def _intent(settings: Settings, position: Position) -> Intent:
+    current = position.current()
+    source = current.window.data.source
+    facts = {
         "examples": len(source),
         "the data's fingerprint": source.fingerprint,
         "epoch": position.epoch,
         "the number of steps handed out": position.steps_done(),
-        "the next batch": position.current().first,
-        "the plan's fingerprint": window.fingerprint,
+        "the next batch": current.first,
+        "the plan's fingerprint": current.window.fingerprint,
     }
+    return Intent(settings, facts, source)
 
 
 class Loader:
@@ -214,6 +214,10 @@ class Loader:
         """The steps that `len` counts the batches of."""
         return self._sized("step_count").step_count()
 
+    def step_counts(self) -> Iterator[int]:
+        """The `step_count` of this epoch, and of each after it, as the loader would come to them."""
+        return self._sized("step_counts()").step_counts(is_constant=self.settings.filler or not self.settings.per_step)
+
     @property
     def steps_done(self) -> int:
         """Those of them that have been handed out whole."""
@@ -337,7 +341,7 @@ class Loader:
 
         Iterating compares the ranks by itself. This is a collective, which waits for all and raises on all.
         """
-        self._agreement.check_all(self.settings, partial(_facts_of, self._position))
+        self._agreement.check_all(partial(_intent, self.settings, self._position))
 
     def close(self) -> None:
         """Stop any threads and processes. The loader keeps its place, and can be iterated again."""
@@ -384,5 +388,5 @@ class Loader:
         if self._iterator() is not new:
             self._interrupt("another iteration over its loader has begun")
             self._iterator = weakref.ref(new)
-        self._agreement.meet((position.epoch, self._jumps), self.settings, partial(_facts_of, position))
+        self._agreement.meet((position.epoch, self._jumps), partial(_intent, self.settings, position))
         return self._workers.threads(all(isinstance(one, Stream) or one.schema.complete for one in self._sources))

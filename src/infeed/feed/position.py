@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, NamedTuple
 
 from infeed.feed.progress import Count, Progress
@@ -128,19 +128,29 @@ class Position:
 
     def length(self) -> Count:
         """Of the epoch. The windows to come are planned for it, once, and none is kept."""
-        epoch, last = self.point.epoch, self.current().window
+        epoch = self.point.epoch
         if epoch.length is None:
-            with ProgressLine("Counting steps") as line:
-                while not last.data.final and (window := epoch.supplier.window(last.end, never_cancel)):
-                    last = window
-                    line.update(*epoch.supplier.extent(window))
-            epoch.length = last.after
+            epoch.length = _last_window(epoch.supplier, self.current().window).after
         return epoch.length
 
     def step_count(self) -> int:
         """As `length().steps`, but no step of the epoch's last window is divided into shards for it."""
         window, plan = self.current()[:2]
         return window.start.count.steps + len(plan) if window.data.final else self.length().steps
+
+    def step_counts(self, is_constant: bool) -> Iterator[int]:
+        """Of this epoch and each after it. If it `is_constant` for a whole source, only one more is planned."""
+        yield self.step_count()
+        supplier = self.supplier
+        last = _last_window(supplier, self.current().window)
+        while True:
+            epoch, link = self._start_of(last.epoch + 1, supplier, last.end)[:2]
+            supplier = epoch.supplier
+            if not (first := supplier.window(link.start, never_cancel)):
+                raise _why_empty(link.start, None)
+            last = _last_window(supplier, first)
+            count = last.start.count.steps + len(last.plan or ())
+            yield from repeat(count) if is_constant and supplier.is_whole else [count]
 
     # Steps and batches
 
@@ -265,6 +275,15 @@ class Position:
                 stacklevel=4,
             )
         return self._start_of(progress.epoch + 1, supplier, (link.next or link).end)
+
+
+def _last_window(supplier: Supplier, window: Window) -> Window:
+    """Of the epoch that `window` lies in."""
+    with ProgressLine("Counting steps") as line:
+        while not window.data.final and (following := supplier.window(window.end, never_cancel)):
+            window = following
+            line.update(*supplier.extent(window))
+    return window
 
 
 def _why_empty(start: Progress, last: Window | None) -> EmptyPlan:

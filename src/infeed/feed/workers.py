@@ -3,7 +3,8 @@
 They are built in *bundles* of consecutive batches, which share the cost of Python and of handing them over.
 """
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -168,5 +169,9 @@ def _schedule(wanted: BatchRange) -> Schedule:
 
 
 def _bytes_of(batch: Any) -> int:
-    values = batch.values() if isinstance(batch, dict) else batch if isinstance(batch, tuple) else [batch]
-    return sum(getattr(value, "nbytes", 0) for value in values)
+    """As far as its arrays tell."""
+    total = 0
+    for value in batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, tuple) else [batch]:
+        with suppress(RuntimeError):  # as from a sparse tensor
+            total += getattr(value, "nbytes", 0)
+    return total

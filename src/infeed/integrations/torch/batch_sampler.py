@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from infeed.feed.agreement import Agreement
+from infeed.feed.agreement import Agreement, Intent
 from infeed.feed.device import Device
 from infeed.feed.ranks import Shards, running_job
 from infeed.planning.plan import Plan, Planner, Settings
@@ -69,14 +69,11 @@ class BatchSampler:
         plan = Plan(self._planner, self._epoch)
         layout = plan.layout
 
-        def facts() -> dict[str, object]:
-            return {
-                "examples": layout.pieces.examples,
-                "epoch": self._epoch,
-                "the plan's fingerprint": plan.fingerprint,
-            }
+        def intent() -> Intent:
+            facts = {"examples": layout.pieces.examples, "epoch": self._epoch}
+            return Intent(plan.settings, {**facts, "the plan's fingerprint": plan.fingerprint})
 
-        self._agreement.meet(self._epoch, plan.settings, facts, self._is_dealt)
+        self._agreement.meet(self._epoch, intent, self._is_dealt)
         self._counted, self._passing, self._epoch = (self._epoch, layout.steps), self._epoch, self._epoch + 1
         try:
             for shard in self._share.shards(0, len(layout.firsts) // self._share.width):
