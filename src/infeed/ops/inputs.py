@@ -26,17 +26,20 @@ def _restartable(name: str, function: Any, is_peeked: bool = False) -> Callable[
 
     def start(*arguments: int) -> Iterator[Any]:
         nonlocal last, from_the_start
-        before, last, whole_again, from_the_start = last, iter(function(*arguments)), from_the_start, None
+        stream: Iterator[Any] = iter(function(*arguments))
+        before, kept = last, from_the_start
+        last, from_the_start = stream, None
         if before is None and is_peeked:
-            peeked, from_the_start = tee(last)
-            return peeked
-        if last is before and whole_again is None:
+            stream, from_the_start = tee(stream)
+        elif stream is before and kept is not None:
+            stream = kept
+        elif stream is before:
             warnings.warn(
                 f"{name} returned the same iterator again, so this stream goes on where the last one stopped. To "
                 "start from the beginning, make a new iterator on each call.",
                 stacklevel=3,
             )
-        return whole_again if last is before and whole_again is not None else last
+        return stream
 
     return start
 
