@@ -50,12 +50,11 @@ def names_of(*classes):
 def known_to(framework):
     if framework == "transformers":
         compiled = type(torch.compile(torch.nn.Identity(), backend="eager"))
-        return names_of(transformers.Seq2SeqTrainer, transformers.PreTrainedConfig, compiled)
+        return names_of(transformers.Seq2SeqTrainer, transformers.PreTrainedConfig, compiled, torch.Tensor)
     if framework == "trl":
         import trl
 
-        each = [names_of(kind) for kind in (trl.SFTTrainer, trl.DPOTrainer, trl.RewardTrainer)]
-        return set.intersection(*each) | (each[1] & {"_compute_loss"})
+        return names_of(trl.DPOTrainer, trl.GRPOTrainer, trl.DistillationTrainer)
     if framework == "accelerate":
         return names_of(importlib.import_module("accelerate").Accelerator)
     from lightning.pytorch import loops
@@ -87,16 +86,6 @@ def test_a_loader_needs_a_later_transformers_than_the_attention(monkeypatch, tmp
     monkeypatch.setattr("infeed.integrations.hooks.transformers.transformers.__version__", "5.17.0")
     with pytest.raises(ImportError, match=r"from a Loader needs transformers 5\.25"):
         Trainer(model_of("llama"), arguments(tmp_path), train_dataset=loader_of())
-
-
-def test_a_trl_that_is_too_old_is_named(monkeypatch):
-    import trl
-
-    from infeed.integrations.hooks.trl import StepMetrics
-
-    monkeypatch.setattr(trl, "__version__", "0.9.0")
-    with pytest.raises(ImportError, match=r"attach for SFTTrainer needs trl 1\.0"):
-        StepMetrics(object.__new__(trl.SFTTrainer))
 
 
 IMPORTING = """

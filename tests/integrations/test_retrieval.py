@@ -1,9 +1,13 @@
 """In-batch negatives: the loss is that of sentence-transformers on the batch's real pairs."""
 
+import copy
+
+import datasets
 import numpy as np
 import pytest
 import torch
 from integrations.pretrained import arguments, assert_same, gradient_of
+from integrations.tiny import weights_of
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
 from sentence_transformers.sentence_transformer.losses import CosineSimilarityLoss, MultipleNegativesRankingLoss
 
@@ -71,13 +75,24 @@ def test_no_batch_holds_a_text_twice(model):
         assert len(batches) == 3
 
 
-def test_the_librarys_trainer_takes_a_loader_but_no_policy(model, tmp_path):
+def test_the_librarys_trainer_takes_a_loader(model, tmp_path):
     loss, args = MultipleNegativesRankingLoss(model), arguments(SentenceTransformerTrainingArguments, tmp_path)
     trainer, loader = SentenceTransformerTrainer(model, args, loss=loss), loader_of(model, shards=3)
-    with pytest.raises(ValueError, match="negatives from the batch"):
-        attach(trainer, infeed.Dynamic(64))
     ids = [ids for ids, _ in loader.with_ids()]
     assert any((shard < 0).any() for shard in ids)
     expected = usual_loss(loss, ids).item()
     assert attach(trainer, loader).train().training_loss == pytest.approx(expected, 1e-4)
     assert usual_loss(loss, ids) < expected
+
+
+def test_the_librarys_trainer_keeps_its_own_batches_and_loses_their_padding(model, tmp_path):
+    def trained(change):
+        own, args = copy.deepcopy(model), arguments(SentenceTransformerTrainingArguments, tmp_path)
+        data = datasets.Dataset.from_list(PAIRS).select_columns(["query", "passage"])
+        metrics = change(SentenceTransformerTrainer(own, args, data, loss=MultipleNegativesRankingLoss(own))).train()
+        return metrics.metrics, weights_of(own)
+
+    (plain, expected), (found, weights) = trained(lambda trainer: trainer), trained(attach)
+    assert found["train_loss"] == pytest.approx(plain["train_loss"], 1e-4)
+    assert found["tokens_saved"] > 0
+    np.testing.assert_allclose(weights, expected, atol=1e-4)

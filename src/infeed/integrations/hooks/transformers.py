@@ -11,6 +11,9 @@ from infeed.integrations.hooks import Method, require, setting, wrap
 
 require(transformers, "5.12", "infeed.integrations.transformers")
 
+# The methods of a Trainer that decide what the loss of a step is.
+LOSS_METHODS = ("get_batch_samples", "_get_num_items_in_batch", "training_step", "_prepare_inputs", "compute_loss")
+
 
 def attention_of(model: Any) -> str | None:
     """The name of the attention implementation that `model` uses, if it is a model of Transformers."""
@@ -53,6 +56,11 @@ def inside_compiled(model: Any) -> Any:
 def has_causal_loss(trainer: Any) -> bool:
     """Whether the loss that Transformers has for the trainer's kind of model shifts the labels."""
     return bool(trainer._loss_shifts_labels)
+
+
+def steps_in_backward(model: Any) -> bool:
+    """Whether a hook acts on each pass's own gradient, as those of layerwise optimisers do. The names are torch's."""
+    return any(weight._post_accumulate_grad_hooks or weight._backward_hooks for weight in model.parameters())
 
 
 def on_device(trainer: Any, inputs: Any) -> Any:

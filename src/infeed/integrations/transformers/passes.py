@@ -1,7 +1,7 @@
 """Running steps of any number of weighed passes in a Trainer, whose loop takes equally many turns for each."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -26,18 +26,63 @@ class ForwardPass(NamedTuple):
 
 
 class Turn(list[ForwardPass]):
-    """What the loop takes for one batch."""
+    """The passes that take the place of one batch in the loop."""
+
+
+def has_static_graph(model: Any) -> bool:
+    """DistributedDataParallel then fails if its first pass holds the gradients back."""
+    return bool(getattr(model, "static_graph", False))
+
+
+class Runner:
+    """Runs the passes of a turn through the trainer's own `training_step`, each in the context `running` gives."""
+
+    def __init__(self, trainer: Any, running: Callable[[Any, Batch], AbstractContextManager[Any]]) -> None:
+        self._trainer, self._running, self._metrics = trainer, running, StepMetrics(trainer)
+
+    def run(self, training_step: Method, model: Any, turn: Turn, turns: int) -> Any:
+        """The sum of the passes' losses. The step has so many `turns`."""
+        trainer, accelerator = self._trainer, self._trainer.accelerator
+        # In all turns but a step's last, the loop holds the gradients back itself.
+        is_last, loss = accelerator.sync_gradients, torch.zeros((), device=trainer.args.device)
+        for one in turn:
+            holds_back = is_last and one is not turn[-1] and self._may_hold_back(model)
+            with accelerator.no_sync(model) if holds_back else nullcontext():
+                loss = loss + self._run(training_step, model, one)
+        if is_last:
+            self._metrics.end_step(turns)
+        return loss
+
+    def _may_hold_back(self, model: Any) -> bool:
+        """FSDP would keep whole gradients meanwhile, for which a run without accumulation has no room."""
+        trainer = self._trainer
+        syncs = trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+        return not (syncs or trainer.is_fsdp_enabled or has_static_graph(model))
+
+    def _run(self, training_step: Method, model: Any, one: ForwardPass) -> Any:
+        compute_loss = self._trainer.compute_loss
+
+        def weighed_loss(*args: Any, **kwargs: Any) -> Any:
+            found = compute_loss(*args, **kwargs)
+            return (found[0] * one.weight, *found[1:]) if isinstance(found, tuple) else found * one.weight
+
+        with (
+            self._running(model, one.inputs),
+            self._metrics.of_pass(one.inputs, one.weight, one.targets),
+            setting(self._trainer, compute_loss=weighed_loss),
+        ):
+            return training_step(model, dict(one.inputs), one.num_items)
 
 
 class Passes(ABC):
-    """Wraps methods of one trainer. Each wrapper gets the method that it replaces first."""
+    """Gives a trainer's loop turns in place of batches. Each wrapper gets the method that it replaces first."""
 
     def __init__(self, trainer: Any) -> None:
         if trainer.args.n_gpu > 1:
             raise ValueError("DataParallel would cut batches apart. Start a process for each GPU, with torchrun.")
         if trainer.get_sp_size() > 1:
             raise ValueError("DeepSpeed's sequence parallelism deals out a DataLoader's batches itself. Turn it off.")
-        self.trainer, self._metrics, self._turns = trainer, StepMetrics(trainer), 1
+        self.trainer, self._runner, self._turns = trainer, Runner(trainer, self.running), 1
         self.ctc = ctc_reduction(trainer.model)
         self.shifts = hooks.has_causal_loss(trainer) and has_shared_loss(unwrapped(trainer.model))
         wrap(
@@ -58,35 +103,17 @@ class Passes(ABC):
 
     def _take_step(self, _: Method, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[Any, None]:
         passes, self._turns = self.next_step(epoch_iterator, num_batches)
+        if len(passes) > self._turns and hooks.steps_in_backward(self.trainer.model):
+            raise ValueError(
+                f"The optimiser steps in each backward pass, and this step has {len(passes)}. Leave per_step out of "
+                "the Loader, or use an optimiser that accumulates gradients."
+            )
         return list(map(Turn, in_turns(passes, self._turns))), None
 
     def _take_turn(self, training_step: Method, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         if not isinstance(inputs, Turn):
             return training_step(model, inputs, num_items_in_batch)
-        accelerator, loss = self.trainer.accelerator, torch.zeros((), device=self.trainer.args.device)
-        # In all turns but a step's last, the loop holds the gradients back itself.
-        is_last = accelerator.sync_gradients
-        holds_back = is_last and not accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
-        for one in inputs:
-            with accelerator.no_sync(model) if holds_back and one is not inputs[-1] else nullcontext():
-                loss = loss + self._run(training_step, model, one)
-        if is_last:
-            self._metrics.end_step(self._turns)
-        return loss
-
-    def _run(self, training_step: Method, model: Any, one: ForwardPass) -> Any:
-        compute_loss = self.trainer.compute_loss
-
-        def weighed_loss(*args: Any, **kwargs: Any) -> Any:
-            found = compute_loss(*args, **kwargs)
-            return (found[0] * one.weight, *found[1:]) if isinstance(found, tuple) else found * one.weight
-
-        with (
-            self.running(model, one.inputs),
-            self._metrics.of_pass(one.inputs, one.weight, one.targets),
-            setting(self.trainer, compute_loss=weighed_loss),
-        ):
-            return training_step(model, dict(one.inputs), one.num_items)
+        return self._runner.run(training_step, model, inputs, self._turns)
 
 
 def _for_each_pass(count: Method, inputs: Any) -> Any:

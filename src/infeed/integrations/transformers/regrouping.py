@@ -1,0 +1,197 @@
+"""Dividing the examples of a step's batches into other passes, which give the same loss from fewer tokens."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from infeed.arrays.prefixes import Prefixes
+from infeed.arrays.types import Ints
+from infeed.collate.base import Batch
+from infeed.integrations.transformers.compaction.model import Abilities, abilities_of
+from infeed.integrations.transformers.isolation import require_isolation
+from infeed.integrations.transformers.loss import weigh
+from infeed.integrations.transformers.models import ctc_reduction, unwrapped
+from infeed.integrations.transformers.passes import ForwardPass
+from infeed.integrations.transformers.rows import Rows, is_packed
+from infeed.integrations.transformers.sums import Sum, scoring_models, sees_width
+from infeed.planning.dynamic import Dynamic
+from infeed.planning.plan import plan
+from infeed.planning.policy import Policy
+from infeed.planning.tree.division import divide
+
+_WORTH = 0.03  # the share of the tokens that a division must save over a simpler one
+_CELLS_A_TOKEN = 16  # Outputs keep the padded shape. So many of their cells take the memory of one token's activations.
+
+
+@dataclass(frozen=True, eq=False)
+class _Pool:
+    """Examples that may change places, since their batches have one form and divide their losses by one number."""
+
+    rows: Rows
+    batches: list[Ints]  # the examples of each of the trainer's batches
+    cells: list[int]  # of each of those
+    divisor: int | None  # unless it is the same for the whole step
+
+
+class Group(NamedTuple):
+    """The examples of one pass."""
+
+    pool: _Pool
+    examples: Ints
+
+    @property
+    def batch(self) -> Batch:
+        return self.pool.rows.take(self.examples)
+
+
+class Regrouping:
+    """For one run of a trainer whose loss is a known sum. All processes must make the same calls."""
+
+    def __init__(self, trainer: Any, loss: Sum, policy: Policy | None) -> None:
+        self._trainer, self._loss, self._ctc = trainer, loss, ctc_reduction(trainer.model)
+        each = [abilities_of(model) for model in (trainer.model_wrapped, *scoring_models(trainer)[1:])]
+        self._can = Abilities(*map(all, zip(*each, strict=True)))
+        self._policy = policy
+        makes_logits = loss.logits == "all" or (loss.logits == "labels" and not self._can.sparse_head)
+        self._memory_goes_by_cells = makes_logits or any(one.whole_sequences for one in each)
+        self._pad = getattr(unwrapped(trainer.model).config.get_text_config(), "pad_token_id", None) or 0
+        may_cut = {"input", "output"} if loss.is_causal or self._can.padding else {"output"}
+        self._may_cut = set() if sees_width(trainer) else may_cut
+
+    def may_gain(self, batches: int) -> bool:
+        """Whether there is a reason to look at a step of so many batches."""
+        return self._policy is not None or (batches > 1 and self._can.prefixes)
+
+    def passes(self, batches: list[Any], num_items: Any) -> tuple[list[ForwardPass], float] | None:
+        """A step's passes, and how many times their cells its batches have. None means that the batches stay."""
+        loss = self._loss._replace(divisor="step") if self._loss.takes_count and num_items is not None else self._loss
+        if (groups := self._groups(self._pools(batches, loss, self._may_cut))) is None:
+            return None
+        passes = []
+        for group in groups:
+            inputs, count = self._counted(group.batch, loss)
+            weight = 1.0 if group.pool.divisor is None else count / max(group.pool.divisor, 1)
+            # If the loss is divided by `num_items_in_batch` the weight cancels, and if it is a mean it is needed.
+            passes.append(ForwardPass(inputs, weight, None if num_items is None else num_items * (weight or 1), count))
+        cells = sum(sum(pool.cells) for pool in {group.pool for group in groups})
+        return passes, cells / sum(pool.rows.cells(examples) for pool, examples in groups)
+
+    def rows_to_score(self, batches: list[Any]) -> list[Ints] | None:
+        """For batches of one width, which are only scored: the rows of each pass, counted through all batches."""
+        groups = self._groups(self._pools(batches, Sum("step"), set()))
+        return None if groups is None else [group.examples for group in groups]
+
+    def _counted(self, batch: Batch, loss: Sum) -> tuple[Batch, int]:
+        """The inputs of a pass, and how many it has of what its loss is a mean over."""
+        if "labels" in batch:
+            inputs, count, _ = weigh(batch, self._ctc, loss.shifts)
+            return batch if loss.divisor == "step" else inputs, int(count)
+        if loss.divisor == "completions":
+            return batch, int((batch["completion_mask"] * batch.get("tool_mask", 1)).sum())
+        return batch, len(next(value for value in batch.values() if value.ndim > 1)) // loss.sides
+
+    def _pools(self, batches: list[Any], loss: Sum, may_cut: set[str]) -> list[_Pool]:
+        """There are none if a batch cannot be taken apart."""
+        alike = defaultdict(list)
+        for batch in batches:
+            if (rows := Rows.of(batch, loss, self._pad, may_cut)) is None or not self._may_divide(batch, rows):
+                return []
+            alike[rows.form, None if loss.divisor == "step" else self._counted(batch, loss)[1]].append(rows)
+        pools = []
+        for (_, divisor), parts in alike.items():
+            ends = np.cumsum([len(part) for part in parts])
+            own = np.split(np.arange(ends[-1]), ends[:-1])
+            pools.append(_Pool(Rows.joined(parts), own, [part.cells() for part in parts], divisor))
+        return pools
+
+    def _may_divide(self, batch: Batch, rows: Rows) -> bool:
+        """Packed examples may be, if they do not run together."""
+        if self._policy is None or not self._policy.packs:
+            return not is_packed(batch) or self._can.packing
+        if is_packed(batch):
+            model, is_flat = self._trainer.model_wrapped, "cu_seq_lens_q" in batch
+            require_isolation(model, rows=1, flat=is_flat, length=rows.cells(), may_switch=True)
+        elif not self._is_compacted(rows):
+            raise ValueError(
+                "Pack counts tokens without padding, but the trainer's collator pads and this model computes that. Use "
+                "Dynamic, or a collator that joins examples, such as TRL's with padding_free=True."
+            )
+        return True
+
+    def _groups(self, pools: list[_Pool]) -> list[Group] | None:
+        """Equally many in all processes, since passes communicate. If one process keeps its batches, all do."""
+        room = max((cells for pool in pools for cells in pool.cells), default=0)
+        divisions = [self._division(pool, room) for pool in pools]
+        groups = [Group(pool, one) for pool, division in zip(pools, divisions, strict=True) for one in division]
+        differs = any(division is not pool.batches for pool, division in zip(pools, divisions, strict=True))
+        own = torch.tensor([[len(groups), sum(len(pool.rows) for pool in pools), differs]])
+        passes, examples, changed = self._trainer.accelerator.gather(own.to(self._trainer.args.device)).T.tolist()
+        if not any(changed) or max(passes) > min(examples):
+            return None
+        while len(groups) < max(passes):
+            pool, fullest = groups.pop(max(range(len(groups)), key=lambda at: len(groups[at].examples)))
+            groups += [Group(pool, half) for half in np.array_split(fullest, 2)]
+        return groups
+
+    def _division(self, pool: _Pool, room: int) -> list[Ints]:
+        """The simplest of a few divisions, unless another has clearly fewer tokens. None has more than the batches."""
+        rows, policy = pool.rows, self._policy
+        everything, shares = np.arange(len(rows)), self._can.prefixes and self._is_compacted(rows)
+        if policy is not None and policy.distinct_budget is not None and not shares:
+            policy = Dynamic(policy.distinct_budget, max_rows=getattr(policy, "max_rows", None))
+        if policy is None:
+            if not shares or not self._saves(rows, [everything], pool.batches):
+                return pool.batches
+            choices = [pool.batches, self._within_memory(rows, room)]
+        elif policy.distinct_budget is not None:
+            choices = [_divided(rows.prefixes(), policy.distinct_budget, getattr(policy, "max_rows", None))]
+        else:
+            choices = [_planned(rows, [everything], policy), _planned(rows, pool.batches, policy)]
+            if shares and self._saves(rows, [everything], choices[0]):
+                most = max(1, int(1 / policy.load(rows.sizes).max()))
+                choices.append(_planned(rows, _divided(rows.prefixes(), rows.cells(everything), most), policy))
+        best = choices[0]
+        for choice in choices[1:]:
+            if self._saves(rows, choice, best) or self._tokens(rows, best) > sum(pool.cells):
+                best = choice
+        return best
+
+    def _within_memory(self, rows: Rows, room: int) -> list[Ints]:
+        """Passes that need no more memory than a plain batch of `room` cells."""
+        (order, shared, lengths), widest = rows.prefixes(), int(rows.sizes.max())
+        with_outputs = Prefixes(order, shared, lengths + widest // _CELLS_A_TOKEN)
+        most = max(1, room // widest) if self._memory_goes_by_cells else None
+        return _divided(with_outputs, room + room // _CELLS_A_TOKEN, most)
+
+    def _is_compacted(self, rows: Rows) -> bool:
+        return self._can.padding and rows.is_plain_text and (self._can.gaps or not rows.has_gaps)
+
+    def _saves(self, rows: Rows, division: list[Ints], other: list[Ints]) -> bool:
+        return self._tokens(rows, division) < (1 - _WORTH) * self._tokens(rows, other)
+
+    def _tokens(self, rows: Rows, division: list[Ints]) -> int:
+        """How many the model would compute."""
+        if not self._is_compacted(rows):
+            return sum(map(rows.cells, division))
+        return sum(map(rows.distinct if self._can.prefixes else rows.tokens, division))
+
+
+def _divided(prefixes: Prefixes, budget: int, max_rows: int | None) -> list[Ints]:
+    """Each pass in the order of the prefixes, so that halving it parts the examples that have least in common."""
+    passes = divide(prefixes, budget, max_rows=max_rows, overhead=1.0).pass_of[prefixes.order]
+    return [prefixes.order[passes == one] for one in np.unique(passes)]
+
+
+def _planned(rows: Rows, groups: list[Ints], policy: Policy) -> list[Ints]:
+    """Each group in the fewest passes that fit the policy. An example that is too large has one of its own."""
+    fits, passes = (policy.clip(rows.sizes) == rows.sizes).all(axis=1), []
+    for group in groups:
+        if len(fitting := group[fits[group]]) > 1:
+            step = plan(rows.sizes[fitting], policy, shuffle=False, per_step=len(fitting))[0]
+            passes += [fitting[shard.ids[shard.ids >= 0]] for shard in step]
+            group = group[~fits[group]]
+        passes += list(group[:, None])
+    return [one for one in passes if len(one)]
