@@ -164,7 +164,8 @@ def with_reference(make, folder, **options):
 
 
 def distillation(folder, **options):
-    args = settings(folder, trl.DistillationConfig, **{"max_completion_length": 6, "max_steps": 2} | options)
+    steps = {"per_device_train_batch_size": 4, "max_steps": 2}
+    args = settings(folder, trl.DistillationConfig, max_completion_length=6, **steps | options)
     data, student = table(prompt=prompt), talkative(model_of("llama"))
     return trl.DistillationTrainer(student, other_model(), args, data, processing_class=tokenizer("left"))
 
@@ -199,7 +200,7 @@ SHARING = {
     "causal, each process by its own count": partial(causal, average_tokens_across_devices=False),
     "causal, streamed": partial(causal, stream=True, max_steps=2, accelerator_config={"dispatch_batches": False}),
     "sft, lora": partial(sft, lora=True),
-    "sft, padding-free": partial(sft, padding_free=True, max_length=None),
+    "sft, padding-free": partial(sft, padding_free=True, max_length=None, gradient_accumulation_steps=6),
     "dpo": dpo,
     "reward": reward,
     "grpo": partial(with_reference, rollouts),

@@ -223,7 +223,7 @@ def test_pack_takes_a_collator_that_joins_examples_or_one_that_pads(tmp_path):
 def test_an_attached_loader_teaches_what_separate_examples_do_and_resumes(make, tmp_path):
     plain = {"learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0, "save_strategy": "steps"}
     for resume in (None, tmp_path / "checkpoint-2"):
-        trainer = make(tmp_path, **plain, gradient_accumulation_steps=1, save_steps=2)
+        trainer = make(tmp_path, **plain, gradient_accumulation_steps=1, num_train_epochs=2, save_steps=2)
         found = outcome(attach(trainer, loader_of()), resume)
         np.testing.assert_allclose(found["weights"], weights_of(trained_plainly()), atol=2e-4)
 

@@ -53,11 +53,6 @@ def inside_compiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", None)
 
 
-def has_causal_loss(trainer: Any) -> bool:
-    """Whether the loss that Transformers has for the trainer's kind of model shifts the labels."""
-    return bool(trainer._loss_shifts_labels)
-
-
 def steps_in_backward(model: Any) -> bool:
     """Whether a hook acts on each pass's own gradient, as those of layerwise optimisers do. The names are torch's."""
     return any(weight._post_accumulate_grad_hooks or weight._backward_hooks for weight in model.parameters())

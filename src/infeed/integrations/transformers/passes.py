@@ -12,8 +12,8 @@ from infeed.integrations.hooks import Method, setting, wrap
 from infeed.integrations.hooks import transformers as hooks
 from infeed.integrations.hooks.trl import StepMetrics
 from infeed.integrations.trainers import in_turns
-from infeed.integrations.transformers.loss import Weighed, weigh
-from infeed.integrations.transformers.models import ctc_reduction, has_shared_loss, unwrapped
+from infeed.integrations.transformers.loss import Weighed, shifts_labels, weigh
+from infeed.integrations.transformers.models import ctc_reduction
 
 
 class ForwardPass(NamedTuple):
@@ -84,7 +84,7 @@ class Passes(ABC):
             raise ValueError("DeepSpeed's sequence parallelism deals out a DataLoader's batches itself. Turn it off.")
         self.trainer, self._runner, self._turns = trainer, Runner(trainer, self.running), 1
         self.ctc = ctc_reduction(trainer.model)
-        self.shifts = hooks.has_causal_loss(trainer) and has_shared_loss(unwrapped(trainer.model))
+        self.shifts: bool | None = None  # The first batch shows it.
         wrap(
             trainer, get_batch_samples=self._take_step, training_step=self._take_turn, floating_point_ops=_for_each_pass
         )
@@ -99,6 +99,9 @@ class Passes(ABC):
         return nullcontext()
 
     def weighed(self, batch: Any) -> Weighed:
+        if self.shifts is None:
+            inputs = hooks.on_device(self.trainer, weigh(batch, self.ctc).inputs)
+            self.shifts = shifts_labels(self.trainer.model, inputs)
         return weigh(batch, self.ctc, self.shifts)
 
     def _take_step(self, _: Method, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[Any, None]:

@@ -54,6 +54,10 @@ class Regrouping:
         self._trainer, self._loss, self._ctc = trainer, loss, ctc_reduction(trainer.model)
         each = [abilities_of(model) for model in (trainer.model_wrapped, *scoring_models(trainer)[1:])]
         self._can = Abilities(*map(all, zip(*each, strict=True)))
+        if getattr(unwrapped(trainer.model).config, "output_attentions", False):  # Its calls are then not compacted.
+            self._can = Abilities()
+        elif trainer.neftune_noise_alpha:  # Each row has its own noise.
+            self._can = self._can._replace(prefixes=False)
         self._policy = policy
         makes_logits = loss.logits == "all" or (loss.logits == "labels" and not self._can.sparse_head)
         self._memory_goes_by_cells = makes_logits or any(one.whole_sequences for one in each)

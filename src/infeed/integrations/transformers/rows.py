@@ -72,7 +72,8 @@ class Rows:
             return None
         if main == TOKENS and len({value.shape for name, value in fields.items() if along.get(name) == "input"}) > 1:
             return None
-        if not (main == TOKENS and ATTENTION in fields and (loss.is_causal or _is_padded_plainly(fields, pad))):
+        is_masked = main == TOKENS and ATTENTION in fields and not _reads_padding(fields, loss)
+        if not (is_masked and (loss.is_causal or _is_padded_plainly(fields, pad))):
             may_cut = may_cut - {"input"}
         axes = {name: along[name] for name in fields if along.get(name) in may_cut}
         widths = {(axis, fields[name].shape[_axis_of(name)]) for name, axis in axes.items()}
@@ -167,9 +168,7 @@ class Rows:
         fields = self.fields
         if fields.keys() & set(_FEATURES) or (self.loss.is_causal and fields.keys() & _TYPES):
             return False
-        if self.loss.labels != "input" or ATTENTION not in fields:
-            return True
-        return not ((fields["labels"] != IGNORED) & ~fields[ATTENTION].bool()).any()
+        return not _reads_padding(fields, self.loss)
 
     @cached_property
     def has_gaps(self) -> bool:
@@ -206,6 +205,14 @@ def _paired(value: Any, sides: int) -> Any:
 
 def _widened(value: Any, axis: int, width: int, fill: int) -> Any:
     return torch.nn.functional.pad(value, (0, 0) * (-1 - axis) + (0, width - value.shape[axis]), value=fill)
+
+
+def _reads_padding(fields: Batch, loss: Sum) -> bool:
+    """Whether a label is on padding or is predicted from there. A cell that sees no token may attend to all cells."""
+    if loss.labels != "input" or ATTENTION not in fields:
+        return False
+    labelled, padded = fields["labels"] != IGNORED, ~fields[ATTENTION].bool()
+    return bool((labelled & padded).any() or (loss.shifts and (labelled[..., 1:] & padded[..., :-1]).any()))
 
 
 def _is_padded_plainly(fields: Batch, pad: int) -> bool:
