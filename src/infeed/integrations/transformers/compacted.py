@@ -49,7 +49,7 @@ class CompactedModels:
             for model in models_of(trainer):
                 uncompact(model)
         self._compactions = list({id(one): one for one in map(compaction_of, models_of(trainer)) if one}.values())
-        last = next((log for log in reversed(trainer.state.log_history) if _LOGGED[0] in log), {})
+        last: dict[str, int] = next((log for log in reversed(trainer.state.log_history) if _LOGGED[0] in log), {})
         self._totals = np.array([last.get(name, 0) for name in _LOGGED], np.int64)
 
     @contextmanager
