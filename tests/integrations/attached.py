@@ -220,7 +220,9 @@ DIVIDED = {
 ALONE = {"kto": kto, "class weights": partial(causal, kind=WeighsClasses), "unmasked": unmasked}
 CASES = SHARING | DIVIDED | ALONE
 WRAPPED = {
-    "dispatched": partial(causal, accelerator_config={"dispatch_batches": True}),
+    "dispatched": partial(
+        causal, accelerator_config={"dispatch_batches": True, "split_batches": True}, per_device_train_batch_size=6
+    ),
     "static graph": partial(causal, ddp_static_graph=True, **ONE_BATCH),
 }
 ON_TWO = [*SHARING, *ALONE, "translator", "dpo, one batch", "grpo, one batch", *WRAPPED]

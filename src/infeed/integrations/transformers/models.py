@@ -10,7 +10,6 @@ from typing import Any
 from transformers import AttentionInterface, PreTrainedModel
 
 from infeed.integrations.hooks import transformers as hooks
-from infeed.integrations.hooks.trl import LOSS_METHODS
 
 
 def unwrapped(model: Any) -> Any:
@@ -85,15 +84,6 @@ def ctc_reduction(model: Any) -> str | None:
     """How `model` reduces its CTC loss over examples, if it has one."""
     inner = next((module for module in model.modules() if type(module).__name__.endswith("ForCTC")), None)
     return None if inner is None else str(inner.config.ctc_loss_reduction)
-
-
-def own_loss_methods(trainer: Any) -> list[str]:
-    """The trainer's methods that decide the loss and are neither Transformers' nor TRL's."""
-    names = [
-        name for name in ("compute_loss", *LOSS_METHODS, "training_step", "get_batch_samples") if hasattr(trainer, name)
-    ]
-    modules = {name: getattr(getattr(trainer, name), "__module__", "") for name in names}
-    return [name for name, module in modules.items() if not str(module).startswith(("transformers.", "trl."))]
 
 
 def embeds_sentences(trainer: Any) -> bool:
