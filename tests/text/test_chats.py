@@ -1,7 +1,6 @@
 """Which tokens of a chat are learnt, and that nothing of it is lost."""
 
 import json
-import warnings
 
 import numpy as np
 import pyarrow as pa
@@ -31,7 +30,9 @@ def smol():
 
 PHRASES = ["", " ", "\n", "a", "Tea?", "<|im_end|>", "<|im_start|>assistant\n", "雪", '"', "zt00000qz", "zn00099qz"]
 TEXTS = st.lists(st.sampled_from(PHRASES), max_size=4).map("".join)
-MESSAGES = st.fixed_dictionaries({"role": st.sampled_from(["user", "assistant", "system"]), "content": TEXTS})
+MESSAGES = st.fixed_dictionaries({"role": st.sampled_from(["user", "assistant", "system"]), "content": TEXTS}).filter(
+    lambda message: message["role"] != "assistant" or message["content"].strip()
+)
 
 
 @given(st.lists(MESSAGES, min_size=1, max_size=24), st.sampled_from(["", " | trim", " | tojson", " | upper"]))
@@ -41,6 +42,10 @@ def test_any_roles_in_any_order_with_any_texts_give_exactly_the_replies(chat, ch
     )
     if change == " | upper":  # Where a text and its place are both unknown, it must not spell the template's own.
         chat = [{**message, "content": message["content"].replace("<", "(")} for message in chat]
+        if chat[0]["role"] == "assistant":  # Nor is there a prompt to go by.
+            with pytest.raises(ValueError, match="message 0 cannot be located"):
+                written("smollm2", chat[:1], chat_template=CHATML.replace("BODY", "{{ m.content | upper }}"))
+            chat = [user("?"), *chat]
     turns = written("smollm2", chat, chat_template=CHATML.replace("BODY", "{{ m.content" + change + " }}"))[1]
     assert turns == [changed(m["content"]) + "<|im_end|>" for m in chat if m["role"] == "assistant"]
 
@@ -106,7 +111,6 @@ def test_what_lies_between_a_turns_generation_blocks_is_not_learnt():
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder", "deepseekv3_v5", "gptoss"])
-@pytest.mark.filterwarnings("ignore:.*list tools")
 def test_every_spelling_of_calls_and_tools_gives_the_same_example(name):
     arguments = json.dumps({"thing": "tea"})
     flat = {"name": "price", "arguments": arguments}
@@ -117,7 +121,10 @@ def test_every_spelling_of_calls_and_tools_gives_the_same_example(name):
         {"messages": [SHOPPING[0], reply(None, function_call=flat), *SHOPPING[2:]], "tools": json.dumps(TOOLS)},
         {"conversations": [{"from": role, "value": value} for role, value in shared], "tools": json.dumps([SCHEMA])},
     ]
-    assert [written(name, row) for row in rows] == [written(name, SHOPPING, TOOLS)] * len(rows)
+    rows += [{"messages": SHOPPING, "tools": TOOLS}, {"messages": SHOPPING, "functions": [SCHEMA]}]
+    if name == "deepseekv3_v5":  # It writes calls, but no tools.
+        rows = [row | {"tools": None, "functions": None} for row in rows]
+    assert [written(name, row) for row in rows] == [written(name, rows[-2])] * len(rows)
 
 
 def test_arrows_nulls_are_dropped_wherever_its_rows_go_and_a_users_own_are_kept():
@@ -137,7 +144,7 @@ def test_arrows_nulls_are_dropped_wherever_its_rows_go_and_a_users_own_are_kept(
         ("qwen3", {"messages": [{"role": "critic", "content": "Hm."}, *TWO]}, "lose message 0, whose role is 'critic'"),
         ("smollm2", {"messages": SHOPPING}, "lose a tool call of message 1"),
         ("gptoss", {"messages": [user("?"), calls({"n": 1}, {"n": 2})]}, "lose a tool call of message 1"),
-        ("glm4moe", {"messages": [user([{"type": "image"}, "What?"]), TWO[1]]}, "lose the 'image' part of message 0"),
+        ("glm4moe", {"messages": [user([{"type": "table"}, "What?"]), TWO[1]]}, "lose the 'table' part of message 0"),
         ("qwen2_5", {"messages": [user([{"type": "text", "words": "What?"}])]}, "needs its words in 'text'"),
         ("qwen2_5", {"messages": [user("?"), reply("!", weight=0.5)]}, "message 1 has the weight 0.5"),
         ("qwen2_5", {"messages": [user("?"), reply("", tool_calls=[{}])]}, "needs 'name' and 'arguments'"),
@@ -148,22 +155,6 @@ def test_arrows_nulls_are_dropped_wherever_its_rows_go_and_a_users_own_are_kept(
 def test_what_would_be_lost_is_refused_by_example(name, row, message):
     with pytest.raises(ValueError, match=f"Example 1, field 'messages'.*{message}"):
         infeed.load([{"messages": TWO}, row], tokenizer=tokenizer_of(name))
-
-
-@pytest.mark.parametrize(
-    ("name", "chat", "tools", "message"),
-    [
-        ("qwen2_5", THINKING, None, "does not write"),
-        ("qwen3", [user("?"), reply("<think>Hm.</think>!"), *TWO[2:]], None, "each_turn=True"),
-        ("llama3_1", [user("?"), calls({"n": 1}, content="One moment.")], None, "words beside a tool call"),
-        ("gemma4", [user("?"), calls({"n": 1}, content="One moment."), *SHOPPING[2:]], None, "after the call's result"),
-        ("smollm2", TWO, TOOLS, "list tools"),
-        ("smolvlm", [user([{"type": "image", "url": "a.png"}, "What?"]), TWO[1]], None, "media"),
-    ],
-)
-def test_lesser_losses_are_told(name, chat, tools, message):
-    with pytest.warns(UserWarning, match=f"1 example.*{message}.*Example 0"):
-        written(name, chat, tools)
 
 
 def test_a_system_field_is_kept_beside_another_system_message():
@@ -206,35 +197,20 @@ def test_each_turn_learns_all_reasoning_and_repeats_the_other_fields(write):
     assert sized.sizes[:, sized.dims.index("frames")].tolist() == [5, 5, 6, 7]
 
 
-def told_by(work):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        return work(), [str(warning.message) for warning in caught]
-
-
-def test_processes_and_the_cache_give_the_same_examples_warning_and_errors(write, monkeypatch):
-    rows = [{"messages": [user(str(n)), *(THINKING if n % 4 == 1 else TWO)[1:]]} for n in range(40)]
+def test_processes_and_the_cache_give_the_same_examples_and_errors(write, monkeypatch):
+    rows = [{"messages": [user(str(n)), *TWO[1:]]} for n in range(40)]
     tokenizer, submit, tasks = tokenizer_of("qwen3"), Processes.submit, []
     monkeypatch.setattr("infeed.readers.objects._ROWS", 3)
-    expected = told_by(lambda: infeed.load(rows, tokenizer=tokenizer).fingerprint)
-    assert len(expected[1]) == 1
-    assert expected[1][0].startswith("10 example(s) have reasoning in an earlier turn")
+    expected = infeed.load(rows, tokenizer=tokenizer).fingerprint
 
     monkeypatch.setattr("infeed.text.chats._PARTS_FOR_PROCESSES", 14)
     monkeypatch.setattr(Processes, "submit", lambda self, task: tasks.append(task) or submit(self, task))
-    told_by(lambda: infeed.load(rows[:-1], tokenizer=tokenizer))
+    infeed.load(rows[:-1], tokenizer=tokenizer)
     assert not tasks
-    assert told_by(lambda: infeed.load(rows, tokenizer=tokenizer).fingerprint) == expected
+    assert infeed.load(rows, tokenizer=tokenizer).fingerprint == expected
     assert len(tasks) == 14
-    with pytest.raises(ValueError, match="Example 40, field 'messages'"):
-        infeed.load([*rows, {"messages": []}], tokenizer=tokenizer)
+    with pytest.raises(ValueError, match="Example 40, field 'messages': message 1 has reasoning"):
+        infeed.load([*rows, {"messages": THINKING}], tokenizer=tokenizer)
 
     path = write("a.jsonl", rows)
-    built, cached = (told_by(lambda: infeed.load(path, tokenizer=tokenizer).fingerprint) for _ in range(2))
-    assert built == cached == (expected[0], [expected[1][0].replace("Example 1", f"{path}, line 2")])
-
-
-def test_a_stream_warns_once():
-    chats = infeed.stream([{"messages": THINKING}] * 12, window=4, tokenizer=tokenizer_of("qwen3"))
-    batches, told = told_by(lambda: list(infeed.Loader(chats, infeed.Fixed(2), prefetch=0)))
-    assert (len(batches), len(told)) == (6, 1)
+    assert [infeed.load(path, tokenizer=tokenizer).fingerprint for _ in range(2)] == [expected] * 2

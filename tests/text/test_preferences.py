@@ -26,6 +26,13 @@ def parts(example, tokenizer):
         WHOLE,
         WHOLE | {"prompt": "Sky?"},
         WHOLE | {"prompt": ASKED},
+        WHOLE | {"prompt": ASKED[2:]},
+        WHOLE | {"prompt": "Human: Hi\nAssistant: Hello\nHuman: Sky?\nAssistant:"},
+        WHOLE | {"question": "Sky?"},
+        {"prompt": ASKED, "chosen": [ASKED[2], BLUE], "rejected": [{"from": "human", "value": "Sky?"}, GREEN]},
+        {"conversations": ASKED, "chosen": {"from": "gpt", "value": "Blue."}, "rejected": GREEN},
+        {"messages": ASKED, "chosen": "Blue.", "rejected": "Green."},
+        {"instruction": "Sky?", "history": [["Hi", "Hello"]], "chosen": [BLUE], "rejected": [GREEN]},
         {"prompt": ASKED, "chosen": "Blue.", "rejected": GREEN},
         {name: json.dumps(value) for name, value in EXPLICIT.items()},
     ],
@@ -65,7 +72,7 @@ def test_data_of_another_kind_keeps_it():
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"question": "Sky?", "chosen": "Blue", "rejected": "Green"}, "0 has no 'prompt'.*columns="),
+        ({"task": "Sky?", "chosen": "Blue", "rejected": "Green"}, "0 has no 'prompt'.*columns="),
         ({"chosen": [BLUE], "rejected": [GREEN]}, "0 has no 'prompt'"),
         (WHOLE | {"rejected": None}, "0: field 'rejected' is null"),
         (EXPLICIT | {"rejected": [user("Well?")]}, "0, field 'rejected': it has no reply"),
@@ -78,5 +85,38 @@ def test_a_faulty_pair_is_named(row, message):
 
 
 def test_a_prompt_that_the_chats_do_not_hold_is_not_dropped_in_silence():
-    with pytest.warns(UserWarning, match="'prompt' that is left out"):
-        infeed.load([WHOLE | {"prompt": "Grass?"}], tokenizer="bytes")
+    for prompt in ("Grass?", [user("Grass?")]):
+        with pytest.raises(ValueError, match=r"'prompt' is not the prompt.*columns=\['chosen', 'rejected'\]"):
+            infeed.load([row := WHOLE | {"prompt": prompt}], tokenizer="bytes")
+        assert len(infeed.load([row], tokenizer="bytes", columns=["chosen", "rejected"])) == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"question": "Sky?"}, "Sky?\n\n"),
+        ({"instruction": "Colour?", "input": "Sky", "system": "Be brief."}, "Be brief.\n\nColour?\n\nSky\n\n"),
+        ({"input": "Sky?", "id": "7"}, "Sky?\n\n"),
+        ({"prompt": "Sky? ", "context": "Noon.", "question": "Sky?"}, "Noon.\n\nSky? "),
+        ({"prompt": "I"}, "I"),
+    ],
+)
+def test_a_question_comes_before_answers_that_begin_alike(row, prompt, write):
+    rows, tokenizer = [row | {"chosen": "It is blue", "rejected": "It is green"}], tokenizer_of("qwen2_5")
+    for data in (rows, write("a.jsonl", rows)):
+        found = parts(infeed.load(data, tokenizer=tokenizer, eos=False)[0], tokenizer)
+        assert found == [prompt, "It is blue", "It is green"]
+
+
+@pytest.mark.parametrize("name", ["prompt", "question"])
+@pytest.mark.parametrize("opening", ["Sky?", "Human: Sky?\nAssistant:"])
+def test_a_prompt_that_both_texts_repeat_comes_once(name, opening):
+    row, tokenizer = {name: "Sky?", "chosen": f"{opening} Blue", "rejected": f"{opening} Red"}, tokenizer_of("qwen2_5")
+    assert parts(infeed.load([row], tokenizer=tokenizer, eos=False)[0], tokenizer) == [opening, " Blue", " Red"]
+
+
+def test_a_chat_template_that_is_given_makes_chats_of_texts():
+    tokenizer, row = tokenizer_of("qwen2_5"), {"question": "Sky?", "chosen": "Blue.", "rejected": "Green."}
+    prompt = tokenizer.apply_chat_template(ASKED[2:], tokenize=False, add_generation_prompt=True)
+    found = parts(infeed.load([row], tokenizer=tokenizer, chat_template="default")[0], tokenizer)
+    assert found == [prompt, "Blue.<|im_end|>\n", "Green.<|im_end|>\n"]

@@ -4,28 +4,14 @@ import re
 from datetime import datetime
 
 import pytest
-from text.chatting import SHIPPED, TOOLS, calls, decoded, reply, result, source_of, tokenizer_of, user
+from text.chatting import SCHEMA, SHIPPED, TOOLS, calls, decoded, reply, result, source_of, tokenizer_of, user
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import infeed
 from infeed.text.hugging_face import open_tokenizer
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*example.s. (have|list)")
-
 NAMES = sorted(path.stem for path in SHIPPED.glob("*.jinja") if not path.stem.endswith("_training"))
-# Twins that write another text than their templates. Our targets for that text must still be the twin's.
-OTHER_TEXT = {
-    *("qwen3", "qwen3_v2", "qwen3_instruct_2507_v2", "qwen3_thinking_2507", "qwen3_5_think", "qwen3_6"),
-    *("olmo3_instruct", "olmo3_instruct_v2", "olmo3_instruct_v3"),
-    *("deepseek_r1_distill", "deepseek_r1_distill_v2", "deepseekv3", "deepseekv3_v2", "deepseekv3_v5", "deepseekv3_v6"),
-}
-# Twins that mark other targets, which we do not follow.
-OTHER_TARGETS = {
-    "deepseekv3_v3",  # learns an empty turn in place of a call
-    "qwen3_5_nothink",  # writes the reasoning, and never learns it
-    *("deepseekv4_1_flash", "deepseekv4_1_flash_1017"),  # never learn the `</think>` that opens an earlier turn
-    *("laguna", "laguna_v2", "laguna_v3", "laguna_v4"),  # move the generation tags that the template has itself
-}
+LENIENT = {"chat_template_kwargs": {"drop_reasoning": True}}
 CHATS = {
     "plain": [user("ASK1"), reply("SAY1"), user("ASK2"), reply("SAY2")],
     "tool": [user("ASK1"), calls({"thing": 'SAY1 "tea"'}), result("ASK2"), reply("SAY2")],
@@ -68,37 +54,53 @@ def bare(text):
     return re.sub(r"\s", "", text)
 
 
+def said(text):
+    return re.findall(r"SAY\d", text)
+
+
 @pytest.mark.parametrize("name", NAMES)
-def test_replies_and_nothing_else_are_learnt_as_the_twin_has_them_but_for_known_differences(name):
+def test_replies_and_nothing_else_are_learnt_as_the_twin_has_them_unless_a_rule_says_why_not(name):
     tokenizer = open_tokenizer(tokenizer_of(name))
     twin = source_of(f"{name}_training") if (SHIPPED / f"{name}_training.jinja").exists() else None
 
+    def loaded(row, template):
+        data = infeed.load([row], tokenizer=tokenizer, chat_template=template, eos=False, **LENIENT)
+        return decoded(data[0], tokenizer_of(name))
+
     def ours(row, template=None):
-        text, turns = decoded(infeed.load([row], tokenizer=tokenizer, chat_template=template)[0], tokenizer_of(name))
+        text, turns = loaded(row, template)
         assert len(turns) == 2
         assert "ASK" not in "".join(turns)
-        assert re.findall(r"SAY\d", "".join(turns)) == re.findall(r"SAY\d", text)
+        assert said("".join(turns)) == said(text)
         return text, bare("".join(turns))
 
     for kind, chat in CHATS.items():
         row = {"messages": chat, "tools": TOOLS if kind == "tool" else None}
         expected = by_transformers(name, source_of(name), row)
+        if expected and row["tools"] and SCHEMA["description"] not in expected[0]:
+            with pytest.raises(ValueError, match="would lose the 'tools'"):
+                ours(row)
+            expected = by_transformers(name, source_of(name), row := row | {"tools": None})
         try:
             text, learnt = ours(row)
         except ValueError as error:
-            if (
-                expected is None
-                and kind == "tool"
-                and re.search("Example 0.*chat template (would lose|fails)", str(error))
-            ):
+            if expected is None and kind == "tool" and re.search("chat template (would lose|fails)", str(error)):
                 continue
             raise
         assert expected is None or text in (expected[0], expected[0] + "<|user|>")
         if not twin or not (marked := by_transformers(name, twin, row)):
             continue
-        followed = decoded(infeed.load([row], tokenizer=tokenizer, chat_template=twin)[0], tokenizer_of(name))
+        followed = loaded(row, twin)
         assert (followed[0], "".join(followed[1])) == marked
-        if bare(marked[1]) != learnt:
-            assert name in OTHER_TEXT | OTHER_TARGETS, (kind, learnt, marked[1])
-            if name in OTHER_TEXT:
-                assert ours(row, without_markers(twin))[1] == bare(marked[1])
+        if (theirs := bare(marked[1])) == learnt:
+            continue
+        if "endgeneration" in source_of(name):  # The template has tags of its own, which the twin moves.
+            assert learnt == bare(expected[1])
+        elif said(theirs) != said(marked[0]):  # The twin writes some of a reply, and never learns it.
+            assert set(said(learnt)) > set(said(theirs))
+        elif marked[0] != text and ours(row, without_markers(twin))[1] == theirs:
+            pass  # The twin writes another text, of which we would learn the same.
+        else:  # The twin never learns a tag that the model must write, since no generation prompt gives it.
+            prompt = tokenizer_of(name).apply_chat_template(chat[:1], tokenize=False, add_generation_prompt=True)
+            assert "</think>" not in prompt
+            assert learnt.replace("</think>", "") == theirs.replace("</think>", "")

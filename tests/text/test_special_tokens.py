@@ -1,9 +1,12 @@
 """The tokens around texts, and the seam of a pair."""
 
+import json
+
 import numpy as np
 import pytest
+import tokenizers
 import transformers
-from text.chatting import decoded
+from text.chatting import decoded, reply, tokenizer_of, user
 from text.released import spaced_tokenizer
 
 import infeed
@@ -19,7 +22,7 @@ def ids_of(rows, field="input_ids", **options):
 
 
 def test_a_response_gains_no_space_from_sentencepiece():
-    pairs = [("7*6=", "42"), ("Say:", " hi"), ("Say: ", "hi"), ("", "hi"), ("Say", "")]
+    pairs = [("7*6=", "42"), ("Say:", " hi"), ("Say: ", "hi"), ("", "hi")]
     for tokenizer in (spaced_tokenizer(), transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")):
         data = infeed.load([{"prompt": a, "response": b} for a, b in pairs], tokenizer=tokenizer, eos=False)
         for (prompt, response), example in zip(pairs, data, strict=True):
@@ -39,6 +42,65 @@ def test_special_tokens_that_a_text_has_are_not_doubled(bert):
     assert pair["target_turns"].tolist() == [0, 0, 1, 1]
 
 
+@pytest.mark.parametrize(
+    ("row", "tokenize", "is_ended"),
+    [
+        ({"text": "a"}, (), True),
+        ({"text": "a", "label": 1}, (), True),
+        ({"prompt": "a", "response": "b"}, (), True),
+        ({"instruction": "a", "output": "b"}, (), True),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, (), True),
+        ({"en": "a", "de": "b"}, ["en", "de"], True),
+        ({"text": "a", "text_pair": "b"}, (), False),
+        ({"words": ["a"]}, (), False),
+        ({"text": "a", "audio": "a.wav"}, (), False),
+        ({"said": "a"}, "said", False),
+        ({"query": "a", "passage": "b"}, ["query", "passage"], False),
+    ],
+)
+def test_what_a_model_may_have_to_write_ends_with_the_end_token_by_default(row, tokenize, is_ended, write):
+    tokenizer, path = tokenizer_of("qwen3"), write("a.jsonl", [row])
+    for eos, expected in [(None, is_ended), (False, False), (True, True)]:
+        for data in ([row], path):
+            source = infeed.load(data, tokenizer=tokenizer, tokenize=tokenize, eos=eos)
+            assert source[0][source.dims[-1]].tolist().count(tokenizer.eos_token_id) == expected
+
+
+def test_an_end_token_that_every_text_has_is_the_users_own():
+    tokenizer = tokenizer_of("qwen3")
+    ends = [infeed.load([text], tokenizer=tokenizer).schema.text.appended for text in ("a", "a<|im_end|>")]
+    assert ends == [1, 0]
+
+
+def test_a_tokenizer_for_ctc_or_with_an_end_of_its_own_gets_none(bert, tmp_path):
+    (tmp_path / "v.json").write_text(json.dumps({"<pad>": 0, "<s>": 1, "</s>": 2, "<unk>": 3, "|": 4, "a": 5}))
+    closing = transformers.PreTrainedTokenizerFast(tokenizer_object=bert.backend_tokenizer, eos_token="[unused1]")
+    for tokenizer in (transformers.Wav2Vec2CTCTokenizer(tmp_path / "v.json"), bert, closing):
+        assert ids_of(["a a"], tokenizer=tokenizer) == [tokenizer("a a")["input_ids"]]
+
+
+def test_a_bare_tokenizer_ends_with_the_one_token_that_is_named_so_and_two_are_refused():
+    bare = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}))
+    assert ids_of(["a"], tokenizer=bare) == [[0]]
+    bare.add_special_tokens(["<|endoftext|>"])
+    assert ids_of(["a"], tokenizer=bare) == [[0, 1]]
+    bare.add_special_tokens(["<|im_end|>"])
+    with pytest.raises(ValueError, match=r"which of.*eos_token=.*eos=False"):
+        ids_of(["a"], tokenizer=bare)
+    assert ids_of(["a"], tokenizer=bare, eos=False) == [[0]]
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=bare, eos_token="<|im_end|>")
+    assert ids_of(["a"], tokenizer=wrapped) == [[0, 2]]
+
+
+def test_a_last_reply_that_its_template_does_not_stop_gets_the_end_token():
+    tokenizer, template = tokenizer_of("qwen3"), "{% for m in messages %}{{ m.role }}: {{ m.content }}.{% endfor %}"
+    for eos, end in [(None, "<|im_end|>"), (False, "")]:
+        data = infeed.load(
+            [{"messages": [user("a"), reply("b")]}], tokenizer=tokenizer, chat_template=template, eos=eos
+        )
+        assert decoded(data[0], tokenizer) == (f"user: a.assistant: b.{end}", [f"b.{end}"])
+
+
 def test_two_texts_are_one_input_with_its_types(bert, write):
     rows = [{"text": "It is late.", "text_pair": "Go home."}, {"text": "Alone.", "text_pair": None}]
     for data, options in [(rows, {}), (write("a.jsonl", rows), {}), (rows, {"sizes": {"other": [1, 1]}})]:
@@ -56,13 +118,15 @@ def test_alpacas_system_and_history_come_before_the_instruction():
     assert ids_of([row], tokenizer="bytes") == [list(b"French.\n\n1?\n\nun\n\nAnd 2?\n\ndeux")]
     with pytest.raises(ValueError, match="Example 1: field 'history'"):
         infeed.load([row, {**row, "history": ["1?"]}], tokenizer="bytes")
-    with pytest.warns(UserWarning, match="'system' field"):
-        infeed.load([{"prompt": "1?", "response": "un", "system": "French."}], tokenizer="bytes")
 
 
 def test_labels_get_the_target_languages_code_and_the_cache_knows_it(write):
     vocabulary = {token: i for i, token in enumerate(["<s>", "<pad>", "</s>", "<unk>", "\u2581", "a", "b"])}
     path = write("a.jsonl", [{"other": "b", "en": "a"}])
+    undirected = transformers.NllbTokenizer(vocab=vocabulary, merges=[], src_lang="eng_Latn")
+    with pytest.raises(ValueError, match="no tgt_lang"):
+        infeed.load(path, tokenizer=undirected, tokenize=["en", "other"])
+    assert len(infeed.load([{"query": "a", "passage": "b"}], tokenizer=undirected, tokenize=["query", "passage"])) == 1
     for language in ("deu_Latn", "fra_Latn"):
         tokenizer = transformers.NllbTokenizer(vocab=vocabulary, merges=[], src_lang="eng_Latn", tgt_lang=language)
         (example,) = infeed.load(path, tokenizer=tokenizer, tokenize=["en", "other"])

@@ -85,18 +85,47 @@ def test_words_need_no_tags():
     assert data[0]["input_ids"].tolist() == usual(tokenizer_of(BERT), ROWS[0])[0]
 
 
-def test_a_tag_that_is_lost_with_its_word_is_reported():
-    row = {"tokens": ["a", "\u200b", "b", ""], "ner_tags": [1, 2, 3, 4]}
-    with pytest.warns(UserWarning, match="1 example.* word that gives no tokens.*Example 1"):
-        data = infeed.load([ROWS[0], row], tokenizer=tokenizer_of(BERT))
-    assert fed(data)[1] == usual(tokenizer_of(BERT), row)
+def test_a_word_that_gives_no_tokens_keeps_its_tag():
+    tokenizer, row = tokenizer_of(BERT), {"tokens": ["a", "\u200b", "b", ""], "ner_tags": [1, 2, 3, 4]}
+    expected = usual(tokenizer, row | {"tokens": ["a", "[UNK]", "b", "[UNK]"]})
+    assert fed(infeed.load([ROWS[0], row], tokenizer=tokenizer))[1] == expected
+
+
+@pytest.mark.parametrize("form", ["list", "on demand", "jsonl", "prepared", "stream"])
+def test_other_tags_lie_on_the_tokens_too_and_do_not_stop_packing(form, write, tmp_path):
+    text = {"tokenizer": tokenizer_of(BERT)}
+    rows = [row | {"upos": [7 + tag for tag in row["ner_tags"]], "lemmas": row["tokens"]} for row in ROWS]
+    data = {
+        "list": lambda: infeed.load(rows, **text),
+        "on demand": lambda: infeed.load(OnDemand(rows), **text),
+        "jsonl": lambda: infeed.load(write("a.jsonl", rows), **text),
+        "prepared": lambda: infeed.load(infeed.prepare(write("a.jsonl", rows), tmp_path / "prepared", **text)),
+        "stream": lambda: infeed.stream(rows, window=3, **text),
+    }[form]()
+    for labels, name in [(None, "ner_tags"), ("upos", "upos")]:
+        loader = infeed.Loader(data, infeed.Pack(64), collate=infeed.Encoder(labels=labels))
+        found = [tag for batch in loader for tag in batch["labels"].ravel().tolist() if tag != -100]
+        assert sorted(found) == sorted(tag for row in rows for tag in row[name])
+
+
+def test_tags_that_are_names_are_numbered_as_the_user_says(write):
+    rows = [{"words": ["to", "Oslo"], "ner": ["O", "B-LOC"]}]
+    with pytest.raises(ValueError, match=r"columns=\{'words': 'words', 'tags': 'ner'\}"):
+        infeed.load(rows, tokenizer="bytes")
+    options = {"tokenizer": "bytes", "columns": {"words": "words", "tags": "ner"}}
+    for data in (rows, write("a.jsonl", rows)):
+        with pytest.raises(ValueError, match=r"classes=\['B-LOC', 'O'\]"):
+            infeed.load(data, **options)
+        for classes, expected in [(["B-LOC", "O"], [1, 0]), ({"O": 0, "B-LOC": 5}, [0, 5])]:
+            labels = infeed.load(data, classes=classes, **options)[0]["labels"]
+            assert labels[labels != -100].tolist() == expected
 
 
 @pytest.mark.parametrize(
     ("words", "tags", "message"),
     [
         (["a", "b"], [1], "has 2 words, but 1 entries in 'ner_tags'"),
-        (["a"], ["B-PER"], "tag 'B-PER'. Number the classes"),
+        (["a"], ["B-PER"], "tag 'B-PER'. Give all the names"),
         (["a"], [None], "tag None"),
         (["a"], [-1], "tag -1"),
         (["a"], [1 << 40], "tag 1099511627776"),

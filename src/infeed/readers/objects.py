@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from infeed.arrays.frameworks import as_array
+from infeed.arrays.types import Ints
 from infeed.errors import example_number
 from infeed.readers.input import ReadOptions, TableInput
-from infeed.readers.records import SIDES, TAGS, TEXT_NAMES, WORDS, Records, fields_for, plain_name, shifted
+from infeed.readers.records import SIDES, TEXT_NAMES, Records, fields_for, shifted
 from infeed.store.arrow_types import as_json
-from infeed.store.dimensions import with_parents
 from infeed.store.from_python import as_record
 from infeed.store.table import Record
 
@@ -97,15 +98,18 @@ def _decoded_columns(data: Any) -> list[str] | None:
     return [name for name in data.column_names if datasets.features.features.require_decoding(data.features[name])]
 
 
+def _rows_of(data: Any) -> Ints | None:
+    """`select`, `shuffle` and `filter` leave a dataset's table alone, and record the rows to use in `_indices`."""
+    return None if data._indices is None else data._indices.column(0).to_numpy().astype(np.int64)
+
+
 class _Dataset(TableInput):
     """The table behind a Hugging Face dataset, which knows its files."""
 
     lies_in_files = True
 
     def __init__(self, data: Any, names: list[str], options: ReadOptions) -> None:
-        # `select`, `shuffle` and `filter` leave the table alone, and record the rows to use in `_indices`.
-        rows = None if data._indices is None else data._indices.column(0).to_numpy().astype(np.int64)
-        super().__init__(data.data.table.select(names), rows, options)
+        super().__init__(data.data.table.select(names), _rows_of(data), options)
         self._arguments, self.originals = (data, names, options), data if options.columns is None else None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -122,11 +126,18 @@ def _from_dataset(data: Any, options: ReadOptions) -> TableInput | None:
     return _Dataset(data, list(names), options)
 
 
-def _text_only(data: Any, columns: Mapping[str, str] | None) -> Any:
-    """`data`, without the audio or images that a Hugging Face dataset would decode."""
+def _text_only(data: Any, columns: Mapping[str, str] | None) -> tuple[Any, dict[str, list[bool]]]:
+    """`data` without the media that a Hugging Face dataset would decode, and whether each example has those."""
     text = {(columns or {}).get(name, name).lower() for name in TEXT_NAMES.union(SIDES)}
-    costly = [name for name in _decoded_columns(data) or () if name.lower() not in text]
-    return data.remove_columns(costly) if costly else data
+    if not (costly := [name for name in _decoded_columns(data) or () if name.lower() not in text]):
+        return data, {}
+    table, rows, filled = data.data.table, _rows_of(data), {}
+    for name in costly:
+        are_lists = hasattr(table[name].type, "value_type")
+        column = pc.list_value_length(table[name]) if are_lists else table[name].is_valid()
+        found = column.cast(pa.bool_()).fill_null(False).to_numpy()
+        filled[name] = (found if rows is None else found[rows]).tolist()
+    return data.remove_columns(costly), filled
 
 
 def check_sequence(data: Any) -> None:
@@ -137,22 +148,20 @@ def check_sequence(data: Any) -> None:
         )
 
 
-def text_records(data: Any, options: ReadOptions) -> Iterator[Records]:
-    """The fields that a tokenizer may want. The others keep their names and places, and hold None."""
-    wanted = TEXT_NAMES.union(SIDES, WORDS, TAGS, map(plain_name, options.tokenize))
-    wanted |= {parent for name in options.tokenize for parent in with_parents(plain_name(name))}
-    data = _text_only(data, options.columns)
+def text_records(data: Any, options: ReadOptions, wanted: Callable[[Record], Record]) -> Iterator[Records]:
+    """What is `wanted` of each example. Media that would have to be decoded are True, or None if there are none."""
+    data, media = _text_only(data, options.columns)
 
     def read(index: int) -> Record:
-        is_void = (example := data[index]) is None or isinstance(example, float | int)
-        return {} if is_void and options.skips else as_record(example, options.columns)
+        if ((example := data[index]) is None or isinstance(example, float | int)) and options.skips:
+            return {}
+        if media:
+            example = example | {name: filled[index] or None for name, filled in media.items()}
+        return wanted(as_record(example, options.columns))
 
     for first in range(0, len(data), _ROWS):
         end = min(len(data), first + _ROWS)
-        records = [
-            {name: value if plain_name(str(name)) in wanted else None for name, value in record.items()}
-            for record in map(read, range(first, end))
-        ]
+        records = list(map(read, range(first, end)))
         yield Records.of(records, shifted(example_number, first), end / len(data)).named(None)
 
 

@@ -1,6 +1,5 @@
 """`concat`: several sources, one after another."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -16,11 +15,13 @@ from infeed.sources.load import load
 from infeed.sources.schema import End, Schema
 from infeed.sources.source import NO_IDS, Source, View
 from infeed.sources.views import Change
-from infeed.store.dimensions import Dimensions
+from infeed.store.dimensions import TOKENS, Dimensions
 from infeed.store.fingerprint import derived
 from infeed.store.joining import by_owner, join, joined_fields
 from infeed.store.table import Summary, Table
 from infeed.text.records import TextInfo
+
+_FIRST_EXAMPLES = 64  # that show how a folder's examples end
 
 
 def concat(sources: Iterable[Any]) -> Source:
@@ -33,7 +34,9 @@ def concat(sources: Iterable[Any]) -> Source:
         raise TypeError("concat takes a list of sources, as in infeed.concat([a, b]).")
     if not (parts := [load(source) for source in sources]):
         raise ValueError("concat needs at least one source.")
-    return Concat(parts)
+    joined = Concat(parts)
+    check_endings(parts, [f"part {number}" for number in range(len(parts))])
+    return joined
 
 
 class _Run(NamedTuple):
@@ -237,34 +240,55 @@ def _shared(fields: list[Any], call: str) -> Any:
     return fields[0]
 
 
-def _marks(text: TextInfo) -> tuple[Any, ...]:
-    return text.eos_id, text.tokenizer == "bytes"
-
-
 def _shared_text(texts: list[TextInfo], names: Sequence[str]) -> TextInfo:
-    """Ids that came without a tokenizer are taken on trust. Older prepared data has only its tokenizer's name."""
+    """Ids that came without a tokenizer are taken on trust. The oldest prepared data has only its tokenizer's name."""
     known = [(number, text) for number, text in enumerate(texts) if text.tokenizer is not None]
     if not known:
         return TextInfo()
     at, first = next((pair for pair in known if pair[1].vocabulary), known[0])
     for number, text in known:
-        told = f"The tokenizer of {names[number]} is {text.tokenizer}, and that of {names[at]} is {first.tokenizer}"
-        if text.vocabulary != first.vocabulary if text.vocabulary else _marks(text) != _marks(first):
-            raise ValueError(f"{told}, whose ids mean other things. Tokenise all parts with the same one.")
-        if not text.vocabulary and text.tokenizer != first.tokenizer:
-            warnings.warn(f"{told}. Prepare the former again, for infeed to compare their vocabularies.", stacklevel=5)
+        if text.vocabulary != first.vocabulary if text.vocabulary else text.tokenizer != first.tokenizer:
+            raise ValueError(
+                f"The tokenizer of {names[number]} is {text.tokenizer}, and that of {names[at]} is {first.tokenizer}, "
+                f"whose ids {'' if text.vocabulary else 'may '}mean other things. Tokenise all parts with the same one."
+            )
     pad_id = next((text.pad_id for _, text in known if text.pad_id is not None), None)
     ends = {end: max(getattr(text, end) for text in texts) for end in get_args(End)}
-    return replace(first, pad_id=pad_id, ends_with_eos=_shared_ending(texts, names), **ends)
+    ending = _shared_ending([text.ends_with_eos for text in texts], names)
+    return replace(
+        first, pad_id=pad_id, ends_with_eos=ending, is_described=all(text.is_described for _, text in known), **ends
+    )
 
 
-def _shared_ending(texts: list[TextInfo], names: Sequence[str]) -> bool | None:
+def _shared_ending(endings: list[bool | None], names: Sequence[str]) -> bool | None:
     """Chats end as their template says, and ids as they came, so those go with either kind of text."""
-    named = {text.ends_with_eos: name for text, name in reversed(list(zip(texts, names, strict=True)))}
+    named = dict(zip(endings[::-1], names[::-1], strict=True))
     if True in named and False in named:
         raise ValueError(
             f"The examples of {named[True]} end with the end token, and those of {named[False]} do not, so a model "
-            "would learn to stop after only one kind. Load or prepare the latter without eos=False (--no-eos), or "
-            "else the former with it."
+            "would learn to stop after only one kind. Load or prepare the latter from its text with eos=True (--eos), "
+            "or else the former with eos=False (--no-eos)."
         )
     return next((ending for ending in named if ending is not None), None)
+
+
+def check_endings(parts: Sequence[Source], names: Sequence[str]) -> None:
+    """As a Concat does, and also for folders that do not say how their examples end. That may read a block of each."""
+    texts = [part.schema.text for part in parts]
+    are_old = [not text.is_described and text.eos_id is not None and text.ends_with_eos is None for text in texts]
+    endings = [
+        True if is_old and text.closing else text.ends_with_eos for is_old, text in zip(are_old, texts, strict=True)
+    ]
+    if True in endings:
+        each = zip(parts, are_old, endings, strict=True)
+        endings = [False if is_old and not ending and _lacks_end(part) else ending for part, is_old, ending in each]
+    _shared_ending(endings, names)
+
+
+def _lacks_end(part: Source) -> bool:
+    """Its texts may have come with end tokens of their own, or be chats, which all open and stop alike."""
+    text, first = part.schema.text, part.fetch(np.arange(min(len(part), _FIRST_EXAMPLES)))
+    rows = [ids for example in first if len(ids := example.get(TOKENS, ()))]
+    are_alike = all(len({ids[at] for ids in rows}) <= 2 for at in (0, -1))
+    are_chats = part.schema.has_targets and not text.opening and are_alike
+    return bool(rows) and not are_chats and not any(text.eos_id in ids[-2:] for ids in rows)

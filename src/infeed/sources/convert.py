@@ -26,6 +26,7 @@ from infeed.sources.options import Options
 from infeed.store.arrow_types import is_json
 from infeed.store.cache import MANIFEST, cache_entry, cached
 from infeed.store.column import Measured
+from infeed.store.dimensions import Dimensions
 from infeed.store.errors import Damaged
 from infeed.store.exact import is_exact
 from infeed.store.fingerprint import derived
@@ -100,7 +101,7 @@ class _Storing:
             return plain
         first = tokenising.first
         sample = _decoded(tokenising.alone(first.take(sample_of(first.rows))).examples)
-        dimensions = options.declared(None)[0].apart(tokenising.separate).picking(None, lenient=True)
+        dimensions = tokenising.dimensions(options.declared(None)[0]).picking(None, lenient=True)
         expected = ExpectedSchema.among(sample.rows, lambda rows: plain._measured(sample.take(rows))[1], dimensions)
         return replace(plain, expected=expected)
 
@@ -178,7 +179,12 @@ def _build(found: Input, options: Options, partial: Path, key: str, content: str
             "skipped": findings.listed(),
             "yields": yields,
         }
-        writer.finish(description, replace(planning, separate=sorted({*planning.separate, *tokenising.separate})))
+        made = tokenising.dimensions(planning.under(Dimensions()))
+        declared = [[name, axis, dim] for (name, axis), dim in made.declared.items()]
+        writer.finish(
+            description,
+            replace(planning, separate=sorted({*planning.separate, *tokenising.separate}), declared=declared),
+        )
 
 
 def origins(found: Input, options: Options, folder: Folder) -> Place:

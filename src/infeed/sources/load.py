@@ -27,6 +27,7 @@ def load(
     chat_template: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     each_turn: bool = False,
+    classes: Sequence[str] | Mapping[str, int] | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     tokenize: str | Sequence[str] = (),
     columns: str | Sequence[str] | Mapping[str, str] | None = None,
@@ -52,9 +53,11 @@ def load(
             and chats into `input_ids`.
         eos: Whether each example ends with the tokenizer's end token. By default responses and documents do, and
             texts for encoders and transcripts have only what the tokenizer adds.
-        chat_template: A Jinja template to use instead of the tokenizer's.
+        chat_template: A Jinja template to use instead of the tokenizer's, or `"default"` for that. With either,
+            prompts with responses become chats.
         chat_template_kwargs: Variables for the template. A row's field of that name goes over them.
         each_turn: Make an example of each assistant turn, with the chat before it as its prompt.
+        classes: For words whose tags are names: all the names in order, or a model's `label2id`.
         on_error: `"skip"` leaves out the records that cannot be read or tokenised, and lists them in `skipped`.
         tokenize: Fields of text to tokenise each on its own, under its own name.
         columns: The fields to keep; as a dict, from their new names to their names in the data.

@@ -9,7 +9,7 @@ import numpy as np
 
 from infeed.arrays.types import Array, Ints, whole
 from infeed.errors import example_number
-from infeed.sources.concat import Concat
+from infeed.sources.concat import Concat, check_endings
 from infeed.sources.load import load
 from infeed.sources.source import Source
 from infeed.sources.stream import Stream
@@ -106,6 +106,7 @@ def mix(
         raise ValueError("A stream has no size for its weight to follow. Give mix the weights.")
     if sized := {name: source for name, source in mixture.sources.items() if isinstance(source, Source)}:
         Concat(list(sized.values()), list(map(repr, sized)))  # It refuses other dimensions and tokenizers.
+        check_endings(list(sized.values()), list(map(repr, sized)))
     return mixture
 
 

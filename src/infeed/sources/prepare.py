@@ -39,6 +39,7 @@ def prepare(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     each_turn: bool = False,
     on_error: Literal["raise", "skip"] = "raise",
+    classes: Sequence[str] | Mapping[str, int] | None = None,
     tokenize: str | Sequence[str] = (),
     columns: str | Sequence[str] | Mapping[str, str] | None = None,
     fixed: Iterable[str] = (),

@@ -34,7 +34,7 @@ from infeed.store.from_python import as_column, as_record, measure_records
 from infeed.store.table import Record, Table, place_among
 from infeed.store.targets import SPANS
 from infeed.text.records import TextInfo
-from infeed.text.tokenising import Tokenising
+from infeed.text.tokenising import Tokenising, looked_at
 
 _AT_ONCE = 256  # examples that are checked together
 
@@ -139,14 +139,14 @@ def _opened(data: Any, options: Options) -> Source:
     ids, rows, findings, made = pa.table({}), np.arange(count if skips else 0), Findings(), Columns()
     if options.text:
         hasher = xxhash.xxh3_128(options.text.given().encode())
-        parts = _digested(text_records(data, options.read), hasher)
+        parts = _digested(text_records(data, options.read, partial(looked_at, options.text)), hasher)
         tokenising = Tokenising(parts, "The data", options.text, skips=skips)
         ids, rows, findings = _tokenised(tokenising)
         made, consumed = _measured(ids), tokenising.consumed
         if like := options.like:  # What tokenising uses up is no field, whatever a saved state lists.
             options = replace(options, like={n: field for n, field in like.items() if n in made or n not in consumed})
         data, columns = _Untokenised(data, columns, consumed, list(made), rows), None
-        options = options.apart(tokenising.separate)
+        options = replace(options, dimensions=tokenising.dimensions(options.dimensions))
         text = tokenising.info or TextInfo()
         schema = replace(schema, text=text, input_digest=hasher.hexdigest(), tokenised=tuple(made))
     if skips and options.sizes is None:  # Sizes are declared so that no example is read.

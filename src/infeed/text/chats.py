@@ -1,6 +1,6 @@
 """Records that are chats. They are first rendered as text, on all cores if there are many, and then tokenised."""
 
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import tee
@@ -10,30 +10,62 @@ import numpy as np
 
 from infeed.errors import BadExample
 from infeed.parallel.ordered import ordered_map
-from infeed.readers.records import Records
-from infeed.readers.reporting import Findings
+from infeed.readers.records import SIDES, Records
 from infeed.store.dimensions import TOKENS
 from infeed.store.targets import SPANS, span_array
-from infeed.text.pairs import Pairs
+from infeed.text.extras import BACKGROUND, QUESTIONS, is_medium, is_switch
+from infeed.text.messages import gist, messages_in, read_conversation
+from infeed.text.pairs import Pairs, question_of
 from infeed.text.records import Encoded, RecordKind, TextOptions, bad_record, check_text, first_of, list_array
-from infeed.text.rendering import CHAT_FIELDS, ChatRenderer, Rendered, RenderedChat
+from infeed.text.rendering import CHAT_FIELDS, ChatRenderer, Reader, Rendered, RenderedChat
 from infeed.text.tokenizer import Bytes, Lists, Runs, as_runs
 
 # A part of the data takes about a tenth of a second to render, so fewer than this do not repay starting processes.
 _PARTS_FOR_PROCESSES = 16
 
 
+CHATS = ("messages", "conversations")
+
+_BESIDE = {*CHAT_FIELDS, *BACKGROUND, *QUESTIONS, "completion", "enable_thinking", "output", "response"}
+
+
+def is_read(name: str) -> bool:
+    """Whether a field beside a chat may bear on it."""
+    return name in _BESIDE or is_medium(name) or is_switch(name)
+
+
+def as_messages(value: Any, role: str) -> Any:
+    """A text is one message. Anything else that holds no messages stays as it is, to be refused."""
+    return messages_in(value) or ([{"role": role, "content": value}] if isinstance(value, str) else value)
+
+
+def asking(row: Mapping[str, Any], name: str) -> Any:
+    """The messages of the prompt in the field `name`."""
+    return messages_in(row.get(name)) or as_messages(question_of(row, name), "user")
+
+
 class Chats(RecordKind):
-    """A list of messages, or one for the prompt and one for the response, of which only the latter is learnt."""
+    """A list of messages, or a prompt and a response, of which only the latter is learnt."""
+
+    read: Reader = staticmethod(read_conversation)
 
     @classmethod
     def match(cls, record: Mapping[str, Any]) -> tuple[str, ...] | None:
-        if chat := first_of(record, "messages", "conversations"):
-            return (chat,)
-        return Pairs.match(record) if isinstance(record.get("prompt"), list | tuple | np.ndarray) else None
+        if chat := first_of(record, *CHATS):
+            is_prompt = all(side in record for side in SIDES) and any(
+                gist(last)[0] != "assistant" for last in messages_in(record[chat])[-1:]
+            )
+            return None if is_prompt else (chat,)
+        fields = Pairs.match(record)
+        holds_messages = isinstance(record.get("prompt"), list | tuple | np.ndarray) or any(
+            isinstance(message, dict) and gist(message)[0]
+            for name in fields or ()
+            for message in messages_in(record[name])
+        )
+        return fields if holds_messages else None
 
-    def __init__(self, options: TextOptions, fields: Sequence[str], columns: Collection[str]) -> None:
-        super().__init__(options, [*fields, *CHAT_FIELDS], columns)
+    def __init__(self, options: TextOptions, fields: Sequence[str], first: Records) -> None:
+        super().__init__(options, [*fields, *CHAT_FIELDS], first)
         tokenizer, templates = options.tokenizer, options.templates()
         if None in templates.values() and not isinstance(tokenizer, Bytes):
             raise ValueError(
@@ -42,7 +74,7 @@ class Chats(RecordKind):
             )
         tokens = tokenizer.named_tokens, list(tokenizer.added_tokens)
         self._renderer = ChatRenderer(
-            list(fields), templates, *tokens, options.variables, bool(options.eos), options.each_turn
+            list(fields), templates, *tokens, options.variables, options.eos, options.each_turn, self.read
         )
 
     def rendered(self, parts: Iterator[Records]) -> Generator[Records, None, None]:
@@ -56,24 +88,32 @@ class Chats(RecordKind):
     def _is_arrow(self, records: Records) -> bool:
         return not isinstance(records.columns.get(self.consumed[0], []), list)
 
+    def _columns(self, records: Records) -> dict[str, list[Any]]:
+        names = dict.fromkeys([*self.consumed, *(name for name in records.columns if is_read(str(name)))])
+        return {name: records.values(name) for name in names}
+
     def _chats(self, records: Records) -> dict[str, list[Any]]:
         """The columns for the renderer."""
-        return {name: records.values(name) for name in self.consumed}
+        columns = self._columns(records)
+        if len(self._renderer.lists) == 2:
+            prompt, response = self._renderer.lists
+            rows = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+            columns[prompt] = [asking(row, prompt) for row in rows]
+            columns[response] = [as_messages(value, "assistant") for value in columns[response]]
+        return columns
 
     def _rendered_columns(self, records: Records, rendered: list[Rendered]) -> dict[str, list[Any]]:
         """The columns that are replaced by what the renderer made. A fault stays in its row until `_encode`."""
         return {self.consumed[0]: rendered}
 
     def _encode(self, records: Records) -> Encoded:
-        findings, rendered = Findings(), records.values(self.consumed[0])
-        runs, cuts = self._encode_chats(records, rendered, self._renderer.lists[-1], findings)
+        rendered = records.values(self.consumed[0])
+        runs, cuts = self._encode_chats(records, rendered, self._renderer.lists[-1])
         rows = np.arange(records.rows).repeat(list(map(len, rendered))) if len(cuts) > records.rows else None
         columns = {TOKENS: list_array(runs), SPANS: span_array(*as_runs(cuts))}
-        return Encoded({self.consumed[0]: columns}, findings, rows)
+        return Encoded({self.consumed[0]: columns}, rows=rows)
 
-    def _encode_chats(
-        self, records: Records, rendered: list[Rendered], name: str, findings: Findings
-    ) -> tuple[Runs, Lists]:
+    def _encode_chats(self, records: Records, rendered: list[Rendered], name: str) -> tuple[Runs, Lists]:
         """The ids of the rendered examples, and the ends of their targets. Errors blame the field `name`."""
         examples: list[RenderedChat] = []
         what = f"field {name!r}: the chat"
@@ -82,7 +122,5 @@ class Chats(RecordKind):
                 raise bad_record(records, row, own.kind, f"field {name!r}: {own.cause}", own.remedy, ", ")
             for example in own:
                 check_text(records, row, example.text, what, ", ")
-            for cause in sorted({cause for example in own for cause in example.notes}):
-                findings.note(cause, records.place(row))
             examples += own
         return self._tokenizer.encode_with_spans([one.text for one in examples], [one.spans for one in examples])

@@ -1,6 +1,6 @@
 """The tokenizers of `transformers` and of `tokenizers`, and opening whatever `tokenizer=` takes.
 
-No other file reaches into these tokenizers. This one is written for `transformers` 5.27 to 5.x, with the `tokenizers`
+No other file reaches into these tokenizers. This one is written for `transformers` 4.57 to 5.x, with the `tokenizers`
 that it installs. It uses no underscore names, but it does rely on things that the two do not document:
 
 - The attributes `init_kwargs`, `split_special_tokens` and `tgt_lang`, and Marian's `spm_target`.
@@ -11,6 +11,7 @@ that it installs. It uses no underscore names, but it does rely on things that t
 import json
 import os
 import re
+import sys
 from abc import abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
@@ -22,9 +23,11 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.runs import ranges, starts_of
+from infeed.errors import require
 from infeed.store.checksums import checksum
 from infeed.text.tokenizer import Bytes, Lists, Runs, Spans, SpecialTokens, Tokenizer, Vocabulary, as_runs
 
+_OLDEST = "4.57.1"
 _LIKE_AN_END = re.compile(
     r"</s>|[<\[]\W?(eos|eod|eot|eot_id|im_end|end.?of.?(text|sentence|turn))\W?[>\]]", re.IGNORECASE
 )
@@ -250,6 +253,8 @@ def open_tokenizer(given: Any) -> Tokenizer:
     if isinstance(given, str | os.PathLike):
         path = Path(given).expanduser()
         return _from_pretrained(str(path)) if path.exists() else _from_hub(os.fspath(given))
+    if hasattr(given, "get_added_vocab") and (transformers := sys.modules.get("transformers")):
+        require(transformers, _OLDEST, "Tokenising")
     backend = getattr(given, "backend_tokenizer", given)
     if hasattr(backend, "encode_batch_fast"):
         return _Rust(given, backend)
@@ -269,6 +274,7 @@ def _from_pretrained(name: str) -> Tokenizer:
             f"The tokenizer {name!r} needs transformers: pip install 'infeed[text]'. The tokenizer "
             '"bytes" is built in.'
         ) from None
+    require(transformers, _OLDEST, "Tokenising")
     try:
         if Path(name).is_file():
             return open_tokenizer(transformers.PreTrainedTokenizerFast(tokenizer_file=name))

@@ -15,7 +15,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from infeed.text.messages import REASONING, Chat, Message, Variables, bad_chat
+from infeed.text.extras import bad_part
+from infeed.text.messages import REASONING, Chat, Message, Variables
 
 _TODAY = "2024-07-26"  # the day that Llama's templates name when they cannot ask
 
@@ -109,4 +110,4 @@ class JinjaTemplate:
             return self._compiled.render({"documents": None, **variables, **ours})
         except Exception as error:  # A template is a program, and can raise anything.
             kind = "the chat template fails"
-            raise bad_chat(kind, f"{kind} ({error})", "Mend the example or the template.") from error
+            raise bad_part(kind, f"{kind} ({error})", "Mend the example or the template.") from error

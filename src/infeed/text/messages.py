@@ -6,6 +6,18 @@ from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
 from infeed.errors import BadExample
+from infeed.text.extras import (
+    SYSTEM,
+    bad_part,
+    check_no_media,
+    check_no_switches,
+    has_reached,
+    is_learnt,
+    is_missing,
+    is_switch,
+    parsed,
+    plain,
+)
 
 Message: TypeAlias = dict[str, Any]
 Chat: TypeAlias = list[Message]
@@ -13,9 +25,14 @@ Variables: TypeAlias = Mapping[str, Any]  # of a chat template
 
 REASONING = ("reasoning_content", "thinking", "reasoning")  # in the order in which Transformers prefers them
 
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
+ROLES = dict.fromkeys(["gpt", "chatgpt", "bot", "model", "ai", "chatbot", "bing", "bard"], "assistant")
+ROLES |= {"human": "user", "prompter": "user"}
+
 _RESULT_ROLES = ("function", "function_response", "observation")
+_ASKING_ROLES = ("user", "tool", "ipython")
+_KNOWN_ROLES = {*_ASKING_ROLES, "assistant", "system", "developer"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_SAID = {"content", "value", "tool_calls"}  # An answer may be JSON that only looks like a message.
 
 
 class Conversation(NamedTuple):
@@ -27,43 +44,40 @@ class Conversation(NamedTuple):
     learnt: list[int]  # the assistant's messages that are targets
 
 
-def bad_chat(kind: str, cause: str, remedy: str = "Mend or remove the example.") -> BadExample:
-    """A fault of one chat. The caller that knows its record gives it a place."""
-    return BadExample("A chat", kind, cause, remedy)
+def messages_in(value: Any) -> list[Any]:
+    """The messages that `value` holds. A text holds none, unless it is the JSON of messages."""
+    found = parsed(plain(value))
+    listed = list(map(parsed, found)) if isinstance(found, list) else [found]
+    are_messages = all(isinstance(m, dict) and m.keys() & {"role", "from"} and m.keys() & _SAID for m in listed)
+    return listed if are_messages or not isinstance(value, str | None | int | float) else []
 
 
-def parsed(value: Any) -> Any:
-    """The value that a JSON text holds, or else `value` itself. CSV files keep their lists and dicts so."""
+def gist(given: Any) -> tuple[Any, ...]:
+    """What a message says, in whatever spelling: its role, its content and its calls."""
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
+        message = _message(0, plain(given, ()), ())
+    except BadExample:
+        return None, given
+    content = _content(message["content"], False)
+    return message["role"], content.strip() if isinstance(content, str) else content, message.get("tool_calls")
 
 
-def plain(value: Any, nulls: Collection[str] | None = None) -> Any:
-    """The value in JSON's types, which give a template no method to call.
-
-    If `nulls` is given, only those keys may hold None, and any other key that does is dropped.
-    """
-    if value is None or type(value) in (str, int, float, bool):
-        return value
-    if isinstance(value, Mapping):
-        kept = (pair for pair in value.items() if pair[1] is not None or nulls is None or pair[0] in nulls)
-        return {str(key): plain(entry, nulls) for key, entry in kept}
-    if isinstance(value, list | tuple):
-        return [plain(entry, nulls) for entry in value]
-    if isinstance(value, str):
-        return str.__str__(value)
-    return plain(value.tolist(), nulls) if hasattr(value, "tolist") else str(value)
-
-
-def is_missing(value: Any) -> bool:
-    """pandas has NaN where others have None, and a CSV file an empty text."""
-    return value is None or (isinstance(value, float) and value != value) or (isinstance(value, str) and not value)
+def exchanges(history: Any) -> Chat | None:
+    """The messages of a field `history`, which holds those or pairs of texts. None if it holds anything else."""
+    held = [] if is_missing(history) else plain(parsed(history), ())
+    if not isinstance(held, list):
+        return None
+    if all(isinstance(pair, list) and len(pair) == 2 for pair in held):
+        held = [
+            {"role": role, "content": text}
+            for pair in held
+            for role, text in zip(("user", "assistant"), pair, strict=True)
+        ]
+    return held if all(isinstance(m, dict) and isinstance(m.get("content"), str) for m in held) else None
 
 
 def read_conversation(row: Mapping[str, Any], lists: list[str], in_arrow: bool, roles: Collection[str]) -> Conversation:
-    """Join the messages in the fields `lists`, of which only the last is learnt.
+    """Join the system text, the history and the messages in the fields `lists`, of which only the last is learnt.
 
     Args:
         in_arrow: Whether the record comes from Arrow, where a null in a dict stands for a key that is absent.
@@ -71,39 +85,58 @@ def read_conversation(row: Mapping[str, Any], lists: list[str], in_arrow: bool, 
     """
     *prompts, reply = (_listed(row[name], in_arrow) for name in lists)
     given = [message for part in (*prompts, reply) for message in part]
+    check_no_media(row, given)
+    check_no_switches(row)
     # Arrow gives each dict the keys of all others. That shows in its rows wherever they go: a user has null calls.
     if any(None in m.values() for m in given if isinstance(m, dict) and m.get("role") == "user"):
         given, in_arrow = plain(given, ()), True
     chat = [_message(number, message, roles) for number, message in enumerate(given)]
     first = len(chat) - len(reply)
-    if not is_missing(row["system"]) and (system := plain(row["system"])):
-        opening = _message(0, {"role": "system", "content": system}, roles)
-        if any(chat[0][key] != opening[key] for key in opening):
-            chat, first = [opening, *chat], first + 1
-    learnt = [i for i, message in enumerate(chat) if _is_learnt(i, message) and i >= first]
-    variables = {} if is_missing(found := row["chat_template_kwargs"]) else parsed(plain(found, ()))
+    _check_roles(chat, first, roles)
+    learnt = [i for i, message in enumerate(chat) if is_learnt(message, f"message {i}") and i >= first]
+    for message in chat:
+        message.pop("weight", None)
+    if (past := exchanges(row.get("history"))) and not has_reached(words_of(chat), "history", past):
+        at = int(chat[0]["role"] == "system")
+        chat[at:at] = [_message(number, message, roles) for number, message in enumerate(past)]
+    for name in SYSTEM:
+        if not is_missing(row.get(name)) and (system := plain(row[name])):
+            opening = _message(0, {"role": "system", "content": system}, roles)
+            is_there = all(chat[0][key] == opening[key] for key in opening)
+            if not (is_there or (name != "system" and has_reached(words_of(chat), name, system))):
+                chat.insert(0, opening)
+    variables = {} if is_missing(found := row.get("chat_template_kwargs")) else parsed(plain(found, ()))
     if not isinstance(variables, dict):
-        raise bad_chat("the variables are no dict", f"chat_template_kwargs is {found!r:.60}, not a dict of variables")
-    tools = read_tools(row["tools"], in_arrow)
-    return Conversation(chat, tools, variables, learnt)
+        raise bad_part("the variables are no dict", f"chat_template_kwargs is {found!r:.60}, not a dict of variables")
+    if isinstance(thinks := plain(row.get("enable_thinking")), bool):
+        variables = {"enable_thinking": thinks, **variables}
+    tools = read_tools(row.get("tools"), in_arrow) or read_tools(row.get("functions"), in_arrow)
+    return Conversation(chat, tools, variables, [i + len(chat) - len(given) for i in learnt])
+
+
+def words_of(chat: Chat) -> str:
+    return "\n".join(str(_content(message["content"], False)) for message in chat)
 
 
 def _listed(value: Any, in_arrow: bool) -> list[Any]:
     messages = parsed(plain(value, () if in_arrow else None))
     if not isinstance(messages, list) or not messages:
-        raise bad_chat("the chat is no list", f"the chat is {value!r:.60}, not a list of messages")
+        raise bad_part("the chat is no list", f"the chat is {value!r:.60}, not a list of messages")
     return list(map(parsed, messages))
 
 
-def _is_learnt(number: int, message: Message) -> bool:
-    weight = message.pop("weight", 1)
-    if message["role"] == "assistant" and weight not in (0, 1):
-        raise bad_chat(
-            "a weight is not 0 or 1",
-            f"message {number} has the weight {weight!r:.20}",
-            "Give it 1 to learn it, or 0 not to.",
-        )
-    return bool(message["role"] == "assistant" and weight)
+def _check_roles(chat: Chat, first: int, sought: Collection[str]) -> None:
+    """Refuse an unknown role in the place of a reply, from message `first` on. Templates print it like any other."""
+    roles = [message["role"] for message in chat]
+    for number, role in enumerate(roles):
+        if role in _KNOWN_ROLES or role in sought or number < max(first, 1):
+            continue
+        before, later = roles[number - 1], roles[number + 1 :]
+        if next((one for one in later if one in ("user", "assistant")), None) == "assistant":
+            continue
+        if before in _ASKING_ROLES or not (before == "assistant" or "assistant" in later):
+            cause = f"message {number} has the unknown role {role!r} where a reply belongs, and would not be learnt"
+            raise bad_part("a reply has an unknown role", cause, "Give it the role 'assistant', 'user' or 'tool'.")
 
 
 def _message(number: int, given: Any, roles: Collection[str]) -> Message:
@@ -123,13 +156,13 @@ def _message(number: int, given: Any, roles: Collection[str]) -> Message:
     if role == "tool" and not (content is None or isinstance(content, str) or _are_parts(content)):
         content = json.dumps(content, ensure_ascii=False)
     if role is None or not isinstance(content, str | list):
-        raise bad_chat(
+        raise bad_part(
             "a message lacks its role or content",
             f"message {number} is {given!r:.80}, but needs text in 'role' and 'content' (or in 'from' and 'value')",
         )
     if isinstance(content, list):
         content = [_part(number, part) for part in content]
-    return {"role": _ROLES.get(role, role), "content": content, **message}
+    return {"role": ROLES.get(role, role), "content": content, **message}
 
 
 def _are_parts(content: Any) -> bool:
@@ -143,8 +176,8 @@ def _part(number: int, given: Any) -> dict[str, Any]:
         if part.get("type", "text") not in _TEXT_PARTS:
             return part
         if isinstance(text := part.get("text", part.get("content")), str):
-            return {"type": "text", "text": text}
-    raise bad_chat(
+            return {"type": "text", "text": text} | {key: entry for key, entry in part.items() if is_switch(key)}
+    raise bad_part(
         "a part lacks its text", f"message {number} has the part {given!r:.80}, which needs its words in 'text'"
     )
 
@@ -160,7 +193,7 @@ def _call(number: int, given: Any) -> dict[str, Any]:
         if isinstance(function := parsed(call["function"]), dict) and isinstance(function.get("name"), str):
             arguments = function.pop("parameters", None) if "arguments" not in function else function["arguments"]
             return {**call, "function": {**function, "arguments": arguments or {}}}
-    raise bad_chat(
+    raise bad_part(
         "a tool call is malformed",
         f"message {number} has the tool call {given!r:.80}, which needs 'name' and 'arguments'",
     )
@@ -177,7 +210,7 @@ def read_tools(given: Any, in_arrow: bool) -> list[Any] | None:
     tools = parsed(plain(given, () if in_arrow else ("default", "const"))) or []
     tools = list(map(parsed, tools if isinstance(tools, list) else [tools]))
     if not all(isinstance(tool, dict) for tool in tools):
-        raise bad_chat("the tools are no schemas", f"tools is {given!r:.60}, not a list of JSON schemas")
+        raise bad_part("the tools are no schemas", f"tools is {given!r:.60}, not a list of JSON schemas")
     bare = ({key: entry for key, entry in tool.items() if (key, entry) != ("type", "function")} for tool in tools)
     wrapped = [
         {"type": "function", "function": new} if "name" in new else old for old, new in zip(tools, bare, strict=True)

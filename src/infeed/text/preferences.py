@@ -3,9 +3,10 @@
 Each side is tokenised whole, as the model will read it. Its answer is all that follows the prompt's tokens.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,17 +15,32 @@ from infeed.arrays.runs import ranges
 from infeed.arrays.types import Ints
 from infeed.errors import BadExample
 from infeed.readers.records import PROMPT_LENGTH, SIDE_IDS, SIDES, Records
-from infeed.readers.reporting import Findings
-from infeed.text.chats import Chats
-from infeed.text.messages import bad_chat, is_missing, parsed, plain
-from infeed.text.pairs import Pairs
-from infeed.text.records import Encoded, TextOptions, bad_record, list_array, texts_of
+from infeed.text.chats import CHATS, Chats, as_messages, asking
+from infeed.text.extras import QUESTIONS, bad_part, has_reached, is_missing
+from infeed.text.messages import gist, messages_in
+from infeed.text.pairs import GAP, Pairs, question_of
+from infeed.text.records import Encoded, TextOptions, first_of, list_array, placed, responses_of, texts_of
 from infeed.text.rendering import CHAT_FIELDS, Rendered
 from infeed.text.tokenizer import Runs, SpecialTokens
 
-_SAID = {"content", "value", "tool_calls"}  # An answer may be JSON that only looks like a message.
-_NO_REPLY = bad_chat("a side has no reply", "it has no reply of the assistant", "Add one.")
-_OTHER_PROMPT = "have a 'prompt' that is left out, since 'chosen' and 'rejected' begin with another. Make them agree"
+_NO_REPLY = bad_part("a side has no reply", "it has no reply of the assistant", "Add one.")
+
+
+def _no_prompt() -> BadExample:
+    cause = "has no 'prompt', and 'chosen' and 'rejected' do not begin with the same one"
+    remedy = (
+        "If it is in another field, name that, as in columns={'prompt': 'task', 'chosen': 'chosen', 'rejected': "
+        "'rejected'} (--column)."
+    )
+    return BadExample("A pair", "has no prompt", cause, remedy, joint=" ")
+
+
+class Parted(NamedTuple):
+    """A prompt and what follows it on each side, as texts or as messages."""
+
+    prompt: Any
+    chosen: Any
+    rejected: Any
 
 
 class TextPreferences(Pairs):
@@ -34,26 +50,62 @@ class TextPreferences(Pairs):
     def match(cls, record: Mapping[str, Any]) -> tuple[str, ...] | None:
         return SIDES if all(side in record for side in SIDES) else None
 
-    def __init__(self, options: TextOptions, fields: Sequence[str], columns: Collection[str]) -> None:
+    def __init__(self, options: TextOptions, fields: Sequence[str], first: Records) -> None:
         _refuse_each_turn(options)
         if options.eos is None:
             options = replace(options, eos=options.end_token() is not None)
-        super().__init__(options, [*SIDES, "prompt"], columns)
-        self.filled, self.separate = SIDES, list(SIDE_IDS)
+        super().__init__(options, [*SIDES, "prompt"], first)
+        self.filled, self.separate = (), list(SIDE_IDS)
+
+    def parted(self, row: Mapping[str, Any]) -> Parted:
+        name, sides = _asked_in(row), [row[side] for side in SIDES]
+        shared = sides[0][: _alike(*sides)]
+        if not name:
+            end = len(shared.removesuffix(" "))
+        elif not (end := _end_of_repeat(row[name], shared, sides)):
+            return Parted(row[name] if name == "prompt" else question_of(row, name) + GAP, *sides)
+        if not end:
+            raise _no_prompt()
+        return Parted(shared[:end], *(side[end:] for side in sides))
 
     def _encode(self, records: Records) -> Encoded:
-        findings, texts = Findings(), [texts_of(records, side) for side in SIDES]
+        columns = {name: records.values(name) for name in (*QUESTIONS, "context") if name in records.columns}
+        columns |= {side: responses_of(records, side) for side in SIDES}
         if "prompt" in records.columns:
-            prompts = self._prompts(records, findings)
-            texts = [[prompt + answer for prompt, answer in zip(prompts, side, strict=True)] for side in texts]
-        else:
-            prompts = [one[: _alike(one, other)].removesuffix(" ") for one, other in zip(*texts, strict=True)]
-            if "" in prompts:
-                raise _no_prompt(records, prompts.index(""))
+            columns["prompt"] = self.prompts(records)
+        elif name := first_of(columns, *QUESTIONS):
+            texts_of(records, name, optional=True)
+        pairs = []
+        for row, values in enumerate(zip(*columns.values(), strict=True)):
+            try:
+                pairs.append(self.parted(dict(zip(columns, values, strict=True))))
+            except BadExample as fault:
+                raise placed(records, row, fault) from None
+        prompts = self.with_background(records, [pair.prompt for pair in pairs])
+        texts = [[prompt + pair[side] for prompt, pair in zip(prompts, pairs, strict=True)] for side in (1, 2)]
         sides = [self._enclosed(self._tokenizer.encode(side), side, self._special)[0] for side in texts]
         asked, _ = SpecialTokens(self._special.before, []).around(self._tokenizer.encode(prompts))
         # A token that reaches from the prompt into either answer belongs to the answers.
-        return _encoded(sides, np.minimum(*(_shared(asked, side) for side in sides)), findings)
+        return _encoded(sides, np.minimum(*(_shared(asked, side) for side in sides)))
+
+
+def _asked_in(row: Mapping[str, Any]) -> str:
+    """The field that holds the prompt, if any does."""
+    names = (name for name in (*CHATS, "prompt", *QUESTIONS) if name == "prompt" or not is_missing(row.get(name)))
+    return next((name for name in names if isinstance(row.get(name), str) or messages_in(row.get(name))), "")
+
+
+def _end_of_repeat(prompt: str, shared: str, sides: Sequence[str]) -> int:
+    """Where the prompt ends, if both sides begin with it, perhaps after a label such as "Human:". Else 0."""
+    before, found, _ = shared.partition(core) if (core := prompt.strip()) else ("", "", "")
+    end = len(before + found)
+    if not found or not re.search(r"(\A|[:>\]\n])\s*\Z", before):
+        return 0
+    if any(not side[end:].strip() or side[end - 1 : end + 1].isalnum() for side in sides):
+        return 0
+    if before.strip():  # The label of the answer follows.
+        return len(shared.removesuffix(" "))
+    return len(prompt) if shared.startswith(prompt) else end
 
 
 class ChatPreferences(Chats):
@@ -62,19 +114,49 @@ class ChatPreferences(Chats):
     @classmethod
     def match(cls, record: Mapping[str, Any]) -> tuple[str, ...] | None:
         fields = TextPreferences.match(record)
-        return fields if fields and any(_messages(record.get(name)) for name in ("prompt", *SIDES)) else None
+        return fields if fields and any(messages_in(record.get(name)) for name in (*CHATS, "prompt", *SIDES)) else None
 
-    def __init__(self, options: TextOptions, fields: Sequence[str], columns: Collection[str]) -> None:
+    def __init__(self, options: TextOptions, fields: Sequence[str], first: Records) -> None:
         _refuse_each_turn(options)
-        super().__init__(options, ["prompt", "answer"], columns)
-        self.consumed, self.separate = [*SIDES, "prompt", *CHAT_FIELDS], list(SIDE_IDS)
+        super().__init__(options, ["prompt", "answer"], first)
+        self.consumed, self.separate = [*SIDES, "prompt", *CHATS, *CHAT_FIELDS], list(SIDE_IDS)
+
+    def parted(self, row: Mapping[str, Any]) -> Parted:
+        """An answer that is neither a text nor a chat stays as it is."""
+        for side in SIDES:
+            if row[side] is None:
+                raise bad_part(cause := f"field {side!r} is null or missing", cause, "Fill it in.")
+        name, sides = _asked_in(row), [as_messages(row[side], "assistant") for side in SIDES]
+        one, other = (side if isinstance(side, list) else [] for side in sides)
+        shared = [gist(message) for message in one[: _alike(*(list(map(gist, side[:-1])) for side in (one, other)))]]
+        asked = asking(row, name) if name and not is_missing(row[name]) else []
+        said = list(map(gist, asked))
+        if not (asked or shared):
+            raise _no_prompt()
+        if not asked or (shared and not messages_in(row[name]) and _is_part_of(row[name], shared)):
+            return Parted(one[: len(shared)], one[len(shared) :], other[len(shared) :])
+        for count in range(len(shared), 0, -1):  # The sides may repeat all of the prompt, or its end.
+            if shared[max(0, count - len(said)) : count] == said[-count:]:
+                return Parted(asked[:-count] + one[:count], one[count:], other[count:])
+        if said[-1][0] == "user" and all(
+            side and gist(side[0])[0] in ("system", "user") and side[1:] for side in (one, other)
+        ):
+            cause = f"field {name!r} is not the prompt that 'chosen' and 'rejected' begin with"
+            remedy = "Make them agree, or leave it out, as in columns=['chosen', 'rejected'] (--column)."
+            raise bad_part("the sides have another prompt", cause, remedy)
+        return Parted(asked, *sides)
 
     def _chats(self, records: Records) -> dict[str, list[Any]]:
         """All the chosen sides, and then all the rejected ones."""
-        given = super()._chats(records)
-        prompts, chosen, rejected = zip(*map(_parted, given["prompt"], *map(given.__getitem__, SIDES)), strict=True)
-        chats = {"prompt": [*prompts, *prompts], "answer": [*chosen, *rejected]}
-        return chats | {name: given[name] * 2 for name in CHAT_FIELDS}
+        given, pairs = self._columns(records), []
+        for values in zip(*given.values(), strict=True):
+            try:
+                pairs.append(self.parted(dict(zip(given, values, strict=True))))
+            except BadExample:  # `_encode` raises it in its turn.
+                pairs.append(Parted([], [], []))
+        prompts, chosen, rejected = zip(*pairs, strict=True)
+        others = {name: values * 2 for name, values in given.items() if name not in (*SIDES, *CHATS)}
+        return others | {"prompt": [*prompts, *prompts], "answer": [*chosen, *rejected]}
 
     def _rendered_columns(self, records: Records, rendered: list[Rendered]) -> dict[str, list[Any]]:
         """Each side's rendering goes beside the value that it came from, which may explain a fault."""
@@ -84,22 +166,30 @@ class ChatPreferences(Chats):
         }
 
     def _encode(self, records: Records) -> Encoded:
-        findings, sides, starts = Findings(), [], []
-        for row, (prompt, *pair) in enumerate(zip(*map(records.values, ("prompt", *SIDES)), strict=True)):
+        sides, starts, columns = [], [], self._columns(records)
+        for row, pair in enumerate(zip(*map(records.values, SIDES), strict=True)):
             given, rendered = zip(*pair, strict=True)
-            if not all(map(_has_reply, rendered)):
-                _check_values(records, row, prompt, given)
-            elif isinstance(prompt, str) and prompt.strip() not in rendered[0][0].text and not _messages(prompt):
-                findings.note(_OTHER_PROMPT, records.place(row))
+            if not all(map(_has_reply, rendered)):  # A fault of the pair says more than the one that it caused.
+                values = {name: column[row] for name, column in columns.items()} | dict(zip(SIDES, given, strict=True))
+                try:
+                    self.parted(values)
+                except BadExample as fault:
+                    raise placed(records, row, fault) from None
         for side in SIDES:
             answers = [
                 own if isinstance(own, BadExample) or _has_reply(own) else _NO_REPLY for _, own in records.values(side)
             ]
-            runs, cuts = self._encode_chats(records, answers, side, of_side := Findings())
-            findings.notes |= of_side.notes  # A pair whose two sides lose the same thing counts once.
+            runs, cuts = self._encode_chats(records, answers, side)
             sides.append(runs)
             starts.append(np.array([own[0] for own in cuts]))
-        return _encoded(sides, np.min([*starts, _shared(*sides)], axis=0), findings)
+        return _encoded(sides, np.min([*starts, _shared(*sides)], axis=0))
+
+
+def _is_part_of(prompt: str, shared: list[tuple[Any, ...]]) -> bool:
+    """Whether the messages say all that a text does, or the text is those of the user's, written out."""
+    asked = [str(message[1]) for message in shared if message[0] == "user"]
+    words = "\n".join(str(message[1]) for message in shared)
+    return has_reached(words, "prompt", prompt) or (bool(asked) and has_reached(prompt, "prompt", asked))
 
 
 def _refuse_each_turn(options: TextOptions) -> None:
@@ -109,33 +199,6 @@ def _refuse_each_turn(options: TextOptions) -> None:
 
 def _has_reply(rendered: Rendered) -> bool:
     return not isinstance(rendered, BadExample) and bool(rendered[0].spans)
-
-
-def _check_values(records: Records, row: int, prompt: Any, sides: Sequence[Any]) -> None:
-    """Raise if a side or the prompt is missing, which says more than the fault that it causes in rendering."""
-    for side, value in zip(SIDES, sides, strict=True):
-        if value is None:
-            cause = f"field {side!r} is null or missing"
-            raise bad_record(records, row, cause, cause, "Fill it in.")
-    if not _parted(prompt, *sides)[0]:
-        raise _no_prompt(records, row)
-
-
-def _no_prompt(records: Records, row: int) -> BadExample:
-    cause = "has no 'prompt', and 'chosen' and 'rejected' do not begin with the same one"
-    remedy = (
-        "If it is in another field, name that, as in columns={'prompt': 'question', 'chosen': 'chosen', 'rejected': "
-        "'rejected'} (--column)."
-    )
-    return bad_record(records, row, "has no prompt", cause, remedy, " ")
-
-
-def _messages(value: Any) -> list[Any]:
-    """The messages that `value` holds. A text holds none, unless it is the JSON of messages."""
-    found = parsed(plain(value))
-    listed = list(map(parsed, found)) if isinstance(found, list) else [found]
-    are_messages = all(isinstance(m, dict) and m.keys() & {"role", "from"} and m.keys() & _SAID for m in listed)
-    return listed if are_messages or not isinstance(value, str | None | int | float) else []
 
 
 def _alike(one: Sequence[Any], other: Sequence[Any]) -> int:
@@ -152,24 +215,6 @@ def _shared(one: Runs, other: Runs) -> Ints:
     return np.asarray(np.minimum(places[np.searchsorted(places, starts)] - starts, counts))
 
 
-def _parted(prompt: Any, chosen: Any, rejected: Any) -> tuple[list[Any], Any, Any]:
-    """The messages of the prompt and of each answer. An answer that is neither a text nor a chat stays as it is."""
-    asked = _messages(prompt)
-    one, other = (
-        _messages(side) or ([{"role": "assistant", "content": side}] if isinstance(side, str) else [])
-        for side in (chosen, rejected)
-    )
-    # Arrow gives the messages of each field other keys, which are null.
-    bare = [plain(messages, ()) for messages in (asked, one[:-1], other[:-1])]
-    shared = _alike(*bare[1:])
-    if shared and bare[1][:shared][: len(asked)] == bare[0]:  # The sides hold the prompt.
-        count = len(asked) or shared
-        return one[:count], one[count:], other[count:]
-    if not asked and not is_missing(prompt):
-        asked = [{"role": "user", "content": prompt}]
-    return asked, one or chosen, other or rejected
-
-
-def _encoded(sides: list[Runs], prompt_lengths: Ints, findings: Findings) -> Encoded:
+def _encoded(sides: list[Runs], prompt_lengths: Ints) -> Encoded:
     columns = dict(zip(SIDE_IDS, map(list_array, sides), strict=True))
-    return Encoded({SIDES[0]: columns | {PROMPT_LENGTH: pa.array(prompt_lengths, pa.int32())}}, findings)
+    return Encoded({SIDES[0]: columns | {PROMPT_LENGTH: pa.array(prompt_lengths, pa.int32())}})

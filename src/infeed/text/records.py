@@ -14,8 +14,8 @@ from infeed.readers.records import MAX_RECORD, Records, Values
 from infeed.readers.reporting import Findings, sift
 from infeed.store.checksums import checksum
 from infeed.store.dimensions import as_list
+from infeed.text.extras import is_missing, plain
 from infeed.text.hugging_face import is_encoding_failure, open_tokenizer
-from infeed.text.messages import is_missing, plain
 from infeed.text.tokenizer import Runs, Tokenizer
 
 
@@ -29,6 +29,8 @@ class TextOptions:
     tokenize: tuple[str, ...] = ()  # fields to tokenise each on its own, whatever kind the records are
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
     each_turn: bool = False
+    classes: Mapping[str, int] = field(default_factory=dict)  # the number of each tag that is a name
+    kinds: tuple[type["RecordKind"], ...] = ()  # to look for in place of the usual ones
     in_windows: bool = False  # whether the data is a stream, of which only one window is tokenised at a time
     told: set[str] = field(default_factory=set, compare=False)  # the warnings given, which a stream must not repeat
 
@@ -40,11 +42,13 @@ class TextOptions:
         variables, each_turn = given.get("chat_template_kwargs") or {}, bool(given.get("each_turn"))
         if not isinstance(variables, Mapping):
             raise TypeError(f"chat_template_kwargs must be a dict of the template's variables, got {variables!r:.60}.")
+        classes = _numbered(given.get("classes"))
         if given["tokenizer"] is not None:
             tokenizer = open_tokenizer(given["tokenizer"])
-            return cls(tokenizer, eos, template, tokenize, plain(variables), each_turn, in_windows="window" in given)
-        if eos or template is not None or tokenize or variables or each_turn:
-            names = "eos, chat_template, chat_template_kwargs, each_turn and tokenize"
+            settings = eos, template, tokenize, plain(variables), each_turn, classes
+            return cls(tokenizer, *settings, in_windows="window" in given)
+        if eos or template is not None or tokenize or variables or each_turn or classes:
+            names = "eos, chat_template, chat_template_kwargs, each_turn, classes and tokenize"
             raise ValueError(f"{names} need a tokenizer. Pass tokenizer= (--tokenizer).")
         return None
 
@@ -65,10 +69,12 @@ class TextOptions:
 
     def templates(self) -> Mapping[str, str | None]:
         """The chat templates in use, by name: `chat_template`, the tokenizer's of that name, or the tokenizer's own."""
-        own, given = self.tokenizer.chat_template, self.chat_template
+        own: Any = self.tokenizer.chat_template
+        given = self.chat_template
+        own = own if isinstance(own, dict) else {"default": own}
         if given is None:
-            return own if isinstance(own, dict) else {"default": own}
-        if isinstance(own, dict) and given in own:
+            return dict(own)
+        if isinstance(given, str) and given in own:
             return {"default": own[given]}
         if not isinstance(given, str) or "{" not in given:
             raise ValueError(f"chat_template must be the text of a Jinja template, got {given!r:.60}.")
@@ -86,16 +92,27 @@ class TextOptions:
             "chat_template_kwargs": self.variables,
             "tokenize": self.tokenize,
             "each_turn": self.each_turn,
+            "classes": self.classes,
         }
         return checksum(json.dumps({name: value for name, value in options.items() if value}, sort_keys=True).encode())
 
     def identity(self) -> str:
         """Everything here that decides the tokens, for the key of the cache."""
         tokenizer = self.tokenizer
-        settings = [self.eos, self.tokenize, self.variables, self.each_turn, self.templates()]
+        settings = [self.eos, self.tokenize, self.variables, self.each_turn, self.classes, self.kinds]
+        settings += [self.chat_template is None, self.templates()]
         ids = [tokenizer.pad_id, tokenizer.eos_id]
         tokens = [*ids, tokenizer.named_tokens, tokenizer.label_special_tokens, tokenizer.has_types]
         return json.dumps([settings, tokens], default=str) + tokenizer.identity()
+
+
+def _numbered(classes: Any) -> dict[str, int]:
+    """From `classes=`, which is the names in order or a model's `label2id`."""
+    names = [] if classes is None else as_list(classes)
+    numbers = dict(classes) if isinstance(classes, Mapping) else {name: number for number, name in enumerate(names)}
+    if len(numbers) < len(names) or not all(isinstance(name, str) and isinstance(numbers[name], int) for name in names):
+        raise ValueError(f"classes must list each tag's name once, or map names to numbers; got {classes!r:.80}.")
+    return numbers
 
 
 @dataclass(frozen=True)
@@ -111,12 +128,13 @@ class TextInfo:
     between: int = 0  # and between its two texts, if it has two
     appended: int = 0  # 1 if the last of the `closing` is an end token that neither tokenizer nor user asked for
     ends_with_eos: bool | None = None  # None for chats, which end as their template says, and where it is not known
+    is_described: bool = False  # whether `ends_with_eos` was filled in, which folders before version 1.3 lack
 
 
 def text_info(options: TextOptions) -> TextInfo:
     """What is known of any data with this tokenizer, even if it is tokenised already."""
     tokenizer = options.tokenizer
-    return TextInfo(tokenizer.name, tokenizer.vocabulary, tokenizer.pad_id, tokenizer.eos_id)
+    return TextInfo(tokenizer.name, tokenizer.vocabulary, tokenizer.pad_id, tokenizer.eos_id, is_described=True)
 
 
 def first_of(fields: Collection[str], *names: str) -> str:
@@ -130,6 +148,11 @@ def list_array(runs: Runs) -> pa.Array:
 
 def bad_record(records: Records, row: int, kind: str, cause: str, remedy: str, joint: str = ": ") -> BadExample:
     return BadExample(records.place(row), kind, cause, remedy, row, joint)
+
+
+def placed(records: Records, row: int, fault: BadExample) -> BadExample:
+    """A fault that was found without knowing its record."""
+    return fault.at(records.place(row), row)
 
 
 def check_text(records: Records, row: int, text: Any, what: str, joint: str = ": ") -> None:
@@ -162,6 +185,17 @@ def texts_of(records: Records, name: str, optional: bool = False) -> list[str]:
     return texts
 
 
+def responses_of(records: Records, name: str) -> list[str]:
+    """As `texts_of`, for texts that are learnt. A blank one would teach the model to say nothing."""
+    texts = texts_of(records, name)
+    for row, text in enumerate(texts):
+        if not text or text.isspace():
+            raise bad_record(
+                records, row, f"{name} is blank", f"field {name!r} is blank", "Fill it in, or remove the example."
+            )
+    return texts
+
+
 @dataclass
 class Encoded:
     """The columns that a kind makes of some records."""
@@ -169,6 +203,7 @@ class Encoded:
     columns: dict[str, dict[str, Values]]  # under the name of the column whose place they take
     findings: Findings = field(default_factory=Findings)
     rows: Ints | None = None  # the record of each example, unless there is one example for each record
+    were_ended: bool = False  # whether every text came with its end token
 
 
 @dataclass(frozen=True)
@@ -179,6 +214,7 @@ class Tokenised:
     findings: Findings
     records: int  # how many they were made from
     rows: Ints | None = None  # as in Encoded
+    were_ended: bool = False  # likewise
 
 
 class RecordKind(ABC):
@@ -192,16 +228,18 @@ class RecordKind(ABC):
         filled: Those of them that must not be empty in every record.
         absent: Fields that it would have consumed if the first records had them. No later record may have one.
         separate: The fields that it makes and that must each have their own dimension.
+        kin: Those that it makes under names of the data's, and that have an entry for each token.
         info: What collates must know of its examples.
     """
 
-    def __init__(self, options: TextOptions, fields: Sequence[str], columns: Collection[str]) -> None:
-        """`fields` are those that `match` gave, and `columns` are all the fields of the first records."""
+    def __init__(self, options: TextOptions, fields: Sequence[str], first: Records) -> None:
+        """`fields` are those that `match` gave, and `first` are the first records."""
         self._options, self._tokenizer = options, options.tokenizer
         self.consumed = list(fields)
         self.filled: Sequence[str] = ()
         self.absent: Sequence[str] = ()
         self.separate: list[str] = []
+        self.kin: list[str] = []
         self.info = text_info(options)
 
     @classmethod
@@ -250,7 +288,9 @@ class RecordKind(ABC):
             if name in others.columns:
                 columns[name] = others.columns[name]
             columns |= made.columns.get(name, {})
-        return Tokenised(replace(others, columns=columns | new), made.findings, records.rows, made.rows)
+        return Tokenised(
+            replace(others, columns=columns | new), made.findings, records.rows, made.rows, made.were_ended
+        )
 
     def _check_other_fields(self, records: Records, new: Collection[str]) -> None:
         """Refuse a value that one of the `new` fields would overwrite, or that would be left out of the tokens."""

@@ -1,4 +1,4 @@
-"""A record's chat as text, with the span of each turn that is learnt, and with what its template leaves out.
+"""A record's chat as text, with the span of each turn that is learnt, unless its template loses some of it.
 
 Each chat is rendered once. Its turns and losses are those of its stand-in chat, which is studied only if it is new.
 """
@@ -6,22 +6,22 @@ Each chat is rendered once. Its turns and losses are those of its stand-in chat,
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from infeed.errors import BadExample
+from infeed.text.extras import BACKGROUND, LEAVE_OUT, QUESTIONS, SYSTEM, TOOLS, bad_part, check_reached, has_reached
 from infeed.text.messages import (
     REASONING,
     Chat,
     Conversation,
     Message,
     Variables,
-    bad_chat,
-    read_conversation,
     read_tools,
     spellings,
+    words_of,
 )
 from infeed.text.stand_ins import STAND_IN, TEXT, StandIns
 from infeed.text.turns import Locator, Markers, Render, Style, Turn, style_of
@@ -31,26 +31,50 @@ if TYPE_CHECKING:
 
 Template: TypeAlias = "JinjaTemplate | _PlainTemplate"
 
-CHAT_FIELDS = ("system", "tools", "chat_template_kwargs")  # which a record may have beside its messages
+Reader: TypeAlias = Callable[[Mapping[str, Any], list[str], bool, Collection[str]], Conversation]
+
+CHAT_FIELDS = ("system", "tools", "chat_template_kwargs")  # which a chat uses up beside its messages
 
 _TOOL = {"name": "f", "description": "F.", "parameters": {"type": "object", "properties": {}, "required": []}}
 
-# Warnings of what a template leaves out. Each goes on from "3 examples".
-_EARLIER = (
-    "have reasoning in an earlier turn, which the chat template drops, so it is not learnt. Pass each_turn=True to "
-    "load or prepare, which makes an example of each turn"
+_DROP = "drop_reasoning"  # the variable by which a user lets a template drop it
+_THOUGHTS = (
+    *REASONING,
+    "chain_of_thought",
+    "cot",
+    "reasoning_details",
+    "think",
+    "thinking_blocks",
+    "thought",
+    "thoughts",
 )
-_NEVER = (
-    "have reasoning, or words beside a tool call, that the chat template does not write. To learn them, pass "
-    "chat_template_kwargs= that turn thinking on, or another chat_template="
+_REPLIES = ("response", "completion", "output")  # fields that may hold the reply that a chat lacks
+
+
+class _Loss(NamedTuple):
+    """Something that keeps a turn from being learnt as it is. That is a fault only if the turn is to be learnt."""
+
+    cause: str
+    remedy: str
+    is_reasoning: bool = False
+
+
+_LET_GO = f"To train without it, pass chat_template_kwargs={{{_DROP!r}: True}}."
+_EARLIER = _Loss(
+    "has reasoning, which the chat template drops once a later turn follows",
+    f"Pass each_turn=True (--each-turn) to load or prepare, which makes an example of each turn. {_LET_GO}",
+    is_reasoning=True,
 )
-_TOOLS = "list tools that the chat template does not write. Describe them in a system message, or pass chat_template="
-_APART = (
-    "have words beside a tool call, which the chat template writes after the call's result, where they are not "
-    "learnt. Give them as reasoning, or in a message of their own"
+_NEVER = _Loss(
+    "has reasoning that the chat template does not write",
+    f"Put it in the content, or under 'reasoning_content' with a template that writes that. {_LET_GO}",
+    is_reasoning=True,
 )
-_EMPTY = "have no reply, and no message that the chat template writes. Check their roles, and chat_template="
-_MEDIA = "have images or other media in a message. Only the template's token for each is kept: give them in a field"
+_BESIDE = "Give them a message of their own, or remove them."
+_UNWRITTEN = _Loss("has words beside a tool call, which the chat template does not write", _BESIDE)
+_APART = _Loss("has words beside a tool call, which the chat template writes after the call's result", _BESIDE)
+_UNPLACED = _Loss("cannot be located in what the chat template writes", "Mark it with {% generation %} tags there.")
+_BLANK = _Loss("is a blank reply", "Fill it in, give it the 'weight' 0, or remove the example.")
 
 
 class _PlainTemplate:
@@ -81,7 +105,6 @@ def compiled_template(source: str | None) -> Template:
 class RenderedChat(NamedTuple):
     text: str
     spans: list[tuple[int, int]]  # of the characters that are learnt
-    notes: set[str]  # warnings of what was left out
 
 
 Rendered: TypeAlias = list[RenderedChat] | BadExample  # the examples of one record, or what is wrong with it
@@ -96,8 +119,9 @@ class ChatRenderer:
     named_tokens: Mapping[str, Any]
     added_tokens: list[str]
     variables: Variables
-    eos: bool
+    eos: bool | None  # None adds the end token only to a last reply that nothing else stops
     each_turn: bool
+    read: Reader  # as `read_conversation`
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_studies"}
@@ -122,23 +146,29 @@ class ChatRenderer:
                 results.append(error.with_traceback(None))
             except RecursionError:
                 results.append(
-                    bad_chat("the chat is nested too deeply", "the chat is nested too deeply", "Flatten it.")
+                    bad_part("the chat is nested too deeply", "the chat is nested too deeply", "Flatten it.")
                 )
         return results
 
     def _examples(self, row: Mapping[str, Any], in_arrow: bool, roles: set[str]) -> list[RenderedChat]:
-        whole = read_conversation(row, self.lists, in_arrow, roles)
+        whole = self.read(row, self.lists, in_arrow, roles)
         variables = {**self.variables, **whole.variables}
         whole = whole._replace(variables=variables, tools=whole.tools or read_tools(variables.get("tools"), False))
-        if not (self.each_turn and whole.learnt):
-            return [self._rendered(whole)]
-        return [self._rendered(whole._replace(chat=whole.chat[: i + 1], learnt=[i])) for i in whole.learnt]
+        chats = [whole._replace(chat=whole.chat[: i + 1], learnt=[i]) for i in whole.learnt if self.each_turn]
+        examples = list(map(self._rendered, chats or [whole]))
+        needed = [name for name in BACKGROUND if name in row and name not in (*SYSTEM, *TOOLS)]
+        if whole.chat[-1]["role"] != "assistant":
+            needed += [name for name in _REPLIES if name in row and name not in self.lists]
+        if len(self.lists) > 1:
+            needed += [name for name in QUESTIONS if name in row and name not in self.lists]
+        check_reached(examples[-1].text, row, needed, "a message")
+        return examples
 
     def _rendered(self, given: Conversation) -> RenderedChat:
         name = "tool_use" if given.tools and "tool_use" in self._studies else "default"
         if (study := self._studies.get(name)) is None:
             cause = f"the tokenizer has the templates {list(self.templates)}"
-            raise bad_chat(cause, cause, "Name one in chat_template=.")
+            raise bad_part(cause, cause, "Name one in chat_template=.")
         variables, faults = json.dumps(given.variables) if given.variables else "{}", []
         style, tags = study.style(variables, bool(given.tools))
         for chat, tools in spellings(given.chat, given.tools, style.in_parts):
@@ -150,17 +180,16 @@ class ChatRenderer:
         else:
             raise faults[0]
         text = study.template.render(chat, tools, {**self.named_tokens, **given.variables})
+        _check_losses(given, found)
         learnt = {-1, *given.learnt}  # A span that a template marks in a chat without replies has the number -1.
         kept = [cut for number, *span in found.spans if number in learnt and span[0] < span[1] for cut in span]
         cuts = stand_ins.carry(kept, found.text, text)
-        ending = found.stop
-        if self.eos:
-            eos = str(self.named_tokens["eos_token"])
+        ending, eos = found.stop, str(self.named_tokens.get("eos_token", ""))
+        if self.eos or (self.eos is None and found.is_open and len(chat) - 1 in learnt):
             ending = "" if text.rstrip().endswith(eos) else eos
         if ending and cuts and not text[cuts[-1] :].strip():
             cuts[-1] = len(text) + len(ending)
-        notes = {cause for number, cause in found.notes if number is None or number in learnt}
-        return RenderedChat(text + ending, list(zip(cuts[::2], cuts[1::2], strict=True)), notes)
+        return RenderedChat(text + ending, list(zip(cuts[::2], cuts[1::2], strict=True)))
 
 
 class _Located(NamedTuple):
@@ -169,7 +198,19 @@ class _Located(NamedTuple):
     text: str
     spans: list[tuple[int, int, int]]  # for each, its message, its start and its end
     stop: str  # the token to add after the last turn
-    notes: list[tuple[int | None, str]]  # each with its turn, if it has one
+    is_open: bool  # whether it ends with a reply that no token stops
+    losses: list[tuple[int, _Loss]]  # each with its message
+    has_tools: bool  # whether it describes those that there are
+
+
+def _check_losses(given: Conversation, found: _Located) -> None:
+    for number, loss in found.losses:
+        if number in given.learnt and not (loss.is_reasoning and given.variables.get(_DROP)):
+            raise bad_part(f"a message {loss.cause}", f"message {number} {loss.cause}", loss.remedy)
+    if not found.has_tools:
+        asking = [message for message in given.chat if message["role"] in ("system", "developer", "user")]
+        if not has_reached(words_of(asking), "tools", given.tools):
+            raise _lost("the tools", "the 'tools'", f"Describe them in the system message, {LEAVE_OUT}")
 
 
 class _TemplateStudy:
@@ -197,25 +238,30 @@ class _TemplateStudy:
         render = self._render_with(tools, variables)
         try:
             found = Locator(render, self.style(variables, bool(tools))[0], self._markers, chat)
-            notes = _losses(render, chat, tools, found.text, found.turns)
+            written = _written(found.text)
+            losses = [(t.number, loss) for t in found.turns for loss in _losses(chat[t.number], t, found.text, written)]
+            _check_messages(render, chat, found.text)
             marked = found.marked() if self.template.marks_targets else None
         except BadExample as error:
             return error.with_traceback(None)
         if found.turns and marked == []:
             cause = "the assistant's turns cannot be located: the template's generation blocks are empty"
-            return bad_chat(cause, cause, "Mend them.")
+            return bad_part(cause, cause, "Mend them.")
         calls = [call.get("function", call) for message in chat for call in message.get("tool_calls", ())]
         if any(isinstance(given := call["arguments"], dict) and given and repr(given) in found.text for call in calls):
             cause = "the chat template writes a tool call's arguments as Python, not as JSON"
-            return bad_chat(cause, cause, "Mend it.")
-        if marked is None:
-            return _Located(found.text, [turn[:3] for turn in found.turns], found.stop, notes)
-        return _Located(found.text, marked, "", [note for note in notes if note[1] != _APART])
+            return bad_part(cause, cause, "Mend it.")
+        is_open = chat[-1]["role"] == "assistant" and not found.stop
+        is_open = is_open and not self._markers.any.search(STAND_IN.split(found.text)[-1])
+        spans, stop = [turn[:3] for turn in found.turns], found.stop
+        if marked is not None:
+            spans, stop, losses = marked, "", [loss for loss in losses if loss[1] not in (_APART, _UNPLACED)]
+        return _Located(found.text, spans, stop, is_open, losses, _writes_tools(tools, written))
 
 
-def _lost(kind: str, what: str) -> BadExample:
-    remedy = "Mend or remove the example, or pass another chat_template=."
-    return bad_chat(f"the chat template would lose {kind}", f"the chat template would lose {what}", remedy)
+def _lost(kind: str, what: str, remedy: str = "Mend or remove the example") -> BadExample:
+    lose = "the chat template would lose"
+    return bad_part(f"{lose} {kind}", f"{lose} {what}", f"{remedy}, or pass another chat_template=.")
 
 
 def _said(message: Message) -> list[str]:
@@ -223,48 +269,24 @@ def _said(message: Message) -> list[str]:
     return TEXT.findall(repr([part.get("text") for part in content] if isinstance(content, list) else content))
 
 
-def _losses(render: Render, chat: Chat, tools: Any, text: str, turns: list[Turn]) -> list[tuple[int | None, str]]:
-    """Look for the stand-ins of the `chat` and the `tools` that their `text` lacks.
+def _written(text: str) -> set[str]:
+    return {match[0].lower() for match in STAND_IN.finditer(text)}
 
-    The loss of a message, a part or a tool call is raised. Lesser losses are returned, as the `notes` of `_Located`.
-    """
-    written = {match[0].lower() for match in STAND_IN.finditer(text)}
-    if not (turns or written) and any(map(_said, chat)):
-        return [(None, _EMPTY)]
-    found: list[tuple[int | None, str]] = [
-        (turn.number, cause) for turn in turns for cause in _of_turn(chat[turn.number], turn, text, written)
-    ]
+
+def _check_messages(render: Render, chat: Chat, text: str) -> None:
+    """Look for the stand-ins of the `chat` that its `text` lacks, other than those of replies."""
+    written = _written(text)
     for number, message in enumerate(chat):
         if message["role"] != "assistant" and ("tool_calls" in message or not written.issuperset(_said(message))):
             raise _lost("a message", f"message {number}, whose role is {message['role']!r}")
+        for key in BACKGROUND:
+            if key in message and written.isdisjoint(own := _written(repr(message[key]))) and own:
+                raise _lost(f"the {key} of a message", f"the {key!r} of message {number}", "Put it in the content")
         if isinstance(message["content"], list):
-            found += [(None, cause) for cause in _of_parts(render, chat, number, text, written)]
-    if described := set(TEXT.findall(repr(tools))) or {match[0] for match in STAND_IN.finditer(repr(tools))}:
-        found += [(None, _TOOLS)] * (not written & described)
-    return found
+            _check_parts(render, chat, number, text)
 
 
-def _of_turn(message: Message, turn: Turn, text: str, written: set[str]) -> Iterator[str]:
-    calls = [call.get("function", call) for call in message.get("tool_calls", ())]
-    own = text[turn.start : turn.end]
-    arguments = TEXT.findall(repr([call["arguments"] for call in calls]))
-    names = Counter(call["name"] for call in calls)
-    if not written.issuperset(arguments) or any(own.count(name) < count for name, count in names.items()):
-        raise _lost("a tool call", f"a tool call of message {turn.number}")
-    said = _said(message)
-    if len(said) == 1 and said[0] not in written and str(message["content"]).strip() == said[0] and not calls:
-        raise _lost("a reply", f"the reply in message {turn.number}, so the assistant's turns cannot be located")
-    if calls and any(text in written and text not in own for text in said):
-        yield _APART
-    reasoning = next((TEXT.findall(repr(message[key])) for key in REASONING if message.get(key)), [])
-    for dropped in set(TEXT.findall(repr(message))) - written:
-        if dropped in turn.as_last:
-            yield _EARLIER
-        elif dropped in said or dropped in reasoning:
-            yield _NEVER
-
-
-def _of_parts(render: Render, chat: Chat, number: int, text: str, written: set[str]) -> Iterator[str]:
+def _check_parts(render: Render, chat: Chat, number: int, text: str) -> None:
     """A part that is not text must make a difference, other than being printed as Python's."""
     parts = chat[number]["content"]
     for at, part in enumerate(parts):
@@ -276,5 +298,36 @@ def _of_parts(render: Render, chat: Chat, number: int, text: str, written: set[s
                 is_lost = False
             if is_lost or repr(part) in text:
                 raise _lost("a part", f"the {part['type']!r} part of message {number}")
-            if not written.issuperset(TEXT.findall(repr(part))):
-                yield _MEDIA
+
+
+def _losses(message: Message, turn: Turn, text: str, written: set[str]) -> Iterator[_Loss]:
+    """The loss of a tool call or of a whole reply is raised, since even a turn that is not learnt must be there."""
+    calls = [call.get("function", call) for call in message.get("tool_calls", ())]
+    own = text[turn.start : turn.end]
+    arguments = TEXT.findall(repr([call["arguments"] for call in calls]))
+    names = Counter(call["name"] for call in calls)
+    if not written.issuperset(arguments) or any(own.count(name) < count for name, count in names.items()):
+        raise _lost("a tool call", f"a tool call of message {turn.number}")
+    said = _said(message)
+    if len(said) == 1 and said[0] not in written and str(message["content"]).strip() == said[0] and not calls:
+        raise _lost("a reply", f"the reply in message {turn.number}, so the assistant's turns cannot be located")
+    if calls and any(text in written and text not in own for text in said):
+        yield _APART
+    reasoning = next((TEXT.findall(repr(message[key])) for key in _THOUGHTS if message.get(key)), [])
+    for dropped in sorted(set(TEXT.findall(repr(message))) - written):
+        if dropped in turn.as_last:
+            yield _EARLIER
+        elif dropped in said and calls and dropped == said[-1]:
+            yield _UNWRITTEN
+        elif dropped in said or dropped in reasoning:
+            yield _NEVER
+    if not (STAND_IN.search(own) or calls):
+        if not words_of([message]).strip():
+            yield _BLANK
+        elif not written.isdisjoint(said):
+            yield _UNPLACED
+
+
+def _writes_tools(tools: Any, written: set[str]) -> bool:
+    described = set(TEXT.findall(repr(tools))) or _written(repr(tools))
+    return not described or not written.isdisjoint(described)

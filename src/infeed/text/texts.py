@@ -9,7 +9,7 @@ import numpy as np
 from infeed.arrays.types import Ints
 from infeed.readers.records import Records, Values
 from infeed.store.dimensions import TOKENS
-from infeed.text.records import Encoded, RecordKind, TextOptions, list_array, texts_of
+from infeed.text.records import Encoded, RecordKind, TextOptions, list_array, responses_of, texts_of
 from infeed.text.tokenizer import Runs, SpecialTokens, as_runs
 
 TYPES = "token_type_ids"
@@ -18,7 +18,6 @@ _SECOND = "text_pair"
 _LABELS = ("labels", "target", "targets", "target_ids", "tgt")  # as Seq2Seq finds them
 _COMPARED = {"anchor", "hypothesis", "negative", "passage", "positive", "premise", "query", "sentence1", "sentence2"}
 _SPEECH = {"audio", "audio_filepath", "audio_path", "flac", "input_features", "input_values", "mp3", "speech", "wav"}
-_NO_LANGUAGE = "have labels without their language's code, since the tokenizer has no tgt_lang. Set it"
 
 
 class WithSpecialTokens(RecordKind):
@@ -27,10 +26,10 @@ class WithSpecialTokens(RecordKind):
     By default they get it if a model may be learning to write them, unless the tokenizer has its own way to end a text.
     """
 
-    def __init__(self, options: TextOptions, fields: Sequence[str], columns: Collection[str]) -> None:
-        super().__init__(options, fields, columns)
+    def __init__(self, options: TextOptions, fields: Sequence[str], first: Records) -> None:
+        super().__init__(options, fields, first)
         tokenizer, self.filled = self._tokenizer, fields
-        by_default = options.eos is None and self._may_be_learnt(columns)
+        by_default = options.eos is None and self._may_be_learnt(first.columns)
         by_default = by_default and not (tokenizer.is_ctc or tokenizer.special_tokens.after)
         self._eos = options.end_token() if options.eos or by_default else None
         self._special = before, after = self._with_eos(tokenizer.special_tokens)
@@ -64,9 +63,9 @@ class Text(WithSpecialTokens):
     def match(cls, record: Mapping[str, Any]) -> tuple[str, ...] | None:
         return ("text",) if "text" in record else None
 
-    def __init__(self, options: TextOptions, fields: Sequence[str], columns: Collection[str]) -> None:
-        super().__init__(options, fields, columns)
-        if _SECOND in columns:
+    def __init__(self, options: TextOptions, fields: Sequence[str], first: Records) -> None:
+        super().__init__(options, fields, first)
+        if _SECOND in first.columns:
             self.consumed.append(_SECOND)
             (pair, single), _ = self._tokenizer.encode_pairs(["a", "a"], ["a", ""])
             self.info = replace(self.info, between=len(pair) - len(single) - len(self._tokenizer.encode(["a"])[0]))
@@ -81,8 +80,8 @@ class Text(WithSpecialTokens):
         texts = texts_of(records, "text")
         if _SECOND in self.consumed:
             return Encoded({"text": self._encode_two(texts, texts_of(records, _SECOND, optional=True))})
-        runs, _ = self._enclosed(self._tokenizer.encode(texts), texts, self._special)
-        return Encoded({"text": {TOKENS: list_array(runs)}})
+        runs, opened = self._enclosed(bare := self._tokenizer.encode(texts), texts, self._special)
+        return Encoded({"text": {TOKENS: list_array(runs)}}, were_ended=len(runs[0]) == len(bare[0]) + opened.sum())
 
     def _encode_two(self, texts: list[str], seconds: list[str]) -> dict[str, Values]:
         ids, types = self._tokenizer.encode_pairs(texts, seconds)
@@ -102,11 +101,19 @@ class SeparateFields(WithSpecialTokens):
     labels, unless a name says otherwise.
     """
 
-    def __init__(self, options: TextOptions, names: Mapping[str, str]) -> None:
+    def __init__(self, options: TextOptions, names: Mapping[str, str], first: Records) -> None:
         others = [name for name in names.values() if name != TOKENS]
         self._labels = [name for name in others if name in _LABELS] or others[-1:] * (len(names) == 2)
-        super().__init__(options, list(names), list(names.values()))
-        self.separate = list(names.values())
+        self._names = list(names.values())
+        self._translates = len(names) > 1 and bool(self._labels) and _COMPARED.isdisjoint(self._names)
+        super().__init__(options, list(names), first)
+        self.separate = self._names
+        if self._translates and self._tokenizer.lacks_target_language:
+            raise ValueError(
+                f"The labels {self._labels} would lack the code of their language, since the tokenizer "
+                f"{self._tokenizer.name} has no tgt_lang. Open it with one, as in "
+                "AutoTokenizer.from_pretrained(name, src_lang=..., tgt_lang=...), or save it so to a folder."
+            )
         if self._tokenizer.starts_decoder:
             self._labels = [name for name in others if name != "decoder_input_ids"]
             if names and len(self._labels) == len(names):
@@ -114,19 +121,16 @@ class SeparateFields(WithSpecialTokens):
 
     def _may_be_learnt(self, columns: Collection[str]) -> bool:
         """Those of a translation are. One field is a transcript or a text to encode, unless it is `input_ids`."""
-        if len(columns) == 1:
-            return TOKENS in columns
-        return bool(self._labels) and _COMPARED.isdisjoint(columns)
+        return self._translates or self._names == [TOKENS]
 
     def _encode(self, records: Records) -> Encoded:
         made = Encoded({})
-        texts = [texts_of(records, name) for name in self.consumed]
+        reads = (responses_of if self._translates and name in self._labels else texts_of for name in self.separate)
+        texts = [read(records, name) for read, name in zip(reads, self.consumed, strict=True)]
         places = [name for name in records.columns if name in self.consumed]  # in the data's order
         for place, name, own in zip(places, self.separate, texts, strict=True):
             if name in self._labels:
                 runs = self._encode_labels(own)
-                if self._tokenizer.lacks_target_language:
-                    made.findings.note(_NO_LANGUAGE, records.place(0), records.rows)
             else:
                 runs, _ = self._enclosed(self._tokenizer.encode(own), own, self._special)
             made.columns[place] = {name: list_array(runs)}
@@ -150,10 +154,10 @@ class TokenIds(RecordKind):
     def match(cls, record: Mapping[str, Any]) -> tuple[str, ...] | None:
         return () if TOKENS in record else None
 
-    def __init__(self, options: TextOptions, fields: Sequence[str], columns: Collection[str]) -> None:
+    def __init__(self, options: TextOptions, fields: Sequence[str], first: Records) -> None:
         if options.eos:
             raise ValueError("The data is tokenised already, and eos applies to text. Leave it out.")
-        super().__init__(options, fields, columns)
+        super().__init__(options, fields, first)
 
     def _encode(self, records: Records) -> Encoded:
         return Encoded({})

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
@@ -9,11 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from infeed.parallel.ordered import ordered_map
-from infeed.readers.records import SIDES, TEXT_NAMES, WORDS, Records, choose_names
+from infeed.readers.records import SIDES, TAGS, TEXT_NAMES, WORDS, Records, choose_names, plain_name
 from infeed.readers.reporting import Findings, ProgressLine, no_examples
-from infeed.store.dimensions import TOKENS
+from infeed.store.dimensions import TOKENS, Dimensions, with_parents
 from infeed.store.targets import SPANS
-from infeed.text.chats import Chats
+from infeed.text.chats import Chats, is_read
+from infeed.text.extras import is_filled, is_medium
 from infeed.text.pairs import Alpaca, Pairs
 from infeed.text.preferences import ChatPreferences, TextPreferences
 from infeed.text.records import RecordKind, TextOptions, Tokenised, first_of
@@ -26,6 +28,8 @@ T = TypeVar("T")
 KINDS: tuple[type[RecordKind], ...] = (Chats, Pairs, Alpaca, Text, TokenIds, ChatPreferences, TextPreferences, Words)
 
 _OF_ALIGNED_FILES = (Chats, Pairs, Alpaca, Text)  # Files that are none of these are each tokenised on their own.
+# What some kinds are read as if a chat template is given.
+_AS_CHATS: dict[type[RecordKind], type[RecordKind]] = {Pairs: Chats, Alpaca: Chats, TextPreferences: ChatPreferences}
 _TELLING = TEXT_NAMES.union(SIDES, WORDS, [TOKENS, SPANS])  # the fields that a kind may look at
 _THREADS = 2  # A tokenizer spreads each part over all cores. A second thread hides the Python between its calls.
 
@@ -36,25 +40,37 @@ class _Match(NamedTuple):
     made_already: str  # a field of the record that tokenising would make, if it has one
 
 
-def _match(record: Mapping[str, Any]) -> _Match | None:
-    for kind in KINDS:
+def looked_at(options: TextOptions, record: Mapping[str, Any]) -> dict[str, Any]:
+    """The record without the values that no kind reads, which may be large. Of media, it says only that they exist."""
+    tokenize = {parent for name in options.tokenize for parent in with_parents(plain_name(name))}
+    kept, has_words = dict.fromkeys(record), any(name in record for name in WORDS)
+    for name, value in record.items():
+        if (known := plain_name(str(name))) in _TELLING or known in tokenize or name in TAGS or is_read(known):
+            kept[name] = is_filled(value) if is_medium(known) and known not in tokenize else value
+        elif has_words and (isinstance(value, list | tuple | str) or getattr(value, "ndim", 0) == 1):
+            kept[name] = value
+    return kept
+
+
+def _match(record: Mapping[str, Any], options: TextOptions) -> _Match | None:
+    for kind in options.kinds or KINDS:
         if (fields := kind.match(record)) is not None:
             return _Match(kind, fields, first_of(record, TOKENS, SPANS) if fields else "")
     return None
 
 
-def _match_first(records: Records) -> _Match | None:
+def _match_first(records: Records, options: TextOptions) -> _Match | None:
     """Go by all the fields that the records have. Any record that then lacks one is an error."""
     first = records.take(np.arange(1), records.columns)
-    return _match({name: first.values(name)[0] for name in _TELLING.intersection(records.columns)})
+    return _match({name: first.values(name)[0] for name in _TELLING.intersection(records.columns)}, options)
 
 
-def _match_sound(records: Records) -> _Match | None:
+def _match_sound(records: Records, options: TextOptions) -> _Match | None:
     """Where bad records are skipped, the first may be a stray. So take the first kind that two records have."""
     columns = {name: records.values(name) for name in _TELLING.intersection(records.columns)}
     seen: dict[_Match, int] = {}
     for row in range(records.rows):
-        match = _match({name: values[row] for name, values in columns.items() if values[row] is not None})
+        match = _match({name: values[row] for name, values in columns.items() if values[row] is not None}, options)
         if match and seen.setdefault(match, row) < row:
             return match
     if len(seen) > 1:
@@ -74,10 +90,12 @@ def _find_kind(records: Records, options: TextOptions, aligned: bool, skips: boo
         if missing := [name for name in options.tokenize if name.lower() not in map(str.lower, fields)]:
             raise ValueError(f"tokenize names {missing}, but the fields are {fields}.")
         names = choose_names(fields, {name: name for name in options.tokenize}, records.place)
-        return SeparateFields(options, {old: new for new, old in names.items()})
-    match = (_match_sound(records) if skips else None) or _match_first(records)
-    if aligned and not (match and match.kind in _OF_ALIGNED_FILES):
-        return SeparateFields(options, {name: name for name in fields if isinstance(records.columns[name], list)})
+        return SeparateFields(options, {old: new for new, old in names.items()}, records)
+    match = (_match_sound(records, options) if skips else None) or _match_first(records, options)
+    if aligned and not (match and issubclass(match.kind, _OF_ALIGNED_FILES) and match.fields != SIDES):
+        return SeparateFields(
+            options, {name: name for name in fields if isinstance(records.columns[name], list)}, records
+        )
     if match is None:
         raise ValueError(
             f"{records.place(0)} has the fields {fields}, which are no layout that can be tokenised: text; "
@@ -90,7 +108,22 @@ def _find_kind(records: Records, options: TextOptions, aligned: bool, skips: boo
             f"The data has both {match.fields[0]!r} and {match.made_already!r}. Leave out tokenizer= to use the ids "
             "that are there, or pick the fields to tokenise with columns= (--column)."
         )
-    return match.kind(options, match.fields, fields)
+    kind = match.kind if options.chat_template is None else _AS_CHATS.get(match.kind, match.kind)
+    return kind(options, match.fields, records)
+
+
+def _check_options(kind: RecordKind, options: TextOptions) -> None:
+    """Refuse those that would have no effect on the data, which is then not what the user took it for."""
+    what = f"the data is tokenised by its fields {kind.consumed[:2] or [TOKENS]}"
+    if type(kind) in _AS_CHATS and options.variables:
+        raise ValueError(
+            f"chat_template_kwargs are for a chat template, but {what}, as plain text. Leave them out, or pass "
+            'chat_template="default" to make chats of it.'
+        )
+    if not isinstance(kind, Chats | Pairs) and (options.chat_template is not None or options.variables):
+        raise ValueError(f"chat_template and chat_template_kwargs are for chats, but {what}. Leave them out.")
+    if options.classes and not isinstance(kind, Words):
+        raise ValueError(f"classes numbers the tags of words, but {what}. Leave it out.")
 
 
 def _tokenised(kind: RecordKind | None, skips: bool, records: Records) -> Tokenised:
@@ -108,7 +141,7 @@ class Tokenising:
         first: The first part, which shows the kind of the records.
         parts: The parts of the data, as its reader cuts them, that have not been tokenised yet.
         alone: A function that tokenises any one part. It can be pickled.
-        consumed, separate, info: Those of the RecordKind.
+        consumed, separate, info: Those of the RecordKind. `info` is final only after `run`.
     """
 
     def __init__(
@@ -123,6 +156,8 @@ class Tokenising:
             raise no_examples(name)
         self.first, self.parts = first, chain([first], parts)
         kind = _find_kind(first, options, aligned, skips) if options else None
+        if kind and options:
+            _check_options(kind, options)
         self._name, self._kind, self._skips = name, kind, skips
         self.alone = partial(_tokenised, kind, skips)
         self.consumed = kind.consumed if kind else []
@@ -130,6 +165,11 @@ class Tokenising:
         self.info = kind.info if kind else None
         # One window of a stream may well have nothing but empty texts.
         self._filled = kind.filled if kind and options and not options.in_windows else ()
+
+    def dimensions(self, given: Dimensions) -> Dimensions:
+        """With the fields that tokenising makes in their own dimensions, or in that of the tokens."""
+        kin = [name for name in (self._kind.kin if self._kind else ()) if not given.mentions(name)]
+        return given.apart(self.separate).declaring({(name, 0): given.of_tokens for name in kin})
 
     def run(
         self, finish: Callable[[Tokenised], T], task: str, skip: int = 0, on_ray: bool = False
@@ -143,14 +183,18 @@ class Tokenising:
         elif self._kind:  # Rendering is a stage of its own, since threads cannot share it.
             parts, tokenise = self._kind.rendered(parts), partial(self._kind.tokenise, skips=self._skips)
 
-        def work(records: Records) -> tuple[T, int, float]:
-            return finish(tokenise(records)), records.rows, records.done
+        def work(records: Records) -> tuple[T, bool, int, float]:
+            return finish(made := tokenise(records)), made.were_ended, records.rows, records.done
 
         results = ordered_map(work, parts, "ray") if on_ray else ordered_map(work, parts, "threads", _THREADS)
+        were_ended = set()
         with closing(parts), ProgressLine(task) as progress, closing(results):
-            for result, rows, done in results:
+            for result, is_ended, rows, done in results:
                 yield result
+                were_ended.add(is_ended)
                 progress.update(examples := examples + rows, done)
+        if self.info and were_ended == {True}:  # The end tokens are the user's own, so they stay for an encoder too.
+            self.info = replace(self.info, appended=0)
         if empty := [name for name in is_empty if is_empty[name]]:
             raise ValueError(
                 f"{self._name} has nothing to tokenise in the field {min(empty)!r}, which is empty in every record. "
