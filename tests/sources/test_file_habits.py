@@ -268,6 +268,10 @@ def test_a_released_state_resumes(name, write, tmp_path, monkeypatch):
         warnings.simplefilter("ignore")
         source = load(case["data"], split="*" if name == "splits" else None)
         loader = infeed.Loader(source, infeed.Fixed(2))
+        if name.startswith("corrected"):  # Only the readers of that time could tell that it is the same data.
+            with pytest.raises(ValueError, match=f"same_data='{case['state']['source']}'"):
+                loader.load_state_dict(case["state"])
+            loader = infeed.Loader(source, infeed.Fixed(2), same_data=case["state"]["source"])
         loader.load_state_dict(case["state"])
     assert (source.fingerprint != case["state"]["source"]) == name.startswith("corrected")
     rest = [id for ids, _ in loader.with_ids() for id in ids.ravel().tolist() if id >= 0]

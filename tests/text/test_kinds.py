@@ -112,6 +112,16 @@ def test_fields_are_tokenised_in_the_order_given_whatever_the_order_stored(order
         assert [as_text(batch[key][0]) for key in ("input_ids", "labels")] == [records[0][name] for name in order]
 
 
+def test_fields_inside_another_are_tokenised_by_their_paths(write):
+    records, order = [{"id": 7, "translation": {"de": "Katze", "en": "cat"}}] * 2, ["translation.en", "translation.de"]
+    forms = (records, UserList(records), datasets.Dataset.from_list(records), write("a.jsonl", records))
+    sources = [infeed.load(data, tokenizer="bytes", tokenize=order) for data in forms]
+    for source in (*sources, infeed.stream(records, tokenizer="bytes", tokenize=order)):
+        batch = next(iter(infeed.Loader(source, infeed.Fixed(1), collate=infeed.Seq2Seq())))
+        assert [as_text(batch[key][0]) for key in ("input_ids", "labels")] == ["cat", "Katze"]
+    assert [as_text(source[1]["translation.de"]) for source in sources] == ["Katze"] * len(sources)
+
+
 @pytest.mark.filterwarnings("ignore:Skipped")
 @pytest.mark.parametrize("chats", [0, 1, 2, 3, 50])
 @pytest.mark.parametrize("strays", [0, 1])

@@ -1,11 +1,16 @@
 """What earlier releases stored of data whose tokens have been corrected."""
 
 import json
+import re
 import shutil
 from collections import Counter
+from functools import partial
+from itertools import islice
 from pathlib import Path
+from traceback import format_exception_only
 
 import pytest
+from text import released_runs
 from text.released import POLICIES, ROWS, ids_from, loader, spaced_tokenizer
 
 import infeed
@@ -14,7 +19,7 @@ from infeed.store.writer import Writer
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "text_v1"
 STATES = json.loads((FIXTURE / "states.json").read_text())
 LATER_STATES = json.loads((FIXTURE.parent / "corrected_states_v1.json").read_text())  # saved by 0.1.0
-UNCHANGED = ("chats",)
+LAST_STATES = json.loads((FIXTURE.parent / "text_v2" / "states.json").read_text())  # likewise
 
 
 @pytest.mark.parametrize(("name", "text"), [("pairs", "<s> a b"), ("doubled", "<s><s>a"), ("texts", "<s> a")])
@@ -33,7 +38,6 @@ def test_a_cache_entry_is_not_served_and_a_folder_is_prepared_anew(cache_folder,
         assert tokenizer.decode(data[0]["input_ids"]) == "<s> ab</s>"
 
 
-@pytest.mark.filterwarnings("error:This state is from an earlier release")
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("kind", ["source", "stream"])
 @pytest.mark.parametrize("name", ROWS)
@@ -42,13 +46,49 @@ def test_a_state_resumes_with_each_example_once(name, kind, policy):
     resumed.load_state_dict(saved["state"])
     met = Counter(saved["seen"] + ids_from(resumed.with_ids()))
     parts = Counter(ids_from(loader(ROWS[name], kind, policy).with_ids()))
-    if policy == "whole" or name in UNCHANGED:
+    if policy == "whole" or name == "chats":
         assert met == parts
         return
-    # Where the number of parts has changed, some may be repeated. Those of earlier windows went out as they then were.
-    first = saved["state"]["window"]["start"] if kind == "stream" else 0
-    lost = [i for i in parts - met if i >= first or i not in met]
-    assert not lost
+    assert met.keys() == parts.keys()  # The number of parts has changed.
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("options", [{}, {"eos": False}], ids=["default", "eos=False"])
+@pytest.mark.parametrize("name", released_runs.RUNS)
+def test_a_state_of_the_last_release_resumes_with_each_word_once(name, options, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved, (resumed, again, fresh) = LAST_STATES[name], (released_runs.RUNS[name](**options) for _ in range(3))
+    resumed.load_state_dict(saved["state"])
+    seen = [id for first, count in saved["seen"] for id in range(first, first + count)]
+    seen += released_runs.words_in(islice(resumed, 2))
+    again.load_state_dict(resumed.state_dict())
+    assert sorted(seen + released_runs.words_in(again)) == sorted(released_runs.words_in(fresh))
+
+
+@pytest.mark.parametrize("name", ["file", "background", "stream", "blocks", "mixture with a stream", "prepared again"])
+def test_a_state_of_the_last_release_is_refused_for_other_text_unless_the_user_vouches(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for rows in ("pairs", "background"):
+        changed = [row | {"prompt": "system " + row["prompt"].partition(" ")[2]} for row in released_runs.ROWS[rows]]
+        monkeypatch.setitem(released_runs.ROWS, rows, changed)
+    with pytest.raises(ValueError, match="other data") as raised:
+        released_runs.RUNS[name]().load_state_dict(LAST_STATES[name]["state"])
+    (fingerprint,) = re.findall(r"same_data='(\w+)'", "".join(format_exception_only(raised.value)))
+    monkeypatch.setattr(released_runs, "Loader", partial(infeed.Loader, same_data=fingerprint))
+    (resumed := released_runs.RUNS[name]()).load_state_dict(LAST_STATES[name]["state"])
+    seen = {id for first, count in LAST_STATES[name]["seen"] for id in range(first, first + count)}
+    assert seen | set(released_runs.words_in(resumed)) == set(released_runs.words_in(released_runs.RUNS[name]()))
+
+
+def test_a_released_folder_without_end_tokens_is_mixed_only_with_its_like(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pairs, chats = (infeed.load(FIXTURE.parent / "text_v2" / name) for name in ("pairs", "switches"))
+    for join in (infeed.concat, lambda parts: infeed.mix(dict(zip("ab", parts, strict=True)))):
+        with pytest.raises(ValueError, match=r"end with the end token.*eos=True.*eos=False"):
+            join([pairs, released_runs.loaded("texts")])
+        join([pairs, released_runs.loaded("texts", eos=False)])
+        join([released_runs.prepared("pairs", eos=True), released_runs.loaded("texts")])
+        join([chats, released_runs.loaded("texts")])
 
 
 @pytest.mark.parametrize("kind", ["source", "stream"])
@@ -72,14 +112,13 @@ def test_a_state_resumes_on_data_that_is_now_read_otherwise(name, tmp_path, monk
 
 
 def test_a_run_that_is_continued_knows_what_the_first_part_showed(write, tmp_path, monkeypatch):
-    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-    path = write("a.jsonl", [{"messages": [chat[0], {**chat[1], "reasoning": "c"}]}] + [{"messages": chat}] * 20)
+    path = write("a.jsonl", [{"prompt": "a", "response": ""}] + [{"prompt": "a", "response": "b"}] * 20)
     monkeypatch.setattr("infeed.readers.lines.ROWS_AT_ONCE", 3)
     with monkeypatch.context() as patch:
         patch.setattr(Writer, "finish", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
-            infeed.prepare(path, tmp_path / "out", tokenizer="bytes")
-    with pytest.warns(UserWarning, match="1 example.*reasoning.*line 1"):
-        infeed.prepare(path, tmp_path / "out", tokenizer="bytes")
-    with pytest.warns(UserWarning, match="1 example.*reasoning.*line 1"):
-        assert len(infeed.load(tmp_path / "out")) == 21
+            infeed.prepare(path, tmp_path / "out", tokenizer="bytes", on_error="skip")
+    with pytest.warns(UserWarning, match="line 1: field 'response' is blank"):
+        infeed.prepare(path, tmp_path / "out", tokenizer="bytes", on_error="skip")
+    with pytest.warns(UserWarning, match="line 1: field 'response' is blank"):
+        assert len(infeed.load(tmp_path / "out")) == 20

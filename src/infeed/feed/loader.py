@@ -1,7 +1,7 @@
 """The Loader: a source and a policy in, batches on devices out."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
 from typing import Any, Literal, Self
@@ -32,6 +32,7 @@ from infeed.sources.options import Options
 from infeed.sources.source import Source
 from infeed.sources.stream import Stream
 from infeed.store.credentials import hide_credentials
+from infeed.store.dimensions import as_list
 
 MAX_WORKERS = 4096
 
@@ -108,6 +109,7 @@ class Loader:
         workers: Threads that read, transform and collate examples. The output is the same for any number.
         processes: Give each worker a process, for code that holds the GIL. They last until `close`.
         on_error: `"filler"` makes filler of an example whose reading or transform raises, and lists it in `errors`.
+        same_data: Fingerprints in states of an earlier release, which you vouch are of this data. The error gives them.
     """
 
     def __init__(
@@ -127,6 +129,7 @@ class Loader:
         workers: int = 0,
         processes: bool = False,
         on_error: Literal["raise", "filler"] = "raise",
+        same_data: str | Iterable[str] = (),
     ) -> None:
         if not (transform is None or callable(transform)):
             raise TypeError(f"transform must be a function of (example, rng), got {_shown(transform)}.")
@@ -137,6 +140,7 @@ class Loader:
         self._prefetch, workers = whole("prefetch", prefetch, 0), whole("workers", workers, 0, MAX_WORKERS)
         if processes and not workers:
             raise ValueError("processes=True needs workers= to say how many.")
+        self._same_data = frozenset(as_list(same_data))
         self.collate = collate = Arrays() if collate is None else collate
         self._shards = shards = shards if isinstance(shards, Shards) else Shards(shards)
         self._device = device_for(to, stacked=shards.devices if shards.stack else 0)
@@ -333,7 +337,7 @@ class Loader:
         """Continue from `state`: bit for bit with the same plan, and else with a new plan for the examples not seen."""
         if running := self._iterator():
             running.pause()
-        self._position.restore(state)
+        self._position.restore(state, self._same_data)
         self._jumping("a state was loaded")
 
     def check_ranks(self) -> None:

@@ -3,7 +3,7 @@
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import islice, repeat
@@ -243,11 +243,11 @@ class Position:
             saved = replace(saved, window=SavedWindow(window.start, window.fingerprint, step))
         return write_state(saved, point.link.start.count.steps + step)
 
-    def restore(self, state: Any) -> None:
+    def restore(self, state: Any, same_data: Collection[str]) -> None:
         """Go to a saved position, or raise and change nothing."""
         version = checked_version(state)
         with self.supplier.reopened() as supplier:
-            saved = read_state(state) if version == VERSION else upgraded(state, supplier)
+            saved = read_state(state) if version == VERSION else upgraded(state, supplier, same_data)
             check_kind(saved.kind, supplier.kind)
             if saved.is_whole != supplier.is_whole and self._other:
                 supplier = self._home if saved.is_whole == self._home.is_whole else self._other()

@@ -69,6 +69,7 @@ class SavedOrder(NamedTuple):
     key: int | None
     group: int | None  # None for a full shuffle
     blocks: str  # a digest of where the blocks start
+    starts: list[int] | None = None  # those places, if they are no longer the source's own
 
 
 class SavedSource(NamedTuple):

@@ -59,7 +59,7 @@ class TextPreferences(Pairs):
 
     def parted(self, row: Mapping[str, Any]) -> Parted:
         name, sides = _asked_in(row), [row[side] for side in SIDES]
-        shared = sides[0][: _alike(*sides)]
+        shared = sides[0][: alike(*sides)]
         if not name:
             end = len(shared.removesuffix(" "))
         elif not (end := _end_of_repeat(row[name], shared, sides)):
@@ -128,7 +128,7 @@ class ChatPreferences(Chats):
                 raise bad_part(cause := f"field {side!r} is null or missing", cause, "Fill it in.")
         name, sides = _asked_in(row), [as_messages(row[side], "assistant") for side in SIDES]
         one, other = (side if isinstance(side, list) else [] for side in sides)
-        shared = [gist(message) for message in one[: _alike(*(list(map(gist, side[:-1])) for side in (one, other)))]]
+        shared = [gist(message) for message in one[: alike(*(list(map(gist, side[:-1])) for side in (one, other)))]]
         asked = asking(row, name) if name and not is_missing(row[name]) else []
         said = list(map(gist, asked))
         if not (asked or shared):
@@ -201,7 +201,7 @@ def _has_reply(rendered: Rendered) -> bool:
     return not isinstance(rendered, BadExample) and bool(rendered[0].spans)
 
 
-def _alike(one: Sequence[Any], other: Sequence[Any]) -> int:
+def alike(one: Sequence[Any], other: Sequence[Any]) -> int:
     """How many characters or messages the two begin with alike."""
     pairs = enumerate(zip(one, other, strict=False))
     return next((i for i, (a, b) in pairs if a != b), min(len(one), len(other)))

@@ -98,7 +98,7 @@ class SeparateFields(WithSpecialTokens):
     """Fields that are each tokenised on their own: those in `tokenize=`, or aligned files.
 
     `names` maps each to the name that it gets, and the new fields come in that order. Of two, the second is the
-    labels, unless a name says otherwise.
+    labels, unless a name says otherwise. A field that one of them lies in is used up with it.
     """
 
     def __init__(self, options: TextOptions, names: Mapping[str, str], first: Records) -> None:
@@ -107,7 +107,8 @@ class SeparateFields(WithSpecialTokens):
         self._names = list(names.values())
         self._translates = len(names) > 1 and bool(self._labels) and _COMPARED.isdisjoint(self._names)
         super().__init__(options, list(names), first)
-        self.separate = self._names
+        self._fields, self.separate = list(names), self._names
+        self.consumed += [name for name in first.columns if any(path.startswith(f"{name}.") for path in names)]
         if self._translates and self._tokenizer.lacks_target_language:
             raise ValueError(
                 f"The labels {self._labels} would lack the code of their language, since the tokenizer "
@@ -126,8 +127,8 @@ class SeparateFields(WithSpecialTokens):
     def _encode(self, records: Records) -> Encoded:
         made = Encoded({})
         reads = (responses_of if self._translates and name in self._labels else texts_of for name in self.separate)
-        texts = [read(records, name) for read, name in zip(reads, self.consumed, strict=True)]
-        places = [name for name in records.columns if name in self.consumed]  # in the data's order
+        texts = [read(records, name) for read, name in zip(reads, self._fields, strict=True)]
+        places = [name for name in records.columns if name in self._fields]  # in the data's order
         for place, name, own in zip(places, self.separate, texts, strict=True):
             if name in self._labels:
                 runs = self._encode_labels(own)

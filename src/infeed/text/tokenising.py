@@ -152,6 +152,8 @@ class Tokenising:
         aligned: bool = False,
         skips: bool = False,
     ) -> None:
+        if options and options.tokenize:
+            parts = (records.with_paths(options.tokenize) for records in parts)
         if (first := next(parts, None)) is None:
             raise no_examples(name)
         self.first, self.parts = first, chain([first], parts)

@@ -46,10 +46,20 @@ class Cycle(ABC):
 
 
 class SourceCycle(Cycle):
-    def __init__(self, name: str, source: Source, key: int | None, group: int | None, first_pass: int = 0) -> None:
+    def __init__(
+        self,
+        name: str,
+        source: Source,
+        key: int | None,
+        group: int | None,
+        first_pass: int = 0,
+        starts: list[int] | None = None,
+    ) -> None:
         """Without a `group` of blocks to read at a time, a pass is a full shuffle. Without a `key`, it is in order."""
         self.name, self.source, self._group, self._first_pass = name, source, group, first_pass
-        self._order = SourceOrder(source.block_starts if group else np.array([0, len(source)]), group or 1, key)
+        self._starts = starts
+        blocks = np.array(starts) if starts else source.block_starts if group else np.array([0, len(source)])
+        self._order = SourceOrder(blocks, group or 1, key)
 
     @property
     def sample(self) -> Source:
@@ -72,7 +82,9 @@ class SourceCycle(Cycle):
 
     @cached_property
     def saved(self) -> SavedSource:
-        return SavedSource.of(self.source, SavedOrder(self._order.key, self._group, derived(self._order.block_starts)))
+        return SavedSource.of(
+            self.source, SavedOrder(self._order.key, self._group, derived(self._order.block_starts), self._starts)
+        )
 
     def restored(self, saved: SavedSource, first_pass: int = 0) -> "SourceCycle":
         """The same source in the order of a saved run. Raises unless it is the same data."""
@@ -80,7 +92,7 @@ class SourceCycle(Cycle):
         assert saved.order is not None
         if saved.order == self.saved.order and first_pass == self._first_pass:
             return self
-        cycle = SourceCycle(self.name, self.source, saved.order.key, saved.order.group, first_pass)
+        cycle = SourceCycle(self.name, self.source, saved.order.key, saved.order.group, first_pass, saved.order.starts)
         if cycle.saved.order != saved.order:
             raise other_data(
                 self.name, "has the same examples, but stored in other blocks, which were shuffled as such"

@@ -7,15 +7,19 @@ made again, so such a state resumes with each example once, but not bit for bit.
 """
 
 import base64
-import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from difflib import SequenceMatcher
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from infeed.arrays.padding import concatenate
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.errors import BadExample
 from infeed.feed.mixing.streams import StreamCycle
 from infeed.feed.mixing.supplier import MixtureSupplier
 from infeed.feed.progress import (
@@ -38,27 +42,34 @@ from infeed.feed.state import (
     SavedState,
     check_kind,
     fields_from_json,
+    other_data,
     unpacked_bits,
     unpacked_ints,
 )
 from infeed.feed.supplier import Supplier, never_cancel
-from infeed.feed.upgrade.tokens import earlier_fingerprint
+from infeed.feed.upgrade.tokens import as_released
 from infeed.sources.mixture import Mixture
+from infeed.sources.order import SourceOrder
 from infeed.sources.source import Source
 from infeed.sources.stream import Stream
-from infeed.store.fingerprint import digest, table_digests
+from infeed.store.dimensions import TOKENS
+from infeed.store.fingerprint import derived, digest, sampled, table_digests
 
 Old: TypeAlias = Mapping[str, Any]
 
+_VOUCH = " (if the examples and their order are the same, and only read otherwise now, give Loader same_data={!r})"
 
-def upgraded(old: Old, supplier: Supplier) -> SavedState:
-    """`supplier` is the loader's. Its streams are read as far as the state has come."""
+
+def upgraded(old: Old, supplier: Supplier, same_data: Collection[str]) -> SavedState:
+    """`supplier` and `same_data` are the loader's. Its streams are read as far as the state has come."""
     check_kind("source" if old["kind"] == "blocks" else old["kind"], supplier.kind)
     streams = supplier.streams if isinstance(supplier, MixtureSupplier) else {}
     if old["kind"] == "source":
         assert isinstance(supplier.data, Source)
-        return _of_source(old, supplier.data)
-    return _of_stream(old, streams[""]) if old["kind"] == "stream" else _of_mixture(old, supplier.data, streams)
+        return _of_source(old, supplier.data, same_data)
+    if old["kind"] == "stream":
+        return _of_stream(old, streams[""], same_data)
+    return _of_mixture(old, supplier.data, streams, same_data)
 
 
 # What a window had handed out
@@ -83,21 +94,45 @@ def _unseen(old: Old, examples: int, further: Ints, trusts_further: bool = True)
     return _Unseen(waiting, merged_ranges(np.column_stack([owners, turns * old["split_length"], ends])))
 
 
-def _unseen_of(old: Old, source: Source, is_corrected: bool) -> _Unseen:
-    """For the kinds that do not list their further parts, which therefore follow from the sizes.
+def _unseen_of(old: Old, source: Source, earlier: Source | None) -> _Unseen:
+    """For the kinds that do not list their further parts, which therefore follow from the `earlier` sizes.
 
-    After a correction to tokenising, the sizes of that time are not known, and the bits of further parts may be those
-    of other examples. They then count as unseen, since a repeat is the lesser harm.
+    If those are not known, and today's give another number of parts, the bits of further parts may be those of other
+    examples. They then count as unseen, since a repeat is the lesser harm.
     """
     if not (length := old["split_length"]):
         return _unseen(old, len(source), NO_POSITIONS)
-    further = np.arange(len(source)).repeat(np.maximum(source.sizes_of(None)[:, 0] - 1, 0) // length)
-    if not is_corrected and old.get("pieces", len(source) + len(further)) != len(source) + len(further):
+    sizes = (source if earlier is None else earlier).sizes_of(None)
+    further = np.arange(len(source)).repeat(np.maximum(sizes[:, 0] - 1, 0) // length)
+    if earlier is None and old.get("pieces") == len(source) + len(further):
+        earlier = source
+    if earlier is not None and old.get("pieces", len(source) + len(further)) != len(source) + len(further):
         raise ValueError(
             "In the saved epoch, examples were split into other parts, so those handed out cannot be told from the "
             "rest. Keep the margin until the epoch ends."
         )
-    return _unseen(old, len(source), further, not is_corrected)
+    waiting, done = _unseen(old, len(source), further, earlier is not None)
+    return _Unseen(waiting, _moved(done, done[:, 0], source, earlier))
+
+
+def _moved(done: Ints, ids: Ints, source: Source, earlier: Source | None) -> Ints:
+    """Where the `done` ranges of the `earlier` tokens of these examples lie among today's."""
+    if earlier is None:  # They may be other tokens now, so these examples come again whole.
+        return NO_RANGES
+    if earlier is source or not len(done) or TOKENS not in source.schema.fields:
+        return done
+    moved = []
+    for (position, start, end), id in zip(done.tolist(), ids.tolist(), strict=True):
+        before, now = (
+            concatenate(one.columns_of(np.array([id])).ragged(TOKENS))[0].tolist() for one in (earlier, source)
+        )
+        if now[: len(before)] == before:
+            moved.append([position, start, end])
+            continue
+        for first, there, size in SequenceMatcher(None, before, now, autojunk=False).get_matching_blocks():
+            if (low := max(start, first)) < (high := min(end, first + size)):
+                moved.append([position, low + there - first, high + there - first])
+    return merged_ranges(np.array(moved, np.int64).reshape(-1, 3))
 
 
 def _bookmark(end: int, positions: Ints, unseen: _Unseen) -> Bookmark:
@@ -105,33 +140,38 @@ def _bookmark(end: int, positions: Ints, unseen: _Unseen) -> Bookmark:
     return Bookmark(end, mask_before(end, positions[unseen.waiting]), done=done)
 
 
-def _is_corrected(old: Old, source: Source) -> bool:
-    """Whether the state is not for `source` as it is read today, but as the state's release read it."""
-    if old["source"] == source.fingerprint:
-        return False
-    if (earlier := earlier_fingerprint(source, old.get("revision", 1))) is None:
-        warnings.warn(
-            "This state is from an earlier release, and a correction may since have changed how this data is read. "
-            "So it is taken for the same data by its number of examples alone.",
-            stacklevel=2,
-        )
-    return earlier in (None, old["source"])
+# Knowing the data
+
+
+def _earlier(old: Old, source: Source, same_data: Collection[str], name: str = "") -> Source | None:
+    """`source` as the state's release read it, or None if the user vouches for it. Raises for other data."""
+    count, fingerprint, remedy = old.get("examples", len(source)), old["source"], ""
+    if count == len(source):
+        if fingerprint == digest(np.ones((count, 1), np.int32)):  # It was not looked into, so no more is known.
+            return source
+        earlier = as_released(source, old.get("revision", 1), lambda one: one.sampled_fingerprint == fingerprint)
+        if earlier is not None or fingerprint in same_data:
+            return earlier
+        remedy = _VOUCH.format(fingerprint)
+    if source.record_numbers() is not None:
+        remedy = " (to split the examples of each_turn as that release did, pass by=range(len(data)) to split)"
+    how = f"has changed from {count:,} examples, as an earlier release read them, to {len(source):,} others"
+    raise other_data(name, how, f"Load the same data with the same tokenizer and options{remedy}")
 
 
 # The four kinds
 
 
-def _of_source(old: Old, source: Source) -> SavedState:
-    if not (is_corrected := old["examples"] == len(source) and _is_corrected(old, source)):
-        SavedSource(old["examples"], old["source"], "", None).check(source)
+def _of_source(old: Old, source: Source, same_data: Collection[str]) -> SavedState:
+    earlier = _earlier(old, source, same_data)
     progress = Progress(old["epoch"])
     if old["seen"] is not None:
-        waiting, done = _unseen_of(old, source, is_corrected)
+        waiting, done = _unseen_of(old, source, earlier)
         progress = Progress(old["epoch"], bookmarks={"": Bookmark(len(source), waiting, done=done)}, epoch_start=0.0)
     return SavedState("source", {"": SavedSource.of(source)}, progress)
 
 
-def _of_stream(old: Old, stream: StreamCycle) -> SavedState:
+def _of_stream(old: Old, stream: StreamCycle, same_data: Collection[str]) -> SavedState:
     """Its fingerprint is of the window's examples, which are those carried into it and those read for it."""
     epoch, window, losses = old["epoch"], old["window"], Losses(*old.get("losses", ()))
     # The first release listed some fields that are part of the tokens, so its fields are taken from the data again.
@@ -145,12 +185,14 @@ def _of_stream(old: Old, stream: StreamCycle) -> SavedState:
 
     def is_right() -> bool:
         source = stream.opened(stream.records(positions), positions, epoch)
-        if (is_corrected := _is_corrected(old, source)) or source.fingerprint == old["source"]:
-            unseen.append(_unseen_of(old, source, is_corrected))
+        earlier = as_released(source, old.get("revision", 1), lambda one: one.sampled_fingerprint == old["source"])
+        if earlier is not None or old["source"] in same_data:
+            unseen.append(_unseen_of(old, source, earlier))
         return bool(unseen)
 
     mark = StreamMark(first, epoch, first, window["iterable"])
-    stream.find(StreamProgress(mark, profile), positions, end, is_right, never_cancel)
+    with _offering(old["source"]):
+        stream.find(StreamProgress(mark, profile), positions, end, is_right, never_cancel)
     bookmark = _bookmark(end, positions, unseen[0])
     streams = {"": stream.keep(bookmark, end)}
     return SavedState(
@@ -158,7 +200,9 @@ def _of_stream(old: Old, stream: StreamCycle) -> SavedState:
     )
 
 
-def _of_mixture(old: Old, data: Source | Stream | Mixture, streams: Mapping[str, StreamCycle]) -> SavedState:
+def _of_mixture(
+    old: Old, data: Source | Stream | Mixture, streams: Mapping[str, StreamCycle], same_data: Collection[str]
+) -> SavedState:
     """A source that is shuffled by blocks was a mixture of one whose positions went on from epoch to epoch."""
     window, names, by = old["window"], old["names"], old["by"]
     held = {name: _held(old["sources"][name]) if name in names else NO_POSITIONS for name in old["sources"]}
@@ -181,17 +225,19 @@ def _of_mixture(old: Old, data: Source | Stream | Mixture, streams: Mapping[str,
         waiting = positions[unseen.waiting[first : first + len(positions)]]
         shift = old["epoch"] * saved["examples"] if old["kind"] == "blocks" else 0
         backlog = np.sort(np.append(_positions(mark["backlog"]), waiting)) - shift
-        bookmarks[name] = Bookmark(
+        bookmark = Bookmark(
             mark["next"] - shift,
             mask_before(mark["next"] - shift, backlog),
-            done=np.column_stack([positions[done[:, 0]] - shift, done[:, 1:]]),
+            done=np.column_stack([positions[done[:, 0]], done[:, 1:]]),
             owed=mark["owed"] + (put_back[name] - shares[name] * total if shares and name in shares else 0),
             consumed=Consumed(*saved["consumed"]),
         )
         if "starts" in saved:
-            marks[name] = _stream_in_mixture(saved, bookmarks[name], positions, streams.get(name))
+            marks[name], done = _stream_in_mixture(saved, bookmark, positions, streams.get(name), same_data)
         else:
-            sources[name] = _source_in_mixture(saved, data.sources.get(name) if isinstance(data, Mixture) else data)
+            source = data.sources.get(name) if isinstance(data, Mixture) else data
+            sources[name], done = _source_in_mixture(saved, name, source, bookmark.done, same_data)
+        bookmarks[name] = replace(bookmark, done=done - [shift, 0, 0])
     progress = Progress(
         old["epoch"],
         bookmarks=bookmarks,
@@ -203,30 +249,59 @@ def _of_mixture(old: Old, data: Source | Stream | Mixture, streams: Mapping[str,
     return SavedState("source" if old["kind"] == "blocks" else "mixture", sources, progress, by=by, shares=shares)
 
 
-def _source_in_mixture(saved: Old, source: Source | Stream | None) -> SavedSource:
-    """`source` is what the loader has under its name."""
+def _source_in_mixture(
+    saved: Old, name: str, source: Source | Stream | None, done: Ints, same_data: Collection[str]
+) -> tuple[SavedSource, Ints]:
+    """`source` is what the loader has under its `name`. The `done` ranges are by position, and come back moved."""
     order = SavedOrder(saved["key"], saved["group"], saved["blocks"])
-    if isinstance(source, Source) and saved["examples"] == len(source) and _is_corrected(saved, source):
-        return SavedSource.of(source, order)
-    return SavedSource(saved["examples"], saved["source"], "", order)
+    if not isinstance(source, Source):
+        return SavedSource(saved["examples"], saved["source"], "", order), done
+    earlier = _earlier(saved, source, same_data, name)
+    starts = source.block_starts if order.group else np.array([0, len(source)])
+    if earlier is not None and derived(starts) != order.blocks and derived(earlier.block_starts) == order.blocks:
+        starts = earlier.block_starts  # The blocks of data in memory go by the sizes.
+        order = order._replace(starts=starts.tolist())
+    ids = SourceOrder(starts, order.group or 1, order.key).locate(done[:, 0]).ids
+    return SavedSource.of(source, order), _moved(done, ids, source, earlier)
 
 
-def _stream_in_mixture(saved: Old, bookmark: Bookmark, held: Ints, stream: StreamCycle | None) -> StreamProgress:
+def _stream_in_mixture(
+    saved: Old, bookmark: Bookmark, held: Ints, stream: StreamCycle | None, same_data: Collection[str]
+) -> tuple[StreamProgress, Ints]:
     """It is read from the start of a pass. `stream` is None if the loader's mixture does not have it."""
-    needed = np.append(held, bookmark.waiting)
+    needed, moved = np.append(held, bookmark.waiting), [bookmark.done]
     turn = int(np.searchsorted(saved["starts"], needed.min(initial=max(0, bookmark.next - 1)), side="right")) - 1
     progress = StreamProgress(StreamMark(saved["starts"][turn], turn))
     if stream is None:
-        return progress
+        return progress, bookmark.done
+
+    def is_it(source: Source) -> bool:
+        return saved.get("held") in (
+            None,
+            digest(source.sizes_of(None), *sampled(table_digests(source.columns_of(None)))),
+        )
 
     def is_right() -> bool:
-        source = stream.examples(held)[0]
-        return saved.get("held") in (None, digest(source.sizes_of(None), *table_digests(source.columns_of(None))))
+        earlier = as_released(source := stream.examples(held)[0], saved.get("revision", 1), is_it)
+        moved.append(_moved(bookmark.done, np.searchsorted(held, bookmark.done[:, 0]), source, earlier))
+        return earlier is not None or saved["held"] in same_data
 
     stream.go_to(StreamProgress(), Bookmark(), never_cancel)
     _ = stream.summary  # Its first examples settle its fields.
-    stream.find(progress, needed, bookmark.next, is_right, never_cancel)
-    return stream.keep(bookmark, bookmark.next)
+    with _offering(saved.get("held")):
+        stream.find(progress, needed, bookmark.next, is_right, never_cancel)
+    return stream.keep(bookmark, bookmark.next), moved[-1]
+
+
+@contextmanager
+def _offering(fingerprint: str | None) -> Iterator[None]:
+    """Tell a user whose stream is refused how to vouch for it."""
+    try:
+        yield
+    except ValueError as error:
+        if fingerprint and not isinstance(error, BadExample):
+            error.add_note(f"An earlier release saved this state{_VOUCH.format(fingerprint)}.")
+        raise
 
 
 def _inflated(text: str) -> bytes:

@@ -1,4 +1,4 @@
-"""The fingerprint that an earlier release gave some data, which is all that a state of version 1 knows the data by.
+"""Data as an earlier release read it. A state of version 1 knows its data only by the fingerprint of that.
 
 A correction to reading or tokenising changes the fingerprint. So the data is loaded once more with the corrections
 undone, and a state resumes on its own data and is refused for any other. A state's `revision` says which corrections
@@ -7,111 +7,135 @@ its release had. Those that would take the old readers or the old search for a c
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
+from infeed.arrays.padding import Ragged
+from infeed.arrays.types import Ints
 from infeed.errors import example_number
+from infeed.feed.upgrade.kinds import released
 from infeed.readers.delimited import as_number
-from infeed.readers.find import is_path, is_prepared, open_input
-from infeed.readers.formats import Files
-from infeed.readers.input import Input
+from infeed.readers.find import open_input
 from infeed.sources.load import open_source
 from infeed.sources.options import Options
+from infeed.sources.prepared import find_prepared
 from infeed.sources.schema import Schema
 from infeed.sources.source import Source
-from infeed.sources.stored import open_columns
-from infeed.store.dimensions import TOKENS
+from infeed.sources.stored import Stored, open_columns
+from infeed.store.column import Column, Objects
+from infeed.store.dimensions import TARGETS, TOKENS
 from infeed.store.from_arrow import measure_table, stored_targets
 from infeed.store.from_python import as_record, measure_records
-from infeed.store.table import Record
-from infeed.store.targets import SPANS, span_array
+from infeed.store.numbers import Numbers
+from infeed.store.table import Record, Table
+from infeed.store.targets import SPANS, span_array, spans_of
+from infeed.text.extras import parsed
 from infeed.text.records import TextOptions, first_of, list_array, text_info
 from infeed.text.rendering import compiled_template
 from infeed.text.tokenizer import Runs, as_runs, joined
 
 Made: TypeAlias = tuple[list[str], dict[str, pa.Array]]  # the fields that tokenising used up, and those that it made
 
+_CANNOT_UNDO = "The first revision tokenised this in a way that is not kept."
 _MARK = "\U0010fffd"  # a private character, put around replies to see where a template writes them
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
-class _CannotTell(Exception):
-    """A correction that cannot be undone may concern this data."""
+def as_released(source: Source, revision: int, is_it: Callable[[Source], bool]) -> Source | None:
+    """`source` as the release of a state had it, or None if no way to undo the corrections `is_it`."""
+    if is_it(source):
+        return source
+    loads: list[Callable[[Any, Options], Source]] = [_reloaded, partial(_reloaded, unended=True), _renumbered]
+    for load in loads + [_of_first_revision] * (revision < 2):
+        with suppress(ValueError), warnings.catch_warnings(action="ignore"):  # They were given by `load`.
+            if is_it(earlier := source.reloaded(load)):
+                return earlier
+    return None
 
 
-def earlier_fingerprint(source: Source, revision: int) -> str | None:
-    """None if it cannot be worked out."""
-    try:
-        with warnings.catch_warnings(action="ignore"):  # They were given when the data was loaded.
-            return source.reloaded(partial(_as_released, revision)).fingerprint
-    except _CannotTell:
-        return None
-
-
-def _as_released(revision: int, data: Any, options: Options) -> Source:
-    if options.text and options.text.eos is None and open_source(data, options).schema.text.appended:
-        options = replace(options, text=replace(options.text, eos=False))
-    source = open_source(data, options)
+def _reloaded(data: Any, options: Options, unended: bool = False) -> Source:
+    """A folder opens as it was written. If that was done anew since, it may have to be `unended`."""
+    if find_prepared(data, options.read.storage_options):
+        source = open_source(data, options)
+        return _without_end_token(source) if unended and source.schema.text.appended else source
+    if (text := options.text) and text.tokenize:  # The fields were taken in the data's order.
+        places = {str(name).lower(): place for place, name in enumerate(next(_records(data, options)))}
+        text = replace(text, tokenize=tuple(sorted(text.tokenize, key=lambda name: places.get(name.lower(), 0))))
+    source = open_source(data, options := replace(options, text=text and released(text)))
     if "tool_mask" in source.schema.fields:  # It had a dimension of its own.
-        source = open_source(data, options := options.apart(["tool_mask"]))
-    if (is_path(data) and is_prepared(Path(data))) or not (options.text or source.schema.complete):
-        return source  # A folder opens as it was written, and of a dataset only the sizes count.
-    found = open_input(data, options.read)
-    formats = {file.format for file in found.files} if isinstance(found, Files) else set()
-    if formats & {"csv", "tsv"} and any(as_number(str(value)) is not None for value in _objects(source)):
-        raise _CannotTell  # A column with a word among its numbers was one of numbers.
-    if found is None and _has_huge_numbers(source):
-        raise _CannotTell  # Among Python's numbers, those were rounded to floats.
-    if revision < 2:
-        is_one_file = is_path(data) and Path(data).is_file() and formats <= {"jsonl", "json", "parquet", "arrow"}
-        if (formats or isinstance(data, Mapping)) and not is_one_file:
-            raise _CannotTell  # Folders, sheets and lines of text were read otherwise.
-        if hasattr(data, "iloc") or not source.schema.complete or any(map(_has_dict, _objects(source))):
-            raise _CannotTell  # So were the rows of pandas, and the keys of dicts.
-        return _with_first_tokens(list(_records(data, found, options)), options) if options.text else source
-    if options.text and options.text.tokenize:  # The fields were taken in the data's order.
-        places = {str(name).lower(): place for place, name in enumerate(next(_records(data, found, options)))}
-        stored = tuple(sorted(options.text.tokenize, key=lambda name: places.get(name.lower(), 0)))
-        return open_source(data, replace(options, text=replace(options.text, tokenize=stored)))
+        source = open_source(data, options.apart(["tool_mask"]))
     return source
 
 
-def _objects(source: Source) -> Iterator[Any]:
-    """The values of all fields that are not numeric."""
-    names = [name for name, field in source.schema.fields.items() if field.dtype.hasobject]
-    return (example.get(name) for example in (source if names else ()) for name in names)
+def _with_columns(source: Source, columns: Mapping[str, Column], shortened: Collection[Any] = ()) -> Source:
+    """With these in place of its own, and with each example one smaller along the `shortened` dimensions."""
 
+    def smaller(sizes: Ints, dims: tuple[str, ...]) -> Ints:
+        return np.asarray(sizes - np.array([dim in shortened for dim in dims]))
 
-def _has_huge_numbers(source: Source) -> bool:
-    """Whole numbers that neither int64 nor the floats beside them hold."""
-    columns = source.columns_of(None).columns
-    return any(
-        field.dtype == np.uint64 or (field.dtype.kind == "f" and columns[name].faulty is not None)
-        for name, field in source.schema.fields.items()
+    table = source.columns_of(None)
+    table = Table(
+        table.dims, table.fields, table.columns | dict(columns), smaller(table.sizes, table.dims), table.place
     )
+    return Stored((table, smaller(source.sizes_of(None), source.dims)), source.schema)
 
 
-def _has_dict(value: Any) -> bool:
-    return isinstance(value, Mapping) or (isinstance(value, list) and any(map(_has_dict, value)))
+class _Shortened(Numbers):
+    """Rows without their last number."""
+
+    def locate(self, rows: Ints) -> Ragged:
+        return replace(found := super().locate(rows), sizes=found.sizes - 1)
 
 
-def _records(data: Any, found: Input | None, options: Options) -> Iterator[Record]:
+def _without_end_token(source: Source) -> Source:
+    table, columns = source.columns_of(None), {}
+    texts = [name for name in table.fields if name in {TOKENS, *source.schema.dimensions.separate}]
+    for name in texts:
+        if isinstance(values := (column := table.columns[name]).values, Numbers):
+            columns[name] = column._replace(values=_Shortened(values.chunks, values.dtype))
+    if TARGETS in table.fields:
+        turns = table.turns_or_whole()
+        columns[TARGETS] = Column(spans_of(*turns._replace(ends=turns.ends - 1).as_runs(len(table))))
+    return _with_columns(source, columns, {table.fields[name].axes[0] for name in texts})
+
+
+def _renumbered(data: Any, options: Options) -> Source:
+    """Huge whole numbers were rounded to floats, and a sheet's column of mostly numbers kept those beside its words."""
+    if not (source := _reloaded(data, options)).schema.complete:
+        return source
+    table, count, columns = source.columns_of(None), len(source), {}
+    for name, field in table.fields.items():
+        column = table.columns[name].as_held()
+        if field.dtype == np.uint64 or (field.dtype.kind == "f" and table.columns[name].faulty is not None):
+            floats = ({name: np.asarray(example[name], float)} for example in source)
+            columns[name] = measure_records(list(floats), example_number)[name][0]
+        elif isinstance(column.values, Objects) and column.values.blank == "":
+            cells = column.values.take(column.stored(np.arange(count)))
+            values = np.array([cell if as_number(str(cell)) is None else parsed(cell) for cell in cells], object)
+            if 2 * sum(not isinstance(value, str) for value in values) > count:
+                columns[name] = Column(Objects(count, values.__getitem__, None))
+    return _with_columns(source, columns)
+
+
+def _records(data: Any, options: Options) -> Iterator[Record]:
     """The examples before tokenising."""
-    if found is None:
+    if (found := open_input(data, options.read)) is None:
         yield from (as_record(data[index], options.read.columns) for index in range(len(data)))
     for records in found.read() if found else ():
         columns = {name: records.values(name) for name in records.columns}
         yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
 
-def _with_first_tokens(records: list[Record], options: Options) -> Source:
-    assert options.text
+def _of_first_revision(data: Any, options: Options) -> Source:
+    if not options.text:
+        return _reloaded(data, options)
+    records = list(_records(data, options))
     used, made = _tokenised(records, options.text)
     others = [{name: value for name, value in record.items() if name not in used} for record in records]
     table, place = pa.table(made), example_number
@@ -124,12 +148,12 @@ def _with_first_tokens(records: list[Record], options: Options) -> Source:
 def _tokenised(records: list[Record], text: TextOptions) -> Made:
     fields = records[0]
     if text.tokenize or text.each_turn or text.variables:
-        raise _CannotTell
+        raise ValueError(_CANNOT_UNDO)
     if chat := first_of(fields, "messages", "conversations"):
         return [chat, "system", "tools"], _chats(records, chat, text)
     if "prompt" in fields and (response := first_of(fields, "response", "completion")):
         if not isinstance(fields["prompt"], str):
-            raise _CannotTell
+            raise ValueError(_CANNOT_UNDO)
         return ["prompt", response], _pairs([record["prompt"] for record in records], records, response, text)
     if "instruction" in fields and (response := first_of(fields, "output", "response")):
         parts = ["instruction", "input", "context"]
@@ -165,13 +189,13 @@ def _chats(records: list[Record], field: str, text: TextOptions) -> dict[str, pa
 
 def _plain_chat(record: Record, field: str) -> list[dict[str, str]]:
     if record.get("system") or record.get("tools") or not isinstance(record[field], list):
-        raise _CannotTell
+        raise ValueError(_CANNOT_UNDO)
     chat = []
     for message in record[field]:
         given = {key: value for key, value in message.items() if value is not None and key != "weight"}
         role, content = given.get("role", given.get("from")), given.get("content", given.get("value"))
         if len(given) != 2 or not (isinstance(role, str) and isinstance(content, str)):
-            raise _CannotTell
+            raise ValueError(_CANNOT_UNDO)
         role = role.strip().lower()
         chat.append({"role": _ROLES.get(role, role), "content": content})
     return chat
@@ -181,7 +205,7 @@ def _written(chat: list[dict[str, str]], text: TextOptions) -> tuple[str, list[t
     """The chat's text, and the span of each reply in it."""
     tokenizer, template = text.tokenizer, text.templates().get("default")
     if text.eos or re.search(r"\{%\W*generation|strftime_now", template or ""):
-        raise _CannotTell
+        raise ValueError(_CANNOT_UNDO)
 
     def rendered(mark: str) -> str:
         marked = [
@@ -191,12 +215,12 @@ def _written(chat: list[dict[str, str]], text: TextOptions) -> tuple[str, list[t
 
     whole, parts = rendered(""), rendered(_MARK).split(_MARK)
     if "".join(parts) != whole or len(parts) != 1 + 2 * sum(message["role"] == "assistant" for message in chat):
-        raise _CannotTell
+        raise ValueError(_CANNOT_UNDO)
     added = sorted(filter(str.strip, tokenizer.added_tokens), key=len, reverse=True)
     ending = re.compile(rf"\s*(?:{'|'.join(map(re.escape, added)) or '(?!)'})" if template else "\n")
     spans = []
     for start, end in np.cumsum([len(part) for part in parts[:-1]], dtype=int).reshape(-1, 2).tolist():
         if not (token := ending.match(whole, end)):
-            raise _CannotTell
+            raise ValueError(_CANNOT_UNDO)
         spans.append((start, token.end()))
     return whole, spans
