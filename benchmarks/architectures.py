@@ -1,9 +1,12 @@
-"""Every causal architecture in Transformers, made tiny: does attn_implementation="infeed" give what it should?
+"""Every architecture of text in Transformers, made tiny: do infeed's attention and `compact` give what they should?
 
-    python benchmarks/architectures.py [MODEL_TYPE ...]
+    python benchmarks/architectures.py attention [MODEL_TYPE ...]
+    python benchmarks/architectures.py causal|masked|seq2seq|images [MODEL_TYPE ...]
 
-Logits and gradients of packed rows and of a padded batch are compared with those of each example alone under eager
-attention. The exit status is 1 if any differ without an error. Nothing is downloaded.
+The first compares logits and gradients under attn_implementation="infeed", on packed rows and on a padded batch, with
+those of each example alone under eager attention. The second compares the compacted models of one kind with the plain
+ones, with padding on either side and in the middle, and on packed rows. Models of images are given text. The exit
+status is 1 if any differ without an error, or if a compacted model fails. Nothing is downloaded.
 """
 
 import copy
@@ -16,17 +19,24 @@ import huggingface_hub.constants
 import numpy as np
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
 import infeed
-import infeed.integrations.transformers
+from infeed.integrations.transformers import compact, step_loss
+from infeed.integrations.transformers.compaction.model import abilities_of, compaction_of
 
+KINDS = {
+    "causal": (transformers.AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    "masked": (transformers.AutoModelForMaskedLM, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
+    "seq2seq": (transformers.AutoModelForSeq2SeqLM, modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
+    "images": (transformers.AutoModelForImageTextToText, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
+}
 MOST_WEIGHTS = 40_000_000
 PACKED = infeed.Pack(24, rows=2)
 TINY = {
     96: "vocab_size vocab_size_per_layer_input",
     64: "hidden_size n_embd d_model embed_dim emb_dim word_embed_proj_dim embedding_size lru_width",
-    32: "intermediate_size ffn_dim n_inner d_ff dff decoder_ffn_dim moe_intermediate_size ffn_hidden_size "
+    32: "intermediate_size ffn_dim n_inner d_ff dff decoder_ffn_dim encoder_ffn_dim moe_intermediate_size ffn_hidden_size "
     "shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp expert_ffn_hidden_size "
     "dense_intermediate_size prefix_dense_intermediate_size mamba_d_ssm",
     16: "head_dim global_head_dim v_head_dim kv_lora_rank q_lora_rank o_lora_rank hidden_size_per_layer_input "
@@ -35,11 +45,11 @@ TINY = {
     5: "sliding_window attention_chunk_size",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads num_experts "
     "num_local_experts n_routed_experts moe_num_experts zero_expert_num num_hidden_layers n_layer n_layers num_layers "
-    "decoder_layers swa_num_attention_heads",
+    "decoder_layers swa_num_attention_heads encoder_layers encoder_attention_heads num_decoder_layers depth",
     2: "num_key_value_heads num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts "
     "swa_num_key_value_heads",
     1: "n_group topk_group first_k_dense_replace",
-    0: "pad_token_id bos_token_id eos_token_id num_kv_shared_layers",
+    0: "pad_token_id bos_token_id eos_token_id decoder_start_token_id num_kv_shared_layers",
 }
 SIZES = {name: size for size, names in TINY.items() for name in names.split()}
 
@@ -60,7 +70,7 @@ SPECIAL = {
 }
 
 
-def tiny(kind):
+def tiny(kind, decoder=True):
     """A configuration of this class with its sizes replaced, so that it derives its lists of layers anew."""
     default = kind()
     fields = default.to_dict()
@@ -68,35 +78,49 @@ def tiny(kind):
     options |= {name: None for name in ("sliding_window", "q_lora_rank") if name in fields and fields[name] is None}
     if "kv_lora_rank" in options:  # Latent attention has a key for each head, and rotates a part of it.
         options |= {"num_key_value_heads": 4} | ({"head_dim": 8} if "head_dim" in options else {})
-    options |= {name: True for name in ("is_decoder",) if name in fields}
+    options |= {name: True for name in ("is_decoder",) if name in fields and decoder}
     options |= {name: 0.1 for name in ("initializer_range", "init_std") if name in fields}
     parts = {name: getattr(default, name, None) for name in kind.sub_configs}
-    options |= {name: tiny(type(part)).to_dict() for name, part in parts.items() if part is not None}
+    options |= {name: tiny(type(part), decoder).to_dict() for name, part in parts.items() if part is not None}
     return kind(**options | SPECIAL.get(kind.model_type, {}))
 
 
-def make(config, attention):
+def make(config, attention, kind="causal"):
     torch.manual_seed(0)
     options = {"attn_implementation": attention, "dtype": torch.float32}
-    return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), **options).eval()
+    return KINDS[kind][0].from_config(copy.deepcopy(config), **options).eval()
 
 
-def outcome(model, logits):
-    """The logits, and the gradient of a fixed mixture of them."""
+def small(name, attention, kind="causal"):
+    config = tiny(transformers.CONFIG_MAPPING[name], kind in ("causal", "images"))
+    with torch.device("meta"):
+        if sum(weight.numel() for weight in make(config, attention, kind).parameters()) > MOST_WEIGHTS:
+            raise ValueError("too large")
+    return config, make(config, attention, kind)
+
+
+def outcome(model, logits, loss=0.0):
+    """The logits, and the gradient of `loss` and a fixed mixture of them."""
     mixture = torch.randn(logits.shape, generator=torch.Generator().manual_seed(0))
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    gradients = torch.autograd.grad((logits * mixture).sum(), weights, materialize_grads=True)
+    gradients = torch.autograd.grad((logits * mixture).mean() + loss, weights, materialize_grads=True)
     return logits.detach(), torch.cat([gradient.ravel() for gradient in gradients])
 
 
-def verdict(name):
+def errors_of(found, expected):
+    """A description of the differences, unless they are rounding."""
+    errors = [
+        float((ours - theirs).abs().max() / theirs.abs().max()) for ours, theirs in zip(found, expected, strict=True)
+    ]
+    return (
+        None if all(error < 2e-4 for error in errors) else f"outputs by {errors[0]:.1e}, gradients by {errors[1]:.1e}"
+    )
+
+
+def verdict_on_attention(name):
     examples = [np.random.default_rng(length).integers(3, 90, length) for length in (13, 2, 7, 7, 9, 3)]
     try:
-        config = tiny(transformers.CONFIG_MAPPING[name])
-        with torch.device("meta"):
-            if sum(weight.numel() for weight in make(config, "eager").parameters()) > MOST_WEIGHTS:
-                return "not made tiny", "too large"
-        plain = make(config, "eager")
+        config, plain = small(name, "eager")
         alone = [plain(input_ids=torch.tensor(ids)[None], use_cache=False).logits[0] for ids in examples]
         expected = outcome(plain, torch.cat(alone))
     except Exception as error:
@@ -118,30 +142,76 @@ def verdict(name):
             return "fails", f"{form}: {error!r}"
         places = [np.argwhere(ids == index)[0] for index in range(len(examples))]
         found = outcome(model, torch.cat([logits[row][segments[row] == slot + 1] for row, slot in places]))
-        errors = [
-            float((ours - theirs).abs().max() / theirs.abs().max())
-            for ours, theirs in zip(found, expected, strict=True)
-        ]
-        if not all(error < 2e-4 for error in errors):
-            return "WRONG", f"{form}: logits by {errors[0]:.1e}, gradients by {errors[1]:.1e}"
+        if errors := errors_of(found, expected):
+            return "WRONG", f"{form}: {errors}"
         passed.append(form)
     return "equal", ""
 
 
-def main():
+def padded_batches():
+    """Rows with common prefixes, longer than the windows, and other than those that `compact` tries."""
+    common, own = list(range(3, 11)), np.random.default_rng(0).integers(11, 90, (5, 9)).tolist()
+    rows = [common + own[0], common + own[1][:3], own[2][:6], common[:5] + own[3][:7], common + own[0][:2] + own[4][:4]]
+    for form, left, holes in [("right", False, 0), ("left", True, 0), ("middle", False, 2)]:
+        cells = [row[:4] + [0] * holes + row[4:] for row in rows]
+        ids = torch.tensor([[0] * (20 - len(row)) * left + row + [0] * (20 - len(row)) * (not left) for row in cells])
+        labels = ids.masked_fill((ids < 8) | (ids.roll(1, 1) == 0), -100)
+        yield form, rows, {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": labels}
+
+
+def verdict_on_compact(name, kind):
+    def run(model, batch):
+        output = model(**batch)
+        cells = batch["labels"] != -100 if model.config.is_encoder_decoder else batch["attention_mask"] > 0
+        return outcome(model, torch.cat([output.logits[cells].ravel(), output.loss[None]]), output.loss)
+
+    batches = list(padded_batches())
+    try:
+        _, model = small(name, None, kind)
+        expected = [run(model, batch) for *_, batch in batches]
+    except Exception as error:
+        return "not made tiny", repr(error)
+    plain, model = copy.deepcopy(model), compact(model)
+    try:
+        for (form, _, batch), values in zip(batches, expected, strict=True):
+            if errors := errors_of(run(model, batch), values):
+                return "WRONG", f"{form}: {errors}"
+        able, said, rows = abilities_of(model), "; ".join(compaction_of(model).said), batches[0][1]
+        if able.packing and kind in ("causal", "images"):
+            try:
+                found = loss_of_step(model, rows, infeed.Pack(40, rows=2))
+            except ValueError as refusal:
+                able, said = able._replace(packing=False), str(refusal)
+            else:
+                if errors := errors_of(found, loss_of_step(plain, rows, infeed.Fixed(1))):
+                    return "WRONG", f"packed: {errors}"
+    except Exception as error:
+        return "FAILS", repr(error)
+    packs = able.packing and kind in ("causal", "images")
+    gains = [gain for gain, has in [("padding", able.padding), ("prefixes", able.prefixes), ("packing", packs)] if has]
+    return ", ".join(gains) or "left as it is", said
+
+
+def loss_of_step(model, rows, policy):
+    loader = infeed.Loader(rows, policy, collate=infeed.CausalLM(), per_step=len(rows), to="torch", prefetch=0)
+    loss = sum(step_loss(model, batch) for batch in loader)
+    return outcome(model, loss[None], loss)
+
+
+def main(kind, *chosen):
     huggingface_hub.constants.HF_HUB_OFFLINE = True
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     torch.set_num_threads(1)
     names = defaultdict(list)
-    for name in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        result, reason = verdict(name)
+    for name in chosen or KINDS["causal" if kind == "attention" else kind][1]:
+        result, reason = verdict_on_attention(name) if kind == "attention" else verdict_on_compact(name, kind)
         names[result].append(name)
-        print(f"{name:28} {result:14} {reason:.150}", flush=True)
+        print(f"{name:28} {result:27} {reason:.150}", flush=True)
     for result, listed in names.items():
         print(f"\n{result} ({len(listed)}):\n{textwrap.fill(', '.join(listed), 120, break_on_hyphens=False)}")
-    sys.exit("WRONG" in names)
+    sys.exit("WRONG" in names or "FAILS" in names)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -4,6 +4,7 @@ import copy
 import io
 import warnings
 from functools import cache, partial
+from pathlib import Path
 
 import peft
 import pytest
@@ -11,6 +12,8 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from integrations.compactable import CAUSAL, DECODER, DISTINCT, ROWS, padded, pair
+from launch import launch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers.integrations.neftune import activate_neftune
 from trl.trainer.utils import add_fused_lm_head
@@ -21,62 +24,6 @@ from infeed.integrations.transformers.compaction.model import abilities_of, comp
 
 pytestmark = pytest.mark.filterwarnings("error:compact leaves", "ignore::FutureWarning")
 
-SIZES = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "pad_token_id": 0}
-SIZES |= {"num_attention_heads": 2, "initializer_range": 0.2, "bos_token_id": 1, "eos_token_id": 2}
-DECODER = SIZES | {"num_key_value_heads": 1, "head_dim": 8}
-EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 1.0}
-DELTA = {f"linear_{name}": 2 for name in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")}
-SEQ2SEQ = {"vocab_size": 64, "d_model": 16, "pad_token_id": 0, "decoder_start_token_id": 0}
-BART = {f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")}
-LONG = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "rope_theta": 9.0, "factor": 2.0}
-CONFIGS = {
-    "llama": DECODER,
-    "gpt2": SIZES,
-    "mistral": DECODER | {"sliding_window": 3},
-    "gemma2": DECODER | {"sliding_window": 3, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
-    "gpt_oss": DECODER | EXPERTS | {"sliding_window": 3},
-    "mixtral": DECODER | EXPERTS,
-    "phi3": DECODER | {"rope_parameters": LONG, "original_max_position_embeddings": 12, "max_position_embeddings": 24},
-    "qwen3_5_text": DECODER | DELTA | {"layer_types": ["linear_attention", "full_attention"]},
-    "lfm2": DECODER | {"layer_types": ["conv", "full_attention"]},
-    "mamba": SIZES | {"state_size": 2},
-    "bloom": SIZES,
-    "opt": SIZES | {"ffn_dim": 24, "word_embed_proj_dim": 16, "init_std": 0.2},
-    "bert": SIZES,
-    "roberta": SIZES,
-    "modernbert": SIZES | {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
-    "deberta-v2": SIZES | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 16},
-    "t5": SEQ2SEQ | {"d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2},
-    "bart": SEQ2SEQ | BART | {"init_std": 0.2},
-}
-CAUSAL = list(CONFIGS)[: list(CONFIGS).index("bert")]
-PROMPT = [5, 6, 7, 8, 9, 10]
-ROWS = [[*PROMPT, 11, 12, 13], [20, 21, 22, 23], [*PROMPT, 11, 14, 15, 16, 17], [*PROMPT, 18], [5, 6, 19]]
-DISTINCT = 9 + 4 + 4 + 1 + 1
-
-
-@cache
-def _built(kind, head, **options):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind] | options)
-    return getattr(transformers, f"AutoModel{head}").from_config(config).eval()
-
-
-def pair(kind="llama", head="ForCausalLM", **options):
-    """The same model, plain and compacted."""
-    plain = copy.deepcopy(_built(kind, head, **options))
-    return plain, compact(copy.deepcopy(plain))
-
-
-def padded(rows=ROWS, side="right", positions=False):
-    """In the middle, a row has padding after its first three tokens too."""
-    rows = [[*row[:3], 0, 0, *row[3:]] if side == "middle" else row for row in rows]
-    fills = [[0] * (13 - len(row)) for row in rows]
-    ids = torch.tensor([fill + row if side == "left" else row + fill for row, fill in zip(rows, fills, strict=True)])
-    batch = {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids < 8, -100)}
-    batch["labels"][ids == 20] = -100
-    return batch | ({"position_ids": ((ids > 0).cumsum(1) - 1).clamp(min=0)} if positions else {})
-
 
 def without(batch, *keys):
     return {key: value for key, value in batch.items() if key not in keys}
@@ -85,7 +32,7 @@ def without(batch, *keys):
 def gradient(model, loss):
     model.zero_grad()
     loss.backward()
-    return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    return [weight.grad for weight in model.parameters() if weight.grad is not None]
 
 
 def close(found, expected):
@@ -247,7 +194,7 @@ def test_checkpointed_layers_run_again_as_they_did_after_other_calls(kind, how):
     batches = padded(), padded(ROWS[::-1]), {"input_ids": torch.tensor([[9] * DISTINCT]), "use_cache": False}
     batches[2]["labels"] = batches[2]["input_ids"]
     found, expected = (gradient(one, sum(one(**batch).loss for batch in batches)) for one in (model, plain))
-    close(list(found.values()), list(expected.values()))
+    close(found, expected)
 
 
 @pytest.mark.parametrize("first", [True, False])
@@ -398,20 +345,34 @@ def test_what_cannot_be_done_exactly_is_left_and_said_once():
     assert compaction_of(model).computed == compaction_of(model).cells
 
 
-@pytest.mark.parametrize("checkpoints", [False, True])
-def test_new_batches_need_no_new_compilation(checkpoints):
-    plain, model = (one.train() for one in pair())
-    if checkpoints:
-        model.gradient_checkpointing_enable()
-    graphs = []
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_new_batches_need_no_new_compilation(kind):
+    plain, model = (one.train() for one in pair(kind))
+    graphs, counts = [], []
     torch.compiler.reset()
-    compiled, counts = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph), []
-    for number in range(6):
-        rows = [row + [30] * (number % 3) for row in ROWS[: 5 - number // 2]]
-        assert_alike(plain, model, padded(rows))
-        close(gradient(model, compiled(**padded(rows)).loss), gradient(plain, plain(**padded(rows)).loss))
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    for number in range(5):
+        batch = padded([row + [30] * (number % 3) for row in ROWS[: 5 - number // 2]])
+        batch |= {"output_hidden_states": True}
+        assert_alike(plain, compiled, batch, lambda output: output.loss + output.hidden_states[1][:, 0].mean())
         counts.append(len(graphs))
-    assert 0 < counts[2] == counts[-1]
+    assert 0 < counts[1] == counts[-1]
+
+
+def test_a_model_that_must_be_one_graph_runs_as_it_is():
+    plain, model = pair()
+    torch.compiler.reset()
+    with pytest.warns(UserWarning, match="saves nothing under fullgraph"):
+        assert_alike(plain, torch.compile(model, backend="eager", fullgraph=True), padded() | {"use_cache": False})
+
+
+def test_rows_may_have_adapters_of_their_own():
+    torch.manual_seed(0)
+    plain = peft.get_peft_model(pair()[0], peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).eval()
+    model, names = compact(copy.deepcopy(plain)), {"adapter_names": ["default", "__base__"] * 2 + ["__base__"]}
+    for batch in (padded() | names, padded(), padded() | names):
+        assert_alike(plain, model, batch)
+    assert compaction_of(model).computed == 2 * 5 * 13 + DISTINCT
 
 
 def examples():
@@ -419,11 +380,11 @@ def examples():
 
 
 @pytest.mark.parametrize("flat", [False, True])
-@pytest.mark.parametrize("kind", ["qwen3_5_text", "lfm2"])
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "lfm2", "mamba"])
 def test_step_loss_compacts_a_hybrid_model_to_pack_it(kind, flat):
     plain, model = pair(kind)
     loader = partial(infeed.Loader, examples(), per_step=5, to="torch")
-    with pytest.raises(ValueError, match="For some models, compact"):
+    with pytest.raises(ValueError, match="or try compact"):
         check_isolation(uncompact(model))
     packed = loader(infeed.Pack(24), collate=infeed.CausalLM(flat=flat))
     alone = loader(infeed.Fixed(1), collate=infeed.CausalLM())
@@ -438,10 +399,9 @@ def test_step_loss_compacts_a_hybrid_model_to_pack_it(kind, flat):
 
 def test_step_loss_refuses_packed_rows_that_nothing_keeps_apart_and_leaves_a_sound_model_alone():
     (batch,) = infeed.Loader(examples(), infeed.Pack(40), collate=infeed.CausalLM(), to="torch")
-    for kind in ("bloom", "mamba"):
-        with pytest.raises(ValueError, match="attends across the examples of a packed row"):
-            step_loss(model := pair(kind)[0], batch)
-        assert compaction_of(model) is None
+    with pytest.raises(ValueError, match=r"attends across the examples of a packed row.*Dynamic or Buckets\.$"):
+        step_loss(model := uncompact(pair("bloom")[1]), batch)
+    assert "forward" not in vars(model)
     step_loss(model := pair()[0], batch)
     assert "forward" not in vars(model)
 
@@ -459,3 +419,9 @@ def test_token_logps_are_those_of_each_example_alone(kind, policy):
     assert head[-1] == 7 + 2 + 3
     close(gradient(model, found.sum()), gradient(plain, expected.sum()))
     assert (compaction_of(model) is not None) == (kind == "lfm2" and isinstance(policy, infeed.Pack))
+
+
+def test_two_processes_get_the_gradient_of_one_under_ddp_and_fsdp():
+    for found in launch(Path(__file__).with_name("compacted.py"), 2):
+        assert len(found) == 8
+        assert not {name: both for name, both in found.items() if both[0] > 1e-5 or both[1] > 0.9}

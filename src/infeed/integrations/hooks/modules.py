@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from infeed.integrations.hooks import Method, setting
 
@@ -24,6 +25,15 @@ def attending_with(config: Any, name: str) -> AbstractContextManager[None]:
     return setting(config, _attn_implementation_internal=name)
 
 
+def _origin(hook: Any) -> str:
+    return getattr(getattr(hook, "func", hook), "__module__", None) or ""
+
+
+def has_hooks_of(model: Any, package: str) -> bool:
+    """Whether a function of `package` runs before any module of `model`."""
+    return any(_origin(hook).startswith(package) for one in model.modules() for hook in one._forward_pre_hooks.values())
+
+
 @contextmanager
 def without_users_hooks(model: Any) -> Iterator[None]:
     """A context in which only those forward hooks run by which a framework shards, moves or records."""
@@ -31,11 +41,15 @@ def without_users_hooks(model: Any) -> Iterator[None]:
         for module in model.modules():
             for hooks in (module._forward_pre_hooks, module._forward_hooks):
                 for key, hook in hooks.items():
-                    origin = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-                    if not origin.startswith(_FRAMEWORKS):
+                    if not _origin(hook).startswith(_FRAMEWORKS):
                         hooks[key] = lambda *_: None
                         undo.callback(hooks.__setitem__, key, hook)
         yield
+
+
+def must_be_one_graph() -> bool:
+    """Whether the compiler, which is tracing the caller, allows no break in its graph."""
+    return bool(InstructionTranslator.current_tx().output.root_tx.one_graph)
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]

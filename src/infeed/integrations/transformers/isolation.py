@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from infeed.integrations.hooks import transformers as hooks
 from infeed.integrations.transformers.attention import NAME, TOLD, attention, make_mask
-from infeed.integrations.transformers.compaction.model import abilities_of, compact, compaction_of, switched, uncompact
+from infeed.integrations.transformers.compaction.model import compact, compaction_of, switched, uncompact
 from infeed.integrations.transformers.models import (
     defined_beside,
     is_built_in,
@@ -66,14 +66,15 @@ def check_isolation(model: Any, *, rows: int = 2, flat: bool = False, length: in
         # In mixed precision or TF32, other shapes round more than the dtype of the logits shows.
         fault = trial.fault_of(lambda ids: logits(input_ids=ids.view_as(positions), **packing), tokens >= 0, 0.1)
     if fault is not None:
+        or_else = "" if compaction_of(inner) else ", or try compact(model)"
         cause = "attends across the examples" if fault.leaks else "does not restart its positions at each example"
         raise ValueError(
             f"{type(inner).__name__} {cause} of a packed row: logits of up to {fault.scale:.3g} change by "
-            f"{fault.size:.3g}. Pad instead, with Dynamic or Buckets."
-            + ("" if compaction_of(inner) else " For some models, compact(model) is enough.")
+            f"{fault.size:.3g}. Pad instead, with Dynamic or Buckets{or_else}."
         )
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def require_isolation(
     model: Any, *, rows: int, flat: bool, length: int, may_switch: bool, keys: Collection[str] = ()
 ) -> None:
@@ -106,14 +107,15 @@ def _isolate(model: Any, check: Callable[[], None], may_switch: bool) -> None:
             inner.set_attn_implementation(dense)
     with suppress(ValueError), switched(model, on=False):
         return check()
-    with switched(model, on=True) as compaction:
-        isolates = compaction is not None and abilities_of(model).packing
-    if compaction is not None and isolates:
-        compact(model)
+    try:
+        with switched(model, on=True):
+            check()
+    except ValueError:
+        if was_plain:
+            uncompact(model)
+        raise
+    if (compaction := compaction_of(compact(model))) is not None:
         compaction.must_isolate = True
-    elif was_plain:
-        uncompact(model)
-    return check()
 
 
 def _check_media(model: Any, keys: Collection[str]) -> None:

@@ -1,7 +1,7 @@
 """Weighing the loss of a batch so that those of a step add up to its mean, whatever the model does with counts."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -17,7 +17,13 @@ from infeed.integrations.transformers.compaction.inputs import BOUNDARIES
 from infeed.integrations.transformers.compaction.model import switched
 from infeed.integrations.transformers.compaction.pending import log_probabilities
 from infeed.integrations.transformers.isolation import require_isolation
-from infeed.integrations.transformers.models import ctc_reduction, has_shared_loss, parameters_of, unwrapped
+from infeed.integrations.transformers.models import (
+    ctc_reduction,
+    has_shared_loss,
+    is_built_in,
+    parameters_of,
+    unwrapped,
+)
 from infeed.integrations.transformers.trial import on_trial
 from infeed.store.dimensions import TOKENS
 
@@ -83,6 +89,7 @@ def weigh(batch: Any, ctc: str | None, shifts: bool = False) -> Weighed:
     return Weighed(inputs, count, count)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def shifts_labels(model: Any, inputs: Batch) -> bool:
     """Whether `model` compares each label with the logits at the place before, so that a row's first is no target.
 
@@ -96,7 +103,7 @@ def shifts_labels(model: Any, inputs: Batch) -> bool:
     if inner not in _SHIFTS and "labels" in parameters_of(inner) and inner.get_output_embeddings() is not None:
         first_only = torch.full_like(labels, IGNORED)
         first_only[:, 0] = 1
-        plain = {key: value for key, value in inputs.items() if key not in ("fused_lm_head", "shift_labels")}
+        plain = {key: value for key, value in inputs.items() if key not in ("fused_lm_head", "shift_labels", *_OURS)}
         with on_trial(model):
             _SHIFTS[inner] = not model(**plain | {"labels": first_only})[0] > 0
     return _SHIFTS.get(inner, False)
@@ -146,11 +153,12 @@ def step_loss(model: Any, batch: Batch) -> Any:
     inputs, _, factor = weigh(batch, ctc)
     if TOKENS not in inputs and (texts := _texts(inputs)):
         return model(texts, inputs.get("label")) * factor / batch["num_items_in_batch"]
-    if "labels" not in inputs and not inputs.keys() & {"label", "start_positions"}:
-        raise ValueError("This batch has no labels, so there is no loss. Name their field, as in Encoder(labels=...).")
     _isolate_if_packed(model, inputs)
     with predicting_next(model, inputs) if "loss_weight" not in batch else nullcontext():
-        return model(**inputs).loss * factor / batch["num_items_in_batch"]
+        loss = getattr(model(**inputs), "loss", None)
+    if loss is None:
+        raise ValueError("The model gave no loss. If the batch lacks labels, name their field: Encoder(labels=...).")
+    return loss * factor / batch["num_items_in_batch"]
 
 
 def token_logps(model: Any, batch: Batch) -> Any:
@@ -164,7 +172,7 @@ def token_logps(model: Any, batch: Batch) -> Any:
     inner = unwrapped(model)
     if (labels := batch.get("shift_labels", batch.get("labels"))) is None or not torch.is_tensor(labels):
         raise ValueError('token_logps needs a batch with "labels" as a tensor, such as CausalLM gives with to="torch".')
-    names = {*parameters_of(inner), *BOUNDARIES} - {"labels", "logits_to_keep"}
+    names = {*parameters_of(inner), "position_ids", *BOUNDARIES} - {"labels", "logits_to_keep"}
     inputs = {key: value for key, value in batch.items() if key in names} | {"use_cache": False}
     in_place = "shift_labels" in batch or inner.config.is_encoder_decoder
     if inner.config.is_encoder_decoder and "decoder_input_ids" not in inputs:
@@ -182,6 +190,12 @@ def token_logps(model: Any, batch: Batch) -> Any:
 
 
 def _isolate_if_packed(model: Any, inputs: Batch) -> None:
-    if "position_ids" in inputs and ATTENTION not in inputs and isinstance(unwrapped(model), PreTrainedModel):
-        (rows, length), keys = inputs[TOKENS].shape, [key for key, value in inputs.items() if value is not None]
+    """A model of the user's own is not tried if it goes by segment ids, or needs more than tokens to run."""
+    inner = unwrapped(model)
+    if "position_ids" not in inputs or ATTENTION in inputs or not isinstance(inner, PreTrainedModel):
+        return
+    if "segment_ids" in inputs and "segment_ids" in parameters_of(inner):
+        return
+    (rows, length), keys = inputs[TOKENS].shape, [key for key, value in inputs.items() if value is not None]
+    with nullcontext() if is_built_in(inner) else suppress(TypeError, KeyError, AttributeError):
         require_isolation(model, rows=rows, flat="cu_seq_lens_q" in inputs, length=length, may_switch=False, keys=keys)

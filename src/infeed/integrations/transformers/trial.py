@@ -24,13 +24,18 @@ class Fault(NamedTuple):
 
 @contextmanager
 def on_trial(model: Any) -> Iterator[None]:
-    """A context for passes that leave no trace in gradients, in the random state or in infeed's counts."""
+    """A context for passes that leave no trace in gradients, the random state, compiled graphs or infeed's counts."""
     device, token = next(model.parameters()).device, ON_TRIAL.set(True)
     generators = (
         {"devices": []} if device.type in ("cpu", "meta") else {"devices": [device], "device_type": device.type}
     )
     try:
-        with evaluating(model), torch.no_grad(), torch.random.fork_rng(**generators):
+        with (
+            evaluating(model),
+            torch.no_grad(),
+            torch.random.fork_rng(**generators),
+            torch.compiler.set_stance("force_eager"),
+        ):
             yield
     finally:
         ON_TRIAL.reset(token)

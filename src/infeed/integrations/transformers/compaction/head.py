@@ -34,7 +34,7 @@ def run_head(head: Any, states: Any, layout: Layout | None, labels: Any, scored:
         return head(states)
     if scored is not None:
         index = _distinct_cells(states, layout)
-        tokens = index.on(states.device)[0][:, -scored.targets.shape[1] :]
+        tokens = index.places_on(states.device)[:, -scored.targets.shape[1] :]
         tokens, scored.rows = tokens[scored.targets.to(tokens.device) != IGNORED].unique(return_inverse=True)
         return head(index.gather(states)[:, tokens])
     # The last cell of a row has no label in any case.
@@ -70,10 +70,10 @@ class FusedHead:
         """The backbone's `output` with only the states of the pairs."""
         states, labels = output.last_hidden_state, self._targets[self._labelled]
         index, span = _distinct_cells(states, layout), labels.max() + 1
-        tokens = index.on(labels.device)[0][:, : self._targets.shape[1]][self._labelled]
+        tokens = index.places_on(labels.device)[:, : self._targets.shape[1]][self._labelled]
         pairs, self._pairs = (tokens * span + labels).unique(return_inverse=True)
         self._labels.set_((pairs % span)[None])
-        cells = index.on(states.device)[1][(pairs // span).to(states.device)]
+        cells = index.firsts_on(states.device)[(pairs // span).to(states.device)]
         output.last_hidden_state = states.flatten(0, 1).index_select(0, cells)[None]
         return output
 

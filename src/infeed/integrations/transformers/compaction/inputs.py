@@ -10,10 +10,10 @@ from infeed.arrays.types import Ints
 from infeed.collate.targets import IGNORED
 from infeed.integrations.hooks import transformers as hooks
 from infeed.integrations.transformers.attention import NAME
-from infeed.integrations.transformers.compaction.layers import CACHES
 from infeed.integrations.transformers.compaction.layout import Flags
 from infeed.integrations.transformers.models import parameters_of
 
+CACHES = frozenset({"cache", "past_key_values", "past_key_value", "cache_params", "layer_past", "state", "mems"})
 BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")  # for kernels
 _UNDERSTOOD = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position", *BOUNDARIES}
 _UNDERSTOOD |= {"encoder_hidden_states", "encoder_attention_mask"}
@@ -24,23 +24,24 @@ def uses_cache(inputs: dict[str, Any]) -> bool:
 
 
 class Reader(NamedTuple):
-    """What the model around a backbone says of the outputs that it will read."""
+    """What the model around a backbone knows of a call, and may keep to itself."""
 
     model: Any
     labels: Any  # `[rows, length]`, if it has one for each cell
+    positions: Any = None  # A recurrent backbone is given none, but they say where packed examples begin.
 
     @staticmethod
     def of(model: Any, inputs: dict[str, Any]) -> "Reader":
         labels: Any = inputs.get("labels") if inputs.get("shift_labels") is None else inputs["shift_labels"]
         by_cell = torch.is_tensor(labels) and labels.ndim == 2 and not labels.is_floating_point()
-        return Reader(model, labels if by_cell else None)
+        return Reader(model, labels if by_cell else None, inputs.get("position_ids"))
 
 
 class Inputs:
     """The arguments of one call of `backbone`. Its arrays are `[rows, length]`, and are on the host."""
 
     def __init__(self, backbone: Any, given: dict[str, Any], reader: Reader) -> None:
-        self._backbone, self._reader = backbone, reader
+        self.backbone, self._reader = backbone, reader
         self.given = {name: value for name, value in given.items() if value is not None}
         self.ids, self.embeddings = given.get("input_ids"), given.get("inputs_embeds")
         self.attends_across = "encoder_hidden_states" in self.given
@@ -57,7 +58,7 @@ class Inputs:
     @cached_property
     def _others(self) -> list[Any]:
         """The data that the backbone takes by name beside the usual, such as token types or images."""
-        names = set(parameters_of(self._backbone)) - _UNDERSTOOD
+        names = set(parameters_of(self.backbone)) - _UNDERSTOOD
         return [value for name, value in self.given.items() if name in names and not isinstance(value, int | str)]
 
     @property
@@ -69,7 +70,7 @@ class Inputs:
             and (mask is None or (torch.is_tensor(mask) and mask.shape == self.shape))
             and (positions is None or self._by_cell(positions if positions.ndim < 3 else positions[0]))
             and all(self._by_cell(value) and not value.is_floating_point() for value in self._others)
-            and not self.given.get("output_attentions", getattr(self._backbone.config, "output_attentions", False))
+            and not self.given.get("output_attentions", getattr(self.backbone.config, "output_attentions", False))
         )
 
     @property
@@ -81,7 +82,7 @@ class Inputs:
         mask, labels = self.given.get("attention_mask"), self._reader.labels
         if self._by_cell(mask):
             return np.array(self._on_host(mask != 0))
-        pad = getattr(self._backbone.config, "pad_token_id", None)
+        pad = getattr(self.backbone.config, "pad_token_id", None)
         if self.attends_across and self._by_cell(labels) and self.ids is not None and pad is not None:
             # A decoder is seldom given a mask. Its padding is what follows the last label.
             in_use = self._on_host((self.ids != pad) | (labels.to(self.ids.device) != IGNORED))
@@ -91,7 +92,7 @@ class Inputs:
     @cached_property
     def _positions(self) -> Any:
         """`[planes, rows, length]`, as images have positions by time, row and column too."""
-        positions: Any = self.given.get("position_ids")
+        positions: Any = self.given.get("position_ids", self._reader.positions)
         if not torch.is_tensor(positions) or not self._by_cell(positions if positions.ndim < 3 else positions[0]):
             return None
         return self._on_host(positions).reshape(-1, *self.shape)
@@ -99,6 +100,8 @@ class Inputs:
     @cached_property
     def starts(self) -> Flags | None:
         """Where examples begin, if a row has several. This is the rule of infeed's attention."""
+        if "attention_mask" in self.given and not self._by_cell(self.given["attention_mask"]):
+            return None
         if (bounds := self.given.get("cu_seq_lens_q")) is not None:
             starts = np.isin(np.arange(self.real.size), bounds.cpu().numpy()).reshape(self.shape)
         elif self._positions is not None and len(self._positions) != 3:  # Of four planes, the first is the text's.
@@ -110,7 +113,7 @@ class Inputs:
     @property
     def are_ambiguous(self) -> bool:
         """Whether positions restart under a mask, where Transformers' own attention goes by the mask."""
-        return self.starts is not None and not self.real.all() and hooks.attention_of(self._backbone) != NAME
+        return self.starts is not None and not self.real.all() and hooks.attention_of(self.backbone) != NAME
 
     @property
     def have_gaps(self) -> bool:
@@ -119,7 +122,7 @@ class Inputs:
 
     def read(self, is_causal: bool) -> tuple[Flags, bool]:
         """The padded cells whose outputs may reach the loss, and whether they are known to."""
-        model, labels = self._reader
+        model, labels = self._reader.model, self._reader.labels
         read, padding = np.zeros(self.shape, bool), ~self.real
         if not padding.any():
             return read, False
@@ -155,6 +158,6 @@ class Inputs:
         if self.attends_across or (self.embeddings is not None and self.embeddings.requires_grad):
             return None
         bits = None if self.embeddings is None else self.embeddings.contiguous().view(torch.int16).sum(-1)
-        is_heeded = self._positions is not None and "position_ids" in parameters_of(self._backbone)
+        is_heeded = "position_ids" in self.given and "position_ids" in parameters_of(self.backbone)
         positions = self._positions if is_heeded else [np.broadcast_to(np.arange(self.shape[1]), self.shape)]
         return [*positions, *(self._on_host(value) for value in (self.ids, bits, *self._others) if value is not None)]

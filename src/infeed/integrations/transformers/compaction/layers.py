@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,10 +12,9 @@ from transformers import PreTrainedModel
 from infeed.integrations.hooks import Method
 from infeed.integrations.hooks.modules import CHECKPOINTERS, attending_with, inside_compiler
 from infeed.integrations.transformers.attention import NAME, Mask
-from infeed.integrations.transformers.compaction.layout import Index, Layout, take
+from infeed.integrations.transformers.compaction.inputs import BOUNDARIES, CACHES, Inputs
+from infeed.integrations.transformers.compaction.layout import Group, Index, Layout, take
 from infeed.integrations.transformers.models import parameters_of
-
-CACHES = frozenset({"cache", "past_key_values", "past_key_value", "cache_params", "layer_past", "state", "mems"})
 
 
 class StandIn:
@@ -78,9 +77,14 @@ def _mixes(module: Any) -> bool:
     return any(name in CACHES or name.endswith("mask") for name in parameters_of(module))
 
 
-def _looks_up_attention(module: Any) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+def attends_by_name(module: Any) -> bool:
+    """Whether any part of `module` takes its attention from Transformers' registry."""
+    return any(_looks_up_attention(type(part).forward) for part in module.modules())
+
+
+@cache
+def _looks_up_attention(forward: Method) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in getattr(getattr(inspect.unwrap(forward), "__code__", None), "co_names", ())
 
 
 def _outermost(module: Any, is_wanted: Callable[[Any], bool]) -> Iterator[Any]:
@@ -99,10 +103,16 @@ class Recipe:
         self.stack, self.flat_attention = stack, flat_attention
         configs = [vars(module).get("config") for module in stack.model.modules()] if flat_attention else []
         self.configs = list({id(config): config for config in configs if hasattr(config, "sub_configs")}.values())
-        self.mixers = [list(_outermost(_bare(layer), self._is_mixer)) for layer in stack.layers]
+        self.layers = list(stack.layers)
+        self.mixers = [list(_outermost(_bare(layer), self._is_mixer)) for layer in self.layers]
+        self.needs_mask = [flat_attention and attends_by_name(layer) for layer in self.layers]
+
+    def current(self) -> "Recipe":
+        """Layers may have been wrapped, added or removed since."""
+        return self if self.layers == list(self.stack.layers) else Recipe(self.stack, self.flat_attention)
 
     def _is_mixer(self, module: Any) -> bool:
-        return _mixes(module) and not (self.flat_attention and any(map(_looks_up_attention, module.modules())))
+        return _mixes(module) and not (self.flat_attention and attends_by_name(module))
 
 
 def _bare(layer: Any) -> Any:
@@ -113,30 +123,40 @@ def _bare(layer: Any) -> Any:
 class FlatRun:
     """One call of a stack on the flat row. Nothing of it stays in the model."""
 
-    def __init__(self, recipe: Recipe, layout: Layout, compiler: Any, attends_across: bool) -> None:
-        self.recipe, self.layout, self._compiler, self._attends_across = recipe, layout, compiler, attends_across
+    def __init__(self, recipe: Recipe, inputs: Inputs, layout: Layout, compiler: Any = None) -> None:
+        self._recipe, self._inputs, self.layout, self._compiler = recipe.current(), inputs, layout, compiler
         self._flattened: dict[int, tuple[Any, Any]] = {}  # by id: an argument, and what the layers get for it
         self._is_running = self.has_run = False
         self.on_padding: Callable[[Any], None] | None = None  # gets the gradient at the cells that were left out
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        stack = self.recipe.stack
+    def call(self, forward: Method) -> Any:
+        """What the backbone's plain `forward` returns, as a `ModelOutput` without a cache."""
+        stack, backbone = self._recipe.stack, self._inputs.backbone
+        given = {name: value for name, value in self._inputs.given.items() if name not in BOUNDARIES}
+        given |= {} if given.get("return_dict", backbone.config.return_dict) else {"return_dict": True}
+        given |= {"use_cache": False} if "use_cache" in parameters_of(backbone) else {}
         layers = [StandIn(layer, partial(self._run_layer, number)) for number, layer in enumerate(stack.layers)]
-        with self._attending(), shadowing(stack.parent, stack.name, layers):
-            yield
+        with self._attending(), shadowing(stack.parent, stack.name, layers), ExitStack() as undo:
+            if self._inputs.embeddings is not None:
+                self._check_embeddings(None, None, self._inputs.embeddings)
+            elif self.layout.is_shared:
+                undo.enter_context(backbone.get_input_embeddings().register_forward_hook(self._check_embeddings))
+            output = forward(**given)
         self._flattened.clear()
+        for name in [name for name in output if "hidden_state" in name or "router" in name]:
+            output[name] = self._in_cells(output[name])
+        return output
 
-    def check_embeddings(self, embeddings: Any) -> None:
+    def _check_embeddings(self, module: Any, args: Any, embeddings: Any) -> None:
         """Equal tokens are not equal to the layers if noise was added to them, as by NEFTune."""
         index = self.layout.index
         if self.layout.is_shared and embeddings.shape[:2] == index.shape and not index.loses_nothing(embeddings):
             self.layout = self.layout.unshared()
 
-    def in_cells(self, states: Any) -> Any:
+    def _in_cells(self, states: Any) -> Any:
         """Hidden states, or a tuple of them, in the caller's shape."""
         if isinstance(states, tuple | list):
-            return type(states)(map(self.in_cells, states))
+            return type(states)(map(self._in_cells, states))
         index = self.layout.index
         if torch.is_tensor(states) and states.ndim == 2 and len(states) == index.size:  # as a router's logits are
             return index.spread(states[None]).flatten(0, 1)
@@ -145,14 +165,14 @@ class FlatRun:
             return states
         cells, on_padding = index.spread(states, axis), self.on_padding
         if cells.requires_grad and on_padding is not None and not axis and (index.places < 0).any():
-            left_out = (index.on(cells.device)[0] < 0).unsqueeze(-1)
+            left_out = (index.places_on(cells.device) < 0).unsqueeze(-1)
             cells.register_hook(lambda gradient: None if gradient is None else on_padding(gradient * left_out))
         return cells
 
     @contextmanager
     def _attending(self) -> Iterator[None]:
         with ExitStack() as undo:
-            for config in self.recipe.configs:
+            for config in self._recipe.configs:
                 undo.enter_context(attending_with(config, NAME))
             yield
 
@@ -160,19 +180,20 @@ class FlatRun:
         states, args, kwargs = _split_off_states(args, kwargs)
         masks = [value for value in (*args, *kwargs.values()) if isinstance(value, Mask)]
         if self.layout.is_shared and any(id(mask) not in self._flattened and _sees_ahead(mask) for mask in masks):
-            states, self.layout = self.in_cells(states), self.layout.unshared()
+            states, self.layout = self._in_cells(states), self.layout.unshared()
             self._flattened.clear()
         index = self.layout.index
         axis = _axis(states, index.shape)
-        if any(mask.reach is None for mask in masks) or (axis is None and _axis(states, (1, index.size)) is None):
-            return layer(self.in_cells(states), *args, **kwargs)  # The model has a rule of its own for this call.
-        if self.recipe.flat_attention:
+        is_described = all(mask.reach is not None for mask in masks) and (masks or not self._recipe.needs_mask[number])
+        if not is_described or (axis is None and _axis(states, (1, index.size)) is None):
+            return layer(self._in_cells(states), *args, **kwargs)  # The model has a rule of its own for this call.
+        if self._recipe.flat_attention:
             args, kwargs = tuple(map(self._flat, args)), {name: self._flat(value) for name, value in kwargs.items()}
         states, self.has_run = states if axis is None else index.gather(states, axis), True
         with self._inside(number, layer, self.layout):
             output = inside_compiler(self._compiler, layer, states, *args, **kwargs)
-        if number + 1 == len(self.recipe.mixers):
-            return _with_first(output, self.in_cells(_first(output)))
+        if number + 1 == len(self._recipe.mixers):
+            return _with_first(output, self._in_cells(_first(output)))
         if isinstance(output, tuple):  # What one layer hands to the next is flat already.
             self._flattened |= {id(part): (part, part) for part in output[1:]}
         return output
@@ -184,7 +205,9 @@ class FlatRun:
             index, starts, flat = self.layout.index, self.layout.starts, value
             if isinstance(value, Mask):
                 device = value.reach.first.device  # type: ignore[union-attr]
-                flat = value.flattened(index.on(device)[0], None if starts is None else torch.tensor(starts).to(device))
+                flat = value.flattened(
+                    index.places_on(device), None if starts is None else torch.tensor(starts).to(device)
+                )
             elif (axis := _axis(value, index.shape, (1, index.shape[1]))) is not None:
                 flat = index.gather(value, axis)
             self._flattened[id(value)] = value, flat
@@ -196,7 +219,7 @@ class FlatRun:
         with ExitStack() as undo:
             undo.enter_context(self._attending())
             undo.enter_context(shadowing(self, "_is_running", True))
-            for mixer in self.recipe.mixers[number]:
+            for mixer in self._recipe.mixers[number]:
                 undo.enter_context(shadowing(mixer, "forward", partial(self._mix, layout, mixer, mixer.forward)))
             again = partial(self._run_again, number, layer, layout)
             for module in layer.modules():
@@ -215,25 +238,29 @@ class FlatRun:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _mix(self, layout: Layout, mixer: Any, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
         states, args, kwargs = _split_off_states(args, kwargs)
-        sequences, outputs = layout.sequences if self.recipe.flat_attention else layout.rows, []
+        sequences, outputs = layout.sequences if self._recipe.flat_attention else layout.rows, []
         names = parameters_of(mixer)[1 : 1 + len(args)]
-        for group, distinct in zip(sequences.groups, sequences.distinct, strict=True):
-            whole = partial(self._whole, group, layout.index.size)
+        for group in sequences.groups:
+            whole, distinct = partial(self._whole, group, layout.index.size), group.distinct
             with ExitStack() as undo:
                 # In a batch of any other shape, a projection's input cannot be mistaken for something else.
-                if distinct.is_worth_copies and 1 < distinct.shape[0] != distinct.shape[1] and not self._attends_across:
+                if (
+                    distinct.is_worth_copies
+                    and 1 < distinct.shape[0] != distinct.shape[1]
+                    and not self._inputs.attends_across
+                ):
                     for part in _outermost(mixer, lambda module: hasattr(module, "in_features")):
                         undo.enter_context(shadowing(part, "forward", partial(_project, distinct, part.forward)))
                 rest = {name: whole(name, value) for name, value in kwargs.items()}
                 outputs.append(forward(whole("states", states), *map(whole, names, args), **rest))
         return _with_first(outputs[0], sequences.join(list(map(_first, outputs))))
 
-    def _whole(self, group: Index, size: int, name: str, value: Any) -> Any:
+    def _whole(self, group: Group, size: int, name: str, value: Any) -> Any:
         """A mixer's argument for one group of sequences."""
         if type(value) is tuple:
             return tuple(self._whole(group, size, name, part) for part in value)
-        axis = _axis(value, (1, size)) if self.recipe.flat_attention or name in ("states", "residual") else None
-        return value if axis is None else take(value.squeeze(axis), group.on(value.device)[0], axis)
+        axis = _axis(value, (1, size)) if self._recipe.flat_attention or name in ("states", "residual") else None
+        return value if axis is None else take(value.squeeze(axis), group.places_on(value.device), axis)
 
 
 def _checkpoint(checkpoint: Method, again: Method, function: Method, /, *args: Any, **kwargs: Any) -> Any:

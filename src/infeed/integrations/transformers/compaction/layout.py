@@ -1,7 +1,8 @@
 """Where each cell of a batch lies in the flat row."""
 
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,11 @@ from infeed.arrays.types import Ints
 Flags = np.ndarray[Any, np.dtype[np.bool_]]
 
 
+def _sent(array: Ints) -> Callable[[Any], Any]:
+    """Gives the array as a tensor on a device, to which it is copied once."""
+    return cache(lambda device: torch.from_numpy(array).to(device))
+
+
 class Index:
     """Moves tensors between cells, `[rows, length, ...]`, and a flat row, `[1, size, ...]`."""
 
@@ -20,7 +26,7 @@ class Index:
         self.firsts = firsts  # [size] the first cell of each token, with the rows laid end to end
         self.shape, self.size = places.shape, len(firsts)
         self.is_reshape = self.size == places.size  # Cells keep their order unless some are shared.
-        self._sent: dict[Any, tuple[Any, Any]] = {}
+        self.places_on, self.firsts_on = _sent(places), _sent(firsts)
 
     @staticmethod
     def of(names: Ints) -> "Index":
@@ -37,16 +43,10 @@ class Index:
         """Whether one matrix product saves more than gathering its input and spreading its output cost."""
         return 8 * self.size <= 7 * self.places.size
 
-    def on(self, device: Any) -> tuple[Any, Any]:
-        """`places` and `firsts` as tensors."""
-        if device not in self._sent:
-            self._sent[device] = torch.from_numpy(self.places).to(device), torch.from_numpy(self.firsts).to(device)
-        return self._sent[device]
-
     def gather(self, tensor: Any, axis: int = 0) -> Any:
         """The rows are at `axis`, and there may be one for all."""
-        places, firsts = self.on(tensor.device)
-        if tensor.shape[axis] < len(places):
+        firsts = self.firsts_on(tensor.device)
+        if tensor.shape[axis] < self.shape[0]:
             return tensor.index_select(axis + 1, firsts % self.shape[1])
         cells = tensor.flatten(axis, axis + 1)
         return (cells if self.is_reshape else cells.index_select(axis, firsts)).unsqueeze(axis)
@@ -54,13 +54,16 @@ class Index:
     def spread(self, tensor: Any, axis: int = 0) -> Any:
         """Cells that were left out get zeros."""
         tokens = tensor.squeeze(axis)
-        return tokens.unflatten(axis, self.shape) if self.is_reshape else take(tokens, self.on(tensor.device)[0], axis)
+        return (
+            tokens.unflatten(axis, self.shape) if self.is_reshape else take(tokens, self.places_on(tensor.device), axis)
+        )
 
     def loses_nothing(self, tensor: Any) -> bool:
         """Whether the cells of each token hold the same values."""
-        places, firsts = self.on(tensor.device)
-        cells, places = tensor.detach().flatten(0, 1), places.flatten()
-        return bool(((cells == cells[firsts[places]]).flatten(1).all(1) | (places < 0)).all())
+        later = np.flatnonzero(self.places >= 0)
+        firsts = self.firsts[self.places.ravel()[later]]
+        cells, pairs = tensor.detach().flatten(0, 1), torch.from_numpy(np.stack([later, firsts])[:, later != firsts])
+        return bool(torch.equal(*(cells.index_select(0, side) for side in pairs.to(cells.device))))
 
 
 def take(tokens: Any, places: Any, axis: int = 0) -> Any:
@@ -126,20 +129,26 @@ class Layout:
         return Sequences([self.index.places])
 
 
+class Group(NamedTuple):
+    """Whole sequences in a batch of their own."""
+
+    places_on: Callable[[Any], Any]  # in the flat row
+    distinct: Index  # its own distinct tokens
+
+
 class Sequences:
     """The flat row as groups of whole sequences, for a layer that mixes tokens and knows nothing of a tree."""
 
     def __init__(self, groups: list[Ints]) -> None:
-        self.groups = [Index(places, np.zeros(0, np.int64)) for places in groups]
-        self.distinct = [Index.of(places) for places in groups]  # the tokens of each group by itself
+        self.groups = [Group(_sent(places), Index.of(places)) for places in groups]
         cells = np.concatenate([places.ravel() for places in groups])
         tokens, firsts = np.unique(cells, return_index=True)
-        self._way_back = Index(cells[None], firsts[tokens >= 0])
+        self._firsts_on = _sent(firsts[tokens >= 0])
 
     def join(self, outputs: list[Any]) -> Any:
         """The flat row, from each group's output."""
         cells = torch.cat([output.flatten(0, 1) for output in outputs]) if outputs[1:] else outputs[0].flatten(0, 1)
-        return cells.index_select(0, self._way_back.on(cells.device)[1])[None]
+        return cells.index_select(0, self._firsts_on(cells.device))[None]
 
 
 def _bounds(examples: Ints) -> Ints:

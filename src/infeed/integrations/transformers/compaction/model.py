@@ -13,10 +13,16 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 
 from infeed.integrations.hooks import Method, setting
-from infeed.integrations.hooks.modules import inside_compiler, outside_compiler, without_users_hooks
+from infeed.integrations.hooks.modules import (
+    has_hooks_of,
+    inside_compiler,
+    must_be_one_graph,
+    outside_compiler,
+    without_users_hooks,
+)
 from infeed.integrations.transformers.compaction.head import FusedHead, Scored, run_head
-from infeed.integrations.transformers.compaction.inputs import BOUNDARIES, Inputs, Reader, uses_cache
-from infeed.integrations.transformers.compaction.layers import CACHES, FlatRun, Stack, StandIn, shadowing
+from infeed.integrations.transformers.compaction.inputs import CACHES, Inputs, Reader, uses_cache
+from infeed.integrations.transformers.compaction.layers import FlatRun, Stack, StandIn, shadowing
 from infeed.integrations.transformers.compaction.layout import Layout
 from infeed.integrations.transformers.compaction.pending import can_wait
 from infeed.integrations.transformers.compaction.probe import Findings, probe
@@ -100,7 +106,9 @@ class _Forward:
         if not self.compaction.is_on or len(names) < len(args):
             return self.__wrapped__(*args, **kwargs)
         given = dict(zip(names, args, strict=True)) | kwargs
-        if torch.compiler.is_compiling() and uses_cache(given):  # Generating must stay one graph.
+        if torch.jit.is_tracing() or (torch.compiler.is_compiling() and uses_cache(given)):
+            return self.__wrapped__(*args, **kwargs)
+        if torch.compiler.is_compiling() and not self.compaction.must_isolate and _is_left_to_one_graph():
             return self.__wrapped__(*args, **kwargs)
         return outside_compiler(self._run, given)
 
@@ -129,8 +137,12 @@ class _Forward:
         if uses_cache(given) or call.reader.model is not module or (place := _place_of_head(module)) is None:
             return forward(**given)
 
-        def run(head: Any, states: Any) -> Any:
-            return run_head(head, states, call.layout, call.reader.labels, self.compaction.scored)
+        def run(head: Any, states: Any, *more: Any) -> Any:
+            return (
+                head(states, *more)
+                if more
+                else run_head(head, states, call.layout, call.reader.labels, self.compaction.scored)
+            )
 
         with shadowing(*place, StandIn(getattr(*place), run)):
             return forward(**given)
@@ -141,14 +153,14 @@ class _Forward:
         with setting(call, is_planned=True):
             found = Findings() if uses_cache(given) else self._findings(inputs)
             if found.recipe is not None and inputs.are_understood and (layout := self._layout(inputs, found)):
-                run = FlatRun(found.recipe, layout, call.compiler, inputs.attends_across)
+                run = FlatRun(found.recipe, inputs, layout, call.compiler)
                 output = self._run_flat(run, inputs, found)
                 call.layout = run.layout
             elif is_innermost:
                 if compaction.must_isolate and inputs.starts is not None:
                     raise ValueError(
                         f"{type(self.module).__name__} keeps packed examples apart only where it is compacted, and a "
-                        "call with a cache, output_attentions or a mask of its own is not. Leave those out, or pad."
+                        "call with a cache or with output_attentions is not. Leave those out, or pad."
                     )
                 output = inside_compiler(call.compiler, self.__wrapped__, **given)
         if call.layout is None and not is_innermost:  # The language model inside may still be spared its padding.
@@ -164,6 +176,8 @@ class _Forward:
             found = Findings(reason="it has no list of layers that takes text")
         else:
             if inputs.attends_across not in self.stack.findings:
+                if _has_adapters_by_row(self.stack):
+                    return Findings()
                 found = probe(self.module, self.__wrapped__, self.stack, inputs.given)
                 self.stack.findings[inputs.attends_across] = found
             found = self.stack.findings[inputs.attends_across]
@@ -192,33 +206,33 @@ class _Forward:
             self._say_left("as it is where the loss reads padded cells, which it cannot compute alike")
             return None
         assert found.recipe is not None
+        if _has_adapters_by_row(found.recipe.stack):
+            return None
         shares = found.is_causal and (found.recipe.flat_attention or not inputs.may_change_the_mask)
         layout = Layout(real, read, starts, inputs.keys if shares else None)
         return None if layout.index.is_reshape and starts is None else layout
 
     def _run_flat(self, run: FlatRun, inputs: Inputs, found: Findings) -> Any:
         config, given = self.module.config, inputs.given
-        as_tuple = not given.get("return_dict", config.return_dict)
-        changes = {"return_dict": True} if as_tuple else {}
-        changes |= {"use_cache": False} if "use_cache" in parameters_of(self.module) else {}
         run.on_padding = self.compaction.note_padding
-        with run.installed(), ExitStack() as undo:
-            if inputs.embeddings is not None:
-                run.check_embeddings(inputs.embeddings)
-            elif run.layout.is_shared:
-                embeddings = self.module.get_input_embeddings()
-                undo.enter_context(embeddings.register_forward_hook(lambda *call: run.check_embeddings(call[-1])))
-            output = self.__wrapped__(**{name: given[name] for name in given if name not in BOUNDARIES} | changes)
-        for name in [name for name in output if "hidden_state" in name or "router" in name]:
-            output[name] = run.in_cells(output[name])
+        output = run.call(self.__wrapped__)
         if found.is_causal and "use_cache" not in given and getattr(config.get_text_config(), "use_cache", False):
             for name in CACHES.intersection(one.name for one in fields(output)):
                 output[name] = _LateCache(partial(self._cache_for, given, name))
-        return output.to_tuple() if as_tuple else output
+        return output if given.get("return_dict", config.return_dict) else output.to_tuple()
 
     def _cache_for(self, given: dict[str, Any], name: str) -> Any:
         with torch.no_grad():
             return self.module(**given | {"use_cache": True, "return_dict": True})[name]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_left_to_one_graph() -> bool:
+    if is_left := must_be_one_graph():
+        warnings.warn(
+            "compact saves nothing under fullgraph=True. Leave that out, or compile each layer.", stacklevel=1
+        )
+    return is_left
 
 
 class _LateCache(DynamicCache):
@@ -233,6 +247,11 @@ class _LateCache(DynamicCache):
         cache = self._make()
         self.__class__, self.__dict__ = type(cache), vars(cache)
         return getattr(self, name)
+
+
+def _has_adapters_by_row(stack: Stack) -> bool:
+    """For a call in which rows differ in their adapters, as with `adapter_names`, PEFT hooks its layers."""
+    return has_hooks_of(stack.layers, "peft")
 
 
 def _place_of_head(model: Any) -> tuple[Any, str] | None:
@@ -315,17 +334,17 @@ def compaction_of(model: Any) -> Compaction | None:
 
 
 @contextmanager
-def switched(model: Any, *, on: bool, scored: Scored | None = None) -> Iterator[Compaction | None]:
+def switched(model: Any, *, on: bool, scored: Scored | None = None) -> Iterator[None]:
     """A context in which `model` is compacted, or is not. What was found out about it is kept for the next time."""
     root = next(iter(_roots(model)), None)
     if root is not None and on and _FORWARD not in vars(root):
         _install(root, Compaction(is_on=False), True)
     if root is None or _FORWARD not in vars(root):
-        yield None
+        yield
         return
     compaction = vars(root)[_FORWARD].compaction
     with compaction.lock, setting(compaction, is_on=on, scored=scored):
-        yield compaction
+        yield
 
 
 def abilities_of(model: Any) -> Abilities:
@@ -341,7 +360,7 @@ def abilities_of(model: Any) -> Abilities:
         tokens = random_tokens(root, 1, 2)
         inputs = {"decoder_input_ids": tokens} if root.config.is_encoder_decoder else {}
         with on_trial(model), without_users_hooks(model):
-            outside_compiler(lambda _: (outer if unwrapped(outer) is root else root)(input_ids=tokens, **inputs))
+            (outer if unwrapped(outer) is root else root)(input_ids=tokens, **inputs)
     found = [one for stack in stacks for one in stack.findings.values() if one.recipe is not None]
     is_one = len({id(stack) for stack in stacks}) == 1
     return Abilities(

@@ -14,7 +14,7 @@ from infeed.integrations.transformers.compaction.layout import Index
 _T = torch.Tensor
 # What a model does to its logits one by one, such as a soft cap, and what the libraries around it do to all outputs.
 _ONE_BY_ONE = {_T.mul, _T.__mul__, _T.__rmul__, _T.div, _T.__truediv__, _T.tanh, torch.tanh}
-_ONE_BY_ONE |= {_T.float, _T.to, _T.contiguous, _T.clone, _T.detach}
+_ONE_BY_ONE |= {_T.add, _T.__add__, _T.float, _T.to, _T.contiguous, _T.clone, _T.detach}
 _WITHOUT_VALUES = {_T.size, _T.dim, _T.numel, _T.is_floating_point, _T.__len__, _T.__hash__, _T.register_hook}
 _WITHOUT_VALUES |= {
     getattr(_T, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad", "grad_fn")
@@ -68,7 +68,7 @@ class PendingLogits(torch.Tensor):
             flat,
             *weights,
         )
-        pending.of_tokens, pending.tokens = lambda some: run(flat[some], *weights)[0], index.on(flat.device)[0]
+        pending.of_tokens, pending.tokens = lambda some: run(flat[some], *weights)[0], index.places_on(flat.device)
         return pending
 
     @classmethod
@@ -80,7 +80,7 @@ class PendingLogits(torch.Tensor):
         if args and isinstance(logits := args[0], PendingLogits) and logits.values is None:
             if function is cross_entropy and (loss := logits._cross_entropy(*args[1:], **kwargs)) is not None:
                 return loss
-            if function in _ONE_BY_ONE and not any(map(torch.is_tensor, (*args[1:], *kwargs.values()))):
+            if function in _ONE_BY_ONE and all(map(_is_constant, (*args[1:], *kwargs.values()))):
                 return logits._then(lambda values: function(values, *args[1:], **kwargs))
             if function in (_T.view, _T.reshape) and args[1:] == (-1, logits.shape[-1]):
                 return logits._then(lambda values: values.flatten(0, -2), logits.tokens.flatten())
@@ -135,6 +135,11 @@ class _Read(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
         return gradient
+
+
+def _is_constant(value: Any) -> bool:
+    """Whether it is the same for all cells, as a number or BART's bias is, and needs no gradient."""
+    return not torch.is_tensor(value) or (value.ndim < 3 and value.shape[:-1].numel() == 1 and not value.requires_grad)
 
 
 def _bare_values(tensor: Any) -> Any:

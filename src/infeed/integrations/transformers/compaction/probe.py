@@ -8,7 +8,7 @@ import torch
 
 from infeed.integrations.hooks.modules import without_users_hooks
 from infeed.integrations.transformers.compaction.inputs import Inputs, Reader
-from infeed.integrations.transformers.compaction.layers import FlatRun, Recipe, Stack
+from infeed.integrations.transformers.compaction.layers import FlatRun, Recipe, Stack, attends_by_name
 from infeed.integrations.transformers.compaction.layout import Layout
 from infeed.integrations.transformers.models import parameters_of, scales_by_place
 from infeed.integrations.transformers.trial import Trial, on_trial, random_tokens
@@ -85,7 +85,7 @@ class _Probe:
         positions, tokens = (real.cumsum(1) - 1).clamp(min=0), self._tokens.clone()
         tokens[:-1, :_COMMON] = tokens[0, :_COMMON].clone()
         inputs = {"attention_mask": real.long()}
-        if pattern is _WITH_GAPS and "position_ids" in parameters_of(self._backbone):
+        if pattern is _WITH_GAPS:
             inputs["position_ids"] = positions
         return Trial(lambda ids: self._run(inputs | {"input_ids": ids}), tokens.gather(1, positions)), inputs
 
@@ -102,27 +102,32 @@ class _Probe:
         tokens = self._tokens.clone()
         tokens[:-1, :_COMMON] = tokens[0, :_COMMON].clone()
         positions = {"position_ids": torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens) // 2, 2)}
+        if "position_ids" not in parameters_of(self._backbone) and attends_by_name(self._stack.layers):
+            return False
 
         def packed(ids: Any) -> Any:
             return self._run(positions | {"input_ids": ids.view(len(ids) // 2, -1)}, found).reshape(*ids.shape, -1)
 
         with suppress(Exception):
             alone = Trial(lambda ids: self._run({"input_ids": ids}), tokens)
-            return "position_ids" in parameters_of(self._backbone) and not alone.fault_of(
-                packed, tokens >= 0, self._tolerance
-            )
+            return not alone.fault_of(packed, tokens >= 0, self._tolerance)
         return False
 
     def _run(self, given: dict[str, Any], found: Findings | None = None, reads_padding: bool = False) -> Any:
-        given = given | self._constants
+        """The last hidden states, and beside each of them the row's pooled output, if there is one."""
+        reader = Reader(self._backbone, None, given.get("position_ids"))
+        if "position_ids" not in parameters_of(self._backbone):
+            given = {name: value for name, value in given.items() if name != "position_ids"}
+        inputs = Inputs(self._backbone, given | self._constants, reader)
         if found is None or found.recipe is None:
-            return self._forward(**given)[0]
-        inputs = Inputs(self._backbone, given, Reader(self._backbone, None))
-        keys = inputs.keys if found.is_causal else None
-        layout = Layout(inputs.real, ~inputs.real & reads_padding, inputs.starts, keys)
-        run = FlatRun(found.recipe, layout, None, inputs.attends_across)
-        with run.installed():
-            output = self._forward(**given)[0]
-        if not run.has_run:
-            raise ValueError("The layers were not given the flat row.")
-        return run.in_cells(output)
+            output = self._forward(**inputs.given)
+        else:
+            keys = inputs.keys if found.is_causal else None
+            run = FlatRun(found.recipe, inputs, Layout(inputs.real, ~inputs.real & reads_padding, inputs.starts, keys))
+            output = run.call(self._forward)
+            if not run.has_run:
+                raise ValueError("The layers were not given the flat row.")
+        states, pooled = output[0], getattr(output, "pooler_output", None)
+        if pooled is None or "attention_mask" not in given:
+            return states
+        return torch.cat([states, pooled[:, None].expand(-1, states.shape[1], -1)], -1)
