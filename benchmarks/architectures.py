@@ -45,7 +45,8 @@ TINY = {
     5: "sliding_window attention_chunk_size",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads num_experts "
     "num_local_experts n_routed_experts moe_num_experts zero_expert_num num_hidden_layers n_layer n_layers num_layers "
-    "decoder_layers swa_num_attention_heads encoder_layers encoder_attention_heads num_decoder_layers depth",
+    "decoder_layers swa_num_attention_heads encoder_layers encoder_attention_heads "
+    "num_decoder_layers depth",
     2: "num_key_value_heads num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts "
     "swa_num_key_value_heads",
     1: "n_group topk_group first_k_dense_replace",

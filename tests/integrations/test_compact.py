@@ -356,7 +356,7 @@ def test_new_batches_need_no_new_compilation(kind):
         batch |= {"output_hidden_states": True}
         assert_alike(plain, compiled, batch, lambda output: output.loss + output.hidden_states[1][:, 0].mean())
         counts.append(len(graphs))
-    assert 0 < counts[1] == counts[-1]
+    assert 0 < counts[0] == counts[-1]
 
 
 def test_a_model_that_must_be_one_graph_runs_as_it_is():

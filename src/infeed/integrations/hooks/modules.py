@@ -47,6 +47,11 @@ def without_users_hooks(model: Any) -> Iterator[None]:
         yield
 
 
+def expect_any_size(tensor: Any, axis: int) -> None:
+    """Have the compiler make one graph for all sizes of this axis from the start."""
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
 def must_be_one_graph() -> bool:
     """Whether the compiler, which is tracing the caller, allows no break in its graph."""
     return bool(InstructionTranslator.current_tx().output.root_tx.one_graph)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from infeed.integrations.hooks import Method
-from infeed.integrations.hooks.modules import CHECKPOINTERS, attending_with, inside_compiler
+from infeed.integrations.hooks import Method, setting
+from infeed.integrations.hooks.modules import CHECKPOINTERS, attending_with, expect_any_size, inside_compiler
 from infeed.integrations.transformers.attention import NAME, Mask
 from infeed.integrations.transformers.compaction.inputs import BOUNDARIES, CACHES, Inputs
 from infeed.integrations.transformers.compaction.layout import Group, Index, Layout, take
@@ -111,6 +111,14 @@ class Recipe:
         """Layers may have been wrapped, added or removed since."""
         return self if self.layers == list(self.stack.layers) else Recipe(self.stack, self.flat_attention)
 
+    @contextmanager
+    def attending(self) -> Iterator[None]:
+        """A context in which the model makes the masks, and its layers use the attention, that this recipe needs."""
+        with ExitStack() as undo:
+            for config in self.configs:
+                undo.enter_context(attending_with(config, NAME))
+            yield
+
     def _is_mixer(self, module: Any) -> bool:
         return _mixes(module) and not (self.flat_attention and attends_by_name(module))
 
@@ -126,7 +134,7 @@ class FlatRun:
     def __init__(self, recipe: Recipe, inputs: Inputs, layout: Layout, compiler: Any = None) -> None:
         self._recipe, self._inputs, self.layout, self._compiler = recipe.current(), inputs, layout, compiler
         self._flattened: dict[int, tuple[Any, Any]] = {}  # by id: an argument, and what the layers get for it
-        self._is_running = self.has_run = False
+        self.has_run = False
         self.on_padding: Callable[[Any], None] | None = None  # gets the gradient at the cells that were left out
 
     def call(self, forward: Method) -> Any:
@@ -136,7 +144,7 @@ class FlatRun:
         given |= {} if given.get("return_dict", backbone.config.return_dict) else {"return_dict": True}
         given |= {"use_cache": False} if "use_cache" in parameters_of(backbone) else {}
         layers = [StandIn(layer, partial(self._run_layer, number)) for number, layer in enumerate(stack.layers)]
-        with self._attending(), shadowing(stack.parent, stack.name, layers), ExitStack() as undo:
+        with self._recipe.attending(), shadowing(stack.parent, stack.name, layers), ExitStack() as undo:
             if self._inputs.embeddings is not None:
                 self._check_embeddings(None, None, self._inputs.embeddings)
             elif self.layout.is_shared:
@@ -163,18 +171,12 @@ class FlatRun:
         axis = _axis(states, (1, index.size))
         if axis is None:
             return states
-        cells, on_padding = index.spread(states, axis), self.on_padding
-        if cells.requires_grad and on_padding is not None and not axis and (index.places < 0).any():
+        # Zeros on padding could hide from the gradient that a loss reads them.
+        cells, on_padding = index.spread(states, axis, zeros=False), self.on_padding
+        if cells.requires_grad and on_padding is not None and not axis and index.leaves_out:
             left_out = (index.places_on(cells.device) < 0).unsqueeze(-1)
             cells.register_hook(lambda gradient: None if gradient is None else on_padding(gradient * left_out))
         return cells
-
-    @contextmanager
-    def _attending(self) -> Iterator[None]:
-        with ExitStack() as undo:
-            for config in self._recipe.configs:
-                undo.enter_context(attending_with(config, NAME))
-            yield
 
     def _run_layer(self, number: int, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         states, args, kwargs = _split_off_states(args, kwargs)
@@ -190,7 +192,9 @@ class FlatRun:
         if self._recipe.flat_attention:
             args, kwargs = tuple(map(self._flat, args)), {name: self._flat(value) for name, value in kwargs.items()}
         states, self.has_run = states if axis is None else index.gather(states, axis), True
-        with self._inside(number, layer, self.layout):
+        if self._compiler:
+            expect_any_size(states, (axis or 0) + 1)
+        with _FlatLayer(self._recipe, number, self.layout, self._inputs.attends_across).entered():
             output = inside_compiler(self._compiler, layer, states, *args, **kwargs)
         if number + 1 == len(self._recipe.mixers):
             return _with_first(output, self._in_cells(_first(output)))
@@ -208,63 +212,66 @@ class FlatRun:
                 flat = value.flattened(
                     index.places_on(device), None if starts is None else torch.tensor(starts).to(device)
                 )
+                if self._compiler:
+                    expect_any_size(flat.reach.describe(), 1)  # type: ignore[union-attr]
             elif (axis := _axis(value, index.shape, (1, index.shape[1]))) is not None:
                 flat = index.gather(value, axis)
+                if self._compiler:
+                    expect_any_size(flat, axis + 1)
             self._flattened[id(value)] = value, flat
         return self._flattened[id(value)][1]
 
+
+class _FlatLayer:
+    """One layer in a `FlatRun`. A checkpoint keeps it, as the backward pass runs the layer anew after the call."""
+
+    def __init__(self, recipe: Recipe, number: int, layout: Layout, attends_across: bool) -> None:
+        self._recipe, self._number, self._layout, self._attends_across = recipe, number, layout, attends_across
+        self._is_entered = False
+
     @contextmanager
-    def _inside(self, number: int, layer: Any, layout: Layout) -> Iterator[None]:
-        """A context for one layer, which a checkpoint enters again when the backward pass runs that layer anew."""
-        with ExitStack() as undo:
-            undo.enter_context(self._attending())
-            undo.enter_context(shadowing(self, "_is_running", True))
-            for mixer in self._recipe.mixers[number]:
-                undo.enter_context(shadowing(mixer, "forward", partial(self._mix, layout, mixer, mixer.forward)))
-            again = partial(self._run_again, number, layer, layout)
-            for module in layer.modules():
+    def entered(self) -> Iterator[None]:
+        with self._recipe.attending(), setting(self, _is_entered=True), ExitStack() as undo:
+            for mixer in self._recipe.mixers[self._number]:
+                undo.enter_context(shadowing(mixer, "forward", partial(self._mix, mixer, mixer.forward)))
+            for module in self._recipe.layers[self._number].modules() if torch.is_grad_enabled() else ():
                 for name in vars(module).keys() & CHECKPOINTERS:
-                    undo.enter_context(shadowing(module, name, partial(_checkpoint, vars(module)[name], again)))
+                    undo.enter_context(shadowing(module, name, partial(self._checkpoint, vars(module)[name])))
             yield
 
-    def _run_again(
-        self, number: int, layer: Any, layout: Layout, function: Method, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        if self._is_running:
+    def _checkpoint(self, checkpoint: Method, function: Method, /, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(partial(self._run_entered, function), *args, **kwargs)
+
+    def _run_entered(self, function: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_entered:
             return function(*args, **kwargs)
-        with self._inside(number, layer, layout):
+        with self.entered():
             return function(*args, **kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _mix(self, layout: Layout, mixer: Any, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def _mix(self, mixer: Any, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a mixer on whole sequences. Its projections, which mix nothing, still run on distinct tokens."""
         states, args, kwargs = _split_off_states(args, kwargs)
-        sequences, outputs = layout.sequences if self._recipe.flat_attention else layout.rows, []
+        sequences, outputs = self._layout.sequences if self._recipe.flat_attention else self._layout.rows, []
         names = parameters_of(mixer)[1 : 1 + len(args)]
         for group in sequences.groups:
-            whole, distinct = partial(self._whole, group, layout.index.size), group.distinct
+            whole, distinct = partial(self._whole, group), group.distinct
             with ExitStack() as undo:
-                # In a batch of any other shape, a projection's input cannot be mistaken for something else.
-                if (
-                    distinct.is_worth_copies
-                    and 1 < distinct.shape[0] != distinct.shape[1]
-                    and not self._inputs.attends_across
-                ):
+                # In other cases an input of the batch's shape could be an encoder's states, or a table of positions.
+                if distinct.is_worth_copies and 1 < distinct.shape[0] != distinct.shape[1] and not self._attends_across:
                     for part in _outermost(mixer, lambda module: hasattr(module, "in_features")):
                         undo.enter_context(shadowing(part, "forward", partial(_project, distinct, part.forward)))
                 rest = {name: whole(name, value) for name, value in kwargs.items()}
                 outputs.append(forward(whole("states", states), *map(whole, names, args), **rest))
         return _with_first(outputs[0], sequences.join(list(map(_first, outputs))))
 
-    def _whole(self, group: Group, size: int, name: str, value: Any) -> Any:
+    def _whole(self, group: Group, name: str, value: Any) -> Any:
         """A mixer's argument for one group of sequences."""
         if type(value) is tuple:
-            return tuple(self._whole(group, size, name, part) for part in value)
-        axis = _axis(value, (1, size)) if self._recipe.flat_attention or name in ("states", "residual") else None
-        return value if axis is None else take(value.squeeze(axis), group.places_on(value.device), axis)
-
-
-def _checkpoint(checkpoint: Method, again: Method, function: Method, /, *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(partial(again, function), *args, **kwargs)
+            return tuple(self._whole(group, name, part) for part in value)
+        is_flat = self._recipe.flat_attention or name in ("states", "residual")
+        axis = _axis(value, (1, self._layout.index.size)) if is_flat else None
+        return value if axis is None else take(value.squeeze(axis), group.places_on(value.device), axis, zeros=True)
 
 
 def _project(index: Index, forward: Method, states: Any, *args: Any, **kwargs: Any) -> Any:

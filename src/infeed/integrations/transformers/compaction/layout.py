@@ -26,6 +26,7 @@ class Index:
         self.firsts = firsts  # [size] the first cell of each token, with the rows laid end to end
         self.shape, self.size = places.shape, len(firsts)
         self.is_reshape = self.size == places.size  # Cells keep their order unless some are shared.
+        self.leaves_out = bool((places < 0).any())
         self.places_on, self.firsts_on = _sent(places), _sent(firsts)
 
     @staticmethod
@@ -51,12 +52,12 @@ class Index:
         cells = tensor.flatten(axis, axis + 1)
         return (cells if self.is_reshape else cells.index_select(axis, firsts)).unsqueeze(axis)
 
-    def spread(self, tensor: Any, axis: int = 0) -> Any:
-        """Cells that were left out get zeros."""
+    def spread(self, tensor: Any, axis: int = 0, zeros: bool = True) -> Any:
+        """Cells that were left out get `zeros`, or else the first token."""
         tokens = tensor.squeeze(axis)
-        return (
-            tokens.unflatten(axis, self.shape) if self.is_reshape else take(tokens, self.places_on(tensor.device), axis)
-        )
+        if self.is_reshape:
+            return tokens.unflatten(axis, self.shape)
+        return take(tokens, self.places_on(tensor.device), axis, zeros and self.leaves_out)
 
     def loses_nothing(self, tensor: Any) -> bool:
         """Whether the cells of each token hold the same values."""
@@ -66,10 +67,11 @@ class Index:
         return bool(torch.equal(*(cells.index_select(0, side) for side in pairs.to(cells.device))))
 
 
-def take(tokens: Any, places: Any, axis: int = 0) -> Any:
-    """The tokens at `places`, and zeros for -1."""
+def take(tokens: Any, places: Any, axis: int, zeros: bool) -> Any:
+    """The tokens at `places`. For -1 that is the first, or `zeros`."""
     taken = tokens.index_select(axis, places.clamp(min=0).flatten()).unflatten(axis, places.shape)
-    return taken.masked_fill_((places < 0).view(*places.shape, *[1] * (tokens.ndim - axis - 1)), 0)
+    left_out = (places < 0).view(*places.shape, *[1] * (tokens.ndim - axis - 1))
+    return taken.masked_fill_(left_out, 0) if zeros else taken
 
 
 class Layout:

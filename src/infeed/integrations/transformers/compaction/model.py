@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from functools import partial
 from types import MethodType
@@ -99,17 +99,23 @@ class _Forward:
 
     @property
     def __wrapped__(self) -> Method:
+        """For `inspect.signature`, by which trainers choose their columns."""
         return self.before or MethodType(type(self.module).forward, self.module)
+
+    def plain(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.before is not None:
+            return self.before(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         names = parameters_of(self.module)[: len(args)] if args else ()
         if not self.compaction.is_on or len(names) < len(args):
-            return self.__wrapped__(*args, **kwargs)
+            return self.plain(*args, **kwargs)
         given = dict(zip(names, args, strict=True)) | kwargs
         if torch.jit.is_tracing() or (torch.compiler.is_compiling() and uses_cache(given)):
-            return self.__wrapped__(*args, **kwargs)
+            return self.plain(*args, **kwargs)
         if torch.compiler.is_compiling() and not self.compaction.must_isolate and _is_left_to_one_graph():
-            return self.__wrapped__(*args, **kwargs)
+            return self.plain(*args, **kwargs)
         return outside_compiler(self._run, given)
 
     def _run(self, compiler: Any, given: dict[str, Any]) -> Any:
@@ -122,11 +128,11 @@ class _Forward:
                     call.reader = Reader(self.module, compaction.scored.targets)
             call.compiler = compiler or call.compiler
             if call.is_planned:
-                return self.__wrapped__(**given)
+                return self.plain(**given)
             return self._run_backbone(call, given) if self.is_backbone else self._run_with_head(call, given)
 
     def _run_with_head(self, call: _Call, given: dict[str, Any]) -> Any:
-        module, forward = self.module, self.__wrapped__
+        module, forward = self.module, self.plain
         if given.get("fused_lm_head"):
             if not FusedHead.takes(given) or module.base_model is module:
                 return forward(**given)
@@ -162,9 +168,9 @@ class _Forward:
                         f"{type(self.module).__name__} keeps packed examples apart only where it is compacted, and a "
                         "call with a cache or with output_attentions is not. Leave those out, or pad."
                     )
-                output = inside_compiler(call.compiler, self.__wrapped__, **given)
+                output = inside_compiler(call.compiler, self.plain, **given)
         if call.layout is None and not is_innermost:  # The language model inside may still be spared its padding.
-            return self.__wrapped__(**given)
+            return self.plain(**given)
         if not uses_cache(given) and not ON_TRIAL.get():
             compaction.cells += inputs.real.size
             compaction.tokens += int(inputs.real.sum())
@@ -178,7 +184,7 @@ class _Forward:
             if inputs.attends_across not in self.stack.findings:
                 if _has_adapters_by_row(self.stack):
                     return Findings()
-                found = probe(self.module, self.__wrapped__, self.stack, inputs.given)
+                found = probe(self.module, self.plain, self.stack, inputs.given)
                 self.stack.findings[inputs.attends_across] = found
             found = self.stack.findings[inputs.attends_across]
         if found.recipe is None:
@@ -215,7 +221,7 @@ class _Forward:
     def _run_flat(self, run: FlatRun, inputs: Inputs, found: Findings) -> Any:
         config, given = self.module.config, inputs.given
         run.on_padding = self.compaction.note_padding
-        output = run.call(self.__wrapped__)
+        output = run.call(self.plain)
         if found.is_causal and "use_cache" not in given and getattr(config.get_text_config(), "use_cache", False):
             for name in CACHES.intersection(one.name for one in fields(output)):
                 output[name] = _LateCache(partial(self._cache_for, given, name))
@@ -354,13 +360,15 @@ def abilities_of(model: Any) -> Abilities:
     root = _roots(model)[0]
     forwards = [vars(module)[_FORWARD] for module in root.modules() if _FORWARD in vars(module)]
     stacks = [forward.stack for forward in forwards if forward.stack is not None]
-    if stacks and not any(stack.findings for stack in stacks) and root.main_input_name == "input_ids":
-        # FSDP's outermost module must be the first to be called, and DDP's must not be.
-        outer = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-        tokens = random_tokens(root, 1, 2)
-        inputs = {"decoder_input_ids": tokens} if root.config.is_encoder_decoder else {}
-        with on_trial(model), without_users_hooks(model):
-            (outer if unwrapped(outer) is root else root)(input_ids=tokens, **inputs)
+    # FSDP's outermost module must be the first to be called, and DDP's must not be.
+    outer = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
+    for called in (outer if unwrapped(outer) is root else root, root.base_model):
+        if stacks and not any(stack.findings for stack in stacks):
+            tokens = random_tokens(root, 1, 2)
+            inputs = {"decoder_input_ids": tokens} if root.config.is_encoder_decoder else {}
+            # A head may need other inputs, such as several choices.
+            with on_trial(model), without_users_hooks(model), suppress(Exception):
+                called(input_ids=tokens, **inputs)
     found = [one for stack in stacks for one in stack.findings.values() if one.recipe is not None]
     is_one = len({id(stack) for stack in stacks}) == 1
     return Abilities(
