@@ -36,7 +36,8 @@ PACKED = infeed.Pack(24, rows=2)
 TINY = {
     96: "vocab_size vocab_size_per_layer_input",
     64: "hidden_size n_embd d_model embed_dim emb_dim word_embed_proj_dim embedding_size lru_width",
-    32: "intermediate_size ffn_dim n_inner d_ff dff decoder_ffn_dim encoder_ffn_dim moe_intermediate_size ffn_hidden_size "
+    32: "intermediate_size ffn_dim n_inner d_ff dff decoder_ffn_dim encoder_ffn_dim moe_intermediate_size "
+    "ffn_hidden_size "
     "shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp expert_ffn_hidden_size "
     "dense_intermediate_size prefix_dense_intermediate_size mamba_d_ssm",
     16: "head_dim global_head_dim v_head_dim kv_lora_rank q_lora_rank o_lora_rank hidden_size_per_layer_input "

@@ -144,3 +144,12 @@ def test_context_parallelism_gets_the_whole_loss_and_no_packed_rows(tmp_path):
     assert np.mean(losses) == pytest.approx(mean_loss(model_of("llama"), texts()).item(), rel=1e-5)
     with pytest.raises(ValueError, match="Context parallelism attends across"):
         trainer.evaluate(loader_of())
+
+
+def test_a_shard_of_one_cell_of_filler_adds_nothing():
+    model, options = model_of("llama"), {"collate": infeed.CausalLM(), "shards": 3, "per_step": 4, "to": "torch"}
+    batches = list(infeed.Loader([[1, 2, 3]] * 4, infeed.Dynamic(3), **options))
+    assert any(batch["input_ids"].shape == (1, 1) for batch in batches)
+    (loss := sum(step_loss(model, batch) for batch in batches)).backward()
+    assert loss.item() == pytest.approx(model(ids := torch.tensor([[1, 2, 3]]), labels=ids).loss.item())
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())

@@ -158,7 +158,8 @@ def step_loss(model: Any, batch: Batch) -> Any:
         loss = getattr(model(**inputs), "loss", None)
     if loss is None:
         raise ValueError("The model gave no loss. If the batch lacks labels, name their field: Encoder(labels=...).")
-    return loss * factor / batch["num_items_in_batch"]
+    # A row of one cell has no label after the shift, and the mean over none is NaN.
+    return torch.where(factor.to(loss.device) > 0, loss, 0) * factor / batch["num_items_in_batch"]
 
 
 def token_logps(model: Any, batch: Batch) -> Any:

@@ -78,18 +78,18 @@ class PendingLogits(torch.Tensor):
             with as_plain_tensors():
                 return function(*args, **kwargs)
         if args and isinstance(logits := args[0], PendingLogits) and logits.values is None:
-            if function is cross_entropy and (loss := logits._cross_entropy(*args[1:], **kwargs)) is not None:
+            if function is cross_entropy and (loss := logits.sparse_cross_entropy(*args[1:], **kwargs)) is not None:
                 return loss
             if function in _ONE_BY_ONE and all(map(_is_constant, (*args[1:], *kwargs.values()))):
-                return logits._then(lambda values: function(values, *args[1:], **kwargs))
+                return logits.followed_by(lambda values: function(values, *args[1:], **kwargs))
             if function in (_T.view, _T.reshape) and args[1:] == (-1, logits.shape[-1]):
-                return logits._then(lambda values: values.flatten(0, -2), logits.tokens.flatten())
+                return logits.followed_by(lambda values: values.flatten(0, -2), logits.tokens.flatten())
         return function(*_read(args), **_read(kwargs))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _read(self).__reduce_ex__(protocol)
 
-    def _then(self, step: Method, tokens: Any = None) -> "PendingLogits":
+    def followed_by(self, step: Method, tokens: Any = None) -> "PendingLogits":
         tokens, before = self.tokens if tokens is None else tokens, self.of_tokens
         like = step(torch.zeros(1, 1, dtype=self.dtype, device=self.device, requires_grad=self.requires_grad))
         with torch.set_grad_enabled(like.requires_grad):
@@ -97,7 +97,9 @@ class PendingLogits(torch.Tensor):
         pending.of_tokens, pending.tokens = lambda some: step(before(some)), tokens
         return pending
 
-    def _cross_entropy(self, target: Any, ignore_index: int = IGNORED, reduction: str = "mean", **options: Any) -> Any:
+    def sparse_cross_entropy(
+        self, target: Any, ignore_index: int = IGNORED, reduction: str = "mean", **options: Any
+    ) -> Any:
         is_plain = all(value is None or (isinstance(value, float) and not value) for value in options.values())
         if not (is_plain and reduction != "none" and self.ndim == 2 and target.shape == self.tokens.shape):
             return None
