@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import sys
+from functools import cache
 from pathlib import Path
 
 import tokenizers
@@ -21,6 +22,7 @@ OTHERS = ["_", "</s>", "user", "assistant", "system"]  # the tokens that are not
 SPLIT = Pack(8, rows=2, oversize="split")
 
 
+@cache
 def tokenizer(bare=False):
     vocabulary = {word: id for id, word in enumerate([*OTHERS, *(f"w{n}" for n in range(4200))])}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "_"))

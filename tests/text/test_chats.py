@@ -121,6 +121,10 @@ def test_every_spelling_of_calls_and_tools_gives_the_same_example(name):
         {"messages": [SHOPPING[0], reply(None, function_call=flat), *SHOPPING[2:]], "tools": json.dumps(TOOLS)},
         {"conversations": [{"from": role, "value": value} for role, value in shared], "tools": json.dumps([SCHEMA])},
     ]
+    renamed = {"function_call": "tool_call", "observation": "tool_response"}
+    rows += [
+        {"messages": [{"role": renamed.get(role, role), "content": said} for role, said in shared], "tools": TOOLS}
+    ]
     rows += [{"messages": SHOPPING, "tools": TOOLS}, {"messages": SHOPPING, "functions": [SCHEMA]}]
     if name == "deepseekv3_v5":  # It writes calls, but no tools.
         rows = [row | {"tools": None, "functions": None} for row in rows]

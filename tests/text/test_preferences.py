@@ -50,7 +50,7 @@ def test_every_spelling_of_two_chats_gives_the_same_sides(row, write):
     "row",
     [
         {"prompt": "It is", "chosen": " blue", "rejected": " green<|im_end|>"},
-        {"chosen": "It is blue", "rejected": "It is green"},
+        {"chosen": "It is blue", "rejected": "It is green", "source": "our raters"},
     ],
 )
 def test_each_answer_in_text_ends_with_one_end_token(row):
@@ -73,6 +73,8 @@ def test_data_of_another_kind_keeps_it():
     ("row", "message"),
     [
         ({"task": "Sky?", "chosen": "Blue", "rejected": "Green"}, "0 has no 'prompt'.*columns="),
+        ({"task": "Sky?", "chosen": "It is blue", "rejected": "It is red"}, "columns={'prompt': 'task'"),
+        ({"prompt": "Sky?", "chosen": [ASKED[2], BLUE], "rejected": [GREEN]}, "'chosen': it begins with the prompt"),
         ({"chosen": [BLUE], "rejected": [GREEN]}, "0 has no 'prompt'"),
         (WHOLE | {"rejected": None}, "0: field 'rejected' is null"),
         (EXPLICIT | {"rejected": [user("Well?")]}, "0, field 'rejected': it has no reply"),

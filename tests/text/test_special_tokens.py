@@ -72,6 +72,14 @@ def test_an_end_token_that_every_text_has_is_the_users_own():
     assert ends == [1, 0]
 
 
+def test_chats_and_texts_are_prepared_together(tmp_path):
+    parts = [
+        infeed.load([row], tokenizer=tokenizer_of("qwen3")) for row in ("a", {"messages": [user("a"), reply("b")]})
+    ]
+    folder = infeed.prepare(joined := infeed.concat(parts), tmp_path / "out")
+    assert ids_of(folder) == ids_of(joined)
+
+
 def test_a_tokenizer_for_ctc_or_with_an_end_of_its_own_gets_none(bert, tmp_path):
     (tmp_path / "v.json").write_text(json.dumps({"<pad>": 0, "<s>": 1, "</s>": 2, "<unk>": 3, "|": 4, "a": 5}))
     closing = transformers.PreTrainedTokenizerFast(tokenizer_object=bert.backend_tokenizer, eos_token="[unused1]")

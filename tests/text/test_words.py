@@ -79,6 +79,13 @@ def test_every_source_gives_the_same(form, write, tmp_path):
     assert form == "stream" or data.dims == ("input_ids",)
 
 
+def test_tags_beside_a_text_are_not_passed_over():
+    rows = [ROWS[2] | {"text": "Hi"}]
+    with pytest.raises(ValueError, match=r"columns=\['tokens', 'ner_tags'\]"):
+        infeed.load(rows, tokenizer="bytes")
+    assert "labels" in infeed.load(rows, tokenizer="bytes", columns=["tokens", "ner_tags"])[0]
+
+
 def test_words_need_no_tags():
     data = infeed.load([{"words": words} for words in SENTENCES], tokenizer=tokenizer_of(BERT))
     assert [list(example) for example in data] == [["input_ids"]] * len(SENTENCES)

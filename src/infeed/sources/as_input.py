@@ -208,7 +208,10 @@ class SourceInput(Input):
 
     def _text(self) -> TextInfo | None:
         source = self._source
-        ends = {end: np.unique(source.specials_of(np.arange(len(source)), end)) for end in get_args(End)}
+        each = {end: source.specials_of(np.arange(len(source)), end) for end in get_args(End)}
+        if not each["appended"].all():  # As beside chats. Those end tokens then count as part of their texts.
+            each |= {"closing": each["closing"] - each["appended"], "appended": 0 * each["appended"]}
+        ends = {end: np.unique(counts) for end, counts in each.items()}
         if any(len(counts) > 1 for counts in ends.values()):
             raise ValueError("The parts frame their examples with different special tokens. Prepare each on its own.")
         text = replace(source.schema.text, **{end: counts.item() for end, counts in ends.items()})

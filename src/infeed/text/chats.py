@@ -56,13 +56,11 @@ class Chats(RecordKind):
                 gist(last)[0] != "assistant" for last in messages_in(record[chat])[-1:]
             )
             return None if is_prompt else (chat,)
-        fields = Pairs.match(record)
-        holds_messages = isinstance(record.get("prompt"), list | tuple | np.ndarray) or any(
-            isinstance(message, dict) and gist(message)[0]
-            for name in fields or ()
-            for message in messages_in(record[name])
+        prompt = record.get("prompt")
+        holds_messages = (
+            messages_in(prompt) if isinstance(prompt, str) else isinstance(prompt, list | tuple | np.ndarray)
         )
-        return fields if holds_messages else None
+        return Pairs.match(record) if holds_messages else None
 
     def __init__(self, options: TextOptions, fields: Sequence[str], first: Records) -> None:
         super().__init__(options, [*fields, *CHAT_FIELDS], first)

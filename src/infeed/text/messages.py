@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from infeed.errors import BadExample
 from infeed.text.extras import (
+    LEAVE_OUT,
     SYSTEM,
     bad_part,
     check_no_media,
@@ -28,7 +29,7 @@ REASONING = ("reasoning_content", "thinking", "reasoning")  # in the order in wh
 ROLES = dict.fromkeys(["gpt", "chatgpt", "bot", "model", "ai", "chatbot", "bing", "bard"], "assistant")
 ROLES |= {"human": "user", "prompter": "user"}
 
-_RESULT_ROLES = ("function", "function_response", "observation")
+_RESULT_ROLES = ("function", "function_response", "observation", "tool_response", "tool_result")
 _ASKING_ROLES = ("user", "tool", "ipython")
 _KNOWN_ROLES = {*_ASKING_ROLES, "assistant", "system", "developer"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -46,10 +47,12 @@ class Conversation(NamedTuple):
 
 def messages_in(value: Any) -> list[Any]:
     """The messages that `value` holds. A text holds none, unless it is the JSON of messages."""
+    if not isinstance(value, str | None | int | float):
+        return list(map(parsed, found)) if isinstance(found := plain(value), list) else [found]
     found = parsed(plain(value))
     listed = list(map(parsed, found)) if isinstance(found, list) else [found]
     are_messages = all(isinstance(m, dict) and m.keys() & {"role", "from"} and m.keys() & _SAID for m in listed)
-    return listed if are_messages or not isinstance(value, str | None | int | float) else []
+    return listed if are_messages and any(gist(message)[0] in _KNOWN_ROLES for message in listed) else []
 
 
 def gist(given: Any) -> tuple[Any, ...]:
@@ -83,7 +86,7 @@ def read_conversation(row: Mapping[str, Any], lists: list[str], in_arrow: bool, 
         in_arrow: Whether the record comes from Arrow, where a null in a dict stands for a key that is absent.
         roles: Names that the template looks for, which are therefore not translated.
     """
-    *prompts, reply = (_listed(row[name], in_arrow) for name in lists)
+    *prompts, reply = (_listed(row[name], in_arrow, repr(name) if len(lists) > 1 else "the chat") for name in lists)
     given = [message for part in (*prompts, reply) for message in part]
     check_no_media(row, given)
     check_no_switches(row)
@@ -92,6 +95,10 @@ def read_conversation(row: Mapping[str, Any], lists: list[str], in_arrow: bool, 
         given, in_arrow = plain(given, ()), True
     chat = [_message(number, message, roles) for number, message in enumerate(given)]
     first = len(chat) - len(reply)
+    if first and chat[first - 1]["role"] == "user" and chat[first : 2 * first] == chat[:first]:
+        raise bad_part(
+            "the prompt comes twice", "it begins with the prompt once more", "Remove those messages from it."
+        )
     _check_roles(chat, first, roles)
     learnt = [i for i, message in enumerate(chat) if is_learnt(message, f"message {i}") and i >= first]
     for message in chat:
@@ -118,10 +125,10 @@ def words_of(chat: Chat) -> str:
     return "\n".join(str(_content(message["content"], False)) for message in chat)
 
 
-def _listed(value: Any, in_arrow: bool) -> list[Any]:
+def _listed(value: Any, in_arrow: bool, what: str) -> list[Any]:
     messages = parsed(plain(value, () if in_arrow else None))
     if not isinstance(messages, list) or not messages:
-        raise bad_part("the chat is no list", f"the chat is {value!r:.60}, not a list of messages")
+        raise bad_part("the chat is no list", f"{what} is {value!r:.60}, not a list of messages")
     return list(map(parsed, messages))
 
 
@@ -147,7 +154,7 @@ def _message(number: int, given: Any, roles: Collection[str]) -> Message:
     role = role.strip().lower() if isinstance(role, str) else None
     if role in _RESULT_ROLES and role not in roles:
         role = "tool"
-    if role == "function_call" and role not in roles:
+    if role in ("function_call", "tool_call") and role not in roles:
         role, content, message["tool_calls"] = "assistant", "", content
     if calls := parsed(message.pop("tool_calls", None)) or parsed(message.pop("function_call", None)):
         message["tool_calls"] = [_call(number, call) for call in (calls if isinstance(calls, list) else [calls])]
@@ -210,7 +217,11 @@ def read_tools(given: Any, in_arrow: bool) -> list[Any] | None:
     tools = parsed(plain(given, () if in_arrow else ("default", "const"))) or []
     tools = list(map(parsed, tools if isinstance(tools, list) else [tools]))
     if not all(isinstance(tool, dict) for tool in tools):
-        raise bad_part("the tools are no schemas", f"tools is {given!r:.60}, not a list of JSON schemas")
+        raise bad_part(
+            "the tools are no schemas",
+            f"the tools are {given!r:.60}, not a list of JSON schemas",
+            f"Mend them, or {LEAVE_OUT}.",
+        )
     bare = ({key: entry for key, entry in tool.items() if (key, entry) != ("type", "function")} for tool in tools)
     wrapped = [
         {"type": "function", "function": new} if "name" in new else old for old, new in zip(tools, bare, strict=True)

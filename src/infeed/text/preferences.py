@@ -16,7 +16,7 @@ from infeed.arrays.types import Ints
 from infeed.errors import BadExample
 from infeed.readers.records import PROMPT_LENGTH, SIDE_IDS, SIDES, Records
 from infeed.text.chats import CHATS, Chats, as_messages, asking
-from infeed.text.extras import QUESTIONS, bad_part, has_reached, is_missing
+from infeed.text.extras import BACKGROUND, LEAVE_OUT, QUESTIONS, bad_part, has_reached, is_missing
 from infeed.text.messages import gist, messages_in
 from infeed.text.pairs import GAP, Pairs, question_of
 from infeed.text.records import Encoded, TextOptions, first_of, list_array, placed, responses_of, texts_of
@@ -62,6 +62,7 @@ class TextPreferences(Pairs):
         shared = sides[0][: alike(*sides)]
         if not name:
             end = len(shared.removesuffix(" "))
+            _check_no_question(row, shared)
         elif not (end := _end_of_repeat(row[name], shared, sides)):
             return Parted(row[name] if name == "prompt" else question_of(row, name) + GAP, *sides)
         if not end:
@@ -69,7 +70,8 @@ class TextPreferences(Pairs):
         return Parted(shared[:end], *(side[end:] for side in sides))
 
     def _encode(self, records: Records) -> Encoded:
-        columns = {name: records.values(name) for name in (*QUESTIONS, "context") if name in records.columns}
+        names = {*QUESTIONS, "context"} if "prompt" in records.columns else records.columns
+        columns = {name: records.values(name) for name in records.columns if name in names}
         columns |= {side: responses_of(records, side) for side in SIDES}
         if "prompt" in records.columns:
             columns["prompt"] = self.prompts(records)
@@ -93,6 +95,16 @@ def _asked_in(row: Mapping[str, Any]) -> str:
     """The field that holds the prompt, if any does."""
     names = (name for name in (*CHATS, "prompt", *QUESTIONS) if name == "prompt" or not is_missing(row.get(name)))
     return next((name for name in names if isinstance(row.get(name), str) or messages_in(row.get(name))), "")
+
+
+def _check_no_question(row: Mapping[str, Any], shared: str) -> None:
+    """Answers may just begin alike. Unless a turn ends in what they share, any other sentence may be the prompt."""
+    for name, value in row.items() if shared and not re.search(r"[:>\]?\n]", shared) else ():
+        is_sentence = isinstance(value, str) and (len(value.split()) > 2 or value.endswith(("?", "\uff1f")))
+        if is_sentence and name not in (*SIDES, *BACKGROUND) and not has_reached(row[SIDES[0]], name, value):
+            cause = f"there is no 'prompt', and field {name!r} may be the one that 'chosen' and 'rejected' answer"
+            remedy = f"Name it so, as in columns={{'prompt': {name!r}, 'chosen': 'chosen', 'rejected': 'rejected'}}"
+            raise bad_part("the prompt may be in another field", cause, f"{remedy}, or {LEAVE_OUT}.")
 
 
 def _end_of_repeat(prompt: str, shared: str, sides: Sequence[str]) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -42,14 +42,25 @@ class _Match(NamedTuple):
 
 def looked_at(options: TextOptions, record: Mapping[str, Any]) -> dict[str, Any]:
     """The record without the values that no kind reads, which may be large. Of media, it says only that they exist."""
-    tokenize = {parent for name in options.tokenize for parent in with_parents(plain_name(name))}
-    kept, has_words = dict.fromkeys(record), any(name in record for name in WORDS)
-    for name, value in record.items():
-        if (known := plain_name(str(name))) in _TELLING or known in tokenize or name in TAGS or is_read(known):
-            kept[name] = is_filled(value) if is_medium(known) and known not in tokenize else value
-        elif has_words and (isinstance(value, list | tuple | str) or getattr(value, "ndim", 0) == 1):
+    kept = dict.fromkeys(record)
+    for name, is_whole in _read_among(tuple(record), options.tokenize).items():
+        value = record[name]
+        if is_whole or (is_whole is None and (isinstance(value, list | tuple | str) or getattr(value, "ndim", 0) == 1)):
             kept[name] = value
+        elif is_whole is not None:
+            kept[name] = is_filled(value)
     return kept
+
+
+@lru_cache(maxsize=64)
+def _read_among(names: tuple[Any, ...], tokenize: tuple[str, ...]) -> dict[Any, bool | None]:
+    """True for the fields that are read, False for media, and None for any that may be tags or a pair's question."""
+    wanted = _TELLING.union(TAGS, *(with_parents(plain_name(name)) for name in tokenize))
+    found: dict[Any, bool | None] = dict.fromkeys(names) if {*WORDS, *SIDES}.intersection(names) else {}
+    for name in names:
+        if (known := plain_name(str(name))) in wanted or is_read(known):
+            found[name] = known in wanted or not is_medium(known)
+    return found
 
 
 def _match(record: Mapping[str, Any], options: TextOptions) -> _Match | None:
@@ -107,6 +118,11 @@ def _find_kind(records: Records, options: TextOptions, aligned: bool, skips: boo
         raise ValueError(
             f"The data has both {match.fields[0]!r} and {match.made_already!r}. Leave out tokenizer= to use the ids "
             "that are there, or pick the fields to tokenise with columns= (--column)."
+        )
+    if match.kind is Text and (words := Words.tagged_in(records)):
+        raise ValueError(
+            f"The data has both 'text' and {words[0]!r} with {words[1]!r}. To learn the tags, pass columns={words}, "
+            "and else columns=['text', ...] (--column)."
         )
     kind = match.kind if options.chat_template is None else _AS_CHATS.get(match.kind, match.kind)
     return kind(options, match.fields, records)

@@ -11,7 +11,7 @@ from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Ints
 from infeed.errors import BadExample
 from infeed.readers.records import TAGS, WORDS, Records, Values
-from infeed.store.dimensions import TOKENS
+from infeed.store.dimensions import KIN, TOKENS
 from infeed.text.extras import LEAVE_OUT, parsed, plain
 from infeed.text.records import Encoded, TextOptions, bad_record, check_text, first_of, list_array
 from infeed.text.texts import WithSpecialTokens
@@ -44,6 +44,13 @@ class Words(WithSpecialTokens):
         first = (_listed(record[words]) or [parsed(record[words])])[0]
         return None if isinstance(first, Number) else (words,)  # Numbers there are token ids, or a count.
 
+    @classmethod
+    def tagged_in(cls, records: Records) -> list[str]:
+        """The fields of the words and of their tags, if the first record has both."""
+        names = [first_of(records.columns, *known) for known in (WORDS, TAGS)]
+        words, tags = (_listed(records.values(name)[0]) for name in names)
+        return names if words and tags and len(words) == len(tags) and isinstance(words[0], str) else []
+
     def __init__(self, options: TextOptions, fields: Sequence[str], first: Records) -> None:
         super().__init__(options, fields, first)
         kinds, self._tags = self.other_tags(first), first_of(first.columns, *TAGS)
@@ -59,12 +66,12 @@ class Words(WithSpecialTokens):
     def other_tags(self, first: Records) -> dict[str, type]:
         """The fields that have a whole number for each word, or a text, and which of the two."""
         counts, kinds = [len(_listed(words) or ()) for words in first.values(self.consumed[0])], dict[str, type]()
-        for name in first.columns.keys() - {self.consumed[0], first_of(first.columns, *TAGS)}:
+        for name in first.columns.keys() - {*WORDS, *KIN, first_of(first.columns, *TAGS)}:
             lists = [(_listed(value), count) for value, count in zip(first.values(name), counts, strict=True) if count]
             if all(entries and len(entries) == count for entries, count in lists):
                 found = {type(plain(entry)) for entries, _ in lists for entry in entries or ()}
                 kinds[name] = found.pop() if len(found) == 1 else object
-        return {name: kinds[name] for name in first.columns if kinds.get(name) in (int, str) and name not in WORDS}
+        return {name: kinds[name] for name in first.columns if kinds.get(name) in (int, str)}
 
     def stand_in(self) -> list[int]:
         """The ids for a word that gives no tokens, such as an invisible character, whose tag would else be lost."""
