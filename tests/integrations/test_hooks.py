@@ -55,6 +55,12 @@ def known_to(framework):
         import trl
 
         return names_of(trl.DPOTrainer, trl.GRPOTrainer, trl.DistillationTrainer)
+    if framework == "modules":
+        return names_of(transformers.PreTrainedModel, transformers.PreTrainedConfig) | {*vars(torch)}
+    if framework == "torch":
+        importlib.import_module("torch.nn.attention.varlen")
+        used = foreign_private_names(HOOKS / "torch.py")
+        return {name for name in used if hasattr(torch.ops.aten, name) or hasattr(torch.ops.torch_attn, name)}
     if framework == "accelerate":
         return names_of(importlib.import_module("accelerate").Accelerator)
     from lightning.pytorch import loops

@@ -72,8 +72,7 @@ class Rows:
             return None
         if main == TOKENS and len({value.shape for name, value in fields.items() if along.get(name) == "input"}) > 1:
             return None
-        is_masked = main == TOKENS and ATTENTION in fields and not _reads_padding(fields, loss)
-        if not (is_masked and (loss.is_causal or _is_padded_plainly(fields, pad))):
+        if main != TOKENS or ATTENTION not in fields or _reads_padding(fields, loss, pad):
             may_cut = may_cut - {"input"}
         axes = {name: along[name] for name in fields if along.get(name) in may_cut}
         widths = {(axis, fields[name].shape[_axis_of(name)]) for name, axis in axes.items()}
@@ -168,7 +167,7 @@ class Rows:
         fields = self.fields
         if fields.keys() & set(_FEATURES) or (self.loss.is_causal and fields.keys() & _TYPES):
             return False
-        return not _reads_padding(fields, self.loss)
+        return not _reads_padding(fields, self.loss, self.pad)
 
     @cached_property
     def has_gaps(self) -> bool:
@@ -207,18 +206,18 @@ def _widened(value: Any, axis: int, width: int, fill: int) -> Any:
     return torch.nn.functional.pad(value, (0, 0) * (-1 - axis) + (0, width - value.shape[axis]), value=fill)
 
 
-def _reads_padding(fields: Batch, loss: Sum) -> bool:
-    """Whether a label is on padding or is predicted from there. A cell that sees no token may attend to all cells."""
-    if loss.labels != "input" or ATTENTION not in fields:
+def _reads_padding(fields: Batch, loss: Sum, pad: int) -> bool:
+    """Whether the loss may depend on a padded cell, and so on the width: one that sees no token may see all cells."""
+    if TOKENS not in fields or ATTENTION not in fields:
         return False
-    labelled, padded = fields["labels"] != IGNORED, ~fields[ATTENTION].bool()
+    padded = ~fields[ATTENTION].bool()
+    # A classifier reads a row's first cell, or the last that is not the model's own padding token.
+    if not loss.is_causal and ((padded[..., :-1] > padded[..., 1:]).any() or (fields[TOKENS][padded] != pad).any()):
+        return True
+    if loss.labels != "input":
+        return False
+    labelled = fields["labels"] != IGNORED
     return bool((labelled & padded).any() or (loss.shifts and (labelled[..., 1:] & padded[..., :-1]).any()))
-
-
-def _is_padded_plainly(fields: Batch, pad: int) -> bool:
-    """Whether the padding is on the right, and is the model's own token, by which a head finds a row's end."""
-    real = fields[ATTENTION].bool()
-    return bool((real[..., 1:] <= real[..., :-1]).all() & (real | (fields[TOKENS] == pad)).all())
 
 
 def _unpacked(batch: Batch) -> Batch:
