@@ -15,7 +15,7 @@ from launch import launch
 
 import infeed
 from infeed.integrations.transformers import attach
-from infeed.integrations.transformers.sums import Sum, known_sum
+from infeed.integrations.transformers.attaching.sums import Sum, known_sum
 
 # TRL takes these over each of a step's batches, whose examples `attach` mixes.
 BY_BATCH = {"entropy", "kl", "mean_token_accuracy", "logits/chosen", "logits/rejected", "min_reward", "max_reward"}
@@ -128,7 +128,7 @@ def test_padding_on_the_left_keeps_its_effect_on_positions_and_labels(kind, poli
 
 
 def test_a_policy_adds_no_padding_to_batches_of_one_even_if_the_model_is_not_compacted(tmp_path, monkeypatch):
-    monkeypatch.setattr("infeed.integrations.transformers.compacted.compact", lambda model: model)
+    monkeypatch.setattr("infeed.integrations.transformers.attaching.trainer_models.compact", lambda model: model)
     make = partial(causal, tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=8)
     plain, found, _ = assert_same_with(make, infeed.Dynamic(4096))
     assert sum(found["tokens"]) == sum(plain["tokens"])
@@ -283,6 +283,13 @@ def test_only_losses_that_are_known_to_be_sums_are_regrouped(tmp_path):
     del lacking._step
     penalising = peft.AdaLoraConfig(target_modules=["q_proj"], total_step=9)
 
+    class Logging(transformers.Trainer):
+        def log(self, logs, *args):
+            super().log(logs | {"more": 1}, *args)
+
+        def evaluate(self, *args, **kwargs):
+            return super().evaluate(*args, **kwargs) | {"more": 1}
+
     class Own(transformers.LlamaForCausalLM):
         def forward(self, **inputs):
             return super().forward(**inputs)
@@ -301,7 +308,7 @@ def test_only_losses_that_are_known_to_be_sums_are_regrouped(tmp_path):
                 transformers.Qwen2AudioConfig(audio_config=audio, text_config=text | {"model_type": "qwen2"})
             ),
         ),
-        ("normalises over each batch", normalising),
+        ("normalise over the batch", normalising),
         ("has been replaced", replaced),
         ("LlamaForCausalLM, as it is set", scoring),
         ("AdaLoraConfig", peft.get_peft_model(model_of("llama"), penalising)),
@@ -311,7 +318,7 @@ def test_only_losses_that_are_known_to_be_sums_are_regrouped(tmp_path):
         if isinstance(trainer, torch.nn.Module):
             trainer = transformers.Trainer(trainer, settings(tmp_path))
         assert reason in known_sum(attach(trainer))
-    later = attach(causal(tmp_path))
+    later = attach(causal(tmp_path, Logging))
     assert isinstance(known_sum(later), Sum)
     later.compute_loss = partial(later.compute_loss)
     assert "own compute_loss" in known_sum(later)

@@ -7,9 +7,12 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import torch
 from transformers import AttentionInterface, PreTrainedModel
 
 from infeed.integrations.hooks import transformers as hooks
+
+_BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
 
 
 def unwrapped(model: Any) -> Any:
@@ -78,6 +81,15 @@ def shares_attention(model: Any) -> bool:
     return bool(model.config.sub_configs) or any(
         isinstance(value, AttentionInterface) for value in defined_beside(model)
     )
+
+
+def mixing_of_rows(config: Any, layers: Any) -> str | None:
+    """Why the tokens of one row may depend on the other rows of a batch, in these `layers` of a model."""
+    if any("capacity" in name and value for name, value in vars(config).items()):
+        return "its experts drop tokens by how many the batch has"
+    if any(isinstance(module, _BATCH_NORMS) for module in layers.modules()):
+        return "its layers normalise over the batch"
+    return None
 
 
 def ctc_reduction(model: Any) -> str | None:

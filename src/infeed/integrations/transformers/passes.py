@@ -64,7 +64,10 @@ class Runner:
 
         def weighed_loss(*args: Any, **kwargs: Any) -> Any:
             found = compute_loss(*args, **kwargs)
-            return (found[0] * one.weight, *found[1:]) if isinstance(found, tuple) else found * one.weight
+            loss = found[0] if isinstance(found, tuple) else found
+            weight = torch.as_tensor(one.weight, device=loss.device)
+            loss = torch.where(weight > 0, loss, 0) * weight  # A mean over no targets is NaN.
+            return (loss, *found[1:]) if isinstance(found, tuple) else loss
 
         with (
             self._running(model, one.inputs),

@@ -8,15 +8,11 @@ from transformers import Seq2SeqTrainer
 from infeed.feed.loader import Loader
 from infeed.integrations.hooks import transformers as hooks
 from infeed.integrations.hooks.trl import trl_class
+from infeed.integrations.transformers.attaching.own_batches import OwnBatches
 from infeed.integrations.transformers.from_loader import FromLoader
-from infeed.integrations.transformers.own_batches import OwnBatches
 from infeed.planning.policy import Policy
 
 T = TypeVar("T", bound=transformers.Trainer)
-
-
-class UnvouchedLoss(UserWarning):
-    """Never issued: a loss that may depend on which examples share a batch keeps its batches."""
 
 
 def attach(trainer: T, batches: Policy | Loader | None = None) -> T:

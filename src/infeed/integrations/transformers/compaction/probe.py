@@ -10,14 +10,13 @@ from infeed.integrations.hooks.modules import without_users_hooks
 from infeed.integrations.transformers.compaction.inputs import Inputs, Reader
 from infeed.integrations.transformers.compaction.layers import FlatRun, Recipe, Stack, attends_by_name
 from infeed.integrations.transformers.compaction.layout import Layout
-from infeed.integrations.transformers.models import parameters_of, scales_by_place
+from infeed.integrations.transformers.models import mixing_of_rows, parameters_of, scales_by_place
 from infeed.integrations.transformers.trial import Trial, on_trial, random_tokens
 
 # The real cells of the rows that are tried. All but the last begin with the same tokens.
 _PADDED = ("11111111111", "11111111100", "11110000000", "11111110000")
 _WITH_GAPS = ("11111111111", "00011111111", "11001111100", "01110111111")
 _COMMON = 6
-_BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.SyncBatchNorm)
 
 
 class Findings(NamedTuple):
@@ -31,10 +30,8 @@ class Findings(NamedTuple):
 
 def probe(backbone: Any, forward: Callable[..., Any], stack: Stack, given: dict[str, Any]) -> Findings:
     """Try `forward`, which is the plain one of `backbone`. All ranks of a sharded model make the same calls."""
-    if any("capacity" in name and value for name, value in vars(stack.model.config).items()):
-        return Findings(reason="its experts drop tokens by how many the batch has")
-    if any(isinstance(module, _BATCH_NORMS) for module in stack.layers.modules()):
-        return Findings(reason="its layers normalise over the batch")
+    if reason := mixing_of_rows(stack.model.config, stack.layers):
+        return Findings(reason=reason)
     with on_trial(backbone), without_users_hooks(backbone):
         try:
             return _Probe(backbone, forward, stack, given.get("encoder_hidden_states")).findings()

@@ -15,7 +15,7 @@ from infeed.arrays.prefixes import Prefixes, sort_by_prefix
 from infeed.arrays.types import Ints
 from infeed.collate.base import Batch
 from infeed.collate.targets import ATTENTION, IGNORED
-from infeed.integrations.transformers.sums import Sum
+from infeed.integrations.transformers.attaching.sums import Sum
 from infeed.store.dimensions import TOKENS
 
 # The fields that are known, by what they run along. The output is a decoder's text, or a rollout's completion.

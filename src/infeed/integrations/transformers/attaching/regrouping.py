@@ -10,13 +10,13 @@ import torch
 from infeed.arrays.prefixes import Prefixes
 from infeed.arrays.types import Ints
 from infeed.collate.base import Batch
+from infeed.integrations.transformers.attaching.rows import Rows, is_packed
+from infeed.integrations.transformers.attaching.sums import Sum, scoring_models, sees_width
 from infeed.integrations.transformers.compaction.model import Abilities, abilities_of
 from infeed.integrations.transformers.isolation import require_isolation
 from infeed.integrations.transformers.loss import weigh
 from infeed.integrations.transformers.models import ctc_reduction, unwrapped
 from infeed.integrations.transformers.passes import ForwardPass
-from infeed.integrations.transformers.rows import Rows, is_packed
-from infeed.integrations.transformers.sums import Sum, scoring_models, sees_width
 from infeed.planning.dynamic import Dynamic
 from infeed.planning.plan import plan
 from infeed.planning.policy import Policy
@@ -36,7 +36,7 @@ class _Pool:
     divisor: int | None  # unless it is the same for the whole step
 
 
-class Group(NamedTuple):
+class _Selection(NamedTuple):
     """The examples of one pass."""
 
     pool: _Pool
@@ -125,11 +125,11 @@ class Regrouping:
             )
         return True
 
-    def _groups(self, pools: list[_Pool]) -> list[Group] | None:
+    def _groups(self, pools: list[_Pool]) -> list[_Selection] | None:
         """Equally many in all processes, since passes communicate. If one process keeps its batches, all do."""
         room = max((cells for pool in pools for cells in pool.cells), default=0)
         divisions = [self._division(pool, room) for pool in pools]
-        groups = [Group(pool, one) for pool, division in zip(pools, divisions, strict=True) for one in division]
+        groups = [_Selection(pool, one) for pool, division in zip(pools, divisions, strict=True) for one in division]
         differs = any(division is not pool.batches for pool, division in zip(pools, divisions, strict=True))
         own = torch.tensor([[len(groups), sum(len(pool.rows) for pool in pools), differs]])
         passes, examples, changed = self._trainer.accelerator.gather(own.to(self._trainer.args.device)).T.tolist()
@@ -137,7 +137,7 @@ class Regrouping:
             return None
         while len(groups) < max(passes):
             pool, fullest = groups.pop(max(range(len(groups)), key=lambda at: len(groups[at].examples)))
-            groups += [Group(pool, half) for half in np.array_split(fullest, 2)]
+            groups += [_Selection(pool, half) for half in np.array_split(fullest, 2)]
         return groups
 
     def _division(self, pool: _Pool, room: int) -> list[Ints]:

@@ -14,7 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from infeed.integrations.hooks import transformers as hooks
 from infeed.integrations.hooks import trl
-from infeed.integrations.transformers.models import ctc_reduction, is_built_in, unwrapped
+from infeed.integrations.transformers.models import ctc_reduction, is_built_in, mixing_of_rows, unwrapped
 
 Divisor = Literal["step", "examples", "labels", "completions"]
 
@@ -29,7 +29,6 @@ _GRPO_LOSSES: dict[str, Divisor] = {
     "bnpo": "completions",
 }
 _ADAPTERS = {"LORA", "IA3", "LOHA", "LOKR", "OFT", "VERA"}  # Others add tokens, or a penalty to each pass's loss.
-_BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
 
 _HEADS = re.compile("LM|MT|Generation|SpeechToText|EncoderDecoder|Classification|Choice|CTC")
 _BY_EXAMPLE = re.compile("(Sequence|Audio|Image)Classification|Choice")
@@ -127,16 +126,13 @@ def _setting(model: Any, name: str) -> Any:
 
 
 def _mixing(model: Any) -> str | None:
-    """Why the rows of a batch may not be independent in `model`."""
+    """Why `model` may not give a sum over the rows of a batch, whatever its head."""
     inner = unwrapped(model)
     for adapter in getattr(model, "peft_config", {}).values():
         if adapter.peft_type not in _ADAPTERS:
             return f"{type(adapter).__name__} may change the loss of each batch"
-    if any(isinstance(module, _BATCH_NORMS) for module in inner.modules()):
-        return f"{type(inner).__name__} normalises over each batch"
-    if _setting(model, "expert_capacity"):
-        return f"the examples of a batch compete for the experts of {type(inner).__name__}"
-    return None
+    reason = mixing_of_rows(inner.config.get_text_config(), inner)
+    return reason and f"{type(inner).__name__} mixes examples, since {reason}"
 
 
 def _of_trl(trainer: Any, kind: str) -> Sum | None:

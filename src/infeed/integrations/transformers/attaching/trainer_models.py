@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from infeed.integrations.hooks import Method, wrap
+from infeed.integrations.transformers.attaching.sums import models_of, own_loss
 from infeed.integrations.transformers.compaction.model import Compaction, compact, compaction_of, switched, uncompact
-from infeed.integrations.transformers.sums import models_of, own_loss
 
 _LOGGED = ("tokens_computed", "tokens_saved")
 
@@ -24,7 +24,7 @@ def obstacle_to_compacting(trainer: Any) -> str | None:
     return None
 
 
-class CompactedModels:
+class TrainerModels:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._compactions: list[Compaction] = []  # of this run

@@ -17,10 +17,10 @@ from infeed.collate.targets import ATTENTION
 from infeed.integrations.hooks import Method, trl, wrap
 from infeed.integrations.hooks import transformers as hooks
 from infeed.integrations.trainers import in_turns
-from infeed.integrations.transformers.compacted import CompactedModels, obstacle_to_compacting
+from infeed.integrations.transformers.attaching.regrouping import Regrouping
+from infeed.integrations.transformers.attaching.sums import known_sum
+from infeed.integrations.transformers.attaching.trainer_models import TrainerModels, obstacle_to_compacting
 from infeed.integrations.transformers.passes import Runner, Turn, has_static_graph
-from infeed.integrations.transformers.regrouping import Regrouping
-from infeed.integrations.transformers.sums import known_sum
 from infeed.planning.policy import Policy
 from infeed.store.dimensions import TOKENS
 
@@ -54,7 +54,7 @@ class OwnBatches:
         self.batches: list[Any] = []
         self.reason: str | None = None
         self._trainer, self._policy = trainer, policy
-        self._models, self._runner = CompactedModels(trainer), Runner(trainer, self._running)
+        self._models, self._runner = TrainerModels(trainer), Runner(trainer, self._running)
         self._generates = trl.trl_class(trainer) in trl.GENERATING and trl.has_known_names(trainer)
         self._state: Any = None  # the trainer's, which each run makes anew
         self._regrouping: Regrouping | None = None
