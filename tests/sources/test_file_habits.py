@@ -5,11 +5,13 @@ import json
 import os
 import sys
 import warnings
+import zipfile
 from pathlib import Path
 
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.feather as feather
 import pyarrow.parquet as pq
 import pytest
 from corpora import ARROW_SORTS_KEYS
@@ -126,6 +128,18 @@ def test_a_data_file_is_read_whatever_it_is_called_and_notes_are_not(write, tmp_
         ("index.json", "shard.00000.mds.zstd", r"format \.mds.*index\.json may only describe"),
         ("meta.json", "parts/0.npy", r"format \.npy"),
         ("offsets.jsonl", "0.npy", r"format \.npy"),
+        ("0.jsonl", "part-00001", "part-00001 may be data"),
+        ("0.jsonl", "1.jsonl.1", r"jsonl\.1 may be data"),
+        ("0.jsonl", "more/1.xlsx", r"xlsx may be data"),
+        ("0.jsonl", "1.zip", r"zip may be data"),
+        ("one.txt", "two.md", r"two\.md may be data"),
+        ("cat.txt", "cat.jpg", r"cat\.jpg may be data"),
+        ("cat.json", "cat.jpg", r"cat\.jpg may be data"),
+        ("train-00000-of-00003.jsonl", "train-00002-of-00003.jsonl", r"one of 3 shards, and only 2.*'train-\*'"),
+        ("corpus.jsonl", "test.jsonl", "seems to be held out"),
+        ("corpus.jsonl", "corpus_valid.jsonl", "seems to be held out"),
+        ("part-0.jsonl", "dev/part-0.jsonl", "seems to be held out"),
+        ("train.jsonl", "holdout.jsonl", "holds the splits"),
     ],
 )
 def test_a_folder_whose_data_is_in_doubt_is_refused_and_a_list_of_files_settles_it(data, other, cause, write):
@@ -136,11 +150,69 @@ def test_a_folder_whose_data_is_in_doubt_is_refused_and_a_list_of_files_settles_
     assert len(load([path])) == 1
 
 
-def test_what_a_manifest_points_to_is_left_out(write, tmp_path):
+@pytest.mark.filterwarnings("error")
+def test_what_goes_with_a_manifest_is_passed_over(write, tmp_path):
     write("d/manifest.jsonl", [{"text": "a"}])
-    write("d/features/0.npy", "")
-    with pytest.warns(UserWarning, match="Leaving out 1 file"):
-        assert texts(load(tmp_path / "d")) == ["a"]
+    write("d/blood_test.jsonl", [{"text": "b"}])
+    for name in ("features/0.npy", "clips/0.wav", "0.JPG", "make.py", "notes.md", "card.yaml", "Makefile", "MD5SUMS"):
+        write(f"d/{name}", "")
+    with zipfile.ZipFile(tmp_path / "d/download.zip", "w") as download:
+        download.writestr("manifest.jsonl", "")
+    (tmp_path / "d/newest.jsonl").symlink_to("manifest.jsonl")
+    (tmp_path / "d/again").symlink_to("clips")
+    assert texts(load(tmp_path / "d")) == ["b", "a"]
+
+
+@pytest.mark.parametrize(
+    "copy", ["parquet/data.parquet", "all (1).jsonl", "all-head.csv", "old/all.jsonl.gz", "all_copy.arrow"]
+)
+def test_a_folder_that_has_records_twice_is_refused_and_a_list_is_not(copy, write, tmp_path):
+    rows = [{"input_ids": [n], "n": n} for n in range(5)]
+    paths, table = (
+        [write("d/all.jsonl", rows), write(f"d/{copy}", "input_ids,n\n0,0\n1,1\n")],
+        pa.Table.from_pylist(rows),
+    )
+    if copy.endswith(".parquet"):
+        pq.write_table(table, paths[1])
+    elif copy.endswith(".arrow"):
+        paths[0] = paths[0].rename(paths[0].with_suffix(".arrow"))
+        for path in paths:
+            feather.write_feather(table, path, compression="uncompressed")
+    elif ".jsonl" in copy:
+        paths[1].write_bytes((gzip.compress if copy.endswith(".gz") else bytes)(paths[0].read_bytes()))
+    assert len(infeed.load(sorted(paths))) > 5
+    with pytest.raises(ValueError, match=r"start with the same \d records"):
+        infeed.load(tmp_path / "d")
+
+
+def test_files_that_only_start_alike_are_no_copies(write, tmp_path):
+    for name, lines in {"a": "xyz", "b": "xyq", "c": "x", "part-0": "mn", "part-1": "mn"}.items():
+        write(f"d/{name}.txt", "\n".join(lines))
+    assert "".join(texts(load(tmp_path / "d"))) == "xyzxyqxmnmn"
+
+
+def test_many_records_in_common_are_a_copy_under_any_name(write, tmp_path):
+    for name, count in {"full": 150, "sample": 100}.items():
+        write(f"d/{name}.ids", "\n".join(map(str, range(count))))
+    with pytest.raises(ValueError, match="same 100 records"):
+        infeed.load(tmp_path / "d")
+
+
+def test_a_header_that_comes_again_is_no_example_however_it_is_written(write):
+    assert texts(load(write("a.csv", "text,n\na,1\nText, N\nb,2\n"))) == ["a", "b"]
+    with pytest.raises(ValueError, match="line 3 is a header whose columns are in another order"):
+        load(write("a.csv", "text,title\na,b\ntitle,text\nc,d\n"))
+
+
+@pytest.mark.parametrize("sizes", ["duration * 1000", lambda columns: columns["duration"] * 1000])
+def test_numbers_in_quotes_or_with_a_decimal_comma_give_sizes(sizes, write):
+    quoted = [{"duration": text} for text in ("1.5", " 1.250", "2")]
+    tabs, commas = "path\tduration\na\t1,5\nb\t1,250\nc\t2\n", 'path,duration\na,"1,5"\nb,"1,250"\nc,2\n'
+    for data in (quoted, write("a.jsonl", quoted), write("a.tsv", tabs), write("a.csv", commas)):
+        with warnings.catch_warnings(action="ignore"):
+            assert infeed.load(data, sizes={"audio": sizes}).sizes.tolist() == [1500, 1250, 2000]
+    with pytest.raises(ValueError, match=r"'1,250'.*as in 1234\.5"):
+        infeed.load([{"duration": "1,250"}, {"duration": "2"}], sizes={"audio": "duration"})
 
 
 def test_blank_lines_that_shift_examples_are_warned_of(write):

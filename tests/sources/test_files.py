@@ -178,8 +178,10 @@ def test_folders_and_globs_are_sorted_and_lists_keep_their_order(write, tmp_path
     assert order(f"{tmp_path}/data/*.jsonl") == [0, 3]
     assert order([str(paths[3]), str(paths[0]), str(paths[3])]) == [3, 0, 3]
     write("data/more.xyz", "1")
-    with pytest.warns(UserWarning, match=r"Leaving out 1 file.*more\.xyz"):
+    with pytest.raises(ValueError, match=r"more\.xyz may be data.*start its name with _"):
         order(tmp_path / "data")
+    (tmp_path / "data/more.xyz").rename(tmp_path / "data/_more.xyz")
+    assert order(tmp_path / "data") == [0, 1, 2, 3]
     assert order(f"{tmp_path}/data/{{c,a}}.jsonl") == [3, 0]
     assert order([write("{a,b}.jsonl", [[4]]), write("{.jsonl", [[5]])]) == [4, 5]
 

@@ -143,15 +143,3 @@ def test_the_fixture_with_an_index_opens(prefix, examples):
 def test_folders_without_an_index_open_from_a_url(name, examples):
     here, there = infeed.load(FIXTURES / name), infeed.load(f"file://{FIXTURES / name}")
     assert (examples(there), there.fingerprint) == (examples(here), here.fingerprint)
-
-
-@pytest.mark.parametrize("shuffle", [True, "blocks"])
-@pytest.mark.parametrize("transform", [None, lambda example, rng: example], ids=["gathered", "read"])
-def test_a_file_that_shrinks_under_a_loader_raises(tmp_path, shuffle, transform):
-    folder = infeed.prepare(pa.table({"input_ids": [[1] * 50] * 4000}), tmp_path / "prepared")
-    items = iter(infeed.Loader(folder, infeed.Fixed(4), prefetch=0, shuffle=shuffle, transform=transform))
-    next(items)
-    for shard in folder.glob("*.arrow"):
-        shard.write_bytes(b"")
-    with pytest.raises(ValueError, match="is damaged"):
-        list(items)

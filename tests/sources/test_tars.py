@@ -170,15 +170,37 @@ def test_a_folder_packed_as_it_lies_on_a_mac_gives_the_clean_samples(tmp_path):
     assert list(found) == list(clean)
 
 
-def test_what_is_left_out_is_told(tmp_path):
-    with pytest.warns(UserWarning, match="Leaving out") as told:
-        data = infeed.load(saved(tmp_path, [("a.jpg", b"1"), ("b.jpg", "a.jpg"), ("README", b"x")]))
-    assert (len(data), ["'b.jpg'" in str(told[0].message), "'README'" in str(told[1].message)]) == (1, [True, True])
+def test_links_give_their_files_and_no_member_is_left_out(tmp_path):
+    members = [("d/a.jpg", "b.jpg"), ("d/b.jpg", b"1"), ("README", b"x"), ("e/c.jpg", "../d/b.jpg")]
+    assert infeed.load(saved(tmp_path, members)).column("jpg").tolist() == [b"1"] * 3
+    (folder := tmp_path / "twice").mkdir()
+    (folder / "a.txt").write_text("same")
+    os.link(folder / "a.txt", folder / "b.txt")
+    with tarfile.open(tmp_path / "hard.tar", "w") as archive:
+        archive.add(folder, "twice")
+    assert infeed.load(tmp_path / "hard.tar").column("txt").tolist() == ["same"] * 2
+    for member, cause in [(("b.jpg", "/far/b.jpg"), "is a link to"), (("0001", b"x"), "'0001'.*has no extension")]:
+        with pytest.raises(ValueError, match=cause):
+            infeed.load(saved(tmp_path, [("a.jpg", b"1"), member]))
+
+
+def test_a_tar_file_beside_other_data_is_refused_unless_that_was_unpacked_from_it(tmp_path):
     saved(tmp_path, b"1 2 3\n", "unpacked.ids")
-    with pytest.warns(UserWarning, match='pass format="tar"'):
-        assert infeed.load(tmp_path).sizes.tolist() == [3]
-    with pytest.warns(UserWarning, match="Leaving out"):
-        assert infeed.load(tmp_path, format="tar")[0]["jpg"] == b"1"
+    saved(tmp_path, gzip.compress(packed([("./unpacked.ids", b"1 2 3\n")])), "download.tgz")
+    assert infeed.load(tmp_path).sizes.tolist() == [3]
+    saved(tmp_path, [("a.jpg", b"1")], "download.tgz").rename(tmp_path / "one.tar")
+    with pytest.raises(ValueError, match=r'one\.tar lies beside.*format="tar"'):
+        infeed.load(tmp_path)
+    assert infeed.load(tmp_path, format="tar")[0]["jpg"] == b"1"
+    assert infeed.load(f"{tmp_path}/*.ids").sizes.tolist() == [3]
+
+
+@pytest.mark.parametrize("options", [{"columns": {"text": "caption", "jpg": "jpg"}}, {"tokenize": "caption"}])
+def test_a_member_that_is_tokenised_is_a_text(tmp_path, options):
+    (example,) = infeed.load(
+        saved(tmp_path, [("0.caption", b"kite"), ("0.jpg", b"\xff")]), tokenizer="bytes", **options
+    )
+    assert (bytes(example.get("input_ids", example.get("caption")).tolist()), example["jpg"]) == (b"kite", b"\xff")
 
 
 def test_a_missing_member_is_none_until_it_is_needed(tmp_path):
@@ -227,7 +249,8 @@ def test_a_bad_shard_is_refused_with_its_cause(tmp_path, name, spoil, cause):
 
 
 @pytest.mark.parametrize("protocol", ["", "memory://"])
-def test_a_changed_shard_stops_its_readers_and_is_indexed_anew(tmp_path, protocol):
+@pytest.mark.parametrize("size", [1, 600])
+def test_a_changed_shard_stops_its_readers_and_is_indexed_anew(tmp_path, protocol, size):
     def write(members):
         with fsspec.open(name, "wb") as file:
             file.write(packed(members))
@@ -235,22 +258,41 @@ def test_a_changed_shard_stops_its_readers_and_is_indexed_anew(tmp_path, protoco
     name = f"{protocol}{tmp_path}/one.tar"
     write([("a.jpg", b"1"), ("b.jpg", b"2")])
     data = infeed.load(name)
-    write([("a.jpg", b"1" * 600), ("b.jpg", b"3")])
+    write([("a.jpg", b"1" * size), ("b.jpg", b"3")])
     with pytest.raises(ValueError, match=r"one\.tar has changed"):
         list(Loader(data, Fixed(2), collate=list, on_error="filler"))
     assert infeed.load(name)[1]["jpg"] == b"3"
+    assert infeed.load(name).fingerprint != data.fingerprint
 
 
-def test_names_with_dots_that_would_each_be_a_field_are_refused_and_many_shared_extensions_are_not(tmp_path):
-    def shard(name, names):
-        (tmp_path / name).write_bytes(packed((member, b"x") for member in names))
-        return tmp_path / name
+@pytest.mark.parametrize(
+    "names",
+    [
+        [f"clip{i}.{i}s.wav" for i in range(100)],
+        [f"lecture.{i:03}.{end}" for i in range(2) for end in ("wav", "txt")],
+        [f"{talk}.{i}.{end}" for talk in "ab" for i in range(3) for end in ("wav", "json")],
+        [f"{name}.{end}" for name in ("ann.lee", "bob.ray") for end in ("wav", "txt")],
+        [f"www.{site}.org.wav" for site in "abcdef"],
+        ["plain.wav", "take.1.wav", "take.2.wav"],
+    ],
+)
+def test_dots_that_would_merge_samples_are_refused_with_a_remedy_that_works(tmp_path, names):
+    path, kinds = saved(tmp_path, [(name, b"1") for name in names]), sorted({name.split(".")[-1] for name in names})
+    with pytest.raises(ValueError, match="several dots") as refusal:
+        infeed.load(path)
+    assert f"columns={kinds}" in str(refusal.value)
+    keys = infeed.load(path, columns=["__key__", *kinds]).column("__key__")
+    assert keys.tolist() == list(dict.fromkeys(name.rpartition(".")[0] for name in names))
 
-    dotted = shard("dotted.tar", [f"clip{i}.{i}s.wav" for i in range(100)])
-    with pytest.raises(ValueError, match=r"100 different extensions.*'clip99\.99s\.wav' is '99s\.wav'"):
-        infeed.load(dotted)
-    frames = shard("frames.tar", [f"video{i}.{frame}.jpg" for i in range(3) for frame in range(100)])
-    assert infeed.load(frames).sizes.tolist() == [100] * 3
+
+@pytest.mark.parametrize(
+    "ends",
+    [[f"{n}.jpg" for n in range(100)], ["jpg", "seg.png"], ["left.png", "right.png"], ["0.jpg", "1.jpg", "json"]],
+)
+def test_fields_may_have_dots(tmp_path, ends):
+    path = saved(tmp_path, [(f"sample{i}.{end}", b"1") for i in range(3) for end in ends])
+    assert infeed.load(path).sizes.tolist() == [len(ends)] * 3
+    assert list(infeed.load(path, columns=ends)[2]) == ends
 
 
 @pytest.mark.parametrize("where", ["store", "disk"])

@@ -87,7 +87,7 @@ def _open_arrow(file: File, options: ReadOptions) -> pa.Table | None:
     if options.skips or file.compression or not isinstance(file.path, Path):
         return None
     with _naming_damage(file):
-        content, batches = mapped(file.path), []
+        content, batches = file.mapped(file.path), []
         for batch in _batches(content):
             buffers = [buffer for column in batch.columns for buffer in column.buffers() if buffer and buffer.size > 64]
             if any(not 0 <= buffer.address - content.address < content.size for buffer in buffers):
@@ -149,14 +149,12 @@ def _halves(path: Location) -> list[Location]:
     return [index, data]
 
 
-def _megatron(file: File) -> pa.Table:
+def _megatron(file: File, data: Location, index: pa.Buffer, tokens: pa.Buffer) -> pa.Table:
     """An example for each sequence. The index holds their lengths, then their byte offsets in the `.bin` file."""
 
     def fault(cause: str) -> ValueError:
         return ValueError(f"{file} {cause}. Fetch or write both files of the dataset again.")
 
-    data = _halves(file.path)[1]
-    index, tokens = _mapped(file), _mapped(replace(file, path=data))
     header = index[: _MEGATRON_HEADER.size].to_pybytes().ljust(_MEGATRON_HEADER.size, b"\0")
     magic, version, code, count = _MEGATRON_HEADER.unpack(header)
     if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_DTYPES:
@@ -178,11 +176,15 @@ def _megatron(file: File) -> pa.Table:
 
 
 def _read_megatron(file: File, _: Reading) -> Iterator[Records]:
-    return table_records(_megatron(file), None, file.row)
+    data = _halves(file.path)[1]
+    return table_records(_megatron(file, data, _mapped(file), _mapped(replace(file, path=data))), None, file.row)
 
 
 def _open_megatron(file: File, _: ReadOptions) -> pa.Table | None:
-    return _megatron(file) if isinstance(file.path, Path) else None
+    if not isinstance(file.path, Path):
+        return None
+    index, data = list(file.maps) or _halves(file.path)  # A worker's copy needs their names no more.
+    return _megatron(file, data, file.mapped(index), file.mapped(data))
 
 
 MEGATRON = Format((".idx", ".bin"), _read_megatron, _open_megatron, _halves)

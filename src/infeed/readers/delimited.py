@@ -26,7 +26,10 @@ _Parse: TypeAlias = Callable[[str], Any]
 _TOP = 41  # The header and the row below it are among the first so many rows.
 _PLAINLY_TEXT = 100  # words more than numbers
 _EXACT = 2**53  # Below this, a float holds every whole number.
-_TOTAL = re.compile(r"\s*(grand )?totals?:?\s*", re.IGNORECASE)
+_TOTAL = re.compile(
+    r"(grand |sub-?)?(totals?|sum)( ?\(.*\))? ?:?|(gesamt|summe|suma|somme|totale|totaal|итого|合计|合計) ?:?",
+    re.IGNORECASE,
+)
 _LIST_MARKS = str.maketrans("[],", "   ")
 _ALWAYS_NUMBERS = KIN | {"label"}
 
@@ -65,6 +68,17 @@ def as_number(text: str) -> float | None:
     """What a text means where one number is asked for. None if it is no number, or is one like "1,234"."""
     spelling = _spelling(text := text.strip())
     return int(text) if spelling == "whole" else _fraction(text) if spelling in ("point", "comma") else None
+
+
+def as_numbers(values: list[Any]) -> list[Any]:
+    """With `as_number` of each text. "1,250" is a fraction too, if others show that the comma is the decimal mark."""
+    spellings = {_spelling(value.strip()) for value in values if isinstance(value, str)}
+    has_commas = "comma" in spellings and "point" not in spellings
+
+    def number(text: str) -> float | None:
+        return _fraction(text) if has_commas and _spelling(text.strip()) == "comma_or_thousands" else as_number(text)
+
+    return [number(value) if isinstance(value, str) else value for value in values]
 
 
 def _has_number(cells: list[str]) -> bool:
@@ -228,10 +242,15 @@ class _Sheet:
         if len(set(names)) < len(names):
             raise lines.fault(f"is the header, and two columns share a name in {header}", "Rename one.", line)
         named = max((i + 1 for i, cell in enumerate(header) if cell.strip()), default=0)
+        words, longest = list(map(plain_name, header[:named])), 2 * max(map(len, header), default=0)
         for number, row in rows:
             # Files that were joined repeat their header. In a single column, the same word may well be an example.
-            if named > 1 and row == header:
-                continue
+            if named > 1 and len(row[0]) <= longest and plain_name(row[0]) in words:
+                if (found := list(map(plain_name, row[:named]))) == words:
+                    continue
+                if sorted(found) == sorted(words):
+                    cause = f"is a header whose columns are in another order than on line {line}"
+                    raise lines.fault(cause, "Save the rows from there on as a file of their own.", number)
             if len(row) < named or any(map(str.strip, row[len(names) :])):
                 cause = f"has {len(row)} cell(s), but the header on line {line} has {len(names)}"
                 remedy = (

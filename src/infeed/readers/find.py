@@ -3,7 +3,7 @@
 import glob
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
@@ -31,16 +31,29 @@ def open_input(data: Any, options: ReadOptions, indexed: bool = False) -> Input 
         raise ValueError(f"format must be one of {', '.join(FORMATS)}; got {format!r}.")
     if is_path(data) or (format and _may_be_paths(data)) or are_paths(data):
         files = _find_files(data, options)
-        return (Tars if indexed and all(file.format == "tar" for file in files) else Files)(files, options)
+        kind = Tars if indexed and all(file.format == "tar" for file in files) else Files
+        return _with_origin(kind(files, options), [data])
     if isinstance(data, Mapping) and data and all(is_path(paths) or are_paths(paths) for paths in data.values()):
         if format and format not in LINES:
             raise ValueError(f"Aligned files hold text or ids, so format cannot be {format!r}.")
         found = {name: _find_files(paths, replace(options, format=format or "text")) for name, paths in data.items()}
-        return Aligned({name: [_as_lines(file, format) for file in files] for name, files in found.items()}, options)
+        fields = {name: [_as_lines(file, format) for file in files] for name, files in found.items()}
+        return _with_origin(Aligned(fields, options), list(data.values()), list(data))
     if format is not None or options.split is not None:
         option = "format" if format else "split"
         raise ValueError(f"{option} applies to files, but the data is a {type(data).__name__}.")
     return open_table(data, options)
+
+
+def _with_origin(found: Input, given: list[Any], names: Sequence[str] = ()) -> Input:
+    """The origin has all that the input's digest depends on, apart from what the files hold."""
+    options, paths = found.options, [os.fspath(path) for one in given for path in ([one] if is_path(one) else one)]
+    places = [hide_credentials(path) if is_url(path) else os.path.abspath(os.path.expanduser(path)) for path in paths]
+    spelt = options.skips and list(
+        map(hide_credentials, paths)
+    )  # Bad records are listed under the names that were given.
+    found.origin = ascii([places, names, spelt, options.format, options.split, type(found).__name__])
+    return found
 
 
 def _as_lines(file: File, format: str | None) -> File:
@@ -134,16 +147,20 @@ def _find_files(paths: Any, options: ReadOptions) -> list[File]:
         seen += names.values()
         # The split is picked first, so that files which it leaves out are no reason to refuse the folder.
         found = [file for file in names if not split or folders.is_of_split((root.name, *names[file]), split)]
-        if matches[0].is_dir() or matches[0].parts != root.parts:  # A file that is named is never second-guessed.
+        is_searched = matches[0].is_dir() or matches[0].parts != root.parts
+        if is_searched:  # A file that is named is never second-guessed.
             inside = [*matches, *(file.path for file in known)]
             folders.check_complete({path if path.parts == root.parts else path.parent for path in inside})
             found = folders.data_among(found, options.format)
+            if matches[0].parts == root.parts:  # A glob may well pick some shards.
+                folders.check_all_shards(found)
         if not known:
             suffixes = " ".join(suffix for format in FORMATS.values() for suffix in format.suffixes)
             raise ValueError(f"{_shown(pattern)} holds no data file. The known extensions are {suffixes}.")
         if options.split is None:
             folders.check_one_split([names[file] for file in found], _shown(pattern))
-        files += [replace(file, partition=partitions[file]) for file in found]
+        found = [replace(file, partition=partitions[file], is_found=is_searched and len(found) > 1) for file in found]
+        files += folders.without_links(found)
     if not files:
         raise ValueError(
             f"No file or folder in {_shown(patterns[0])} is named after the split {split!r}. Those found are "

@@ -10,11 +10,12 @@ import pyarrow as pa
 import xxhash
 
 from infeed.readers.binary import ARROW, MEGATRON, PARQUET
+from infeed.readers.copies import Copies
 from infeed.readers.delimited import CSV, TSV
 from infeed.readers.input import COMPRESSIONS, File, Format, Input, Reading, ReadOptions, TableInput, pick
 from infeed.readers.json_records import JSON, JSON_LINES
 from infeed.readers.lines import IDS, TEXT, read_aligned
-from infeed.readers.records import Records, plain_name
+from infeed.readers.records import Records, plain_name, table_records
 from infeed.readers.reporting import no_examples
 from infeed.readers.tars import Archive, read_samples, read_tar, stamp_of
 from infeed.store.arrow_types import Unfit, merge_schemas, widen, with_used
@@ -66,6 +67,8 @@ class Files(Input):
         for file in self.files:
             if self.options.skips:  # The list of bad records names the file.
                 hasher.update(str(file).encode())
+            if file.is_found:  # Such files are refused if they repeat each other.
+                hasher.update(b"found")
             if file.partition:
                 hasher.update(ascii(file.partition).encode())
             for path in FORMATS[file.format].parts(file.path):
@@ -81,11 +84,17 @@ class Files(Input):
     def _read(self, number: int, reading: Reading) -> Iterator[Records]:
         return FORMATS[self.files[number].format].read(self.files[number], reading)
 
+    def _copies(self) -> Copies:
+        return Copies(lambda file: FORMATS[file.format].read(file, Reading([file], self.options)))
+
     def read(self) -> Iterator[Records]:
         reading, sizes = Reading(self.files, self.options), [file.path.stat().st_size + 1 for file in self._leading]
         self.findings, starts = reading.findings, [0, *accumulate(sizes)]
+        copies = self._copies()
         for number, file in enumerate(self._leading):
-            for records in self._finished(self._read(number, reading), file, reading):
+            for part, records in enumerate(self._finished(self._read(number, reading), file, reading)):
+                if not (part or self.aligned):
+                    copies.check(file, records)
                 yield replace(records, done=(starts[number] + records.done * sizes[number]) / starts[-1])
 
     def _finished(self, found: Iterator[Records], file: File, reading: Reading) -> Iterator[Records]:
@@ -96,6 +105,7 @@ class Files(Input):
         for records in (records for records in found if records.rows):
             is_empty = False
             if self.options.skips:  # A later record that lacks a column is a bad one, and no fault of `columns=`.
+                records = records.with_paths((columns or {}).values())
                 added = dict.fromkeys(name for name in records.columns if plain_name(name) in reading.picked) | added
             lacking = {name: [value] * records.rows for name, value in added.items() if name not in records.columns}
             yield replace(records, columns=records.columns | lacking).named(columns, self.options.irregular)
@@ -106,7 +116,7 @@ class Files(Input):
             )
 
     def in_place(self) -> TableInput | None:
-        found, schema = [], None
+        found, schema, copies = [], None, self._copies()
         for file in self.files:
             opened = FORMATS[file.format].in_place
             if opened is None or file.partition or (table := opened(file, self.options)) is None:
@@ -115,6 +125,7 @@ class Files(Input):
                 table = pick(table, self.options.columns, file.row)
                 schema = merge_schemas(schema, with_used(table, self.options.columns or ()).schema, str(file))
                 found.append((file, table))
+                copies.check(file, next(table_records(table.slice(0, 1), None, file.row)))
         if not found:
             raise no_examples(self.name)
         firsts = [0, *accumulate(table.num_rows for _, table in found)]
@@ -127,7 +138,9 @@ class Files(Input):
             joined = pa.concat_tables([widen(table, schema, str(file)) for file, table in found])
         except Unfit:
             return None
-        return TableInput(joined, None, replace(self.options, columns=None), place)
+        whole = TableInput(joined, None, replace(self.options, columns=None), place)
+        whole.mapped = [one for file, _ in found for one in file.maps.values()]
+        return whole
 
 
 class Tars(Files):
@@ -138,7 +151,9 @@ class Tars(Files):
         return [Archive.of(file) for file in self.files]
 
     def digest(self) -> str:
-        described = [(str(file) * self.options.skips, file.partition, stamp_of(file)) for file in self.files]
+        described = [
+            (str(file) * self.options.skips, file.partition, file.is_found, stamp_of(file)) for file in self.files
+        ]
         return str(xxhash.xxh3_128_hexdigest(ascii(described).encode()))
 
     def _read(self, number: int, reading: Reading) -> Iterator[Records]:

@@ -6,7 +6,7 @@ import sys
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +19,7 @@ from infeed.errors import Place, example_number
 from infeed.readers.records import TEXT_NAMES, Records, choose_names, plain_name, table_records
 from infeed.readers.reporting import Findings, printable
 from infeed.store.dimensions import TOKENS, as_list
+from infeed.store.mapped import MappedFile
 from infeed.store.urls import Location
 
 if sys.version_info >= (3, 14):
@@ -39,6 +40,10 @@ COMPRESSIONS = {
     ".zst": "zstd",
     ".zstd": "zstd",
 }
+# The names, without an extension, of what people write about data.
+DOCUMENTS = frozenset(
+    {"authors", "changelog", "citation", "copying", "licence", "license", "notice", "readme", "requirements"}
+)
 # What opening a compressed file, and reading from it, raise if it is damaged.
 DAMAGE = (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error, zstd.ZstdError)
 
@@ -89,6 +94,13 @@ class File:
     path: Location
     format: str  # the name of a `Format`
     partition: dict[str, Any] = field(default_factory=dict, compare=False)  # fields in the names of its folders
+    is_found: bool = field(default=False, compare=False)  # whether a folder or a glob gave it, among others
+    maps: dict[Path, MappedFile] = field(default_factory=dict, compare=False, init=False, repr=False)
+
+    def mapped(self, part: Location) -> pa.Buffer:
+        """The bytes of the local file, or of another `part` of it, to read in place. A copy gives the same."""
+        assert isinstance(part, Path)
+        return self.maps.setdefault(part, MappedFile(part)).content()
 
     @property
     def compression(self) -> str | None:
@@ -174,6 +186,7 @@ class Input(ABC):
 
     aligned = False  # whether each field comes from files of its own
     lies_in_files = False  # whether it is pickled as their paths
+    origin: str | None = None  # where it comes from, which is the same for all its versions
 
     def __init__(self, name: str, options: ReadOptions) -> None:
         self.name, self.options = name, options
@@ -195,6 +208,7 @@ class Input(ABC):
 class TableInput(Input):
     """Those `rows` of an Arrow table, or all."""
 
+    mapped: Sequence[MappedFile] = ()  # the files that the table lies in
     originals: Any = None  # the dataset that it is from, if that gives the same examples in a form of its own
 
     def __init__(self, table: pa.Table, rows: Ints | None, options: ReadOptions, place: Place = example_number) -> None:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -11,8 +11,21 @@ import numpy as np
 
 from infeed.readers.input import File, Format, Reading
 from infeed.readers.lines import FENCE, FENCED, Lines, start_of
-from infeed.readers.records import BYTES_AT_ONCE, KNOWN_NAMES, MAX_RECORD, TOO_DEEP, TOO_LONG, Records, plain_name
+from infeed.readers.records import (
+    BYTES_AT_ONCE,
+    KNOWN_NAMES,
+    MAX_RECORD,
+    SIDES,
+    TAGS,
+    TEXT_NAMES,
+    TOO_DEEP,
+    TOO_LONG,
+    WORDS,
+    Records,
+    plain_name,
+)
 from infeed.store.arrow_types import is_sparse
+from infeed.store.dimensions import with_parents
 from infeed.store.from_python import as_record
 from infeed.store.table import Record
 
@@ -31,30 +44,45 @@ _MEND = "Mend or remove it; if the file is cut off, fetch it again."
 
 def _read_json(file: File, reading: Reading) -> Iterator[Records]:
     """Either format under either name, except that lines which are lists of numbers need the name `.jsonl`."""
-    lines, asked = Lines(file, reading.skipped), KNOWN_NAMES | reading.picked | reading.tokenised
-    start = start_of(file)
+    lines, start, rare = Lines(file, reading.skipped), start_of(file), reading.once(_RareFields)
     by_line = _LISTS_ON_LINES.match(start) if _ARRAY_OF_RECORDS.match(start) else file.format == "jsonl"
     values = _by_line(lines) if by_line else _Scanner(lines).values()
     for held, numbers in lines.gathered(_as_records(values, lines)):
-        yield Records.of(_with_rare_fields_apart(held, asked), lines.place(numbers), lines.done)
+        yield Records.of(rare.apart(held), lines.place(numbers), lines.done)
 
 
 JSON = Format((".json",), _read_json)
 JSON_LINES = Format((".jsonl", ".ndjson", ".jsonlines"), _read_json)
 
 
-def _with_rare_fields_apart(records: list[Record], asked: Collection[str]) -> list[Record]:
-    """If a column for each key would be nearly all empty, the rare ones that nobody `asked` for go into one dict."""
-    counts = Counter(chain.from_iterable(records))
-    if len(counts) <= _MANY_FIELDS or not is_sparse(len(counts) * len(records), counts.total()):
-        return records
-    rare = {key for key, count in counts.items() if 8 * count < len(records) and plain_name(key) not in asked}
-    rare.add(_RARE)
-    return [
-        {key: value for key, value in record.items() if key not in rare}
-        | {_RARE: {key: value for key, value in record.items() if key in rare}}
-        for record in records
-    ]
+class _RareFields:
+    """Where a column for each key would be nearly all empty, the rare keys go into one dict.
+
+    A key stays where it was first put. So no field has some of its values in the dict, and None in their place.
+    """
+
+    def __init__(self, reading: Reading) -> None:
+        asked = (parent for name in (*reading.picked, *reading.tokenised) for parent in with_parents(name))
+        self._asked = KNOWN_NAMES.union(TEXT_NAMES, SIDES, WORDS, TAGS, ["label"], asked)
+        self._columns: set[str] = set()
+        self._rare: set[str] = set()
+
+    def apart(self, records: list[Record]) -> list[Record]:
+        counts = Counter(chain.from_iterable(records))
+        new = counts.keys() - self._columns - self._rare
+        if len(counts) > _MANY_FIELDS and is_sparse(len(counts) * len(records), counts.total()):
+            self._rare.update(
+                key for key in new if 8 * counts[key] < len(records) and plain_name(key) not in self._asked
+            )
+            self._rare.add(_RARE)
+        self._columns |= new - self._rare
+        if not (rare := self._rare):
+            return records
+        return [
+            {key: value for key, value in record.items() if key not in rare}
+            | {_RARE: {key: value for key, value in record.items() if key in rare}}
+            for record in records
+        ]
 
 
 def _closes(text: str) -> bool:

@@ -7,6 +7,7 @@ That is supported for `datasets` 5.x, and tested with 5.2.
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,9 @@ from infeed.errors import example_number
 from infeed.readers.input import ReadOptions, TableInput
 from infeed.readers.records import SIDES, TEXT_NAMES, Records, fields_for, shifted
 from infeed.store.arrow_types import as_json
+from infeed.store.errors import Damaged
 from infeed.store.from_python import as_record
+from infeed.store.mapped import MappedFile
 from infeed.store.table import Record
 
 _ROWS = 1024  # examples that are read from a sequence for the tokenizer at a time
@@ -111,8 +114,15 @@ class _Dataset(TableInput):
     def __init__(self, data: Any, names: list[str], options: ReadOptions) -> None:
         super().__init__(data.data.table.select(names), _rows_of(data), options)
         self._arguments, self.originals = (data, names, options), data if options.columns is None else None
+        self.mapped = [MappedFile(path) for entry in data.cache_files if (path := Path(entry["filename"])).is_file()]
+        for file in self.mapped:
+            file.content()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        for file in self.mapped:
+            file.check()
+            if not file.lies_at(file.location):  # The dataset is pickled as the names of its files.
+                raise Damaged(f"{file.location} has been replaced or deleted since the dataset was opened.")
         return _Dataset, self._arguments
 
 

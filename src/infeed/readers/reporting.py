@@ -49,6 +49,9 @@ class Findings:
     notes: dict[str, list[Any]] = field(default_factory=dict)  # for each kind: how many examples, and the first
     skipped: list[list[str]] = field(default_factory=list)  # the place and cause of the first ones
     causes: dict[str, list[Any]] = field(default_factory=dict)  # for each kind: how many, a cause, the first places
+    forms: dict[str, list[Any]] = field(
+        default_factory=dict
+    )  # of the sound records that were not as expected: likewise
 
     def note(self, cause: str, where: str, count: int = 1) -> None:
         """A warning that counts examples. `cause` goes on from "3 examples", and `where` names the first."""
@@ -64,6 +67,21 @@ class Findings:
         self._count(kind, 1, cause, [place])
         if len(self.skipped) < MOST_LISTED:
             self.skipped.append([place, cause])
+
+    def count_form(self, form: str, count: int, first: str) -> None:
+        """Of records that were left out only for being unlike the others. `first` says which is the first, and why."""
+        if form in self.forms or len(self.forms) < MOST_LISTED:
+            self.forms.setdefault(form, [0, first])[0] += count
+
+    def check_kept(self, kept: int, name: str) -> None:
+        """The expected form is that of a sample. Raise if the whole data shows that it was not the commonest."""
+        count, first = max(self.forms.values(), default=(0, ""))
+        if count > kept:
+            raise ValueError(
+                f"{name} has records of several forms, and skipping would keep {kept:,} of one and leave out {count:,} "
+                f"of another, such as {first.removesuffix('.')}. Remove the records of the form that you do not want, "
+                "or leave out the field in which they differ with columns= (--column)."
+            )
 
     def _count(self, kind: str, count: int, cause: str, places: list[str]) -> None:
         if kind == _OTHER or (kind not in self.causes and len(self.causes) >= _MOST_KINDS):
@@ -82,6 +100,8 @@ class Findings:
             self.note(cause, where, count)
         for kind, counted in later.causes.items():
             self._count(kind, *counted)
+        for form, counted in later.forms.items():
+            self.count_form(form, *counted)
         self.skipped += later.skipped[: 2 * MOST_LISTED - len(self.skipped)]  # the first of each of two stages
 
     def listed(self) -> tuple[Skipped, ...]:

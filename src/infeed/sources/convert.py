@@ -24,7 +24,7 @@ from infeed.sources.as_input import SourceInput, with_exact
 from infeed.sources.expected import ExpectedSchema, sample_of
 from infeed.sources.options import Options
 from infeed.store.arrow_types import is_json
-from infeed.store.cache import MANIFEST, cache_entry, cached
+from infeed.store.cache import MANIFEST, Version, cache_entry, cache_root, cached, use_entry
 from infeed.store.column import Measured
 from infeed.store.dimensions import Dimensions
 from infeed.store.errors import Damaged
@@ -39,7 +39,7 @@ from infeed.text.records import Tokenised
 from infeed.text.tokenising import Tokenising
 
 # Part of every key. Raise it when the same input and options come to give other examples or other blocks.
-_RECIPE = 5
+_RECIPE = 6
 
 
 def key_of(content: str, options: Options) -> str:
@@ -67,14 +67,20 @@ def convert(found: Input, options: Options, path: Path | None = None, content: s
         (folder := Folder(at, manifest)).check()
         return folder
 
+    def build(partial: Path) -> None:
+        _build(found, options, partial, key, content)
+
     target = path or cache_entry(key)
     try:
-        return cached(target, lambda partial: _build(found, options, partial, key, content), read)
+        if path:
+            return cached(path, build, read)
+        return use_entry(key, Version(found.origin, content) if found.origin else None, build, read)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
             raise
-        other = "choose another folder" if path else "set INFEED_CACHE to another folder"
-        remedy = f"while writing {target}. Make room or {other}, and run again: finished files are kept"
+        other = "set INFEED_CACHE to another folder" if cache_root() in target.parents else "choose another folder"
+        mend = "Make it writable" if error.errno in (errno.EROFS, errno.EACCES) else "Make room"
+        remedy = f"while writing {target}. {mend} or {other}, and run again: finished files are kept"
         raise OSError(error.errno, f"{os.strerror(error.errno)} {remedy}") from error
 
 
@@ -167,6 +173,7 @@ def _build(found: Input, options: Options, partial: Path, key: str, content: str
             raise ValueError(f"{found.name} changed while it was being read. Run again once it is complete.")
         if not writer.examples:
             raise findings.nothing_left(found.name)
+        findings.check_kept(writer.examples, found.name)
         text, planning, read = tokenising.info, Planning(), content if options.text else None
         if isinstance(found, SourceInput):
             text, planning, read = found.text or text, found.planning, found.input_fingerprint or read

@@ -1,7 +1,8 @@
 """Which examples `on_error="skip"` leaves out for their form: their fields, types and lengths.
 
 Without skipping, two examples of different forms are an error, and nobody need say which is at fault. To skip one,
-somebody must, so here alone examples are counted: the expected form is the commonest in a sample.
+somebody must, so here alone examples are counted: the expected form is the commonest in a sample. The other forms
+are counted over all the data, and it is an error if one of them turns out commoner.
 """
 
 from collections import Counter
@@ -44,6 +45,11 @@ class ExpectedSchema:
     unfolded: frozenset[str] = frozenset()  # those that are held as several columns
     nested: frozenset[str] = frozenset()  # those of them that are lists of lists of any lengths
 
+    @property
+    def key(self) -> str:
+        kinds = sorted(ascii([name, _kind(field.dtype, 0), field.axes]) for name, field in self.fields.items())
+        return ascii([kinds, sorted(self.nested), sorted(self.dimensions.separate)])
+
     @classmethod
     def among(cls, count: int, measure: Callable[[Ints], Columns], dimensions: Dimensions) -> "ExpectedSchema":
         """The commonest form of the sound ones in a sample of `count` rows. Without any, it asks for nothing."""
@@ -61,9 +67,8 @@ class ExpectedSchema:
                 raise
             except ValueError:  # A fault of the options shows when the data is opened.
                 continue
-            kinds = frozenset((name, _kind(field.dtype, 0), field.axes) for name, field in form.fields.items())
-            forms[key := (kinds, form.nested, form.dimensions.separate)] = form
-            votes[key] += 1
+            forms[form.key] = form
+            votes[form.key] += 1
         return forms[max(votes, key=lambda key: (votes[key], -len(forms[key].dimensions.separate)))]
 
     @classmethod
@@ -94,7 +99,14 @@ class ExpectedSchema:
 
         def attempt(rows: Ints) -> tuple[T, Columns]:
             found = measure(rows)
-            self.check(found[1], len(rows), place_among(place, rows))
+            try:
+                self.check(found[1], len(rows), place_among(place, rows))
+            except BadExample as error:
+                if len(rows) == 1:
+                    with suppress(ValueError):  # Then it is bad in itself.
+                        form = self._of_one(found[1], self.given, set(self.nested)).key
+                        skipped.count_form(form, 1, f"{place(int(rows[0]))}: {error.cause}")
+                raise
             return found
 
         return sift(attempt, count, place, skipped)

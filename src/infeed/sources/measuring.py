@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from filelock import FileLock
 
 from infeed.arrays.types import Array, Ints, whole
 from infeed.errors import BadExample, example_number
@@ -20,6 +19,7 @@ from infeed.parallel.ordered import checked_map
 from infeed.planning.sizes import as_sizes
 from infeed.readers.reporting import ProgressLine
 from infeed.sources.schema import Schema, with_labels_apart
+from infeed.store.cache import taking_turns
 from infeed.store.checksums import checksum
 from infeed.store.credentials import hide_credentials
 from infeed.store.dimensions import INNER_MASK, Dimensions
@@ -91,7 +91,7 @@ class Measuring:
         if found := _read_kept(path, key):  # Reading takes no lock, so the file may be read-only.
             return found._replace(fields=found.fields or sample.fields)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(f"{path.name}.lock")):
+        with taking_turns(path.with_name(f"{path.name}.lock"), path):
             if not (found := _read_kept(path, key)):
                 found, is_stale = self._afresh(work, examples), path.exists()
                 _write_kept(path, key, found)

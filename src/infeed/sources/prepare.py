@@ -18,7 +18,7 @@ from infeed.sources.convert import convert, key_of
 from infeed.sources.load import open_source
 from infeed.sources.options import Options
 from infeed.sources.source import Source
-from infeed.store.cache import MANIFEST, MARKER, cache_root, taking_turns
+from infeed.store.cache import MANIFEST, MARKER, UPLOADS, cache_root, private_folder, taking_turns
 from infeed.store.checksums import checksum
 from infeed.store.errors import Damaged, NotFound
 from infeed.store.manifest import Json, read_manifest
@@ -98,8 +98,8 @@ def _prepare_at_url(found: Input, options: Options, url: Url) -> Json:
     """Into the cache first, where a killed run can continue, and from there file by file. Returns the manifest."""
     content = found.digest()
     key = key_of(content, options)
-    staged = cache_root() / "uploads" / xxhash.xxh3_128_hexdigest(f"{key}{url}".encode())
-    staged.parent.mkdir(parents=True, exist_ok=True)
+    staged = cache_root() / UPLOADS / xxhash.xxh3_128_hexdigest(f"{key}{url}".encode())
+    private_folder(staged.parent)
     with taking_turns(staged.with_suffix(".lock"), url):
         old = _files_to_replace(url)
         if (manifest := _if_sound(url, key) if MANIFEST in old else None) is None:
@@ -108,7 +108,7 @@ def _prepare_at_url(found: Input, options: Options, url: Url) -> Json:
                 (url / MARKER).write_bytes(b"")  # A store that refuses does so before the work.
             except NotFound:
                 raise NotFound(f"{url} lies in no bucket that exists. Check its name, or create the bucket.") from None
-            manifest = convert(found, options, staged, content).manifest
+            manifest = convert(found, options, private_folder(staged), content).manifest
             _upload(staged, manifest, url, old)
         shutil.rmtree(staged, ignore_errors=True)
     return manifest

@@ -29,9 +29,10 @@ from infeed.store.checksums import checksum
 from infeed.store.column import Column, Measured, Objects
 from infeed.store.dimensions import Dimensions, NothingToSize
 from infeed.store.errors import NotFound, StoreError, damaged
-from infeed.store.fingerprint import Digests, derived, sampled
+from infeed.store.fingerprint import Digests, column_digest, derived, sampled
 from infeed.store.manifest import fields_from_json
 from infeed.store.prepared import Folder, IndexedBlocks, MeasuredBlocks, digests_of
+from infeed.store.ranges import File
 from infeed.store.table import Table
 from infeed.store.urls import Location, Url, is_url
 from infeed.store.versions import open_any_version
@@ -97,7 +98,7 @@ def _repeat_warnings(folder: Folder) -> None:
 def _open(folder: Folder, options: Options, place: Place = example_number, through: Through = dict) -> Source:
     manifest, planning, columns = folder.manifest, folder.planning, options.read.columns
     is_plain = options.dimensions == Dimensions() and options.sizes is None and not (columns or options.like)
-    reopen = partial(_open_again, folder.path, manifest["key"], through, options=options)
+    reopen = partial(_open_again, folder.path, folder.files, manifest["key"], through, options=options)
     schema = Schema(
         options.dimensions,
         remote=folder.reader.is_remote,
@@ -125,7 +126,7 @@ def _open(folder: Folder, options: Options, place: Place = example_number, throu
     if options.sizes is None and declared is not None:
         sizes = dict(zip(planning.sized, declared.T, strict=True)) if planning.sized else declared
         options = replace(options, sizes=sizes)
-    known: dict[str, Any] = {"digests": partial(_digests, folder, names), "reopen": reopen}
+    known: dict[str, Any] = {"digests": partial(_digests, folder, names, through is not dict), "reopen": reopen}
     if not is_cached(folder.path):  # There the blocks follow the reading of the input, and a saved shuffle must not.
         known["blocks"] = partial(MeasuredBlocks, folder.reader, names)
     measured = {new: stored[old] for new, old in names.items()}
@@ -137,13 +138,25 @@ def _with_records(source: Source, folder: Folder) -> Source:
     return source
 
 
-def _digests(folder: Folder, names: Mapping[str, str], of_sample: bool) -> Digests:
+def _digests(folder: Folder, names: Mapping[str, str], is_index: bool, of_sample: bool) -> Digests:
     digests = digests_of(folder.manifest, names)
-    return sampled(digests) if of_sample else digests
+    if not of_sample:
+        return digests
+    addresses = _addresses(folder.measured()[0]) if is_index else {}
+    for new, old in names.items():
+        if old in addresses:
+            places = replace(addresses[old], take=partial(_without_checksums, addresses[old].take))
+            digests[0][new] = column_digest(Column(places), len(places))
+    return sampled(digests)
 
 
-def _open_again(path: Location, key: str, through: Through, options: Options) -> Source:
-    if (folder := open_any_version(path)).manifest["key"] != key:
+def _without_checksums(addresses: Callable[[Ints], Array], rows: Ints) -> Array:
+    """The addresses of members, as version 0.1.0 had them."""
+    return np.fromiter((Address.place_in(packed) if packed else None for packed in addresses(rows)), object, len(rows))
+
+
+def _open_again(path: Location, files: dict[str, File], key: str, through: Through, options: Options) -> Source:
+    if (folder := open_any_version(path, files)).manifest["key"] != key:
         raise ValueError(f"{path} was prepared anew from other data after it was loaded. Load it again.")
     return _open(folder, options, through=through)
 
@@ -198,4 +211,4 @@ def _with_members(archives: list[Archive], index: dict[str, Measured]) -> dict[s
 
 def _read_members(archives: list[Archive], addresses: Callable[[Ints], Array], rows: Ints) -> Array:
     found = (Address.of(packed) if packed else None for packed in addresses(rows))
-    return np.fromiter((at and archives[at.archive].read(at.offset, at.size) for at in found), object, len(rows))
+    return np.fromiter((at and archives[at.archive].read(at) for at in found), object, len(rows))

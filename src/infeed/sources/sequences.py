@@ -156,6 +156,7 @@ def _opened(data: Any, options: Options) -> Source:
         findings.add(later)
         if not len(sound):
             raise findings.nothing_left("The data")
+        findings.check_kept(len(sound), "The data")
         if len(sound) < len(data):
             data, made = _Chosen(data, sound), made and _measured(ids.take(sound))
             rows = rows[sound]

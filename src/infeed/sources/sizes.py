@@ -14,7 +14,7 @@ import numpy as np
 from infeed.arrays.types import Array, Ints
 from infeed.errors import BadExample, Place
 from infeed.planning.sizes import MAX_SIZE
-from infeed.readers.delimited import as_number
+from infeed.readers.delimited import as_numbers
 from infeed.sources.measuring import Examples, Measuring, rounded_up
 from infeed.sources.schema import Schema
 from infeed.store.from_python import as_column
@@ -57,7 +57,7 @@ class _Columns(dict[str, Array]):
         if (column := self[name]).dtype.kind in "iuf" and np.isfinite(column).all():
             return column
         given = column.tolist()  # One word in a column of a CSV file makes all its cells text.
-        values = [as_number(value) if isinstance(value, str) else value for value in given]
+        values = as_numbers(given)
         if (index := next((i for i, value in enumerate(values) if not _is_number(value)), None)) is not None:
             raise no_size(self._place, index, name, given[index])
         return np.array(values)
@@ -71,9 +71,29 @@ class _Columns(dict[str, Array]):
         return np.asarray(found)
 
 
+class _ForFunction(dict[str, Array]):
+    """A function may want text as well. So text is given as numbers only if all of a column's is that."""
+
+    def __init__(self, columns: _Columns) -> None:
+        self._columns = columns
+
+    def __missing__(self, name: str) -> Array:
+        self[name] = column = self._columns[name]
+        if column.dtype.hasobject:
+            with suppress(BadExample):
+                self[name] = self._columns.numbers(name)
+        return self[name]
+
+
 def no_size(place: Place, index: int, name: str, value: Any) -> BadExample:
     cause = f"sizes needs a number in {name!r}, which is {'null or missing' if value is None else f'{value!r:.60}'}"
-    return BadExample(place(index), f"no size in {name!r}", cause, "Mend or remove the example.", index)
+    return BadExample(
+        place(index),
+        f"no size in {name!r}",
+        cause,
+        "Mend it, with a number as in 1234.5, or remove the example.",
+        index,
+    )
 
 
 def _is_number(value: Any) -> bool:
@@ -93,7 +113,7 @@ def computed(sizes: Any, examples: Examples, names: Collection[str], read: Calla
         if isinstance(given, str):
             found = columns.of_text(given)
             return found if given in columns else rounded_up(found)
-        return rounded_up(given(columns)) if callable(given) else given
+        return rounded_up(given(_ForFunction(columns))) if callable(given) else given
 
     if not isinstance(sizes, Mapping):
         return array(sizes)

@@ -22,6 +22,7 @@ from infeed.store.column import Measured
 from infeed.store.dimensions import Dimensions
 from infeed.store.fingerprint import Digests, digest, sampled, table_digests
 from infeed.store.from_arrow import measure_table, stored_targets
+from infeed.store.mapped import Watchlist
 from infeed.store.table import Summary, Table
 from infeed.text.records import TextInfo, text_info
 
@@ -80,6 +81,7 @@ class Stored(Source):
         self._fingerprints, self._digests, self._reopen = fingerprints, digests, reopen
         self._originals = None if originals is None else Originals(originals)
         self._data, self._looked_at = data, 0
+        self.watched = Watchlist()  # the files that the originals lie in
         self._blocks = None if isinstance(data, tuple) else data
         count = len(data[0]) if isinstance(data, tuple) else int(data.block_starts[-1])
         super().__init__(schema if schema.complete else schema.of_table(self._empty), count)
@@ -102,6 +104,7 @@ class Stored(Source):
 
     def read(self, ids: list[int], raw: bool = False) -> Iterator[Any]:
         if raw and self._originals:
+            self.watched.check(len(ids))
             return read_many(self._originals.data, ids)
         self._looked_at += len(ids)
         if self._blocks and self._looked_at <= _FEW and "_whole" not in vars(self):
@@ -200,6 +203,10 @@ def _open_arrow(found: Input, arrow: Any, text: TextInfo, options: Options) -> S
     if not (count := table.num_rows if rows is None else len(rows)):
         raise no_examples("The data")
     measured = measure_table(table, rows, place) | stored_targets(table, rows, place)
+    if (watched := Watchlist(arrow.mapped)).files:
+        measured = {name: (column.lying_in(watched), shape) for name, (column, shape) in measured.items()}
     reopen = partial(_open_arrow, found, None, text, options=options) if found.lies_in_files else None
     schema = Schema(options.dimensions, text=text)
-    return open_columns(measured, count, options, schema, place, originals=arrow.originals, reopen=reopen)
+    source = open_columns(measured, count, options, schema, place, originals=arrow.originals, reopen=reopen)
+    source.watched = watched
+    return source

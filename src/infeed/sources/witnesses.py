@@ -1,13 +1,14 @@
 """Knowing a Python sequence again by what its examples hold, which the fingerprint of its sizes does not cover.
 
-A dataset may be costly to read, and may draw random numbers as it is read. So it is known by a few examples, and only
-by those of their fields that are the same at every reading.
+A list is at hand, and counts by all its examples unless it is huge. A dataset may be costly to read, and may draw
+random numbers as it is read. So it is known by a few examples, and only by the fields that are the same each time.
 """
 
 import math
 import random
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from itertools import chain
@@ -16,7 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from infeed.store.checksums import checksum
-from infeed.store.content import ValueDigest
+from infeed.store.content import ArrowDigest, ValueDigest
 from infeed.store.fingerprint import scattered
 from infeed.store.from_python import as_record
 from infeed.store.table import Record
@@ -24,7 +25,7 @@ from infeed.store.table import Record
 Witnesses: TypeAlias = dict[str, list[Any]]  # for each field, the digest and the weight of a `ValueDigest`
 
 _FEW = 8  # examples of a dataset
-_MOST_COST = 1 << 22  # of the examples of a list, in numbers
+_AT_ONCE, _MOST_PIECES = 1 << 18, 1 << 8  # numbers of a list; all of it counts, up to so many times that
 _READINGS = 32  # that must agree with each other before a field counts as changed
 _ROUNDING = 1e-4  # by which the weights of two machines may differ
 _PATIENCE = 10.0  # seconds to wait for a thread that is reading an example
@@ -83,17 +84,23 @@ class Witnessed:
         """For measuring, which reads every example. The few are noted as they pass, and need not be read again."""
         record = as_record(self.data[index], self._columns)
         if index in self._few:
-            self._seen[index] = _of_example(record, lenient=True)[0]
+            self._seen[index] = _of_example(record)[0]
         return record
 
     def _reading(self) -> Witnesses:
-        def of(ids: list[int]) -> list[tuple[Witnesses, int]]:
-            return [_of_example(as_record(self.data[index], self._columns), not self.in_memory) for index in ids]
-
-        found = of(self._few)
-        if self.in_memory:
-            found = of(scattered(len(self.data), _FEW * max(1, _MOST_COST // sum(cost for _, cost in found))).tolist())
-        return _joined([one for one, _ in found])
+        few = [_of_example(as_record(self.data[index], self._columns)) for index in self._few]
+        if not self.in_memory:
+            return _joined([one for one, _ in few])
+        step = max(1, _AT_ONCE * len(few) // sum(cost for _, cost in few))
+        ids, digests = (
+            scattered(len(self.data), step * _MOST_PIECES).tolist(),
+            defaultdict[Any, ArrowDigest](ArrowDigest),
+        )
+        for first in range(0, len(ids), step):
+            records = [as_record(self.data[index], self._columns) for index in ids[first : first + step]]
+            for name in dict.fromkeys(chain.from_iterable(records)):
+                digests[name].add([record.get(name) for record in records], first)
+        return {str(name): [digest.hexdigest()[:16], 0.0] for name, digest in digests.items()}
 
     def _steady(self, readings: int, wanted: Callable[[Witnesses], Witnesses]) -> Witnesses:
         """Those `wanted` of the first reading that are the same in so many."""
@@ -127,9 +134,9 @@ class Witnessed:
         return min(self._steady(_READINGS, differing), default=None)
 
 
-def _of_example(record: Record, lenient: bool) -> tuple[Witnesses, int]:
+def _of_example(record: Record) -> tuple[Witnesses, int]:
     """With what they cost."""
-    digests = {str(name): ValueDigest(lenient).add(value) for name, value in record.items()}
+    digests = {str(name): ValueDigest(lenient=True).add(value) for name, value in record.items()}
     cost = 1 + sum(digest.cost for digest in digests.values())
     return {name: [digest.hexdigest(), digest.weight] for name, digest in digests.items()}, cost
 

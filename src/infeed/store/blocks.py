@@ -25,11 +25,11 @@ _AHEAD, _MOST_HELD = 32, 256  # remote blocks, when nobody says which will be re
 class PartFile:
     """An Arrow file in ranges: each block, the first with the schema before it, and last the footer."""
 
-    def __init__(self, folder: Location, entry: dict[str, Any]) -> None:
+    def __init__(self, folder: Location, entry: dict[str, Any], opened: dict[str, File] | None = None) -> None:
         """`entry` is what the manifest says of the file."""
         self.path = folder / os.path.basename(entry["file"])
         self.rows, self.ends, self.checksums = entry["rows"], entry["ends"], entry["checksums"]
-        self.file = file_at(self.path, self.ends[-1])
+        self.file = file_at(self.path, self.ends[-1], opened)
 
     def _read(self, number: int) -> pa.Buffer:
         return self.file.read(self.ends[number - 1] if number else 0, self.ends[number], self.checksums[number])

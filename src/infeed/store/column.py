@@ -5,7 +5,7 @@ batch that needs it, so that a stray null in a column of metadata refuses no dat
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -14,7 +14,8 @@ import numpy as np
 from infeed.arrays.padding import Ragged, concatenate
 from infeed.arrays.types import Array, Ints
 from infeed.errors import BadExample, Place, example_number
-from infeed.store.dimensions import ALWAYS_USED
+from infeed.store.dimensions import ALWAYS_USED, TOKENS
+from infeed.store.mapped import Watchlist
 from infeed.store.numbers import Numbers, changed_by_cast
 
 MIXED = "Give it one type in every record, or leave it out with columns= (--column)"
@@ -132,6 +133,23 @@ class Column(NamedTuple):
         """A column with faults as the objects that its records hold."""
         return self._replace(values=Objects(len(self.values), self.faulty.held, None)) if self.faulty else self
 
+    def lying_in(self, watched: Watchlist) -> "Column":
+        """A column over these mapped files, which raises once one of them has been written to."""
+        values, faulty = self.values, self.faulty
+        if isinstance(values, Numbers):
+            values.watched.add(watched.files)
+        elif isinstance(values, Objects):
+            values = replace(values, take=partial(_if_unchanged, watched, values.take))
+        if faulty:
+            cause = partial(_if_unchanged, watched, faulty.cause)
+            faulty = replace(faulty, held=partial(_if_unchanged, watched, faulty.held), cause=cause)
+        return Column(values, self.rows, faulty)
+
+
+def _if_unchanged(watched: Watchlist, read: Callable[[Any], Any], rows: Any) -> Any:
+    watched.check(np.size(rows))
+    return read(rows)
+
 
 # A column with the size of each axis: an int where the schema fixes it, else each example's, or UNKNOWN.
 Measured: TypeAlias = tuple[Column, list[int | Ints]]
@@ -161,9 +179,14 @@ def field_fault(name: str, kind: str, cause: str, remedy: str) -> BadExample:
 
 def null_value(name: str, whole: bool = True) -> BadExample:
     """For a value that is null as a `whole`, or has a null in it."""
+    return field_fault(name, "a null", "has a null or missing value", _for_null(name, whole))
+
+
+def _for_null(name: str, whole: bool = True) -> str:
+    if name == TOKENS:
+        return "Fill it in, or remove the example"
     masked = f" name it in optional=[{name!r}] for a mask," if whole and name not in ALWAYS_USED else ""
-    remedy = f"Fill it in, remove the example,{masked} or leave the field out with columns="
-    return field_fault(name, "a null", "has a null or missing value", remedy)
+    return f"Fill it in, remove the example,{masked} or leave the field out with columns="
 
 
 def no_array(name: str, value: Any) -> BadExample:
@@ -191,11 +214,7 @@ def unfit_number(name: str, value: Any, dtype: np.dtype[Any]) -> BadExample:
 
 
 def _missing(name: str, _: int) -> BadExample:
-    remedy = (
-        f"Fill it in, remove the example, name it in optional=[{name!r}] for a mask, or leave the field out with "
-        "columns="
-    )
-    return field_fault(name, "a null", "is null, missing or of another type than in other examples", remedy)
+    return field_fault(name, "a null", "is null, missing or of another type than in other examples", _for_null(name))
 
 
 def _has_null(value: Any) -> bool:

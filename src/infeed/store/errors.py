@@ -35,13 +35,13 @@ def is_outage(error: BaseException) -> bool:
     return isinstance(error, StoreError) or (isinstance(error, OSError) and error.errno in _OF_THE_MACHINE)
 
 
-def damaged(file: object) -> Damaged:
+def damaged(file: object, how: str = "is damaged or missing") -> Damaged:
     """The error for a file of prepared data, which is a Path or a Url."""
     if isinstance(file, Path):
         remedy = "Run `infeed prepare` again, or, if it is in the cache, load again."
     else:
         remedy = "If reading it again does not help, run `infeed prepare` again."
-    return Damaged(f"{file} is damaged or missing. {remedy}")
+    return Damaged(f"{file} {how}. {remedy}")
 
 
 @contextmanager

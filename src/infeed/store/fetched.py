@@ -16,7 +16,7 @@ import pyarrow as pa
 from filelock import FileLock
 
 from infeed.arrays.paging import mapped
-from infeed.store.cache import MARKER, cache_root
+from infeed.store.cache import MARKER, cache_root, private_folder
 from infeed.store.checksums import checksum
 
 KEY = "fetched-" + "0" * 16
@@ -25,6 +25,7 @@ _POWERS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 _POLL = 0.02  # seconds between tries at a lock
 _FETCH_WAIT, _LEDGER_WAIT = 5.0, 2.0  # seconds after which a process does without a lock
 _AFTER_EVICTING = 0.8  # of the bound
+_PRIVATE: set[Path] = set()  # the folders that this process has made so
 
 
 def cache_bound() -> int:
@@ -42,9 +43,10 @@ def through_cache(key: str, expected: str, fetch: Callable[[], bytes], bound: in
         return content
     with ExitStack() as stack:
         with suppress(OSError):
-            if not (path.parent / MARKER).exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                (path.parent / MARKER).touch()
+            if path.parent not in _PRIVATE or not (path.parent / MARKER).exists():
+                (private_folder(path.parent) / MARKER).touch()
+                _PRIVATE.add(path.parent)
+                path.parent.chmod(0o700)  # Earlier versions left it open to all.
             stack.callback(_delete, path.with_suffix(".lock"))  # At worst, a range is then fetched twice.
             stack.enter_context(FileLock(path.with_suffix(".lock")).acquire(_FETCH_WAIT, _POLL))
         if (content := _held(path, expected)) is not None:
@@ -116,6 +118,7 @@ def _store(path: Path, content: bytes, bound: int) -> pa.Buffer:
     key, draft = (path.parent, os.getpid()), path.with_suffix(f".{threading.get_native_id()}.range")
     with (_LEDGERS.get(key) or _LEDGERS.setdefault(key, _Ledger(path.parent))).room_for(len(content), bound):
         try:
+            draft.touch(0o600)
             draft.write_bytes(content)
             return mapped(draft.replace(path))
         except OSError:

@@ -43,9 +43,9 @@ def sealed(manifest: Json) -> bytes:
     return json.dumps({**manifest, "checksum": fields_checksum(manifest)}).encode()
 
 
-def read_manifest(path: Location) -> Json:
+def read_manifest(path: Location, content: bytes | None = None) -> Json:
     with parsing(path):
-        manifest: Json = json.loads(path.read_bytes())
+        manifest: Json = json.loads(path.read_bytes() if content is None else content)
         is_newer = manifest["version"] > VERSION
     # In the cache a later version has other keys, so a later number there is damage.
     if is_newer and not is_cached(path.parent):

@@ -1,7 +1,6 @@
 """Rows of numbers, left in the memory where they were found."""
 
 from bisect import bisect_right
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -15,12 +14,12 @@ from infeed.arrays.paging import Watch, request
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.store.blocks import BlockReader
-from infeed.store.ranges import LocalFile
+from infeed.store.mapped import Watchlist
 
 UNKNOWN = -1  # a size that the data does not show, such as the width of an empty list of lists
 
 _AHEAD = 32  # rows between asking for an offset and reading it
-_FILES_CHECKED = 32  # before a gather
+_FEW_FILES = 32  # that are looked at before every gather
 _FEWEST_HELD = 64  # chunks, before looking for those that their reader has let go
 
 
@@ -125,7 +124,7 @@ class Numbers:
         self._memory.table[:, 0] = firsts
         self._memory.put({c: _placed(chunk) for c, chunk in enumerate(self.chunks) if isinstance(chunk, Chunk)})
         self._most_held, self._has_read = _FEWEST_HELD, False
-        self._files: deque[LocalFile] = deque()  # that rows have been found in
+        self.watched = Watchlist()  # the mapped files that the chunks in memory lie in
         # The chunk of every (1 << shift)-th row, which spares a binary search for each example.
         self._shift = (len(self) // (2 * len(firsts))).bit_length()
         self._guide = np.searchsorted(firsts, np.arange(0, len(self), 1 << self._shift), side="right") - 1
@@ -173,14 +172,7 @@ class Numbers:
         for c in chunks:
             if isinstance(chunk := self.chunks[c], Deferred):
                 blocks.setdefault(chunk.reader, []).append(chunk.block)
-        found = {file for reader, numbers in blocks.items() for file in reader.files_of(numbers)}
-        self._files.extend(found - set(self._files.copy()))
-
-    def _check_files(self, most: int) -> None:
-        """If there are many, they take turns."""
-        for _ in range(min(most, len(self._files))):
-            self._files.rotate()
-            self._files[0].check_size()
+        self.watched.add(file for reader, numbers in blocks.items() for file in reader.files_of(numbers))
 
     def locate(self, rows: Ints) -> Ragged:
         """Where `rows` lie, each as a flat array."""
@@ -188,7 +180,7 @@ class Numbers:
         rows, paged, memory = np.ascontiguousarray(rows, np.int64), self._watch.is_paged(), self._memory
         while _find_offsets(memory.table, self._guide, self._shift, rows, addresses, counts) >= 0:
             memory = self._with_rows(rows)
-        self._check_files(_FILES_CHECKED)
+        self.watched.check(_FEW_FILES)
         if paged:
             request(np.sort(addresses[memory.table[counts, 1] != 0]), 16)
         if (bad := _read_offsets(memory.table, addresses, counts)) >= 0:
@@ -200,7 +192,7 @@ class Numbers:
         c = bisect_right(self._firsts, row) - 1
         chunk, _ = self._memory.chunks.get(c) or self._with_rows(np.array([row])).chunks[c]
         row -= self._firsts[c]
-        self._check_files(1)
+        self.watched.check(1)
         if chunk.offsets is None:
             width = len(chunk.values) // chunk.rows
             return chunk.values[row * width : (row + 1) * width]
@@ -218,6 +210,7 @@ def joined_numbers(parts: Sequence[Numbers], dtype: np.dtype[Any]) -> Numbers:
     if (joined := _JOINED.get(key := tuple(map(id, parts)))) is None:
         joined = Numbers([chunk for part in parts for chunk in part.chunks], dtype)
         joined.parts, _JOINED[key] = parts, joined
+        joined.watched.add(file for part in parts for file in part.watched.files)
     return joined
 
 

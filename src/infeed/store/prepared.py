@@ -16,6 +16,7 @@ from infeed.arrays.types import Array, Ints
 from infeed.errors import Place, example_number
 from infeed.store.arrow_types import decoded, is_json, numbers_among
 from infeed.store.blocks import BlockReader, PartFile
+from infeed.store.cache import MANIFEST
 from infeed.store.column import Column, Faults, Measured, Objects, Spans
 from infeed.store.dimensions import TARGETS
 from infeed.store.exact import dtype_named, exact_values, is_exact
@@ -24,7 +25,7 @@ from infeed.store.from_arrow import WIDE_TEXT, numbers_chunk, text_chunk, text_o
 from infeed.store.index import BlockIndex, Entries, Runs
 from infeed.store.manifest import Json, Planning, fields_from_json
 from infeed.store.numbers import Chunk, Deferred, Numbers
-from infeed.store.ranges import file_at
+from infeed.store.ranges import File, file_at
 from infeed.store.table import Field, Summary, Table
 from infeed.store.targets import SPANS, spans_of
 from infeed.store.urls import Location
@@ -33,12 +34,14 @@ from infeed.store.urls import Location
 class Folder:
     """Prepared data, opened but not yet bound to dimensions. Local files are mapped, and nothing is read."""
 
-    def __init__(self, path: Location, manifest: Json) -> None:
-        self.path, self.manifest = path.absolute(), manifest
+    def __init__(self, path: Location, manifest: Json, files: dict[str, File] | None = None) -> None:
+        """With the `files` of an earlier opening, it is that data, whatever has become of the folder since."""
+        self.path, self.manifest, self.files = path.absolute(), manifest, files or {}
         self.planning = Planning(**manifest["planning"])
-        self.parts = [PartFile(self.path, entry) for entry in manifest["parts"]]
+        self.parts = [PartFile(self.path, entry, self.files) for entry in manifest["parts"]]
         if index := manifest["index"]:
-            self._index_file = file_at(self.path / os.path.basename(index["file"]), index["ends"][-1])
+            self._index_file = file_at(self.path / os.path.basename(index["file"]), index["ends"][-1], self.files)
+        file_at(self.path / MANIFEST, None, self.files)
 
     def check(self) -> None:
         """Read every byte, and raise Damaged unless all is as it was written."""

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import cache, partial
@@ -12,16 +11,16 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from infeed.arrays.paging import mapped, request
+from infeed.arrays.paging import request
 from infeed.arrays.types import Ints
 from infeed.parallel.threads import Threads
 from infeed.store.checksums import checksum
-from infeed.store.errors import StoreError, Unavailable, damaged, parsing
+from infeed.store.errors import Damaged, StoreError, Unavailable, damaged, parsing
 from infeed.store.fetched import cache_bound, through_cache
+from infeed.store.mapped import MappedFile
 from infeed.store.urls import AT_ONCE, Location, Url
 
 _GAP = 1 << 14  # bytes between two ranges that are cheaper to fetch than to skip
-_MOST_KEPT = 1 << 14  # mappings. Linux allows a process four times as many.
 
 
 @cache
@@ -37,54 +36,48 @@ def submit_request(kind: Literal["values", "sizes"], task: Callable[[], Any]) ->
         return threads.submit(task)
 
 
-class LocalFile:
-    """Mapped for as long as this object lives, so that it may be deleted; past a limit, only while it is in use."""
+class LocalFile(MappedFile):
+    """Its ranges have checksums, so it is the same for as long as those that were read are."""
 
     def __init__(self, location: Path, size: int | None) -> None:
-        self.location, self._size = location, size
-        self._content: Callable[[], pa.Buffer | None] = lambda: None
-        self._sound: set[int] = set()
-        self._mapped = 0, 0  # the inode and its size
+        super().__init__(location)
+        self._size = size
+        self._sound: dict[int, tuple[int | None, str]] = {}  # the end and the checksum of each range that was read
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LocalFile, (self.location, self._size)
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_sound": {}}
 
     def content(self) -> pa.Buffer:
         """All of it, unchecked."""
-        if (content := self._content()) is None:
-            with parsing(self.location):
-                content = mapped(self.location)
-                self._mapped = os.stat(self.location).st_ino, content.size
-            if self._size not in (None, content.size):
-                raise damaged(self.location)
-            self._content, self._sound = weakref.ref(content), set()
-            if len(_KEEPING) < _MOST_KEPT:
-                _KEEPING.add(self)
-                self._kept = content
+        with parsing(self.location):
+            content = super().content()
+        if self._size not in (None, content.size):
+            raise damaged(self.location)
         return content
 
-    def check_size(self) -> None:
-        """Touching a map beyond the file's end kills the process. A deleted or replaced file is still whole."""
-        try:
-            now = os.stat(self.location)
-        except OSError:
-            return
-        if now.st_ino == self._mapped[0] and now.st_size < self._mapped[1]:
-            raise damaged(self.location)
+    def _checksum(self, content: pa.Buffer) -> str:
+        return ""
+
+    def _is_same(self, content: pa.Buffer, is_written: bool) -> bool:
+        return all(checksum(content[start:end]) == expected for start, (end, expected) in self._sound.copy().items())
+
+    def _changed(self) -> Damaged:
+        return damaged(self.location, "is damaged or missing, or has changed since it was loaded")
 
     def request(self, starts: Ints, ends: Ints) -> None:
         """Have just these ranges read from the disk, and nothing around them."""
         content = self.content()
-        self.check_size()
+        self.check()
         request(content.address + starts, ends - starts)
 
     def read(self, start: int, end: int | None, expected: str) -> pa.Buffer:
         content = self.content()
         part = pa.foreign_buffer(content.address + start, content[start:end].size, content)
-        if start not in self._sound:
+        if self._sound.get(start) != (end, expected):
+            self.check()
             if checksum(part) != expected:
                 raise damaged(self.location)
-            self._sound.add(start)
+            self._sound[start] = end, expected
         return part
 
     def pieces(self, starts: Ints, ends: Ints) -> Iterator[tuple[int, Any]]:
@@ -92,9 +85,6 @@ class LocalFile:
         content = self.content()
         self.request(starts, ends)
         return ((start, content[start:end]) for start, end in _joined(starts, ends, 0))
-
-
-_KEEPING: weakref.WeakSet[LocalFile] = weakref.WeakSet()
 
 
 class RemoteFile:
@@ -124,11 +114,12 @@ class RemoteFile:
 File: TypeAlias = LocalFile | RemoteFile
 
 
-def file_at(location: Location, size: int | None = None) -> File:
-    """A local file is mapped at once, and so known to be there in full."""
-    if isinstance(location, Url):
-        return RemoteFile(location)
-    (file := LocalFile(location, size)).content()
+def file_at(location: Location, size: int | None = None, opened: dict[str, File] | None = None) -> File:
+    """A local file is mapped at once, and so known to be there in full. `opened` has its folder's files, by name."""
+    file = RemoteFile(location) if isinstance(location, Url) else LocalFile(location, size)
+    file = file if opened is None else opened.setdefault(location.name, file)
+    if isinstance(file, LocalFile):
+        file.content()
     return file
 
 

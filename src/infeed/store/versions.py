@@ -29,7 +29,7 @@ from infeed.store.from_arrow import measure, number_type, stored_targets
 from infeed.store.manifest import VERSION, Json, read_manifest
 from infeed.store.numbers import Numbers
 from infeed.store.prepared import Folder, deferred_column
-from infeed.store.ranges import file_at
+from infeed.store.ranges import File, LocalFile, file_at
 from infeed.store.targets import SPANS, spans_of
 from infeed.store.urls import Location
 
@@ -37,9 +37,13 @@ _SIZES, _DECLARED, _SPANS, _SPAN_COUNTS = OLD_FILES = "sizes.npy", "declared.npy
 _LARGE = 1 << 25  # bytes
 
 
-def open_any_version(path: Location) -> Folder:
-    manifest = read_manifest(path / MANIFEST)
-    return Folder(path, manifest) if manifest["version"] == VERSION else _OldFolder(path, manifest)
+def open_any_version(path: Location, files: dict[str, File] | None = None) -> Folder:
+    """`files` are those of a Folder that was opened there earlier."""
+    content = None
+    if isinstance(earlier := (files or {}).get(MANIFEST), LocalFile):
+        content = earlier.copied(0, earlier.content().size)
+    manifest = read_manifest(path / MANIFEST, content)
+    return (Folder if manifest["version"] == VERSION else _OldFolder)(path, manifest, files)
 
 
 def _upgraded(old: Json) -> Json:
@@ -85,9 +89,9 @@ def _upgraded(old: Json) -> Json:
 
 
 class _OldFolder(Folder):
-    def __init__(self, path: Location, manifest: Json) -> None:
-        super().__init__(path, _upgraded(manifest))
-        self._arrays = {name: file_at(self.path / Path(name).name) for name in manifest["arrays"]}
+    def __init__(self, path: Location, manifest: Json, files: dict[str, File] | None) -> None:
+        super().__init__(path, _upgraded(manifest), files)
+        self._arrays = {name: file_at(self.path / Path(name).name, None, self.files) for name in manifest["arrays"]}
 
     @cached_property
     def schema(self) -> pa.Schema:
