@@ -61,7 +61,7 @@ def test_importing_infeed_imports_nothing_heavy():
 
 
 def test_batching_imports_no_framework():
-    code = "from infeed import *; import infeed.ops; list(Loader([[1]], Pack(4), collate=CausalLM()))"
+    code = "from infeed import *; import infeed.ops; list(Loader([[1, 2]], Pack(4), collate=CausalLM()))"
     assert not modules_after(code) & {"torch", "jax", "transformers", "datasets", "tensorflow", "matplotlib"}
 
 

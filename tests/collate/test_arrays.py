@@ -134,3 +134,39 @@ def test_a_field_is_never_overwritten_by_a_mask():
 def test_a_batch_past_the_limit_is_refused_before_it_is_allocated():
     with pytest.raises(ValueError, match="limit"):
         only_item([{"x": np.ones((1, 4096))}], Pack(2**20))
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.int8, np.uint16, np.uint32])
+@pytest.mark.parametrize("name", ["labels", "label", "shift_labels", "mlm_labels", "label_ids", "ner_tags"])
+@pytest.mark.parametrize(
+    "collate", [infeed.Arrays(), infeed.Arrays(pad=9), infeed.Arrays(pad={"input_ids": 9})], ids=repr
+)
+def test_the_padding_of_labels_is_no_target(dtype, name, collate):
+    data = [{"input_ids": ids, name: np.array(ids, dtype)} for ids in ([5, 0], [7])]
+    (batch,) = infeed.Loader(data, infeed.Fixed(3), collate=collate, shuffle=False)
+    assert batch[name].tolist() == [[5, 0], [7, -100], [-100, -100]]
+
+
+def test_labels_are_padded_so_wherever_they_lie():
+    def batch_of(examples, collate=None, **options):
+        (batch,) = infeed.Loader(infeed.load(examples, **options), infeed.Fixed(2), collate=collate, shuffle=False)
+        return {key: value.tolist() for key, value in batch.items()}
+
+    assert batch_of([{"input_ids": [1], "labels": 2}])["labels"] == [2, -100]
+    assert batch_of([{"x": [1], "y": {"class_labels": [2]}}], unplanned="y")["y.class_labels"] == [[2], [-100]]
+    lists = [{"x": [1], "labels": [np.array(row, np.uint8) for row in ([1, 2], [3])]}]
+    assert batch_of(lists, unplanned="labels:1")["labels"] == [[[1, 2], [3, -100]], [[-100] * 2] * 2]
+    left = batch_of([{"labels": np.arange(n, dtype=np.uint8)} for n in (1, 2)], infeed.Arrays(side="left"))
+    assert left["labels"] == [[-100, 0], [0, 1]]
+    kept = batch_of([{"input_ids": [1, 2], "aux_labels": [3, 4]}], infeed.CausalLM(keep="aux_labels"))
+    assert kept["aux_labels"] == [[3, 4], [-100, -100]]
+
+
+def test_scores_marks_of_classes_and_a_chosen_value_are_padded_as_before():
+    example = {"labels": [1], "frame_labels": [0.5], "hot_labels": [1, 1], "target": [4]}
+    data = infeed.load([example], fixed=["hot_labels"])
+    for pad, expected in [({"labels": 7}, 7), (None, -100)]:
+        (batch,) = infeed.Loader(data, infeed.Fixed(2), collate=infeed.Arrays(pad=pad))
+        assert [batch[name][1].tolist() for name in example] == [[expected], [0], [0, 0], [0]]
+    (batch,) = infeed.Loader(data, infeed.Fixed(2), collate=infeed.Arrays(pad=-1))
+    assert batch["labels"][1].tolist() == [-1]

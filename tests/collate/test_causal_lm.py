@@ -73,10 +73,11 @@ def assert_counts_are_right(steps):
     lazy=st.booleans(),
     flat=st.booleans(),
 )
-@pytest.mark.filterwarnings("ignore:Truncation leaves", "ignore:None of the")
+@pytest.mark.filterwarnings("ignore:Truncation leaves")
 def test_exactly_the_marked_tokens_are_targets_and_every_rank_knows_how_many(
     marks, field, train_on, oversize, kind, lazy, flat
 ):
+    marks = [*marks, [True, True]]  # so that there is something to learn
     data, expected = marked(marks, field), []
     for i, flags in enumerate(marks):
         ignored = field is None or (train_on == "all" and field.endswith(("masks", "completion_mask")))
@@ -161,16 +162,6 @@ def test_the_end_token_that_truncation_keeps_does_not_teach_stopping_early():
     assert_counts_are_right([step])
 
 
-def test_padding_that_came_with_the_data_is_never_learnt_or_attended():
-    right, left = ({"input_ids": [1, 2, 3, 4], "attention_mask": mask} for mask in ([1, 1, 0, 0], [0, 1, 1, 1]))
-    (batch,) = Loader([right, left], infeed.Fixed(2), collate=CausalLM(), shuffle=False)
-    assert batch["labels"].tolist() == [[-100, 2, -100, -100], [-100, -100, 3, 4]]
-    assert batch["attention_mask"].tolist() == [[1, 1, 0, 0], [0, 1, 1, 1]]
-    assert learnt(Loader([right, right], Pack(8), collate=CausalLM())) == [2, 2]
-    with pytest.raises(ValueError, match="Example 1 has an attention_mask that hides"):
-        list(Loader([right, left], Pack(8), collate=CausalLM()))
-
-
 def test_the_flat_form_has_no_padding_and_bounds_every_example():
     data = marked([[1] * 3, [], [1] * 5, [1]])
     loader = Loader(data, infeed.Fixed(4), collate=CausalLM(flat=True), shards=8, shuffle=False)
@@ -216,9 +207,9 @@ def test_a_count_that_other_shards_cannot_know_is_refused():
 
 def test_a_transform_that_keeps_the_number_of_targets_works_on_any_ranks():
     def noise(example, rng):
-        return example | {"input_ids": rng.permutation(example["input_ids"])}
+        return example | {"input_ids": np.where(rng.random(len(example["input_ids"])) < 0.3, example["input_ids"], 0)}
 
-    data = marked([[j % 2 for j in range(size)] for size in range(3, 20)])
+    data = marked([[j % 2 for j in range(size)] for size in range(4, 20)])
     assert_counts_are_right(steps_of(data, Pack(40), CausalLM(), 2, 2, transform=noise))
 
 
@@ -242,7 +233,7 @@ def test_specs_describe_the_batches(policy):
         ([{"tokens": [1, 2]}], CausalLM(), {}, "needs the field 'input_ids'"),
         ([[0.5, 1.5]], CausalLM(), {}, "must be a list of integers"),
         ([{"input_ids": [1, 2], "labels": 1}], CausalLM(), {}, "one entry for each token"),
-        ([{"input_ids": [1, 2, 3], "position_ids": [0, 1, 0]}], CausalLM(), {}, "Example 0 has position_ids"),
+        ([{"input_ids": [1, 2, 3], "position_ids": [0, 1, 5]}], CausalLM(), {}, "Example 0 has position_ids"),
         ([[1, 2]], CausalLM(keep="weight"), {}, r"keep names \['weight'\]"),
         ([[1, 2]], CausalLM(keep="input_ids"), {}, "makes itself"),
         ([[1, 2]], CausalLM(flat=True), {"shards": Shards(devices=2)}, "cannot join"),
@@ -260,9 +251,45 @@ def test_a_transform_may_not_move_the_response():
     assert text_of(learnt(Loader(source, Pack(8), collate=CausalLM("all"), transform=shorten))) == "Cb"
 
 
-def test_masks_of_zeros_do_not_pass_silently():
-    with pytest.warns(UserWarning, match="None of the 3 examples looked at has a target"):
-        Loader(marked([[0] * 5] * 3, "assistant_masks"), Pack(8), collate=CausalLM())
+NO_TARGETS = {
+    "masks of zeros": lambda: marked([[0] * 5] * 9, "assistant_masks"),
+    "labels of -100": lambda: marked([[1, 0, 0]] * 9),
+    "single tokens": lambda: [[5]] * 9,
+    "on demand": lambda: Lazy(marked([[0] * 5] * 9)),
+    "a stream": lambda: infeed.stream(lambda: iter(marked([[0] * 5] * 9)), window=4),
+    "one source of a mixture": lambda: infeed.mix({"a": marked([[1] * 5] * 9), "b": marked([[0] * 5] * 9)}),
+}
+
+
+@pytest.mark.parametrize("make", NO_TARGETS.values(), ids=NO_TARGETS)
+def test_data_with_nothing_to_learn_is_refused_before_its_first_batch(make):
+    with pytest.raises(ValueError, match="nothing to learn: no example has a target"):
+        next(iter(Loader(make(), Pack(8), collate=CausalLM())))
+
+
+def test_a_transform_or_a_cut_that_leaves_nothing_to_learn_is_refused():
+    data = marked([[0, 0, 0, 1]] * 9)
+    with pytest.raises(ValueError, match="no example has a target"):
+        next(iter(Loader(data, Pack(8), collate=CausalLM(), transform=lambda x, _: x | {"labels": [-100] * 4})))
+    with pytest.raises(ValueError, match=r'9 of 9 examples without targets, so there is nothing to learn.*keep="end"'):
+        Loader(data, Pack(3, oversize="truncate"), collate=CausalLM())
+    assert len(learnt(Loader(data, Pack(3, oversize="truncate", keep="end"), collate=CausalLM()))) == 9
+
+
+@pytest.mark.parametrize("kind", [list, Lazy])
+def test_one_target_anywhere_is_enough(kind):
+    data = kind(marked([[0, 0]] * 300 + [[0, 1]]))
+    assert learnt(Loader(data, infeed.Fixed(64), collate=CausalLM(), shuffle=False)) == [300_002]
+
+
+def test_padding_is_a_few_segments_whose_positions_stay_below_those_of_the_data():
+    data = marked([[1] * 200, [1] * 100], None)
+    full, empty = Loader(data, Pack(300, rows=2), collate=CausalLM(), shards=2, remainder="pad")
+    for batch in (full, empty):
+        for ids, positions in zip(batch["input_ids"], batch["position_ids"], strict=True):
+            assert positions[ids == 0].tolist() == [cell % 128 for cell in range((ids == 0).sum())]
+    (batch,) = Loader([[1, 2, 3]], Pack(10), collate=CausalLM())
+    assert batch["position_ids"].tolist() == [[0, 1, 2, 0, 1, 2, 0, 1, 2, 0]]
 
 
 def test_train_on_is_checked():
@@ -327,7 +354,7 @@ def test_the_result_of_a_tool_is_not_learnt(form, train_on):
     assert_counts_are_right(steps)
 
 
-@pytest.mark.parametrize("name", ["loss_mask", "tool_mask", "completion_mask", "assistant_masks"])
+@pytest.mark.parametrize("name", ["loss_mask", "loss_weights", "completion_mask"])
 @pytest.mark.parametrize("weight", [0.5, 2, -1, np.nan])
 def test_a_weight_in_a_mask_is_refused_unless_the_batch_keeps_it(name, weight):
     data = [{"input_ids": [1, 2, 3], name: [0, 1, last]} for last in (1, weight)]
@@ -338,6 +365,6 @@ def test_a_weight_in_a_mask_is_refused_unless_the_batch_keeps_it(name, weight):
 
 
 def test_an_error_names_the_source_of_a_mixture():
-    good, bad = ({"input_ids": [1, 2], "position_ids": [0, last]} for last in (1, 0))
+    good, bad = ({"input_ids": [1, 2], "position_ids": [0, last]} for last in (1, 7))
     with pytest.raises(BadExample, match="Example 2 of the source 'b' has position_ids"):
         list(Loader(infeed.mix({"a": [good] * 9, "b": [good, good, bad]}), Pack(8), collate=CausalLM()))

@@ -130,7 +130,7 @@ def test_an_examples_label_has_the_type_that_its_loss_takes(label, dtype, rows):
     [
         ({"input_ids": [1], "label": 1}, {}, "reads only the first example of a packed row"),
         ({"query": [1], "passage": [2]}, {}, "cannot be packed"),
-        ({"input_ids": [1, 0], "attention_mask": [1, 0]}, {}, "Example 0 has an attention_mask that hides"),
+        ({"input_ids": [1, 0, 1], "attention_mask": [1, 0, 1]}, {}, "Example 0 has an attention_mask that hides"),
         ({"input_ids": [1], "tags": [1, 2]}, {"labels": "tags"}, "one entry for each token"),
         ({"input_ids": [1]}, {"labels": "y"}, "labels names 'y'"),
         ({"audio": [0.5]}, {}, "needs the field 'input_ids'"),
@@ -143,6 +143,108 @@ def test_what_cannot_work_is_explained(example, options, message):
     data = infeed.load([example])
     with pytest.raises(ValueError, match=message):
         list(Loader(data, infeed.Pack((8,) * len(data.dims)), collate=Encoder(**options)))
+
+
+def labels_of(data, policy=None, collate=None, **options):
+    loader = Loader(data, policy or infeed.Fixed(len(data)), collate=collate or Encoder(), shuffle=False, **options)
+    return [batch["labels"].tolist() for batch in loader]
+
+
+def classes(*labels, name="label"):
+    return [{"input_ids": [5, 6], name: label} for label in labels]
+
+
+@pytest.mark.parametrize("kind", [list, OnDemand])
+@pytest.mark.parametrize("mark", [-100, -1, None])
+def test_an_unlabelled_example_is_no_target_and_no_rank_counts_it(mark, kind):
+    data = infeed.load(kind(classes(0, mark, mark, mark, 1, 2)))
+    own = [infeed.Shards(rank=rank, world_size=3) for rank in range(3)]
+    step = [next(iter(Loader(data, infeed.Fixed(2), collate=Encoder(), shards=one, shuffle=False))) for one in own]
+    assert sorted(label for batch in step for label in batch["labels"].tolist()) == [-100, -100, -100, 0, 1, 2]
+    for batch in step:
+        assert batch["num_items_in_batch"] == 3
+        assert batch["loss_weight"][0] == pytest.approx((batch["labels"] >= 0).sum() / 3)
+
+
+@pytest.mark.parametrize("given", [[1, -1], [-1, 0, 1], [-2, -1, 0, 2]])
+def test_a_negative_class_that_may_be_a_scale_is_refused_and_either_remedy_works(given):
+    data = infeed.load(classes(*given))
+    with pytest.raises(ValueError, match=rf"has the class {min(given)} in 'label'.*np.unique.*np.where"):
+        Loader(data, infeed.Fixed(4), collate=Encoder())
+    column = data.column("label")
+    assert labels_of(data.assign(label=np.unique(column, return_inverse=True)[1])) == [np.argsort(given).tolist()]
+    assert labels_of(data.assign(label=np.where(column < 0, -100, column))) == [[n if n >= 0 else -100 for n in given]]
+
+
+@pytest.mark.parametrize("collate", [Encoder(), infeed.Arrays()], ids=["Encoder", "Arrays"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_label_that_is_no_number_is_refused_at_once(collate, bad):
+    data = infeed.load(classes(*[0.5] * 99, bad, name="labels"))
+    with pytest.raises(ValueError, match=rf"Example 99 has {bad} in 'labels'.*isfinite"):
+        Loader(data, infeed.Fixed(2), collate=collate)
+    with pytest.raises(ValueError, match=rf"Example 99 has {bad} in 'labels'"):
+        labels_of(OnDemand(list(data)), collate=collate)
+    mended = data.filter(lambda example: np.isfinite(example["labels"]).all())
+    assert labels_of(mended, collate=collate) == [[0.5] * 99]
+
+
+def test_a_missing_score_is_refused_and_the_remedy_works():
+    data = infeed.load(classes(0.5, None))
+    with pytest.raises(ValueError, match="Example 1 has nothing in 'label'"):
+        labels_of(data)
+    assert labels_of(data.filter(lambda example: example["label"] is not None)) == [[0.5]]
+
+
+@pytest.mark.parametrize("data", [classes(-100, -100), classes([-100, -1], name="labels")], ids=["classes", "tags"])
+def test_data_without_any_label_is_refused_unless_the_field_is_left_out(data):
+    with pytest.raises(ValueError, match=r"nothing to learn.*columns="):
+        labels_of(data)
+    assert list(Loader(infeed.load(data, columns="input_ids"), infeed.Fixed(2), collate=Encoder()))
+
+
+@pytest.mark.parametrize("policy", [infeed.Fixed(1), infeed.Pack(3)], ids=repr)
+def test_tags_under_another_name_are_learnt_or_must_be_named(policy):
+    example = {"input_ids": [5, 6, 7], "ner_tags": [1, -1, 2]}
+    assert labels_of([example], policy) == [[[1, -100, 2]]]
+    with pytest.raises(ValueError, match=r"\['ner_tags', 'upos'\] may hold some.*labels='ner_tags'"):
+        labels_of([example | {"upos": [3, 4, 5]}], policy)
+    assert labels_of([example | {"upos": [3, 4, 5]}], policy, Encoder(labels="upos")) == [[[3, 4, 5]]]
+
+
+def test_the_tags_of_padding_and_of_masked_tokens_are_not_learnt():
+    example = {"input_ids": [5, 6, 7, 0], "labels": [1, 2, 3, 0], "attention_mask": [1, 1, 1, 0]}
+    data = [example | {"label_mask": [1, 0, 1, 1]}]
+    assert labels_of(data) == labels_of(data, infeed.Pack(4)) == [[[1, -100, 3, -100]]]
+
+
+def test_a_source_without_tags_or_types_may_be_mixed_with_one_that_has_them():
+    tagged = [{"input_ids": [5, 6], "labels": [1, 2], "token_type_ids": [0, 1]}]
+    (batch,) = Loader(infeed.concat([tagged, [[7, 8]]]), infeed.Fixed(2), collate=Encoder(), shuffle=False)
+    assert (batch["labels"].tolist(), batch["token_type_ids"].tolist()) == ([[1, 2], [-100, -100]], [[0, 1], [0, 0]])
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        infeed.Fixed(2),
+        infeed.Dynamic(64),
+        infeed.Fixed(3, max_length=3, oversize="truncate"),
+        infeed.Fixed(3, max_length=3, oversize="truncate", keep="end"),
+        infeed.Pack(16, 3),
+        infeed.Buckets(24, shapes=[(3, 8)]),
+    ],
+    ids=repr,
+)
+def test_an_encoder_gets_no_end_token_that_its_tokenizer_does_not_add(policy):
+    texts, tokenizer = ["one two three four five", "six", "a b c"], tokenizer_of("openai-community/gpt2")
+
+    def tokens(**options):
+        loader = Loader(infeed.load(texts, tokenizer=tokenizer, **options), policy, collate=Encoder(), shuffle=False)
+        found = [ids.tolist() for ids in loader.map(lambda batch: batch["input_ids"], per_token=True)]
+        return found, max(batch["input_ids"].shape[1] for batch in loader)
+
+    assert tokens() == tokens(eos=False)
+    assert {ids[-1] for ids in tokens(eos=True)[0]} == {tokenizer.eos_token_id}
 
 
 def test_classes_by_name_and_another_tokenizer_are_refused(data):

@@ -220,5 +220,8 @@ def test_pyg_joins_and_renumbers_as_pytorch_geometric_does():
     theirs = Batch.from_data_list([Data(**{k: torch.tensor(v) for k, v in graph.items()}) for graph in graphs])
     for name in graphs[0]:
         assert joined(graphs)[name].tolist() == theirs[name].tolist()
-    with pytest.warns(UserWarning, match="'sample_index' is renumbered"):
-        joined([graph | {"sample_index": 70} for graph in graphs])
+    numbered = [graph | {"sample_index": 70} for graph in graphs]
+    with pytest.raises(ValueError, match=r"Example 0 has a number in 'sample_index' that is none of its nodes"):
+        joined(numbered)
+    options["columns"] = {name: name for name in graphs[0]} | {"sample": "sample_index"}
+    assert joined(numbered)["sample"].tolist() == [70] * 3

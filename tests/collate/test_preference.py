@@ -88,12 +88,13 @@ def test_pairs_can_be_mixed_and_streamed(policy):
         assert sorted(pair for batch in loader for pair in sides_of(batch)) == expected(rows)
 
 
-def test_truncation_tells_of_the_answers_that_it_cuts():
+def test_truncation_may_cut_an_answer_short_but_not_away():
     rows = [{"prompt": "p" * size, "chosen": "ccc", "rejected": "r"} for size in (2, 6, 9)]
     data = infeed.load(rows, tokenizer="bytes")
-    with pytest.warns(UserWarning, match="in 2 of 3 pairs, and leaves nothing of it in 1"):
-        loader = infeed.Loader(data, infeed.Pack(8, 3, oversize="truncate"), collate=infeed.Preference())
-    assert sorted(pair[1::2] for pair in sides_of(next(iter(loader)))) == [("", ""), ("cc", "r"), ("ccc", "r")]
+    with pytest.raises(ValueError, match=r'nothing of an answer in 1 of 3 pairs. Example 2 is one.*keep="end"'):
+        infeed.Loader(data, infeed.Pack(8, 3, oversize="truncate"), collate=infeed.Preference())
+    loader = infeed.Loader(data[:2], infeed.Pack(8, 3, oversize="truncate"), collate=infeed.Preference())
+    assert sorted(pair[1::2] for pair in sides_of(next(iter(loader)))) == [("cc", "r"), ("ccc", "r")]
     loader = infeed.Loader(data, infeed.Pack(8, 3, oversize="truncate", keep="end"), collate=infeed.Preference())
     assert [pair[1::2] for pair in sides_of(next(iter(loader)))] == [("ccc", "r")] * 3
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from corpora import assert_same_items, name_of, policies
+from corpora import OnDemand, assert_same_items, name_of, policies
+from integrations.pretrained import tokenizer_of
 
 import infeed
 from infeed import Fixed, Loader, Seq2Seq, Shards
@@ -94,6 +95,63 @@ def test_packing_is_refused():
 def test_fields_that_cannot_be_told_apart_are_refused(example):
     with pytest.raises(ValueError, match="Name them"):
         list(Loader([example], Fixed(1), collate=Seq2Seq()))
+
+
+@pytest.mark.parametrize("collate", [Seq2Seq(), infeed.Arrays()], ids=["Seq2Seq", "Arrays"])
+@pytest.mark.parametrize("kind", [list, OnDemand])
+@pytest.mark.parametrize("oversize", ["truncate", "split"])
+def test_audio_is_not_cut_under_its_whole_transcript(collate, kind, oversize):
+    clips = [{"input_values": np.ones(n, np.float32), "labels": [1, 2, 3]} for n in (10, 100)]
+    data = infeed.load(kind(clips), unplanned=["labels"])
+    with pytest.raises(ValueError, match=r'Example 1 is too long.*whole transcript.*oversize="drop"'):
+        list(Loader(data, Fixed(1, max_length=10, oversize=oversize), collate=collate))
+    (batch,) = Loader(data, Fixed(1, max_length=10, oversize="drop"), collate=collate)
+    assert batch["labels"].tolist() == [[1, 2, 3]]
+    assert list(Loader(data, Fixed(1, max_length=100, oversize=oversize), collate=collate))
+
+
+def test_neither_a_transcript_nor_features_under_another_name_are_cut():
+    for frames, words in [(9, 2), (2, 9)]:
+        clips = [{"mel": np.ones((frames, 3)), "words": [1] * words}]
+        with pytest.raises(ValueError, match="Example 0 is too long"):
+            list(Loader(clips, Fixed(1, max_length=4, oversize="truncate"), collate=Seq2Seq()))
+
+
+def test_labels_that_are_padded_already_are_not_learnt():
+    example = {"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0], "labels": [7, 1, 0, 0, 0]}
+    with pytest.raises(ValueError, match=r"Example 0 is padded already, with the id 0.*make the labels -100"):
+        list(Loader([example], Fixed(1), collate=Seq2Seq()))
+    for mended in [{"labels": [7, 1, -100, -1, -100]}, {"decoder_attention_mask": [1, 1, 0, 0, 0]}]:
+        (batch,) = Loader([example | mended], Fixed(1), collate=Seq2Seq())
+        assert (batch["labels"].tolist(), batch["num_items_in_batch"]) == ([[7, 1, -100, -100, -100]], 2)
+        assert batch["attention_mask"].tolist() == [[1, 1, 0]]
+
+
+def test_the_datas_own_padding_of_audio_and_its_decoder_inputs_reach_the_batch():
+    clip = {"input_values": [0.5, 0.5, 0], "attention_mask": [1, 1, 0], "labels": [7, 8], "decoder_input_ids": [3, 7]}
+    (batch,) = Loader([clip], Fixed(1), collate=Seq2Seq())
+    assert (batch["attention_mask"].tolist(), batch["decoder_input_ids"].tolist()) == ([[1, 1, 0]], [[3, 7]])
+
+
+def test_data_without_any_label_is_refused():
+    with pytest.raises(ValueError, match="nothing to learn"):
+        Loader([{"input_ids": [5], "labels": [-100, -100]}], Fixed(1), collate=Seq2Seq())
+
+
+def test_only_a_decoder_gets_the_end_token_that_load_appends():
+    tokenizer = tokenizer_of("openai-community/gpt2")
+
+    def step(data, collate, **options):
+        batch, _ = Loader(data, Fixed(1, **options), collate=collate, shards=2)
+        assert batch["num_items_in_batch"] == 2 * batch["labels"].size
+        return [tokenizer.decode(batch[key][0]) for key in ("input_ids", "labels") if key in batch]
+
+    pairs = infeed.load([{"source": "a b", "target": "c d e"}] * 2, tokenizer=tokenizer, tokenize=["source", "target"])
+    assert step(pairs, Seq2Seq()) == ["a b", "c d e<|endoftext|>"]
+    assert step(pairs, Seq2Seq(), max_length=2, oversize="truncate") == ["a b", "c d"]
+    clips = infeed.load([{"mel": np.ones((3, 2)), "text": "c d"}] * 2, tokenizer=tokenizer)
+    assert step(clips, Seq2Seq()) == ["c d"]
+    assert step(clips, Seq2Seq(decoder_start=0)) == ["c d<|endoftext|>"]
 
 
 def test_labels_of_raw_data_have_a_length_of_their_own():

@@ -48,3 +48,14 @@ def test_the_largest_budget_is_found_without_going_far_beyond_it(error):
 def test_another_error_of_the_step_is_not_taken_for_a_lack_of_memory():
     with pytest.raises(KeyError, match="labels"):
         infeed.largest_budget(lambda batch: batch["labels"], lambda budget: Loader(DATA, Dynamic(budget)), 200, 999)
+
+
+def test_the_packed_batches_with_the_most_attention_and_the_most_segments_are_among_them():
+    def extremes(batches):
+        starts = [np.flatnonzero(np.append(batch["position_ids"], 0) == 0) for batch in batches]
+        squares = [(np.bincount(batch["segment_ids"].ravel())[1:] ** 2).sum() for batch in batches]
+        return max(map(len, starts)), max(squares)
+
+    data = [[1] * size for size in (1100, 300, 320, 327, 1020, 1021, 9)]
+    loader = Loader(data, infeed.Pack(2048), collate=infeed.CausalLM(segment_ids=True), shards=2)
+    assert extremes(loader.heaviest()) == extremes(list(loader))

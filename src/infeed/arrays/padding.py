@@ -235,6 +235,34 @@ def mask(cells: int, targets: Ints, counts: Ints, values: Array | None = None) -
     return out
 
 
+@kernel
+def _count_up(out: Ints, shapes: Ints, starts: Ints, lengths: Ints, period: int) -> None:
+    at = end = run = 0
+    for frame in range(len(shapes)):
+        for _ in range(shapes[frame, 0]):
+            end += shapes[frame, 1]
+            while at < end:
+                if run < len(starts) and starts[run] <= at:
+                    length, run = lengths[run], run + 1
+                else:
+                    length = min((min(starts[run], end) if run < len(starts) else end) - at, period)
+                cells = out[at : at + length]
+                for position in range(len(cells)):
+                    cells[position] = position
+                at += length
+
+
+def count_up(shapes: Ints, starts: Ints, lengths: Ints, period: int) -> Array:
+    """int64 0, 1, 2, ... along each run of `lengths` cells from `starts`, which ascend, in frames of these `shapes`.
+
+    A frame is `[rows, length]`. Gaps are counted along too: anew in each row, and after every `period` cells.
+    """
+    shapes, starts, lengths = (np.ascontiguousarray(part, np.int64) for part in (shapes, starts, lengths))
+    out = empty((int(shapes[:, 0] @ shapes[:, 1]),), np.int64)
+    _count_up(out, shapes, starts, lengths, max(period, 1))
+    return out
+
+
 def concatenate(ragged: Ragged) -> tuple[Array, Ints]:
     """All the cells, with no padding, and where each array's begin."""
     starts = starts_of(ragged.sizes.prod(axis=1))

@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.types import Array, Ints
-from infeed.collate.targets import ATTENTION, IGNORED
+from infeed.collate.marks import ATTENTION, IGNORED, LOSS_MASKS, TURN_MASKS
 from infeed.readers.records import SIDE_IDS
 from infeed.store.dimensions import KIN, TARGETS, TOKENS
-
-_MASKS = ("loss_mask", "tool_mask", "assistant_masks", "completion_mask")
 
 
 @dataclass
@@ -96,7 +94,7 @@ def _targets(arrays: _Arrays, ids: Ints) -> Array | None:
     if labels is not None and arrays.whole("example_mask") is None:  # CausalLM has applied the other marks.
         return np.asarray(labels != IGNORED)
     turns = arrays.rows(TARGETS, ids) if labels is None else labels != IGNORED
-    marks = [mark for mark in (turns, *(arrays.rows(key, ids) for key in _MASKS)) if mark is not None]
+    marks = [mark for mark in (turns, *(arrays.rows(key, ids) for key in LOSS_MASKS + TURN_MASKS)) if mark is not None]
     return np.logical_and.reduce(marks) if marks else None
 
 
@@ -110,9 +108,9 @@ def _segments(arrays: _Arrays, field: str, ids: Ints) -> Array:
         named = [key for key in arrays.keys if key.endswith(("_segment_ids", "_mask")) and key not in KIN]
         return np.ones_like(ids) if (given := arrays.first(named, ids)) is None else given
     segments = np.cumsum(positions == 0, axis=1) + (positions[:, :1] != 0)
-    if arrays.whole("cu_seq_lens_q") is None:  # Padding is one id, at the position 0, up to the end of the row.
-        alike = (positions == 0) & (ids == ids[:, -1:])
-        segments[np.logical_and.accumulate(alike[:, ::-1], axis=1)[:, ::-1]] = 0
+    if arrays.whole("cu_seq_lens_q") is None:  # Padding is one id, from a position 0 to the end of the row.
+        tail = np.logical_and.accumulate((ids == ids[:, -1:])[:, ::-1], axis=1)[:, ::-1]
+        segments[np.logical_or.accumulate(tail & (positions == 0), axis=1)] = 0
     return np.asarray(segments)
 
 

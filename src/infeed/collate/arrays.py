@@ -1,6 +1,6 @@
 """Fields as they are, with the masks that say what is in them: the default collate, and the `keep=` of the others."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,16 @@ from infeed.arrays.sparse import Sparse
 from infeed.arrays.types import Array
 from infeed.collate.base import Batches, Collate
 from infeed.collate.bundle import Axes, Bundle, Side
+from infeed.collate.marks import IGNORED
 from infeed.collate.unplanned import inner_dims
+from infeed.errors import BadExample
+from infeed.sources.source import Source
 from infeed.store.dimensions import INNER_MASK, SPARSE_PARTS, TOKENS
-from infeed.store.table import typed_fields
+from infeed.store.table import Field, Table, typed_fields
+
+AUDIO = ("input_values", "input_features", "audio", "waveform", "speech")
+_LABELS = ("labels", "label")
+_TRANSCRIPTS = ("labels", "text", "transcript", "sentence", TOKENS)
 
 
 @dataclass(frozen=True)
@@ -26,7 +33,8 @@ class Arrays(Collate):
 
     Args:
         pad: The value of padding along dimensions, or a dict of values by field, with 0 for the rest. By default 0, but
-            for `input_ids` the tokenizer's pad id if it has one.
+            for `input_ids` the tokenizer's pad id if it has one. `labels` and their like get -100, unless the dict
+            names them or the value is negative.
         side: Where in a row the padding goes.
     """
 
@@ -40,6 +48,9 @@ class Arrays(Collate):
     def _fill(self, name: str, bundle: Bundle) -> Any:
         field = bundle.fields[name]
         value: Any
+        is_chosen = name in self.pad if isinstance(self.pad, Mapping) else field.ragged and (self.pad or 0) < 0
+        if _holds_classes(name, field) and not is_chosen:
+            return IGNORED
         if self.pad is None:
             value = (bundle.text.pad_id or 0) if name == TOKENS and field.dtype.kind in "iu" else 0
         elif isinstance(self.pad, Mapping):
@@ -49,12 +60,17 @@ class Arrays(Collate):
         if field.dtype.hasobject or (isinstance(value, int) and value == 0):
             return None
         try:
-            return fill_value(value, field.dtype)[0]
+            return value if _holds_classes(name, field) and value == int(value) else fill_value(value, field.dtype)[0]
         except ValueError:
             raise ValueError(
                 f"The padding value {value!r} cannot be stored in {name!r}, which is {field.dtype}. Give each field "
-                "its own, as in Arrays(pad={'labels': -100})."
+                "its own, as in Arrays(pad={'input_ids': 1})."
             ) from None
+
+    def check(self, source: Source, tables: Iterable[Table], stored: bool) -> None:
+        for name, field in source.schema.fields.items() if stored else ():
+            if name in _LABELS and not field.ragged and field.dtype.kind == "f":
+                check_labels_are_numbers(source.columns_of(None), name)
 
     def output_cells(self, bundle: Bundle) -> list[Array]:
         return bundle.owners(bundle.main_dim, self.side)
@@ -63,6 +79,12 @@ class Arrays(Collate):
         fields = typed_fields(bundle.fields)
         if isinstance(self.pad, Mapping) and (unknown := self.pad.keys() - fields.keys()):
             raise ValueError(f"pad names {sorted(unknown)}, but the fields are {list(fields)}.")
+        for name in (name for name in _LABELS if name in fields):
+            check_labels_are_numbers(bundle.table, name)
+        clips = {axis for name in AUDIO if name in fields for axis in fields[name].ragged}
+        texts = (fields[name] for name in _TRANSCRIPTS if name in fields)
+        if clips and any((one.ragged or one.dtype.hasobject) and clips.isdisjoint(one.ragged) for one in texts):
+            check_whole_clips(bundle, clips)
         passed = _Passed(bundle, self.side)
         passed.add_fields(fields, lambda name: self._fill(name, bundle))
         passed.add("example_mask", bundle.example_mask())
@@ -71,8 +93,50 @@ class Arrays(Collate):
         return passed.arrays
 
 
+def _holds_classes(name: str, field: Field) -> bool:
+    """Whether a loss takes the field as it is, and so would learn its padding unless that is -100.
+
+    A `target` is not among them, since it is fed to a decoder too, nor a list of constant length, which marks classes.
+    """
+    last = str(name).rpartition(".")[2]
+    is_named = (
+        last.rpartition("_")[2] == "labels" or last in ("label_ids", "ner_tags") or (last == "label" and field.axes)
+    )
+    return bool(is_named and field.dtype.kind in "iu" and (field.ragged or not field.axes))
+
+
+def check_labels_are_numbers(table: Table, name: str) -> None:
+    """Refuse a label that is NaN or infinite, since one makes the loss and then every weight NaN."""
+    if table.fields[name].dtype.kind != "f":
+        return
+    some = np.flatnonzero(table.present(name))
+    values, starts = concatenate(table.select(some).ragged(name))
+    if not (sound := np.isfinite(values)).all():
+        cell = np.unravel_index(sound.argmin(), sound.shape)
+        raise BadExample(
+            table.place(int(some[np.searchsorted(starts, cell[0], side="right") - 1])),
+            f"a label in {name!r} that is no number",
+            f"has {values[cell]} in {name!r}, which would make the loss NaN",
+            f"Mend it, or leave such examples out: data.filter(lambda example: np.isfinite(example[{name!r}]).all()). "
+            "If your own loss passes over them, give the field another name with columns=.",
+            joint=" ",
+        )
+
+
+def cut_clip(place: str) -> BadExample:
+    cause = "is too long, and a part of its input does not go with its whole transcript or translation"
+    return BadExample(place, "too long, with labels", cause, 'Raise the limit, or pass oversize="drop".', joint=" ")
+
+
+def check_whole_clips(bundle: Bundle, axes: Iterable[str | int]) -> None:
+    """Refuse a piece that is cut along one of these `axes`."""
+    columns = [bundle.dims.index(axis) for axis in axes if isinstance(axis, str)]
+    if (cut := (bundle.lengths[:, columns] < bundle.whole[:, columns]).any(axis=1)).any():
+        raise cut_clip(bundle.place(int(cut.argmax())))
+
+
 def kept_fields(bundle: Bundle, names: Sequence[str], made: Collection[str]) -> dict[str, Sequence[Any]]:
-    """Each batch's arrays for the fields in a collate's `keep`, padded with zeros. A dict stands for its fields."""
+    """Each batch's arrays for the fields in a collate's `keep`, padded as by default. A dict stands for its fields."""
     if not names:
         return {}
     fields = bundle.fields
@@ -86,7 +150,7 @@ def kept_fields(bundle: Bundle, names: Sequence[str], made: Collection[str]) -> 
     if taken := [name for name in names if name in made]:
         raise ValueError(f"keep names {taken}, which this collate makes itself. Leave that out of keep.")
     passed, kept = _Passed(bundle), dict.fromkeys(key for some in parts.values() for key in some)
-    passed.add_fields(kept)
+    passed.add_fields(kept, lambda name: IGNORED if _holds_classes(name, fields[name]) else None)
     for dim in bundle.unplanned:
         if any(dim in fields[key].axes for key in kept):
             passed.add_dimension(dim)
@@ -106,7 +170,7 @@ class _Passed:
             raise ValueError(f"The field {key!r} has the name of an array that the collate adds. Rename it: columns=.")
         self.arrays[key] = self._bundle.split(flat, axes, self._side)
 
-    def add_fields(self, names: Collection[str], fill: Callable[[str], Any] = lambda _: None) -> None:
+    def add_fields(self, names: Collection[str], fill: Callable[[str], Any]) -> None:
         """Each field, padded with `fill(name)`, and for an optional one the mask of the examples that have it."""
         bundle = self._bundle
         for name in names:
@@ -116,7 +180,13 @@ class _Passed:
                     self._add_sparse(owner)
                 continue
             field, present, value = bundle.fields[name], bundle.present(name), fill(name)
-            flat = bundle.field(name, value, self._side, present)
+            if field.dtype.kind == "u" and value is not None and value < 0:  # It becomes signed, to hold its padding.
+                flat = bundle.field(name, None, self._side, present).astype(
+                    np.int32 if field.dtype.itemsize < 4 else np.int64
+                )
+                flat[~bundle.covered(field.ragged, self._side, present)] = value
+            else:
+                flat = bundle.field(name, value, self._side, present)
             if value is not None and f"{name}{INNER_MASK}" in bundle.fields:
                 flat[~bundle.field(f"{name}{INNER_MASK}", None, self._side, present)] = value
             self.add(name, flat, field.ragged)

@@ -1,7 +1,7 @@
 """What a collate is: a subclass of `Collate`, or a function such as a DataLoader's `collate_fn`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import repeat
 from typing import Any, ClassVar, TypeAlias
 
@@ -9,6 +9,7 @@ from infeed.arrays.types import Array, Ints
 from infeed.collate.bundle import Bundle
 from infeed.planning.policy import Policy
 from infeed.sources.source import Source
+from infeed.store.table import Table
 
 Batch: TypeAlias = dict[str, Any]
 Batches: TypeAlias = Mapping[str, Sequence[Any]]  # for each key, its value in each batch of a bundle
@@ -36,6 +37,14 @@ class Collate(ABC):
         It is asked for each window of a mixture or a stream, and `source` may have no examples.
         """
         return policy
+
+    def check(self, source: Source, tables: Iterable[Table], stored: bool) -> None:  # noqa: B027
+        """Raise for what can be known to be wrong with the data as a whole, such as that it has nothing to learn.
+
+        It is asked before the first batch is handed out. `tables` has all the examples of `source`, some at a time,
+        after any transform. They are read as they are taken, so take no more than it needs. If they are `stored`, they
+        are the source's own columns, on this machine.
+        """
 
     def output_ids(self, ids: Ints, shards: int, stacked: bool) -> Ints:
         """For `Loader.map`: arrange the `ids` of a batch of so many shards as a model's outputs are arranged."""

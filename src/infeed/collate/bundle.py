@@ -3,6 +3,7 @@
 A bundle's array for a field is flat: batch after batch, row after row. `Bundle.split` cuts it into the batches' arrays.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,21 +14,24 @@ import numpy as np
 
 from infeed.arrays.kernels import address_of, index, kernel
 from infeed.arrays.memory import as_int64, cut
-from infeed.arrays.padding import CopyMap, Ragged, mask, pad, pad_int32_as_int64
+from infeed.arrays.padding import CopyMap, Ragged, concatenate, count_up, mask, pad, pad_int32_as_int64
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.collate.truncation import Truncation
+from infeed.collate.truncation import Truncation, tokenised_dims
 from infeed.collate.unplanned import UnplannedLengths, inner_dims
 from infeed.errors import BadExample
 from infeed.planning.layout import Layout, PlannedPieces, check_cells
 from infeed.sources.schema import Schema
 from infeed.sources.sizes import too_large
 from infeed.sources.source import Source
+from infeed.store.dimensions import TOKENS
 from infeed.store.numbers import UNKNOWN
 from infeed.store.table import Table
 
 Side: TypeAlias = Literal["left", "right"]
 Axes: TypeAlias = tuple[str | int, ...]  # the ragged axes of an array; () for one value an example
+
+PADDING_SEGMENT = 128  # The most cells of a packed row's padding that a model is shown as one sequence.
 
 
 @kernel
@@ -84,10 +88,12 @@ class Bundle:
         schema: Schema | None,
         unplanned_lengths: UnplannedLengths,
         seeds: Callable[[], Ints],
+        pads_to_longest: bool,
     ) -> None:
         """`pieces` are those of `shards`, of which `joined` make a batch. `table` has the example of each piece.
 
         It is what reading and transforming gave, and has this `schema`. Without one, it is the source's own columns.
+        `pads_to_longest` says that nothing relies on a batch being longer than its longest piece.
         """
         self.source, self.joined, self.table, self.is_stored = source, joined, table, schema is None
         self.has_targets = source.schema.has_targets or bool(schema and schema.has_targets)  # in any example
@@ -97,7 +103,7 @@ class Bundle:
         if self.unplanned:
             pieces = unplanned_lengths.added_to(pieces, table, joined)
         self.pieces = pieces
-        self._seeds = seeds
+        self._seeds, self._pads_to_longest = seeds, pads_to_longest
         self.packed = pieces.slots is not None
         self.shapes = pieces.shapes[::joined].copy()  # [batches, 1 + k]
         self.shapes[:, 0] *= joined
@@ -108,11 +114,37 @@ class Bundle:
             self.whole = self.table.sizes if is_exact else self._checked_sizes()
             taken = self.whole if pieces.offsets is None else np.maximum(self.whole - pieces.offsets, 0)
             self.lengths = np.minimum(taken, pieces.sizes)
+        self.ends = self.whole  # where the examples end, as far as they are used
         self.keeps_end = oversized.keeps_end  # whether it is their start that truncated examples lose
         self._truncation = None
         if oversized.truncated and (self.text.opening or self.text.closing):
             self._truncation = Truncation(source, self.table, pieces.ids, self.lengths, self.keeps_end)
         self._grids: dict[tuple[Axes, Side], _Grid] = {}
+
+    def without_end_token(self, *dims: str) -> "Bundle":
+        """Without the end token that `load` appends to a text by default, along `dims`. Only a decoder writes one."""
+        texts = tokenised_dims(self.source.schema, self.source.schema.fields) if self.text.appended else ()
+        if not (dims := tuple(dim for dim in dims if (dim,) in texts)):
+            return self
+        other, appended = copy.copy(self), self.source.specials_of(self.pieces.ids, "appended")
+        other.ends, other.lengths, other.shapes = self.ends.copy(), self.lengths.copy(), self.shapes.copy()
+        other._grids = {}
+        vars(other).pop("before", None)
+        for dim in dims:
+            lists = [name for name, field in self.fields.items() if field.axes == (dim,)]
+            if (name := next((name for name in (TOKENS, dim, *lists) if name in lists), None)) is None:
+                continue
+            d = self.dims.index(dim)
+            some = np.flatnonzero(appended & (self.whole[:, d] > 0))
+            lasts = self.table.select(some).ragged(name).parts(self.whole[some, d] - 1, np.ones_like(some))
+            other.ends[some[concatenate(lasts)[0] == self.text.eos_id], d] -= 1  # A transform may have cut it off.
+            offsets = 0 if self.pieces.offsets is None else self.pieces.offsets[:, d]
+            other.lengths[:, d] = np.clip(other.ends[:, d] - offsets, 0, self.lengths[:, d])
+            if self._pads_to_longest:
+                other.shapes[:, 1 + d] = np.maximum(self.shapes[:, 1 + d] - 1, 1)
+                np.maximum.at(other.shapes[:, 1 + d], self.batch_of, other.lengths[:, d])
+        other._truncation = self._truncation and replace(self._truncation, lengths=other.lengths)
+        return other
 
     def _checked_sizes(self) -> Ints:
         actual, declared = self.table.sizes, self.source.sizes_of(self.pieces.ids)
@@ -228,7 +260,7 @@ class Bundle:
         if field.ragged and self.pieces.offsets is not None:
             places = replace(places, skips=table.along(field.ragged, np.minimum(self.pieces.offsets, self.whole), 0))
         elif field.ragged and self.keeps_end:
-            places = replace(places, skips=table.along(field.ragged, self.whole - self.lengths, 0))
+            places = replace(places, skips=table.along(field.ragged, self.ends - self.lengths, 0))
         whole, places = (self.whole, places) if pieces is None else (self.whole[pieces], places.only(pieces))
         flat = copy(table.ragged(name, whole), places, fill)
         if self._truncation and len(field.ragged) == 1:
@@ -246,6 +278,13 @@ class Bundle:
         places = self._grid(axes, side).places
         return mask(places.cells, self.starts(axes, side), places.extents[:, 0], values)
 
+    def covered(self, axes: Axes, side: Side, present: Array | None) -> Array:
+        """bool: the cells of an array with these ragged `axes` that the pieces take, or those that are `present`."""
+        places = self._grid(axes, side).places
+        places = places if present is None else places.only(np.flatnonzero(present))
+        ones = np.ones(places.extents.prod(axis=1).max(initial=0), bool)
+        return pad(Ragged(np.full(len(places.origins), address_of(ones)), places.extents, (), ones.dtype, ones), places)
+
     def example_mask(self) -> Array:
         """bool: True for each piece, False for filler."""
         return self._mask((), "right")
@@ -254,12 +293,24 @@ class Bundle:
         """bool: True where an example is."""
         return self._mask((dim,), side)
 
-    def positions(self, dim: str, side: Side = "right", dtype: Any = np.int32) -> Array:
-        """The place of each cell in its piece, from 0; 0 on padding."""
+    def positions(self, dim: str, side: Side = "right") -> Array:
+        """int32: the place of each cell in its piece, from 0; 0 on padding."""
         places = self._grid((dim,), side).places
-        counting = np.arange(places.extents.max(initial=0), dtype=dtype)
+        counting = np.arange(places.extents.max(initial=0), dtype=np.int32)
         addresses = np.full(len(self.lengths), address_of(counting))
         return pad(Ragged(addresses, places.extents, (), counting.dtype, counting), places)
+
+    @cached_property
+    def padding_segment(self) -> int:
+        """`PADDING_SEGMENT`, or less if all examples are shorter: the model may have no further positions."""
+        return min(PADDING_SEGMENT, max(1, int(self.source.summary.largest.max())))
+
+    def position_ids(self, dim: str, starts: Ints, lengths: Ints) -> Array:
+        """int64: the place of each cell in its segment, given where those start in a flat array and their lengths.
+
+        Attention kernels take each 0 for the start of a sequence and need memory for each, so padding counts up too.
+        """
+        return count_up(self._grid((dim,), "right").shapes, starts, lengths, self.padding_segment)
 
     @property
     def main_dim(self) -> str:

@@ -1,30 +1,58 @@
 """The collate for models that predict the next token."""
 
 import warnings
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array
 from infeed.collate.base import Batches, as_batches
 from infeed.collate.bundle import Bundle
-from infeed.collate.targets import ATTENTION, TargetRule
-from infeed.collate.tokens import TokenCollate, boundaries, token_field, without_cache
+from infeed.collate.marks import (
+    ATTENTION,
+    BOUNDS,
+    LAYOUT,
+    LOSS_MASKS,
+    TURN_MASKS,
+    Marks,
+    check_no_masks,
+    check_no_weights,
+    is_single,
+    others,
+    words_of,
+)
+from infeed.collate.media import for_placeholders, media_fields, token_types
+from infeed.collate.next_tokens import LABELS, NextTokens
+from infeed.collate.tokens import (
+    TokenCollate,
+    boundaries,
+    by_tokens,
+    check_no_padding,
+    distinct_pad_id,
+    is_token_list,
+    require_targets,
+    token_field,
+    without_cache,
+)
 from infeed.planning.plan import Plan
 from infeed.planning.policy import Policy
 from infeed.planning.sizes import UNFIT
 from infeed.sources.source import Source
 from infeed.store.dimensions import TARGETS, TOKENS
+from infeed.store.table import Table
 
 TrainOn: TypeAlias = Literal["assistant", "last", "all"]
 
-# Fields that mark the targets. TRL's tool_mask is 0 on what a tool returned, which the model does not write.
-_ALWAYS = ("labels", "loss_mask", "tool_mask", ATTENTION)
-_TURNS = ("assistant_masks", "completion_mask")  # unless all tokens are learnt
-_SAMPLE = 256  # examples looked at to see whether there are targets at all
+_MARKING = frozenset({*LABELS, *LOSS_MASKS, *TURN_MASKS, TARGETS})
+_READ = _MARKING | {TOKENS, *LAYOUT}
+# A list with an entry for each token and one of these words in its name is taken to say what is learnt, or where the
+# documents of a packed row lie.
+_TELLING = {"label", "labels", "target", "targets", "weight", "weights", "train", "trainable", "supervised", "learn"}
+_TELLING |= {"segment", "segments", "segmentation", "seq", "sequence", "doc", "document"}
+_PROMPT_LENGTHS = ("prompt_length", "prompt_len", "prompt_ids_len", "prefix_length", "prefix_len", "answer_start_idx")
+_JOIN_THEM = "Use Pack, or CausalLM(flat=True)."
 
 
 @dataclass(frozen=True)
@@ -42,11 +70,12 @@ class CausalLM(TokenCollate):
     """Arrays for which `model(**batch)` is right, padded or packed: no attention or target crosses a boundary.
 
     Every batch has `input_ids`, `labels` (unshifted; -100 where nothing is learnt) and `num_items_in_batch`, the
-    targets in its whole step. Padded, it adds `attention_mask`; packed, `position_ids` and `use_cache=False`.
+    targets in its whole step. Padded, it adds `attention_mask`; packed, `position_ids` and `use_cache=False`. The
+    data's `pixel_values` come as one list of the batch's images.
 
     Args:
         train_on: Every response or assistant's turn, only the `"last"`, or `"all"` tokens. Plain text counts whole.
-            The data's own `labels`, `loss_mask`, `tool_mask` and `attention_mask` always hold.
+            The data's own `labels`, `loss_mask` and `attention_mask`, and their like, always hold.
         pad: The id on padding. By default the tokenizer's pad token, else its end token, else 0.
         shift: Put each label at the token that predicts it, for loops that do not shift. They come under the key
             `shift_labels` too, which tells the models of Transformers not to shift again.
@@ -86,20 +115,28 @@ class CausalLM(TokenCollate):
         idle = (kept == 0) & (np.bincount(ids, minlength=len(source)) > 0)
         return TargetReport(int(kept.sum()), int(had.sum() - kept.sum()), int(idle.sum()), int((had[idle] > 0).sum()))
 
-    def _rule(self, dim: str, keeps_end: bool) -> TargetRule:
+    def _rule(self, dim: str, keeps_end: bool) -> NextTokens:
         turns, last = self.train_on != "all", self.train_on == "last"
-        marks = _ALWAYS + _TURNS if turns else _ALWAYS
-        return TargetRule(dim, marks, turns=turns, last=last, context=1, framed=True, keeps_end=keeps_end)
+        return NextTokens(dim=dim, turns=turns, last=last, weighed=tuple(self.keep), framed=True, keeps_end=keeps_end)
 
     def policy_for(self, policy: Policy, source: Source) -> Policy:
-        schema, dim = source.schema, source.schema.dimensions.of_tokens
-        if not len(source):
-            return policy
-        if schema.complete and dim in source.dims and any(dim in field.axes for field in schema.fields.values()):
-            _warn_if_nothing_is_marked(self._rule(dim, False), source)
-        if policy.oversize == "truncate" and dim in source.dims:
-            _warn_of_emptied(self._rule(dim, policy.keep == "end"), source, policy)
+        policy, dim = by_tokens(policy, source, LABELS), source.schema.dimensions.of_tokens
+        if len(source) and policy.oversize == "truncate" and dim in source.dims:
+            _check_truncation(self._rule(dim, policy.keep == "end"), source, policy)
         return policy
+
+    def check(self, source: Source, tables: Iterable[Table], stored: bool) -> None:
+        def rule_for(table: Table) -> NextTokens | None:
+            is_language = is_token_list(table.fields.get(TOKENS))
+            return self._rule(str(table.fields[TOKENS].axes[0]), False) if is_language else None
+
+        require_targets(
+            tables,
+            rule_for,
+            "A chat needs a turn of the assistant, a text two tokens, and labels or a mask a token that they let "
+            "through. A chat template without generation markers gives assistant_masks of zeros: load the messages "
+            'themselves, with tokenizer=. To learn prompts too, pass train_on="all".',
+        )
 
     def output_cells(self, bundle: Bundle) -> list[Array]:
         cells = bundle.owners(bundle.main_dim)
@@ -113,15 +150,21 @@ class CausalLM(TokenCollate):
                 f"to load; for ids under another name, columns={{{TOKENS!r}: ...}}."
             )
         tokens = token_field(bundle, TOKENS, self._pad_id(bundle))
-        dim, joined = str(fields[TOKENS].axes[0]), bundle.packed or self.flat
+        dim = str(fields[TOKENS].axes[0])
         rule, starts = self._rule(dim, bundle.keeps_end), bundle.starts((dim,))
-        runs = rule.runs_in(bundle)
-        _check_no_weights(bundle, dim, [name for name in rule.marks if name not in ("labels", ATTENTION, *self.keep)])
-        _check_positions(bundle, dim)
-        given = token_field(bundle, "labels", 0) if "labels" in fields else tokens
+        marks, media = rule.marks_in(bundle), media_fields(bundle, self.keep)
+        if len(fields) > 1:
+            self._check_other_fields(bundle, marks, media)
+        runs, given = rule.targets(marks, bundle, tokens)
+        check_no_padding(bundle, dim, given, runs, distinct_pad_id(bundle), "give it an attention_mask")
+        joined = bundle.packed or self.flat or bool(marks.lists(BOUNDS))
         flat = {TOKENS: tokens, "labels": runs.labels(given, starts, self.shift)}
-        flat |= boundaries(bundle, dim, joined=joined, causal=True, segment_ids=self.segment_ids)
-        arrays = self._with_kept(bundle, {name: bundle.split(array, dim) for name, array in flat.items()})
+        flat |= boundaries(bundle, marks, joined=joined, segment_ids=self.segment_ids, remedy=_JOIN_THEM)
+        arrays: dict[str, Sequence[Any]] = {name: bundle.split(array, dim) for name, array in flat.items()}
+        for shown in arrays.get(ATTENTION, ()) if media else ():
+            shown[:, 0] |= ~shown.any(axis=1)  # A model that works out the positions of images fails on an empty row.
+        images = for_placeholders(bundle, media, self.keep, joined)
+        arrays = self._with_kept(bundle, arrays, images | token_types(bundle, marks, self.keep) if media else images)
         if self.flat:
             arrays = _flattened(bundle, dim, arrays)
         if self.shift:
@@ -131,6 +174,29 @@ class CausalLM(TokenCollate):
             arrays["num_items_in_batch"] = list(totals)
         return {**arrays, **without_cache(bundle)} if joined else arrays
 
+    def _check_other_fields(self, bundle: Bundle, marks: Marks, media: Sequence[str]) -> None:
+        """Refuse a field that says what is learnt in a way that is not read."""
+        unused = others(bundle, {*self.keep, *media})
+        is_kto = bundle.has_targets and "label" in unused and unused["label"].dtype == bool  # false for a bad response
+        check_no_weights(bundle, unused, ["weight", *["label"] * is_kto])
+        unused = {name: field for name, field in unused.items() if name not in _READ}
+        check_no_masks(unused, "If it is 1 on those, load it with columns={'loss_mask': ..., 'input_ids': ...}. ")
+        for name, field in unused.items():
+            if field.axes and words_of(name) & _TELLING and marks.is_for_each_token(name):
+                raise ValueError(
+                    f"The field {name!r} has an entry for each token, and may say what is learnt or how the row is "
+                    "packed. Rename it with columns=: to 'labels', to 'loss_mask', or to 'attention_mask' if it "
+                    f"numbers the documents from 1. Or pass it on with keep={name!r}, or leave it out with columns=."
+                )
+        # Beside a text that `load` tokenised, a length cannot count its tokens.
+        if self.train_on != "all" and bundle.text.ends_with_eos is None and _MARKING.isdisjoint(bundle.fields):
+            for name in (name for name in _PROMPT_LENGTHS if name in unused and is_single(unused[name])):
+                raise ValueError(
+                    f"The field {name!r} says where a prompt ends, but all tokens would be learnt. To learn the rest "
+                    f"alone, use data.assign(loss_mask=[np.arange(len(x['input_ids'])) >= x[{name!r}] for x in data]). "
+                    'To learn all, pass train_on="all".'
+                )
+
 
 def _fields_of(source: Source) -> Container[str]:
     """If examples are read on demand, only reading one shows them."""
@@ -138,60 +204,20 @@ def _fields_of(source: Source) -> Container[str]:
     return schema.fields if schema.complete else {*source.first_example(), *[TARGETS] * schema.has_targets}
 
 
-def _warn_if_nothing_is_marked(rule: TargetRule, source: Source) -> None:
-    d, ids = source.dims.index(rule.dim), np.arange(0, len(source), 1 + len(source) // _SAMPLE)
-    sizes = source.columns_of(ids).sizes[:, d]
-    if (sizes > 1).any() and not rule.count(source, d, ids, None, sizes).any():
-        warnings.warn(
-            f"None of the {len(ids)} examples looked at has a target, so there may be nothing to learn. A chat "
-            "template without generation markers gives assistant_masks of zeros: load the messages themselves, with "
-            'tokenizer=, or pass train_on="all".',
-            stacklevel=4,
-        )
-
-
-def _warn_of_emptied(rule: TargetRule, source: Source, policy: Policy) -> None:
+def _check_truncation(rule: NextTokens, source: Source, policy: Policy) -> None:
+    """Truncation was asked for, so it may cost some examples all their targets, but not the data."""
     d, read = source.dims.index(rule.dim), _fields_of(source)
     sizes, room = source.sizes_of(None)[:, d], policy.clip(source.sizes_of(None).astype(np.int64))[:, d]
     cut = np.flatnonzero((room < sizes) & (room != UNFIT))
     idle = cut[rule.count(source, d, cut, None, room[cut], read) == 0]
-    if len(emptied := idle[rule.count(source, d, idle, None, sizes[idle], read) > 0]):
-        first = source.columns_of(emptied[:1]).place(0)
-        warnings.warn(
-            f"Truncation leaves {len(emptied):,} of {len(source):,} examples without targets, so they cost time and "
-            f'teach nothing. {first} is one. Allow longer ones, or pass oversize="drop". CausalLM.report(source, '
-            "plan) counts what is lost.",
-            stacklevel=4,
-        )
-
-
-def _check_no_weights(bundle: Bundle, dim: str, masks: list[str]) -> None:
-    """A label is a target or it is none, so any other weight than 0 or 1 would be lost."""
-    for name in masks:
-        if name in bundle.fields and bundle.fields[name].dtype != bool:
-            values = bundle.field(name)
-            is_weight = (values != 0) & (values != 1)
-            if is_weight.any():
-                cell = int(is_weight.argmax())
-                raise bundle.bad_example(
-                    bundle.piece_at(dim, cell),
-                    f"a weight in {name!r}",
-                    f"has the weight {values[cell]} in {name!r}, but labels can only say whether a token is learnt",
-                    f"Give it only 0 and 1, or pass CausalLM(keep={name!r}) and weigh the tokens in your own loss.",
-                )
-
-
-def _check_positions(bundle: Bundle, dim: str) -> None:
-    field = bundle.fields.get("position_ids")
-    if field and field.axes == (dim,):
-        jumps = (np.diff(bundle.field("position_ids").astype(np.int64)) != 1) & (bundle.positions(dim)[1:] > 0)
-        if jumps.any():
-            raise bundle.bad_example(
-                bundle.piece_at(dim, int(jumps.argmax())),
-                "position_ids that do not count up",
-                "has position_ids that do not count up, so it is packed or padded already",
-                "Load the separate examples, or leave the field out with columns=.",
-            )
+    if not len(emptied := idle[rule.count(source, d, idle, None, sizes[idle], read) > 0]):
+        return
+    uncut, first = np.flatnonzero(room == sizes), source.columns_of(emptied[:1]).place(0)
+    told = f"Truncation leaves {len(emptied):,} of {len(source):,} examples without targets"
+    remedy = 'Allow longer ones, or cut their start with keep="end".'
+    if len(idle) == len(cut) and not any(rule.count(source, d, one, None, room[one], read) for one in uncut[:, None]):
+        raise ValueError(f"{told}, so there is nothing to learn. {first} is one. {remedy}")
+    warnings.warn(f"{told}. {first} is one. {remedy} CausalLM.report(source, plan) counts what is lost.", stacklevel=4)
 
 
 def _flattened(bundle: Bundle, dim: str, arrays: dict[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
@@ -201,18 +227,22 @@ def _flattened(bundle: Bundle, dim: str, arrays: dict[str, Sequence[Any]]) -> di
             "flat=True gives each shard its own shape, so it cannot join the shards of several devices. Run a "
             "process for each device, or leave out flat."
         )
-    fields, lengths = bundle.fields, bundle.lengths[:, bundle.dims.index(dim)]
-    along = {"labels", "position_ids", "segment_ids", *(name for name in fields if fields[name].ragged == (dim,))}
-    each = np.split(lengths, np.cumsum(bundle.pieces.counts)[:-1])
+    along = {
+        "labels",
+        "position_ids",
+        "segment_ids",
+        *(name for name, one in bundle.fields.items() if one.ragged == (dim,)),
+    }
     batches = []
-    for batch, real, sizes in zip(as_batches(arrays), bundle.split(bundle.mask(dim), (dim,)), each, strict=True):
-        sizes = sizes[sizes > 0]
-        if not len(sizes):
-            real[0, 0], sizes = True, np.ones(1, np.int64)
+    for batch, real in zip(as_batches(arrays), bundle.split(bundle.mask(dim), (dim,)), strict=True):
+        real[0, 0] |= not real.any()
         batch |= {name: array[real][None] for name, array in batch.items() if name in along}
+        opens = batch["position_ids"] == 0
         if "segment_ids" in batch:
-            batch["segment_ids"] = np.cumsum(batch["position_ids"] == 0, axis=1, dtype=np.int32)
+            is_real = batch["segment_ids"] > 0
+            batch["segment_ids"] = np.cumsum(opens & is_real, axis=1, dtype=np.int32) * is_real
+        bounds = np.append(np.flatnonzero(opens), opens.size).astype(np.int32)
         for side in "qk":
-            batch |= {f"cu_seq_lens_{side}": starts_of(sizes).astype(np.int32), f"max_length_{side}": int(sizes.max())}
+            batch |= {f"cu_seq_lens_{side}": bounds.copy(), f"max_length_{side}": int(np.diff(bounds).max())}
         batches.append(batch)
     return {key: [batch[key] for batch in batches] for key in batches[0]}

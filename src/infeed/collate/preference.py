@@ -1,6 +1,5 @@
 """The collate for training on pairs of a chosen and a rejected answer."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +9,16 @@ import numpy as np
 from infeed.arrays.types import Array, Ints
 from infeed.collate.base import Batches
 from infeed.collate.bundle import Bundle
-from infeed.collate.targets import IGNORED, Runs, examples_in_step
+from infeed.collate.marks import IGNORED, Runs, check_no_masks, check_no_weights, others, words_of
+from infeed.collate.media import for_placeholders, media_fields
+from infeed.collate.targets import TargetRule, examples_in_step
 from infeed.collate.tokens import TokenCollate, boundaries, token_field, without_cache
 from infeed.planning.policy import Policy
 from infeed.planning.sizes import UNFIT
-from infeed.readers.records import PROMPT_LENGTH, SIDE_IDS
+from infeed.readers.records import PROMPT_LENGTH, SIDE_IDS, SIDES
 from infeed.sources.source import Source
 from infeed.store.dimensions import TOKENS
+from infeed.store.table import Field
 
 
 def two_rows(chosen: Ints, rejected: Ints) -> Ints:
@@ -44,22 +46,25 @@ class Preference(TokenCollate):
         if sorted(source.dims) != sorted(SIDE_IDS):
             raise ValueError(
                 f"Preference needs the dimensions {list(SIDE_IDS)} and no other, but the data has {list(source.dims)}. "
-                "Load it with tokenizer=, and leave out other fields: columns=['prompt', 'chosen', 'rejected']."
+                "Load it with tokenizer=, and pick the fields of the pairs under these names, as in columns={'prompt': "
+                "'conversations', 'chosen': 'chosen', 'rejected': 'rejected'}. Name further lists in unplanned=."
             )
         if policy.oversize == "split":
             raise ValueError('A part of a pair is no pair. Use oversize="truncate" or "drop" with Preference.')
         policy = policy.with_dimensions(len(SIDE_IDS), two_rows)
         if policy.oversize == "truncate":
-            _warn_of_cut_answers(policy, source)
+            _check_truncation(policy, source)
         return policy
 
     def output_cells(self, bundle: Bundle) -> list[Array]:
         return _paired(bundle.owners(SIDE_IDS[0]), bundle.owners(SIDE_IDS[1]), -1)
 
     def collate(self, bundle: Bundle) -> Batches:
-        pad_id = self._pad_id(bundle)
+        pad_id, media = self._pad_id(bundle), media_fields(bundle, self.keep)
+        _check_other_fields(bundle, others(bundle, {*SIDE_IDS, *self.keep, *media}), media)
         chosen, rejected = (_side(bundle, side, pad_id) for side in SIDE_IDS)
-        fills = {TOKENS: pad_id, "labels": IGNORED}
+        counting = np.arange(bundle.shapes[:, 1:].max()) % bundle.padding_segment
+        fills: dict[str, int | Ints] = {TOKENS: pad_id, "labels": IGNORED, "position_ids": counting}
         arrays: dict[str, Sequence[Any]] = {
             name: _paired(chosen[name], rejected[name], fills.get(name, 0)) for name in chosen
         }
@@ -67,7 +72,22 @@ class Preference(TokenCollate):
         arrays["num_items_in_batch"] = list(examples_in_step(bundle))
         if bundle.packed:
             arrays |= without_cache(bundle)
-        return self._with_kept(bundle, arrays)
+        rows = bundle.pieces.rows
+        order = np.argsort(np.append(2 * rows, 2 * rows + 1), kind="stable") % max(len(rows), 1) if media else None
+        return self._with_kept(bundle, arrays, for_placeholders(bundle, media, self.keep, bundle.packed, order))
+
+
+def _check_other_fields(bundle: Bundle, unused: dict[str, Field], media: Sequence[str]) -> None:
+    """All of an answer is learnt, and the sides have no other lists."""
+    check_no_weights(bundle, unused)
+    check_no_masks(unused)
+    for name, field in unused.items():
+        is_about_images = bool(media) and "token_type_ids" in str(name)
+        if field.ragged and (is_about_images or (words_of(name) & {"labels", "mask"} and words_of(name) & set(SIDES))):
+            raise ValueError(
+                f"Preference cannot give each side its {name!r}. Give the Loader a function as collate=, or leave the "
+                "field out with columns= and give the sides without padding."
+            )
 
 
 def _prompt_lengths(bundle: Bundle, sizes: Ints) -> Ints:
@@ -97,32 +117,32 @@ def _side(bundle: Bundle, side: str, pad_id: int) -> dict[str, list[Array]]:
     first = np.minimum(np.maximum(_prompt_lengths(bundle, sizes) - (sizes - kept) * bundle.keeps_end, 1), kept)
     answers = Runs(np.arange(len(kept)), first, kept - first)
     flat = {TOKENS: tokens, "labels": answers.labels(tokens, bundle.starts((side,)))}
-    flat |= boundaries(bundle, side, joined=bundle.packed, causal=True, segment_ids=True)
+    marks = TargetRule(dim=side, keeps_end=bundle.keeps_end).marks_in(bundle)
+    flat |= boundaries(bundle, marks, joined=bundle.packed, segment_ids=True, remedy="Load the separate pairs.")
     return {name: bundle.split(array, side) for name, array in flat.items()}
 
 
-def _paired(chosen: list[Array], rejected: list[Array], fill: int) -> list[Array]:
+def _paired(chosen: list[Array], rejected: list[Array], fill: int | Ints) -> list[Array]:
     """Each batch's rows in turns, so that a pair stays together however the first axis is shared among devices."""
     batches = []
     for one, other in zip(chosen, rejected, strict=True):
-        both = np.full((2 * len(one), max(one.shape[1], other.shape[1])), fill, one.dtype)
+        width = max(one.shape[1], other.shape[1])
+        both = np.full((2 * len(one), width), fill if isinstance(fill, int) else fill[:width], one.dtype)
         both[0::2, : one.shape[1]], both[1::2, : other.shape[1]] = one, other
         batches.append(both)
     return batches
 
 
-def _warn_of_cut_answers(policy: Policy, source: Source) -> None:
+def _check_truncation(policy: Policy, source: Source) -> None:
+    """A pair that has lost an answer would still count in the loss, with a log-probability of 0 for that answer."""
     sizes = source.sizes_of(None).astype(np.int64)
     room = policy.clip(sizes)
-    if not len(cut := np.flatnonzero(((room < sizes) & (room != UNFIT)).any(axis=1))):
+    if policy.keep == "end" or not len(cut := np.flatnonzero(((room < sizes) & (room != UNFIT)).any(axis=1))):
         return
-    prompts, sizes, room = source.select(cut).column(PROMPT_LENGTH)[:, None], sizes[cut], room[cut]
-    answers = sizes - np.maximum(prompts, 1)
-    kept = np.clip(room - (1 if policy.keep == "end" else np.maximum(prompts, 1)), 0, answers)
-    if len(harmed := cut[(kept < answers).any(axis=1)]):
-        warnings.warn(
-            f"Truncation cuts an answer short in {len(harmed):,} of {len(source):,} pairs, and leaves nothing of it in "
-            f"{((kept == 0) & (answers > 0)).any(axis=1).sum():,} of them. {source.columns_of(harmed[:1]).place(0)} is "
-            'one. Allow longer ones, or pass oversize="drop".',
-            stacklevel=4,
+    prompts = source.select(cut).column(PROMPT_LENGTH)[:, None]
+    if len(emptied := cut[((room[cut] <= prompts) & (sizes[cut] > prompts)).any(axis=1)]):
+        raise ValueError(
+            f"Truncation leaves nothing of an answer in {len(emptied):,} of {len(source):,} pairs. "
+            f'{source.columns_of(emptied[:1]).place(0)} is one. Allow longer ones, cut the prompts with keep="end", or '
+            'pass oversize="drop".'
         )

@@ -1,7 +1,7 @@
 """Truncating tokenised text as its tokenizer would: special tokens stay, and a pair's longer text is cut first."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -9,11 +9,23 @@ from infeed.arrays.padding import Ragged, concatenate
 from infeed.arrays.runs import ranges
 from infeed.arrays.types import Array, Ints
 from infeed.readers.records import SIDE_IDS
-from infeed.sources.schema import End
+from infeed.sources.schema import End, Schema
 from infeed.sources.source import Source
 from infeed.store.dimensions import TOKENS
-from infeed.store.table import Table
+from infeed.store.table import Field, Table
 from infeed.text.records import TextInfo
+
+
+def tokenised_dims(schema: Schema, fields: Mapping[str, Field]) -> set[tuple[str | int, ...]]:
+    """The axes of the texts that were tokenised. Labels that are apart only by their lengths are the user's."""
+    names = {TOKENS, *schema.dimensions.separate} - {*SIDE_IDS, schema.objection and "labels"}
+    return {field.ragged for name, field in fields.items() if name in names and field.dtype.kind in "iu"}
+
+
+def kept_specials(source: Source, ids: Ints, end: End) -> Ints:
+    """How many special tokens each example keeps where it is cut. One that `load` appended goes with the text."""
+    counts = source.specials_of(ids, end)
+    return counts - source.specials_of(ids, "appended") if end == "closing" and source.schema.text.appended else counts
 
 
 @dataclass(frozen=True)
@@ -29,18 +41,11 @@ class Truncation:
     lengths: Ints
     keeps_end: bool
 
-    @cached_property
-    def _texts(self) -> set[tuple[str | int, ...]]:
-        """The axes of the texts that were tokenised. Labels that are apart only by their lengths are the user's."""
-        schema = self.source.schema
-        names = {TOKENS, *schema.dimensions.separate} - {*SIDE_IDS, schema.objection and "labels"}
-        return {field.ragged for name, field in self.table.fields.items() if name in names and field.dtype.kind in "iu"}
-
     def mend(self, flat: Array, name: str, starts: Ints, pieces: Ints) -> None:
         """`flat` has the field `name` of `pieces` at their `starts`, each simply cut. Make that a tokenizer's cut."""
         text, fields, axes = self.source.schema.text, self.table.fields, self.table.fields[name].ragged
         end: End = "opening" if self.keeps_end else "closing"
-        has_specials = getattr(text, end) and axes in self._texts
+        has_specials = getattr(text, end) and axes in tokenised_dims(self.source.schema, fields)
         has_pairs = text.between and text.closing and TOKENS in fields and axes == fields[TOKENS].ragged
         if not (has_specials or has_pairs):
             return
@@ -50,7 +55,7 @@ class Truncation:
         table, starts, kept = self.table.select(cut), starts[cut], kept[cut]
         values = table.ragged(name)
         if has_specials:
-            self._restore(flat, values, starts, kept, self.source.specials_of(self.ids[cut], end))
+            self._restore(flat, values, starts, kept, kept_specials(self.source, self.ids[cut], end))
         if has_pairs:
             pairs, places = _kept_of_pairs(table.ragged(TOKENS), kept, text, self.keeps_end)
             flat[ranges(starts[pairs], kept[pairs])] = concatenate(values)[0][places]

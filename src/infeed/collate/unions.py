@@ -1,7 +1,6 @@
 """Disjoint unions of graphs: where their nodes, edges and graphs lie, and joining fields and edges along those axes."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
@@ -157,11 +156,16 @@ class Joiner:
         values, axis, nodes = joined.values, joined.axis, self._nodes
         firsts, counts = (each.repeat(axis.sizes) for each in (nodes.within, nodes.sizes))
         real = ranges(axis.starts, axis.sizes) if self._padded else slice(None)
-        if joined.present is None and ((values[real] < 0) | (values[real] >= _along(counts, values))).any():
-            warnings.warn(
-                f"{name!r} is renumbered like edge_index, as in PyTorch Geometric, but holds numbers that are not "
-                "nodes of their graph. If it means something else, rename it: columns=.",
-                stacklevel=2,
+        strays = ((values[real] < 0) | (values[real] >= _along(counts, values))).any(axis=tuple(range(1, values.ndim)))
+        if len(pieces := np.arange(len(axis.sizes)).repeat(axis.sizes)[strays]):
+            pieces = pieces if joined.present is None else pieces[joined.present[pieces]]
+        if len(pieces):
+            raise self._bundle.bad_example(
+                int(pieces[0]),
+                f"a number in {name!r} that is no node",
+                f"has a number in {name!r} that is none of its nodes, but a field of that name is renumbered like "
+                "edge_index, as in PyTorch Geometric",
+                "If it means something else, load it with columns= under a name without 'index', or leave it out.",
             )
         shifts = nodes.used.repeat(axis.room)
         shifts[real] = firsts

@@ -15,7 +15,7 @@ from infeed.arrays.types import Array, Ints
 from infeed.collate.base import Batch, Collate, CollateFunction, as_batches
 from infeed.collate.bundle import Bundle
 from infeed.collate.unplanned import UnplannedLengths
-from infeed.errors import Place
+from infeed.errors import BadExample, Place
 from infeed.feed.generators import seeded
 from infeed.feed.ranks import RankSlice
 from infeed.feed.reading import ExampleReader, FailedExample, Wanted, renamed
@@ -25,10 +25,11 @@ from infeed.planning.layout import Layout, PlannedPieces
 from infeed.sources.mixture import example_name
 from infeed.sources.schema import Schema, conform, infer, shows_types
 from infeed.sources.source import Source
-from infeed.store.table import Record, place_among
+from infeed.store.table import Record, Table, place_among
 
 _FOR_TYPES = 256  # examples that are read at most to find the type of a field that the first batch leaves empty
 _FOR_SHAPES = 16  # examples that must agree before shapes are promised for a list that has no stated length
+_AT_ONCE = 1 << 10  # examples that a collate's check is given together
 
 # What comes with each batch: its examples' ids, or those and the id that each token of an output belongs to.
 Tracking: TypeAlias = Literal["ids", "cells"] | None
@@ -43,6 +44,7 @@ class Schedule:
     ids: Ints | None  # what the user calls each example of the source, if not its index
     passes: Ints | None  # over its source, of each example, if that is not the epoch
     names: tuple[str, ...] = ()  # of a mixture's sources
+    opens_epoch: bool = False  # whether its first batch is an epoch's first
     # By a number of the source's first examples, the lengths that they share. Filled in when a batch needs it.
     usual_lengths: dict[int, dict[str, int]] = field(default_factory=dict, init=False, compare=False)
 
@@ -64,6 +66,15 @@ def _go_on() -> None:
 
 def _in_turn(reads: list[Callable[[], list[Any]]]) -> list[list[Any]]:
     return [read() for read in reads]
+
+
+def _in_growing_runs(count: int) -> Iterator[Ints]:
+    """All of so many examples, for a search that mostly ends with the first."""
+    start = 0
+    while start < count:
+        ids = np.arange(start, min(count, start + min(1 + start, _AT_ONCE)))
+        yield ids
+        start += len(ids)
 
 
 class BuildRequest(NamedTuple):
@@ -97,7 +108,7 @@ class BatchBuilder:
 
     Args:
         stack: Whether the shards of a batch lie along a new leading axis.
-        fixed_shapes: Whether the policy promises few shapes.
+        fixed_shapes, pads_to_longest: As the policy has them.
     """
 
     rank_slice: RankSlice
@@ -105,10 +116,31 @@ class BatchBuilder:
     collate: Collate | CollateFunction
     reader: ExampleReader
     fixed_shapes: bool
+    pads_to_longest: bool
 
     def gathers(self, source: Source) -> bool:
         """Whether kernels can take the batches from the source's columns, with no example read on its own."""
         return source.schema.complete and not self.reader.raw and self.reader.transform is None
+
+    def check(self, source: Source, name: str) -> None:
+        """Let the collate refuse data whose columns are at hand. Any other it sees with an epoch's first batch.
+
+        `name` is that of a mixture's source, or empty.
+        """
+        if not isinstance(self.collate, Collate) or not self.gathers(source) or source.schema.remote:
+            return
+
+        def table(ids: Ints) -> Table:
+            found = source.fetch(ids).columns_of(None)
+            found.place = lambda index: source.columns_of(ids).place(index)
+            return found
+
+        try:
+            self.collate.check(source, map(table, _in_growing_runs(len(source))), stored=True)
+        except BadExample as error:
+            raise error.at(f"{error.place} of the source {name!r}") if name else error from None
+        except ValueError as error:
+            raise ValueError(f"The source {name!r} is refused. {error}") if name else error from None
 
     def build(self, source: Source, schedule: Schedule, request: BuildRequest) -> BuiltBatches:
         request.check()
@@ -248,6 +280,9 @@ class _Collating:
         shares_arrays = rank_slice.same_shape and len(rank_slice.own) < rank_slice.width
         bundle = self._bundle(shards, pieces, records, "Processes that share an array" if shares_arrays else None)
         batches = self._batches(bundle)
+        if first == 0 and self._schedule.opens_epoch:
+            tables = map(self._table_of, _in_growing_runs(len(self._source)))
+            self._collate.check(self._source, chain([bundle.table], tables), stored=False)
         if self._request.tracking:
             built.tracks += self._tracks(bundle)
         built.batches += batches
@@ -260,27 +295,40 @@ class _Collating:
         pieces = replace(pieces.only(np.zeros(len(pieces.ids), bool)), shapes=np.tile(shape, (len(shards), 1)))
         return self._batches(self._bundle(shards, pieces, [], "Shapes that are known ahead"))[0]
 
-    def _bundle(self, shards: Ints, pieces: PlannedPieces, records: list[Record], ahead: str | None) -> Bundle:
-        """`ahead` is what needs the lengths of unplanned dimensions to be known beforehand, if anything does."""
-        builder, source, schedule, dimensions = (
-            self._builder,
-            self._source,
-            self._schedule,
-            self._source.schema.dimensions,
-        )
+    def _table(self, examples: Ints, records: list[Record]) -> Table:
+        """These examples of the source, which gave those `records` unless they are gathered."""
+        source, schedule = self._source, self._schedule
+        if not self._gathers:
+            schema = self._built.schema = self._built.schema or self._inferred(examples, records)
+            return conform(records, schema, schedule.place_of(examples), borrow=True)
+        table = source.columns_of(examples)
+        source.schema.dimensions.check_named(table.fields | dict.fromkeys(table.dims))
+        if schedule.ids is not None:
+            table.place = schedule.place_of(examples)
+        return table
+
+    def _table_of(self, examples: Ints) -> Table:
+        """Those of these examples that can be read."""
         if self._gathers:
-            schema, table = None, source.columns_of(pieces.ids)
-            dimensions.check_named(table.fields | dict.fromkeys(table.dims))
-            if schedule.ids is not None:
-                table.place = schedule.place_of(pieces.ids)
-        else:
-            schema = self._built.schema = self._built.schema or self._inferred(pieces.ids, records)
-            table = conform(records, schema, schedule.place_of(pieces.ids), borrow=True)
+            return self._table(examples, [])
+        is_example, records = _without_failed(self._reading.read(examples))
+        return self._table(examples[is_example], records)
+
+    def _bundle(self, shards: Ints, pieces: PlannedPieces, records: list[Record], ahead: str | None) -> Bundle:
+        """`ahead` is what needs the lengths of a batch to be known beforehand, if anything does."""
+        builder, source, table = self._builder, self._source, self._table(pieces.ids, records)
         usual = partial(self._usual_length, _FOR_SHAPES if ahead else 1)
-        lengths = UnplannedLengths(dimensions, builder.fixed_shapes, ahead, usual)
-        seeds = partial(self._seeds, pieces.ids)
         return Bundle(
-            schedule.layout, shards, len(builder.rank_slice.own), pieces, source, table, schema, lengths, seeds
+            self._schedule.layout,
+            shards,
+            len(builder.rank_slice.own),
+            pieces,
+            source,
+            table,
+            None if self._gathers else self._built.schema,
+            UnplannedLengths(source.schema.dimensions, builder.fixed_shapes, ahead, usual),
+            partial(self._seeds, pieces.ids),
+            builder.pads_to_longest and not ahead,
         )
 
     def _inferred(self, examples: Ints, records: list[Record]) -> Schema:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.runs import starts_of
-from infeed.arrays.types import whole
+from infeed.arrays.types import Array, whole
+from infeed.collate.bundle import PADDING_SEGMENT
 from infeed.planning.layout import Layout
 from infeed.planning.policy import Policy
 
@@ -16,15 +17,25 @@ _OUT_OF_MEMORY = ("out of memory", "resource_exhausted", "can't allocate memory"
 
 
 def heaviest_shards(layout: Layout, policy: Policy) -> list[int]:
-    """Those with the most cells, with the most rows or pieces, and with the longest. Cells break the ties."""
+    """Those with the most cells, the most rows or pieces, the longest piece and the most pairs of tokens that attend.
+
+    Of packed ones also that with the most segments, which its padding adds to. Cells break the ties.
+    """
     counts, shapes = layout.ends - layout.firsts, layout.shapes.astype(np.int64)
-    costs, firsts = np.append(policy.costs(layout.pieces.sizes(layout.held_by(slice(None)))), 0), starts_of(counts)[:-1]
-    real, longest = (join.reduceat(costs, firsts) * (counts > 0) for join in (np.add, np.maximum))
+    sizes, firsts = layout.pieces.sizes(layout.held_by(slice(None))), starts_of(counts)[:-1]
+
+    def by_shard(join: np.ufunc, values: Array) -> Array:
+        return np.asarray(join.reduceat(np.append(values, 0), firsts) * (counts > 0))
+
+    costs = policy.costs(sizes)
     if layout.row_starts is None:
-        cells, rows = layout.costs(policy.costs), shapes[:, 0]
+        cells = layout.costs(policy.costs)
+        keys = [cells, shapes[:, 0], cells * policy.costs(shapes[:, 1:])]
     else:  # All have one shape, but attention goes by what is in them.
-        cells, rows = real, counts
-    return list(dict.fromkeys(int(np.lexsort((counts, cells, key))[-1]) for key in (cells, rows, longest)))
+        padding = shapes[:, 0] * shapes[:, 1] - by_shard(np.add, sizes[:, 0].astype(np.int64))
+        keys = [by_shard(np.add, costs), counts, by_shard(np.add, costs**2), counts + padding / PADDING_SEGMENT]
+    keys.append(by_shard(np.maximum, costs))
+    return list(dict.fromkeys(int(np.lexsort((counts, keys[0], key))[-1]) for key in keys))
 
 
 def _survives(step: Callable[[Any], object], loader: Any) -> bool:

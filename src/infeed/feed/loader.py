@@ -157,7 +157,9 @@ class Loader:
                 'could change them, and no on_error="filler". Change or remove the examples before you load them.'
             )
         reader = ExampleReader(transform, seed, on_error == "filler", raw=is_function)
-        builder = BatchBuilder(self.rank_slice, shards.stack, collate, reader, policy.fixed_shapes)
+        builder = BatchBuilder(
+            self.rank_slice, shards.stack, collate, reader, policy.fixed_shapes, policy.pads_to_longest
+        )
         self._workers = Workers(builder, workers, processes, background=self._prefetch > 0)
         self.source = _opened(source, collate, policy)
         for one in self._sources if transform is None else ():  # A transform may make a field that `fixed` names.
@@ -165,6 +167,9 @@ class Loader:
                 one.schema.check_fixed()
         self._policy_for = partial(_policy_for, collate, policy)
         self._position = self._first_position(shuffle, reader)
+        for name, one in self.source.sources.items() if isinstance(self.source, Mixture) else [("", self.source)]:
+            if isinstance(one, Source):
+                builder.check(one, name)
         self._iterator: Callable[[], BatchIterator | None] = _no_iterator
         self._jumps = 0  # how often the position has been set
         self.errors: list[FailedExample] = []
@@ -286,9 +291,9 @@ class Loader:
         return [outputs.get(index) for index in range(count)]
 
     def heaviest(self) -> list[Any]:
-        """The epoch's batches with the most cells, the most examples and the longest one, to try a step on beforehand.
+        """The epoch's batches that may need the most memory, to try a step on beforehand.
 
-        Every rank gets the same number, of one to three. The loader keeps its place. Of data that is planned a window
+        Every rank gets the same number, of one to five. The loader keeps its place. Of data that is planned a window
         at a time, these are the current window's.
         """
         current, device = self._position.current(), self._device

@@ -164,8 +164,9 @@ class Workers:
 
 
 def _schedule(wanted: BatchRange) -> Schedule:
-    data = wanted.window.data
-    return Schedule(wanted.stretch.layout, wanted.window.epoch, data.ids, data.passes, data.names)
+    window, data = wanted.window, wanted.window.data
+    opens_epoch = not (window.start.has_begun or wanted.stretch.first_step)
+    return Schedule(wanted.stretch.layout, window.epoch, data.ids, data.passes, data.names, opens_epoch)
 
 
 def _bytes_of(batch: Any) -> int:

@@ -51,6 +51,10 @@ class Dynamic(Budgeted):
         if not isinstance(self.spread, Real) or not self.spread >= 0:
             raise ValueError(f"spread must be a number of at least 0, such as 0.05; got {self.spread!r}.")
 
+    @property
+    def pads_to_longest(self) -> bool:
+        return self.multiple_of == 1
+
     def _bands(self, histogram: Histogram) -> tuple[Ints, Ints, Ints]:
         """The bands, lined up: the place of each size class's, and the lengths and count of each."""
         lengths = self._padded(histogram.sizes)

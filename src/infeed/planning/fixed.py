@@ -44,6 +44,10 @@ class Fixed(Padded):
         return self.max_length is not None
 
     @property
+    def pads_to_longest(self) -> bool:
+        return True
+
+    @property
     def examples_per_shard(self) -> int:
         return self._rows()
 

@@ -195,6 +195,11 @@ class Policy(ABC):
         return True
 
     @property
+    def pads_to_longest(self) -> bool:
+        """Whether a shard's length only follows its examples, so that it may shrink with them."""
+        return False
+
+    @property
     def examples_per_shard(self) -> int | None:
         """How many examples every full shard has, if that does not depend on their sizes."""
         return None
