@@ -97,8 +97,8 @@ def whole_epoch():
 
 
 def constrained(sizes, policy, groups, keys):
-    fields = (None if values is None else Codes("field", values, range(values.max() + 1)) for values in (groups, keys))
-    return Plan(Planner.create(sizes, Settings(policy, 1, 0, True, "pad"), Constraints(*fields)), 0)
+    groups, keys = (None if one is None else Codes("field", one, range(one.max() + 1)) for one in (groups, keys))
+    return Plan(Planner.create(sizes, Settings(policy, 1, 0, True, "pad"), Constraints(groups, (keys,))), 0)
 
 
 def constraints():

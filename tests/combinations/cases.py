@@ -46,8 +46,8 @@ def task_of(document):
     return document % 3
 
 
-def key_of(document):
-    return document // 2 % 37
+def keys_of(document):
+    return {"key": document // 2 % 37, "other_key": document % 41}
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Data:
     total: int | None
     marks: str | None  # the field that says what is learnt
     group_by: bool
-    unique_by: bool
+    unique_by: tuple[str, ...]
     window: int
 
     @classmethod
@@ -101,7 +101,8 @@ class Data:
             )
         by, has_stream = rng.choice(["tokens", "examples"]), any(part.holder == "stream" for part in parts)
         total = rng.randint(300, 700) * (12 if by == "tokens" else 1) if has_stream or rng.random() < 0.6 else None
-        rules = [not has_stream and rng.random() < 0.2 for _ in range(2)]
+        group_by, unique_by = (not has_stream and rng.random() < 0.2 for _ in range(2))
+        rules = group_by, ("key", "other_key")[: rng.randint(1, 2) * unique_by]
         marks = rng.choice([None, None, "labels", "loss_mask"])
         return cls(tuple(parts), is_mixture, by, total, marks, *rules, rng.choice([40, 100, 1000]))
 
@@ -117,7 +118,7 @@ class Data:
             OWN: tokens,
             "document": document,
             "task": task_of(document),
-            "key": key_of(document),
+            **keys_of(document),
         }
         if self.marks == "labels":
             record["labels"] = np.where(is_marked(np.array(tokens)), ids, -100).tolist()
@@ -156,7 +157,7 @@ class Data:
         elif part.view == "assign":
             source = source.assign(task=np.array([record["task"] for record in records]))
         source = source.group_by("task") if self.group_by else source
-        return source.unique_by("key") if self.unique_by else source
+        return source.unique_by(self.unique_by) if self.unique_by else source
 
     def opened(self, folder):
         sources = {part.name: self._source(part, folder) for part in self.parts}

@@ -3,7 +3,7 @@
 from collections import Counter
 
 import numpy as np
-from combinations.cases import OWN, PER_SOURCE, SPAN, as_input, is_marked, key_of, task_of, tokens_of
+from combinations.cases import OWN, PER_SOURCE, SPAN, as_input, is_marked, keys_of, task_of, tokens_of
 from rollouts import distinct
 
 IGNORED = -100
@@ -107,8 +107,8 @@ def pieces_of(batch, data, run):
     documents = [document_of(piece[0]) for piece in pieces]
     if data.group_by:
         assert len({task_of(document) for document in documents}) <= 1
-    if data.unique_by:
-        assert len({key_of(document) for document in documents}) == len(documents)
+    for field in data.unique_by:
+        assert len({keys_of(document)[field] for document in documents}) == len(documents)
     return pieces
 
 

@@ -117,7 +117,7 @@ def test_a_cost_evens_out_the_shards_of_any_data(holders, settings, loaders, tmp
     rng = np.random.default_rng(0)
     sizes = tuple(np.minimum(1 + rng.lognormal(2.7, 1, 4000), 100).astype(int).tolist())
     parts = tuple(Part(number, holder, "none", sizes, 1) for number, holder in enumerate(holders))
-    data = Data(parts, len(parts) > 1, "tokens", 100_000, None, False, False, 2000)
+    data = Data(parts, len(parts) > 1, "tokens", 100_000, None, False, (), 2000)
     packed = {"policy": "Pack", "oversize": "error", "keep": "start", "limit": 104, "rows": 4, "collate": "Arrays"}
     usual = {"per_step": None, "shuffle": True, "remainder": "pad", "ranks": 1, "accumulation": 4, "processes": False}
     run, source = replace(Run.drawn(random.Random(0)), **packed | usual | settings), data.opened(tmp_path)

@@ -206,7 +206,7 @@ def test_a_version_1_state_opens():
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        ([], {}, "gave no examples"),
+        ([], {}, "There are no examples"),
         (examples([3] * 9), {"remainder": "drop"}, "9 examples do not fill one step"),
         (examples([30] * 9), {}, "All 9 examples are too large"),
     ],

@@ -19,17 +19,19 @@ from infeed.planning.plan import EmptyPlan, Plan, Planner, Settings
 pytestmark = pytest.mark.filterwarnings("ignore:(unique_by|group_by|Every example)")
 
 SHARDS, PER_STEP = st.sampled_from([1, 2, 3, 8]), st.sampled_from([None, None, 7, 40])
-VALUES = st.sampled_from([(3, 0), (0, 2), (0, 40), (3, 10), (50, 3)])  # how many groups and keys
+# How many groups there are, and how many keys in each field.
+VALUES = st.sampled_from([(3,), (0, 2), (0, 40), (3, 10), (50, 3), (0, 3, 30), (0, 20, 20), (2, 9, 2, 30)])
 
 
 def codes(name, values):
     return Codes(name, values, [f"{name} {value}" for value in range(max(values) + 1)])
 
 
-def constraints_of(count, groups, keys):
+def constraints_of(count, groups, *keys):
     rng = np.random.default_rng(count)
     return Constraints(
-        *(codes(name, rng.integers(0, n, count)) if n else None for name, n in [("g", groups), ("k", keys)])
+        codes("g", rng.integers(0, groups, count)) if groups else None,
+        tuple(codes("k", rng.integers(0, values, count)) for values in keys),
     )
 
 
@@ -41,7 +43,7 @@ def assert_obeyed(plan, policy, constraints):
     assert_within_limits(plan, policy, plan.settings.shards)
     for ids in (shard.ids[shard.ids >= 0] for step in plan for shard in step):
         assert constraints.groups is None or len(set(constraints.groups.codes[ids])) <= 1
-        assert constraints.keys is None or len(set(constraints.keys.codes[ids])) == len(ids)
+        assert all(len(set(field.codes[ids])) == len(ids) for field in constraints.keys)
 
 
 @pytest.mark.parametrize("policy", policies(40, oversize="split"), ids=name_of)
@@ -110,7 +112,7 @@ def test_no_shard_is_empty_for_a_collate_function(policy, per_step):
     shards = [shard.ids[shard.ids >= 0] for step in plan for shard in step]
     assert sorted(np.concatenate(shards)) == list(range(203))
     for ids in shards:
-        assert (len(set(constraints.groups.codes[ids])), len(set(constraints.keys.codes[ids]))) == (1, len(ids))
+        assert (len(set(constraints.groups.codes[ids])), len(set(constraints.keys[0].codes[ids]))) == (1, len(ids))
 
 
 @pytest.mark.parametrize(
@@ -125,14 +127,22 @@ def test_constraints_that_can_be_met_cost_little_and_company_changes(policy, fil
     assert report.recurrence < 0.5
 
 
+@pytest.mark.parametrize("policy", [Fixed(32), Dynamic(4000), Buckets(4000), Pack(2048, 2)], ids=name_of)
+def test_keys_in_several_fields_cost_little_though_they_link_all_examples(policy):
+    sizes, constraints = heavy_tailed(8000) + 8, constraints_of(8000, 0, 2000, 1500)
+    plan = Plan(planner_of(sizes, policy, constraints, 2), 1)
+    assert_obeyed(plan, policy, constraints)
+    assert len(plan) < 1.1 * len(infeed.plan(sizes, policy, shards=2))
+
+
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=60), st.integers(1, 8))
 def test_fixed_takes_the_fewest_shards_that_keys_allow_in_a_step(keys, rows):
-    plan = Plan(planner_of(heavy_tailed(len(keys)), Fixed(rows), Constraints(keys=codes("k", keys)), per_step=60), 0)
+    plan = Plan(planner_of(heavy_tailed(len(keys)), Fixed(rows), Constraints(keys=(codes("k", keys),)), per_step=60), 0)
     assert len(plan[0]) == max(-(-len(keys) // rows), *Counter(keys).values())
 
 
 def test_dropping_leaves_full_batches_and_loses_other_examples_each_epoch():
-    constraints = Constraints(keys=codes("k", np.arange(1003) % 50))
+    constraints = Constraints(keys=(codes("k", np.arange(1003) % 50),))
     planner = planner_of(heavy_tailed(1003), Fixed(10), constraints, remainder="drop")
     plans = [Plan(planner, epoch) for epoch in range(3)]
     assert {(plan.report().filler_rows, plan.report().dropped) for plan in plans} == {(0, 3)}
@@ -142,9 +152,9 @@ def test_dropping_leaves_full_batches_and_loses_other_examples_each_epoch():
 @pytest.mark.parametrize("policy", policies(), ids=name_of)
 @pytest.mark.parametrize("per_step", [None, 100])
 def test_a_value_that_forces_filler_is_named(policy, per_step):
-    values = np.where(np.arange(1000) % 10, 7, np.arange(1000))
+    keys = codes("id", np.arange(1000)), codes("query", np.where(np.arange(1000) % 10, 7, np.arange(1000)))
     with pytest.warns(UserWarning, match=r"unique_by\('query'\): the value 'query 7' occurs"):
-        planner_of([10] * 1000, policy, Constraints(keys=codes("query", values)), per_step=per_step)
+        planner_of([10] * 1000, policy, Constraints(keys=keys), per_step=per_step)
     with pytest.warns(UserWarning, match=r"group_by\('task'\): the value 'task \d+' has only 1 example"):
         planner_of([10] * 1000, policy, Constraints(groups=codes("task", np.arange(1000))), per_step=per_step)
 
@@ -167,14 +177,14 @@ def test_pack_takes_about_as_many_shards_as_the_sizes_or_the_commonest_key_need(
         "zipf": rng.zipf(1.5, 8000) % 1000,
     }[keys]
     policy, constraints = Pack(int(sizes.mean() * 16) // rows, rows, oversize="truncate"), codes("k", values)
-    plan = Plan(planner_of(sizes, policy, Constraints(keys=constraints)), 0)
-    assert_obeyed(plan, policy, Constraints(keys=constraints))
+    plan = Plan(planner_of(sizes, policy, Constraints(keys=(constraints,))), 0)
+    assert_obeyed(plan, policy, Constraints(keys=(constraints,)))
     assert len(plan) <= 1.04 * max(np.bincount(values).max(), len(infeed.plan(sizes, policy)))
 
 
 @pytest.mark.parametrize("policy", [Dynamic(16 * 64), Buckets(16 * 64, [(16, 64)]), Fixed(16)], ids=name_of)
 def test_keys_that_fit_the_shards_of_a_step_cost_no_further_round(policy):
     sizes, keys = np.random.default_rng(0).integers(61, 65, 640), codes("k", np.arange(640) // 4)
-    plan = Plan(planner_of(sizes, policy, Constraints(keys=keys), shards=4, per_step=64, shuffle=False), 0)
-    assert_obeyed(plan, policy, Constraints(keys=keys))
+    plan = Plan(planner_of(sizes, policy, Constraints(keys=(keys,)), shards=4, per_step=64, shuffle=False), 0)
+    assert_obeyed(plan, policy, Constraints(keys=(keys,)))
     assert [len(step) for step in plan] == [4] * 10

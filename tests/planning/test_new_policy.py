@@ -57,7 +57,7 @@ class Greedy(Arranger):
         return replace(layout, steps=np.array(steps))
 
     def takes(self, shard, line, table, sizes):
-        is_new_key = not len(table.keys) or table.keys[line] not in table.keys[shard]
+        is_new_key = not len(table.keys) or not np.isin(table.keys[line], table.keys[shard]).any()
         return (
             table.groups[shard[0]] == table.groups[line] and is_new_key and sizes[[*shard, line]].sum() <= self.budget
         )

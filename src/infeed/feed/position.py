@@ -289,13 +289,6 @@ def _last_window(supplier: Supplier, window: Window) -> Window:
 def _why_empty(start: Progress, last: Window | None) -> EmptyPlan:
     """For an epoch without a step. Its `last` window has all the examples that were not dropped."""
     if last is None:
-        return EmptyPlan("The data gave no examples, so the plan would be empty.")
-    if count := last.pieces.histogram.total:
-        return EmptyPlan(
-            f'{count:,} examples do not fill one step, and remainder="drop" would lose them all, leaving the plan '
-            'empty. Use remainder="pad", fewer shards or smaller batches.'
-        )
-    return EmptyPlan(
-        f"All {last.end.losses.dropped - start.losses.dropped:,} examples are too large for the policy and were "
-        'dropped, so the plan would be empty. Raise the limit, or pass oversize="truncate" or "split".'
-    )
+        return EmptyPlan.of()
+    dropped = last.start.losses.dropped - start.losses.dropped + last.pieces.oversized.dropped
+    return EmptyPlan.of(last.pieces.histogram.total, dropped)

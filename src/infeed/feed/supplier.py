@@ -106,7 +106,7 @@ class WholeSupplier(Supplier):
     def _planner(self) -> Planner:
         """The examples are cut and fitted once, for all epochs."""
         if not len(self._examples.source):
-            raise EmptyPlan("There are no examples, so the plan would be empty.")
+            raise EmptyPlan.of()
         policy = self._policy_for(self._examples.source)
         return Planner(self._examples.cut(policy), replace(self._settings, policy=policy))
 

@@ -44,9 +44,9 @@ class WindowData:
         """The pieces to plan, without the token ranges that are `done`."""
         schema = self.source.schema
         with naming(self.name_of):
-            (unique,) = schema.unique_by or (None,)
-            codes = (_codes(self.source, name) if name else None for name in (schema.group_by, unique))
-            return cut(self.source.sizes_of(None), policy, Constraints(*codes), done)
+            groups = _codes(self.source, schema.group_by) if schema.group_by else None
+            keys = tuple(_codes(self.source, name) for name in schema.unique_by or ())
+            return cut(self.source.sizes_of(None), policy, Constraints(groups, keys), done)
 
     def plan(self, planner: Planner, epoch: int) -> Plan:
         return Plan(planner, epoch, TokenReader(self.source, planner.settings.policy))

@@ -20,8 +20,9 @@ from infeed.planning.seating import ShapeLimits, seat
 from infeed.planning.sizes import MAX_NUMBER, Histogram, band_tops
 from infeed.planning.table import PieceTable, order_by, runs_of
 
-_FILL = 0.905  # that is worth more shards under constraints, with a `spread` up to the default
-# The least fill of one shard, as a share of that wanted of all. Each is tried in turn, until the whole is full enough.
+# Under constraints, shards are made smaller until the whole plan has this fill, or less if `spread` is wide.
+_FILL = 0.905
+# To that end a shard refuses a piece that would take its own fill below a share of that. These are tried in turn.
 _STRICTNESS = np.array([0, 0.8, 0.9, 0.95, 0.98, 1, 1.03])
 
 
@@ -40,7 +41,7 @@ class Dynamic(Budgeted):
     spread: float = 0.05
 
     same_shape: ClassVar[bool] = False
-    slack: ClassVar[float] = 3  # More shards make smaller batches, but no filler.
+    strain_limit: ClassVar[float] = 3  # More shards make smaller batches, but no filler.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -154,7 +155,7 @@ class _OwnShapes(Arranger):
     policy: Dynamic
     limits: ShapeLimits
     weights: Array  # of each size class; the greatest go first
-    fill: float | None  # that is worth more shards. Without one, the fewest shards are made even.
+    fill: float | None  # to be reached, even if that takes more shards. With None, the fewest shards are made even.
 
     def interchangeable(self, pieces: Pieces) -> Ints:
         return np.asarray(np.unique(self.weights, return_inverse=True)[1])

@@ -77,7 +77,7 @@ def _may_join(pieces: Pieces, piece: int, others: Ints) -> bool:
     examples = pieces.origins(np.append(others, piece))[0]
     if pieces.groups and np.ptp(pieces.groups.codes[examples]):
         return False
-    return not pieces.keys or pieces.keys.codes[examples[-1]] not in pieces.keys.codes[examples[:-1]]
+    return all(field.codes[examples[-1]] not in field.codes[examples[:-1]] for field in pieces.keys)
 
 
 def crowded(layout: Layout, spans: Ints, shards: int, cost: Callable[[Ints], Array]) -> Layout:

@@ -95,6 +95,11 @@ class Layout:
             return self.all_shapes
         return self.shapes if self.row_starts is None else self.shapes[:1]
 
+    @property
+    def company(self) -> Ints:
+        """How many pieces are together in each packed row, or else in each shard."""
+        return self.ends - self.firsts if self.row_starts is None else np.diff(self.row_starts)
+
     def held_by(self, shards: Ints | slice) -> Ints:
         """The pieces of these shards."""
         firsts = self.firsts[shards]

@@ -16,7 +16,7 @@ Limits: TypeAlias = tuple[int, ...]
 class KeySet(NamedTuple):
     """The pieces' keys, and which shards hold which. Where there are no keys, None takes its place in the kernels."""
 
-    of_piece: Ints
+    of_piece: Ints  # [pieces, fields]
     slots: Ints  # a hash set with linear probing, in which a free slot is 0
     shard_rows: int
 
@@ -29,23 +29,23 @@ def _home(slots: Ints, entry: int) -> int:
 
 
 @inlined
-def _entry(keys: KeySet, piece: int, row: int) -> int:
-    """What says that the shard of `row` holds the key of `piece`."""
-    return int64((row // keys.shard_rows + 1) << 32 | keys.of_piece[piece])
+def _entry(keys: KeySet, key: int, row: int) -> int:
+    """What says that the shard of `row` holds `key`."""
+    return int64((row // keys.shard_rows + 1) << 32 | key)
 
 
 @inlined
 def expect_key(keys: KeySet | None, piece: int, row: int, later: int) -> None:
-    """Start loading the slot that `piece` would have in `row`, and the key of the piece `later`."""
+    """Start loading the slot that the first key of `piece` would have in `row`, and the keys of the piece `later`."""
     if keys is not None:
-        prefetch(int64(keys.slots.ctypes.data) + 8 * _home(keys.slots, _entry(keys, piece, row)))
-        prefetch(int64(keys.of_piece.ctypes.data) + 8 * later)
+        prefetch(int64(keys.slots.ctypes.data) + 8 * _home(keys.slots, _entry(keys, keys.of_piece[piece, 0], row)))
+        prefetch(int64(keys.of_piece.ctypes.data) + 8 * keys.of_piece.shape[1] * later)
 
 
 @inlined
-def _find(keys: KeySet, piece: int, row: int) -> tuple[int, int]:
-    """The entry for `piece` in `row`, and the slot that it has or would get."""
-    entry = _entry(keys, piece, row)
+def _find(keys: KeySet, key: int, row: int) -> tuple[int, int]:
+    """The entry for `key` in `row`, and the slot that it has or would get."""
+    entry = _entry(keys, key, row)
     at = _home(keys.slots, entry)
     while keys.slots[at] and keys.slots[at] != entry:
         at = (at + 1) & (len(keys.slots) - 1)
@@ -53,30 +53,40 @@ def _find(keys: KeySet, piece: int, row: int) -> tuple[int, int]:
 
 
 @inlined
-def clashes(keys: KeySet | None, piece: int, row: int) -> bool:
-    """Whether the shard of `row` holds the key of `piece`."""
+def clashes(keys: KeySet | None, piece: int, row: int, leaving: int) -> bool:
+    """Whether the shard of `row` holds a key of `piece`, once the piece `leaving`, unless -1, has left it."""
     if keys is None:
         return False
-    return bool(keys.slots[_find(keys, piece, row)[1]] != 0)
+    for field in range(keys.of_piece.shape[1]):
+        key = keys.of_piece[piece, field]
+        is_held = keys.slots[_find(keys, key, row)[1]] != 0
+        for other in range(keys.of_piece.shape[1] if is_held and leaving >= 0 else 0):
+            is_held &= keys.of_piece[leaving, other] != key
+        if is_held:
+            return True
+    return False
 
 
 @inlined
-def add_key(keys: KeySet | None, piece: int, row: int) -> None:
+def _add_keys(keys: KeySet | None, piece: int, row: int) -> None:
     if keys is not None:
-        entry, at = _find(keys, piece, row)
-        keys.slots[at] = entry
+        for field in range(keys.of_piece.shape[1]):
+            entry, at = _find(keys, keys.of_piece[piece, field], row)
+            keys.slots[at] = entry
 
 
 @inlined
-def _remove_key(keys: KeySet, piece: int, row: int) -> None:
-    """Later entries move back into the gap, if their search passes it."""
-    slots, gap, mask = keys.slots, _find(keys, piece, row)[1], len(keys.slots) - 1
-    at = (gap + 1) & mask
-    while slots[at]:
-        if (at - _home(slots, slots[at])) & mask >= (at - gap) & mask:
-            slots[gap], gap = slots[at], at
-        at = (at + 1) & mask
-    slots[gap] = 0
+def _remove_keys(keys: KeySet, piece: int, row: int) -> None:
+    """Later entries move back into a gap, if their search passes it."""
+    slots, mask = keys.slots, len(keys.slots) - 1
+    for field in range(keys.of_piece.shape[1]):
+        gap = _find(keys, keys.of_piece[piece, field], row)[1]
+        at = (gap + 1) & mask
+        while slots[at]:
+            if (at - _home(slots, slots[at])) & mask >= (at - gap) & mask:
+                slots[gap], gap = slots[at], at
+            at = (at + 1) & mask
+        slots[gap] = 0
 
 
 @inlined
@@ -84,26 +94,24 @@ def swap_keys(keys: KeySet | None, piece: int, other: int, own: int, row: int) -
     """Note that `piece` goes from `own` to `row`, and `other`, unless -1, comes back. False if a key forbids it."""
     if keys is None:
         return True
-    if own // keys.shard_rows == row // keys.shard_rows or (
-        other >= 0 and keys.of_piece[other] == keys.of_piece[piece]
-    ):
+    if own // keys.shard_rows == row // keys.shard_rows:
         return True
-    if clashes(keys, piece, row) or (other >= 0 and clashes(keys, other, own)):
+    if clashes(keys, piece, row, other) or (other >= 0 and clashes(keys, other, own, piece)):
         return False
-    _remove_key(keys, piece, own)
-    add_key(keys, piece, row)
+    _remove_keys(keys, piece, own)
     if other >= 0:
-        _remove_key(keys, other, row)
-        add_key(keys, other, own)
+        _remove_keys(keys, other, row)
+        _add_keys(keys, other, own)
+    _add_keys(keys, piece, row)
     return True
 
 
 @inlined
-def emptied_keys(keys: KeySet | None, first: int, end: int) -> KeySet | None:
+def _emptied_keys(keys: KeySet | None, first: int, end: int) -> KeySet | None:
     if keys is None:
         return None
     size = 4
-    while size < 2 * (end - first):
+    while size < 2 * (end - first) * keys.of_piece.shape[1]:
         size *= 2
     for slot in range(size):
         keys.slots[slot] = 0
@@ -135,7 +143,7 @@ class PackingState(NamedTuple):
             sizes, limits = sizes[:, tightest], limits[tightest]
         table[:, :-1], key_set = sizes, None
         if keys is not None and len(keys):
-            key_set = KeySet(keys, np.empty(4 << (count // 2).bit_length(), np.int64), shard_rows)
+            key_set = KeySet(keys, np.empty(4 << (keys.size // 2).bit_length(), np.int64), shard_rows)
         row_of, no_rows = np.empty(count, np.int32), np.empty((0, len(limits) + 1), np.int64)
         return cls(table.take(size_classes, axis=0), key_set, row_of, (*limits.tolist(), segments), shard_rows, no_rows)
 
@@ -155,7 +163,7 @@ def emptied(whole: PackingState, first: int, end: int, rows: int) -> PackingStat
     for row in range(rows):
         for d in range(len(whole.limits)):
             whole.room[row, d] = whole.limits[d]
-    keys = emptied_keys(whole.keys, first, end)
+    keys = _emptied_keys(whole.keys, first, end)
     return PackingState(
         whole.sizes[first:end], keys, whole.row_of[first:end], whole.limits, whole.shard_rows, whole.room
     )
@@ -167,4 +175,4 @@ def put(state: PackingState, piece: int, row: int) -> None:
     state.row_of[index(piece)] = row
     for d in range(len(state.limits)):
         state.room[index(row), d] -= state.sizes[index(piece), d]
-    add_key(state.keys, piece, row)
+    _add_keys(state.keys, piece, row)

@@ -112,11 +112,11 @@ class Budgeted(Padded):
 def dealt(table: PieceTable, runs: Ints, shards: Ints) -> tuple[PieceTable, Ints]:
     """Deal each of the `runs` around its number of `shards`. Gives the table shard by shard, and where each starts.
 
-    Equal keys are dealt one after another, so they part unless they outnumber the shards.
+    Equal first keys are dealt one after another, so they part unless they outnumber the shards.
     """
     counts = np.diff(runs)
     if len(table.keys):
-        table = table.take(order_by(np.arange(len(counts)).repeat(counts), table.keys))
+        table = table.take(order_by(np.arange(len(counts)).repeat(counts), table.first_keys))
     shard_of = starts_of(shards)[:-1].repeat(counts) + ranges(0, counts) % shards.repeat(counts)
     return table.take(order_by(shard_of)), starts_of(np.bincount(shard_of, minlength=shards.sum()))
 
@@ -151,9 +151,11 @@ class ListedShapes(Arranger):
         table = table.falling(self.weights)
         limits = ShapeLimits.listed(pieces.histogram.sizes, self.shapes, self.fewest)
         shard_of, round_of, shape_of = seat(table, limits, shards, even=False)
-        order = order_by(round_of, table.groups)
+        # A group's pieces in one round are spread evenly over its shards, unless that could bring keys together.
+        pools = table.groups if table.keys.shape[1] <= 1 else shard_of
+        order = order_by(round_of, pools)
         table, round_of = table.take(order), round_of[order]
-        runs = runs_of(round_of, table.groups)  # A group's pieces in one round are spread evenly over its shards.
+        runs = runs_of(round_of, pools[order])
         counts, rounds = np.diff(runs), runs_of(round_of[runs[:-1]])
         run_of = np.full(len(order), len(counts))  # of each shard
         run_of[shard_of[order]] = np.arange(len(counts)).repeat(counts)

@@ -21,9 +21,9 @@ from infeed.planning.swaps import shuffle_places
 from infeed.planning.table import PieceTable, order_by, runs_of
 
 _JOINS = 4  # rounds of joining short steps, beyond those that give a step as many examples as `shards`
-_NEAR = 8  # pieces, next to each other by size, among which packed ones try to swap
-_NEAR_WORK = 1 << 19  # pieces * rounds of that
-_FEW = 4  # more shards than were needed are not worth a warning
+_NEAR = 8  # A packed piece tries to swap places with so many that are next to it by size,
+_NEAR_WORK = 1 << 19  # within this limit on pieces times rounds.
+_FEW = 4  # Fewer extra shards than this are not worth a warning.
 
 
 def _drawn(
@@ -48,7 +48,10 @@ def _table_of(pieces: Pieces, chosen: Ints, starts: Ints) -> PieceTable:
 
 
 def _joined(starts: Ints, short: Array) -> Ints:
-    """Each `short` step joins the next, unless it has just been joined. The last joins the one before."""
+    """Where the steps start once each `short` one has joined the next, or the last one that before it.
+
+    A step that has just been joined stays as it is, even if it was short.
+    """
     kept = np.ones(len(starts), bool)
     for step in np.flatnonzero(short).tolist():
         if kept[step]:
@@ -88,8 +91,8 @@ def _keys_apart(table: PieceTable) -> PieceTable:
     table = table.take(permutation(len(table.pieces), derive("line")))
     if not len(table.keys):
         return table
-    order = order_by(table.keys)
-    runs = runs_of(table.keys[order])
+    order = order_by(table.first_keys)
+    runs = runs_of(table.first_keys[order])
     counts = np.diff(runs)
     phases = permutation(len(counts), derive("phases")) / len(counts)
     shares = (ranges(0, counts) + phases.repeat(counts)) / counts.repeat(counts)
@@ -98,9 +101,7 @@ def _keys_apart(table: PieceTable) -> PieceTable:
 
 def _rows_of(layout: Layout) -> tuple[Ints, int]:
     """How many pieces each packed row has, and the rows in a shard. A padded shard counts as one row."""
-    if layout.row_starts is None:
-        return layout.ends - layout.firsts, 1
-    return np.diff(layout.row_starts), int(layout.shapes[0, 0])
+    return layout.company, 1 if layout.row_starts is None else int(layout.shapes[0, 0])
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ class ConstrainedFit:
         counts, row_of = _rows_of(base)[0], np.empty(len(pieces), np.int32)
         row_of[base.held_by(slice(None))] = np.arange(len(counts)).repeat(counts)
         table = table._replace(parts=arranger.interchangeable(pieces)[table.size_classes].astype(np.int64))
-        table = table.take(order_by(table.groups, table.parts, *[table.keys] * bool(len(table.keys))))
+        table = table.take(order_by(table.groups, table.parts, *table.keys.T))
         largest = np.full((1, pieces.histogram.sizes.shape[1]), MAX_SIZE)
         limits = policy.clip(largest)[0] if policy.packs else largest[0, :0]
         return cls(arranger, base, table, row_of[table.pieces], limits, shards, tail)
@@ -140,9 +141,9 @@ class ConstrainedFit:
     def _mixed(self, pieces: Pieces, key: int) -> Ints:
         """The row of each piece of the table, in one epoch."""
         table, base, row_of = self.table, self.base, self.row_of.copy()
-        keys, packed = (table.keys,) if len(table.keys) else (), base.row_starts is not None
-        shuffle_runs(row_of, runs_of(table.groups, table.parts, *keys), derive(key, "alike"))
-        passes = [runs_of(table.groups, table.parts)] * len(keys)
+        has_keys, packed = bool(len(table.keys)), base.row_starts is not None
+        shuffle_runs(row_of, runs_of(table.groups, table.parts, *table.keys.T), derive(key, "alike"))
+        passes = [runs_of(table.groups, table.parts)] if has_keys else []
         for turn in range(min(_NEAR, _NEAR_WORK // len(row_of)) if packed else 0):  # for sizes that are rare
             passes.append(runs_of(table.groups, (np.arange(len(row_of)) + derive(key, turn) % _NEAR) // _NEAR))
         if not passes:
@@ -150,7 +151,7 @@ class ConstrainedFit:
         (counts, rows), sizes = _rows_of(base), pieces.histogram.sizes[:, : len(self.limits)]
         state = PackingState.of(sizes, table.size_classes, self.limits, MAX_SIZE, rows, table.keys)
         state.row_of[:] = row_of
-        shuffle_places(state, len(counts), passes, bool(keys), derive(key, "passes"))
+        shuffle_places(state, len(counts), passes, has_keys, derive(key, "passes"))
         return state.row_of
 
     def _sequence(self, random: EpochRandom) -> Ints:
@@ -164,9 +165,8 @@ class ConstrainedFit:
             sequence = sequence[np.lexsort((-filler[sequence], shape_of[sequence]))]
             runs = runs_of(shape_of[sequence])
             lost = np.diff(runs) % self.shards
-            lost[(lost == 0) & (filler[sequence[runs[:-1]]] > 0) & (self.tail == "carry" or self.shards == 1)] = (
-                self.shards
-            )
+            if self.tail == "carry" or self.shards == 1:  # Even whole steps leave one out, if it has filler.
+                lost[(lost == 0) & (filler[sequence[runs[:-1]]] > 0)] = self.shards
             sequence = np.delete(sequence, ranges(runs[:-1], lost))
             sequence = sequence[permutation(len(sequence), random.always("kept"))]
         sequence = sequence if random.shuffle else np.sort(sequence)
@@ -206,15 +206,16 @@ def warn_of_strain(policy: Policy, pieces: Pieces, shards: int, per_step: int | 
 
     whole, commonest = np.maximum(np.ceil(loads - 1e-9), 1), table.commonest(runs)
     free, by_groups, forced = total(loads), total(whole), total(np.maximum(whole, commonest))
-    if forced < max(policy.slack * free, free + _FEW):
+    if forced < max(policy.strain_limit * free, free + _FEW):
         return
     examples, where = pieces.origins(table.pieces)[0], " in one step" if len(steps) > 2 else ""
-    if pieces.keys is not None and forced - by_groups >= by_groups - free:
+    if pieces.keys and forced - by_groups >= by_groups - free:
         run = int((commonest - whole).argmax())
-        own = slice(runs[run], runs[run + 1])
-        example = examples[own][(table.keys[own] == np.bincount(table.keys[own]).argmax()).argmax()]
+        own = examples[runs[run] : runs[run + 1]]
+        field = max(pieces.keys, key=lambda field: np.bincount(field.codes[own]).max())
+        example = own[(field.codes[own] == np.bincount(field.codes[own]).argmax()).argmax()]
         cause = (
-            f"unique_by({pieces.keys.name!r}): the value {_label(pieces.keys, example)} occurs {commonest[run]:,} "
+            f"unique_by({field.name!r}): the value {_label(field, example)} occurs {commonest[run]:,} "
             f"times{where}, and each needs a shard of its own"
         )
         remedy = "Keep fewer examples of common values"

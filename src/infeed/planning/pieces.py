@@ -51,10 +51,10 @@ class Constraints:
     """Who may share a shard."""
 
     groups: Codes | None = None  # a shard holds one value of these
-    keys: Codes | None = None  # and none of these twice
+    keys: tuple[Codes, ...] = ()  # and no value of any of these twice
 
     def check(self, examples: int) -> None:
-        for field in (self.groups, self.keys):
+        for field in (self.groups, *self.keys):
             if field is not None and len(field.codes) != examples:
                 raise ValueError(f"{field.name!r} has {len(field.codes):,} values for {examples:,} examples.")
 
@@ -100,7 +100,7 @@ class Pieces:
     further: Ints  # [pieces - examples, 2]: the example and offset of each further part
     oversized: Oversized
     groups: Codes | None = None  # of each example; see `Constraints`
-    keys: Codes | None = None
+    keys: tuple[Codes, ...] = ()
     uncut: Ints | None = None  # the sizes of the examples, if some keep only their end
 
     def __len__(self) -> int:
@@ -113,7 +113,7 @@ class Pieces:
 
     @property
     def is_constrained(self) -> bool:
-        return self.groups is not None or self.keys is not None
+        return self.groups is not None or bool(self.keys)
 
     def sizes(self, pieces: Ints) -> Ints:
         return self.histogram.sizes.take(self.size_classes.take(pieces), axis=0)
@@ -132,10 +132,8 @@ class Pieces:
         counts = np.zeros(groups, np.int64)
         np.add.at(counts, group_of, self.histogram.counts)
         starts = starts_of(counts)
-        order, size_classes = (
-            np.empty(starts[-1], np.int32),
-            np.empty(starts[-1] * with_size_classes, self.size_classes.dtype),
-        )
+        order = np.empty(starts[-1], np.int32)
+        size_classes = np.empty(starts[-1] if with_size_classes else 0, self.size_classes.dtype)
         _counting_sort(self.size_classes, group_of.astype(np.int64), starts.copy(), order, size_classes)
         if key is not None:
             shuffle_runs(order, starts, key, size_classes)

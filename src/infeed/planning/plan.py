@@ -29,6 +29,22 @@ MAX_SHARDS = 1 << 20
 class EmptyPlan(ValueError):
     """There is not one step to take."""
 
+    @classmethod
+    def of(cls, fitting: int = 0, dropped: int = 0, limits: str = "the policy") -> Self:
+        """Say why, given how many examples fit the `limits` and how many were dropped for them."""
+        if fitting:
+            others = f" Another {dropped:,} are too large for {limits}, and were dropped." if dropped else ""
+            return cls(
+                f'{fitting:,} examples do not fill one step, and remainder="drop" would lose them all, leaving the '
+                f'plan empty.{others} Use remainder="pad", fewer shards or smaller batches.'
+            )
+        if dropped:
+            return cls(
+                f"All {dropped:,} examples are too large for {limits} and were dropped, so the plan would be empty. "
+                'Raise the limit, or pass oversize="truncate" or "split".'
+            )
+        return cls("There are no examples, so the plan would be empty.")
+
 
 @dataclass(frozen=True, eq=False)
 class Shard:
@@ -161,7 +177,7 @@ class Plan(_OnDemand[Step]):
     def report(self) -> Report:
         """Count the padding, the filler and the losses. This takes about as long as making the plan."""
         following = Plan(self._planner, self._epoch + 1, self._read_tokens).layout
-        return make_report(self.layout, following, self.settings.policy, self.settings.shards, self.shapes)
+        return make_report(self.layout, following, self.settings.policy, self.settings.shards, len(self.shapes))
 
 
 @dataclass(frozen=True)
@@ -235,10 +251,7 @@ class Planner:
         self.pieces, self.settings, self._crowds_from = pieces, settings, crowds_from
         self._policy = replace(settings.policy, **shapes) if shapes else settings.policy
         if not pieces.histogram.total:
-            raise EmptyPlan(
-                f"All {pieces.examples:,} examples are too large for {self._policy.limits()} and were dropped, so the "
-                'plan would be empty. Raise the limit, or pass oversize="truncate" or "split".'
-            )
+            raise EmptyPlan.of(0, pieces.examples, self._policy.limits())
         if shapes:
             _check_shapes_hold(pieces, self._policy)
         # Given steps and constraints decide who shares a step or a shard, which leaves nothing for lanes to decide.
@@ -260,7 +273,7 @@ class Planner:
                 "the data to a Loader, whose plan is loader.plan."
             )
         if not len(sizes := as_sizes(sizes)):
-            raise EmptyPlan("There are no examples, so the plan would be empty.")
+            raise EmptyPlan.of()
         return cls(cut(sizes, settings.policy, constraints), settings)
 
     def frozen_shapes(self) -> FrozenShapes:
@@ -329,10 +342,7 @@ class Planner:
         if len(layout.firsts) and not settings.filler and self._tail == "carry" and settings.shards > 1:
             layout = without_last_steps(layout, settings.shards)
         if not len(layout.firsts):
-            raise EmptyPlan(
-                f'{self.pieces.histogram.total:,} examples do not fill one step, and remainder="drop" would lose '
-                'them all, leaving the plan empty. Use remainder="pad", fewer shards or smaller batches.'
-            )
+            raise EmptyPlan.of(self.pieces.histogram.total, self.pieces.oversized.dropped, self._policy.limits())
         if not settings.filler:
             layout = self._without_filler(layout, epoch)
         shapes = layout.used_shapes()

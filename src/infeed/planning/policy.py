@@ -78,7 +78,7 @@ class Policy(ABC):
     fixed_shapes: ClassVar[bool] = False  # It promises a few shapes, which are known before the first batch.
     packs: ClassVar[bool] = False  # Several examples share a row.
     same_shape: ClassVar[bool] = True  # The shards that run side by side have one shape.
-    slack: ClassVar[float] = 4 / 3  # Constraints that need this many times the shards get a warning.
+    strain_limit: ClassVar[float] = 4 / 3  # Constraints that need this many times the shards get a warning.
 
     def __post_init__(self) -> None:
         if self.oversize not in get_args(Oversize):

@@ -1,6 +1,5 @@
 """Where a plan's cells go."""
 
-from collections.abc import Sized
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,17 +35,12 @@ class Report:
     truncated_cells: int
 
 
-def _company(layout: Layout) -> Ints:
-    """How many pieces are together, for each packed row or else each shard."""
-    return layout.ends - layout.firsts if layout.row_starts is None else np.diff(layout.row_starts)
-
-
 def _pairs(counts: Ints) -> int:
     return int((counts.astype(np.int64) * (counts - 1)).sum()) // 2
 
 
 def _recurrence(handed: Ints, layout: Layout, following: Layout) -> float:
-    now, later = _company(layout), _company(following)
+    now, later = layout.company, following.company
     now = now[: np.searchsorted(np.cumsum(now), _SAMPLE) + 1]
     group = np.full(len(layout.pieces), -1, np.int32)
     group[following.held_by(slice(None))] = np.repeat(np.arange(len(later), dtype=np.int32), later)
@@ -55,13 +49,13 @@ def _recurrence(handed: Ints, layout: Layout, following: Layout) -> float:
     return _pairs(together) / max(1, _pairs(now))
 
 
-def make_report(layout: Layout, following: Layout, policy: Policy, shards: int, shapes: Sized) -> Report:
+def make_report(layout: Layout, following: Layout, policy: Policy, shards: int, shapes: int) -> Report:
     """Describe `layout`. `following` is the next epoch's."""
     pieces, histogram, oversized = layout.pieces, layout.pieces.histogram, layout.pieces.oversized
     handed = layout.held_by(slice(None))
     size_classes = pieces.size_classes[handed]
     counts, cells = count(size_classes, len(histogram.counts)), policy.cells(histogram.sizes)
-    real_rows = _company(layout)
+    real_rows = layout.company
     if layout.row_starts is not None:
         real_rows = np.count_nonzero(real_rows.reshape(len(layout.firsts), -1), axis=1)
     filler_rows, row_cells = layout.shapes[:, 0] - real_rows, policy.cells(layout.shapes[:, 1:].astype(np.int64))
@@ -72,7 +66,7 @@ def make_report(layout: Layout, following: Layout, policy: Policy, shards: int, 
     return Report(
         examples=pieces.examples,
         steps=len(costs),
-        shapes=len(shapes),
+        shapes=shapes,
         fill=real / max(1, used + filler),
         rows=int(real_rows.sum()),
         rows_lower_bound=max(1, int(real_rows.sum()) - layout.spare_rows),

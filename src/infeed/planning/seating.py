@@ -106,18 +106,19 @@ def _still_open(shards: Ints, s: int) -> int:
 @kernel
 def _fill(table: PieceTable, first: int, end: int, limits: ShapeLimits, width: int, cap: float, work: _Work) -> int:
     """Seat the pieces of one part, and return the number of shards. A key only ever moves on to later shards."""
-    shards, count = work.shards, 0
+    shards, fields, count = work.shards, table.keys.shape[1], 0
     for at in range(first, end):
         work.firsts[table.groups[at]] = -1
-        if len(table.keys):
-            work.latest[table.keys[at]] = -1
+        for field in range(fields):
+            work.latest[table.keys[at, field]] = -1
     for shape in range(len(work.rounds)):
         work.rounds[shape, 1] = 0
     for at in range(first, end):
         size_class, group = table.size_classes[at], table.groups[at]
         s = work.firsts[group] = _still_open(shards, work.firsts[group])
-        if len(table.keys) and work.latest[table.keys[at]] >= s >= 0:
-            s = _still_open(shards, shards[work.latest[table.keys[at]], _NEXT])
+        for field in range(fields):
+            if work.latest[table.keys[at, field]] >= s >= 0:
+                s = _still_open(shards, shards[work.latest[table.keys[at, field]], _NEXT])
         while s >= 0 and not (shards[s, _PATIENCE] and _takes(limits, shards[s], work.spent[s], size_class, cap)):
             # Along one dimension sizes only fall, so a shard that refuses a piece will refuse the rest.
             shards[s, _PATIENCE] = max(0, shards[s, _PATIENCE] - 1) if limits.sizes.shape[1] > 1 else 0
@@ -144,14 +145,12 @@ def _fill(table: PieceTable, first: int, end: int, limits: ShapeLimits, width: i
             shards[s, _PATIENCE] = 0
         own = 0
         for d in range(limits.sizes.shape[1]):
-            shards[s, _TOP + d], own = (
-                max(shards[s, _TOP + d], limits.sizes[size_class, d]),
-                own + limits.sizes[size_class, d],
-            )
+            shards[s, _TOP + d] = max(shards[s, _TOP + d], limits.sizes[size_class, d])
+            own += limits.sizes[size_class, d]
         if limits.least:
             work.spent[s] += limits.costs[own]
-        if len(table.keys):
-            work.latest[table.keys[at]] = s
+        for field in range(fields):
+            work.latest[table.keys[at, field]] = s
         work.shard_of[at], work.round_of[at] = first + s, first + shards[s, _ROUND]
     return count
 
@@ -192,7 +191,7 @@ def _deal_by_key(table: PieceTable, starts: Ints, limits: ShapeLimits, width: in
     hopeful = np.flatnonzero((np.diff(starts) <= rows * width * (rounds - 1))[table.parts])
     if not len(hopeful):
         return
-    order = hopeful[order_by(table.parts[hopeful], table.groups[hopeful], table.keys[hopeful])]
+    order = hopeful[order_by(table.parts[hopeful], table.groups[hopeful], table.first_keys[hopeful])]
     table = PieceTable(*(column[order] if len(column) else column for column in table))
     runs = runs_of(table.parts, table.groups)
     counts, steps = np.diff(runs), table.parts[runs[:-1]]
@@ -224,6 +223,6 @@ def seat(table: PieceTable, limits: ShapeLimits, width: int, even: bool) -> tupl
         np.empty(len(table.size_classes)),
     )
     _fill_parts(table, starts, limits, width, _HALVINGS * even, work)
-    if len(table.keys) and (limits.fewest if len(limits.shapes) else even):
+    if table.keys.shape[1] == 1 and (limits.fewest if len(limits.shapes) else even):
         _deal_by_key(table, starts, limits, width, work)
     return shard_of, round_of, shape_of

@@ -15,16 +15,7 @@ import numpy as np
 from infeed.arrays.kernels import index, inlined, int64, kernel, prefetch
 from infeed.arrays.random import below, derive, permutation
 from infeed.arrays.types import Array, Ints
-from infeed.planning.packing_state import (
-    Limits,
-    PackingState,
-    add_key,
-    emptied,
-    emptied_keys,
-    expect_key,
-    put,
-    swap_keys,
-)
+from infeed.planning.packing_state import Limits, PackingState, emptied, expect_key, put, swap_keys
 
 _KICKS = 32  # swaps for the worse, to leave a dead end, before `squeeze` gives up
 _HALF = 11  # A resplit searches twice this many pieces at most, and meets in the middle.
@@ -37,27 +28,38 @@ _NEXT, _PREVIOUS = 0, 1
 
 
 @inlined
-def _overflow_from(sizes: Ints, room: Ints, units: Limits, piece: int, other: int, own: int, row: int) -> int:
+def _overflow_from(state: PackingState, units: Limits, piece: int, other: int, own: int, row: int) -> int:
     """By how much the overflow would grow if `piece` went from `own` to `row` and `other`, unless -1, came back."""
     change = 0
     for d in range(len(units)):
-        moved = sizes[index(piece), d] - (other >= 0) * sizes[index(max(other, 0)), d]
-        here, there = room[index(own), d], room[index(row), d]
+        moved = state.sizes[index(piece), d] - (other >= 0) * state.sizes[index(max(other, 0)), d]
+        here, there = state.room[index(own), d], state.room[index(row), d]
         change += units[d] * (min(0, here) + min(0, there) - min(0, here + moved) - min(0, there - moved))
     return change
 
 
 @inlined
-def _move(sizes: Ints, room: Ints, units: Limits, row_of: Ints, piece: int, own: int, row: int) -> None:
-    row_of[index(piece)] = row
-    for d in range(len(units)):
-        room[index(own), d] += sizes[index(piece), d]
-        room[index(row), d] -= sizes[index(piece), d]
+def _move(state: PackingState, piece: int, own: int, row: int) -> None:
+    state.row_of[index(piece)] = row
+    for d in range(len(state.limits)):
+        state.room[index(own), d] += state.sizes[index(piece), d]
+        state.room[index(row), d] -= state.sizes[index(piece), d]
+
+
+class _Rings(NamedTuple):
+    """During a search, the pieces of each row are linked in a ring."""
+
+    links: Ints  # [pieces, 2]: to the next and the previous
+    heads: Ints  # of each row: any one of its pieces, or -1
+
+    @classmethod
+    def of(cls, state: PackingState, rows: int) -> Self:
+        return cls(np.empty((len(state.row_of), 2), np.int32), np.full(rows, -1, np.int32))
 
 
 @inlined
-def _link(links: Ints, heads: Ints, piece: int, row: int) -> None:
-    """During a search, the pieces of a row are a ring of `links` to the next and the previous, from one in `heads`."""
+def _link(rings: _Rings, piece: int, row: int) -> None:
+    links, heads = rings.links, rings.heads
     if heads[index(row)] < 0:
         heads[index(row)] = links[index(piece), _PREVIOUS] = piece
     head = heads[index(row)]
@@ -67,10 +69,10 @@ def _link(links: Ints, heads: Ints, piece: int, row: int) -> None:
 
 
 @inlined
-def _unlink(links: Ints, heads: Ints, piece: int, row: int) -> None:
-    after, before = links[index(piece), _NEXT], links[index(piece), _PREVIOUS]
-    links[index(before), _NEXT], links[index(after), _PREVIOUS] = after, before
-    heads[index(row)] = after if after != piece else -1
+def _unlink(rings: _Rings, piece: int, row: int) -> None:
+    after, before = rings.links[index(piece), _NEXT], rings.links[index(piece), _PREVIOUS]
+    rings.links[index(before), _NEXT], rings.links[index(after), _PREVIOUS] = after, before
+    rings.heads[index(row)] = after if after != piece else -1
 
 
 class _Pool(NamedTuple):
@@ -87,15 +89,15 @@ class _Pool(NamedTuple):
 
 
 @inlined
-def _gather(links: Ints, heads: Ints, pool: Ints, a: int, b: int, key: int) -> int:
+def _gather(rings: _Rings, pool: Ints, a: int, b: int, key: int) -> int:
     """Put the pieces of two rows in `pool`, in a random order, and return their number."""
     count = int64(0)
     for second in range(2):
-        piece = head = heads[b if second else a]
+        piece = head = rings.heads[b if second else a]
         while piece >= 0:
             at = below(key, count, count + 1)
             pool[count] = pool[at]
-            pool[at], count, piece = piece, count + 1, links[piece, _NEXT]
+            pool[at], count, piece = piece, count + 1, rings.links[piece, _NEXT]
             if piece == head:
                 break
     return count
@@ -121,11 +123,12 @@ def _subset_sums(pool: Ints, first: int, end: int, sizes: Ints, out: Ints, spare
 
 
 @inlined
-def _resplit(sizes: Ints, limits: Limits, pool: Ints, side: Ints, sums: Ints, count: int, key: int) -> bool:
+def _resplit(state: PackingState, arrays: _Pool, count: int, key: int) -> bool:
     """Mark in `side` a random part of the pool that fits in a row, and whose rest does too. False if none is found.
 
     The search is along the first dimension, and the others are only checked. Neither side is empty.
     """
+    sizes, limits, pool, side, sums = state.sizes, state.limits, arrays.pieces, arrays.side, arrays.sums
     lower, upper, total, limit = sums[0], sums[1], 0, limits[0]
     for at in range(count):
         total += sizes[pool[at], 0]
@@ -167,24 +170,13 @@ def _resplit(sizes: Ints, limits: Limits, pool: Ints, side: Ints, sums: Ints, co
 
 
 @inlined
-def _adopt(
-    sizes: Ints,
-    room: Ints,
-    limits: Limits,
-    row_of: Ints,
-    links: Ints,
-    heads: Ints,
-    pool: _Pool,
-    count: int,
-    a: int,
-    b: int,
-) -> None:
+def _adopt(state: PackingState, rings: _Rings, pool: _Pool, count: int, a: int, b: int) -> None:
     """Give row `a` the marked pieces of the pool, and `b` the others."""
-    heads[a] = heads[b] = -1
+    rings.heads[a] = rings.heads[b] = -1
     for at in range(count):
         piece, row = int64(pool.pieces[at]), a if pool.side[at] else b
-        _move(sizes, room, limits, row_of, piece, int64(row_of[piece]), row)
-        _link(links, heads, piece, row)
+        _move(state, piece, int64(state.row_of[piece]), row)
+        _link(rings, piece, row)
 
 
 @inlined
@@ -197,38 +189,27 @@ def _marked_cost(pool: _Pool, count: int, costs: Array) -> float:
 
 @inlined
 def _shed(
-    sizes: Ints,
-    room: Ints,
-    limits: Limits,
-    row_of: Ints,
-    links: Ints,
-    heads: Ints,
-    pool: _Pool,
-    costs: Array,
-    own: int,
-    row: int,
-    gap: float,
-    key: int,
+    state: PackingState, rings: _Rings, pool: _Pool, costs: Array, own: int, row: int, gap: float, key: int
 ) -> tuple[float, int]:
     """Move some cost, but less than `gap`, from `own` to `row`. Returns how much, and the tries that this counts for.
 
     The two rows may do as they are, exchanged whole. Otherwise they are resplit.
     """
-    count, both, work = _gather(links, heads, pool.pieces, own, row, key), 0.0, 0
+    count, both, work = _gather(rings, pool.pieces, own, row, key), 0.0, 0
     for at in range(count):
-        pool.side[at], both = row_of[pool.pieces[at]] == row, both + costs[pool.pieces[at]]
+        pool.side[at], both = state.row_of[pool.pieces[at]] == row, both + costs[pool.pieces[at]]
     theirs = _marked_cost(pool, count, costs)
     moved = both - 2 * theirs
-    if not 0 < moved < gap and heads[row] >= 0:
+    if not 0 < moved < gap and rings.heads[row] >= 0:
         work = _RESPLIT_WORK + count
-        if _resplit(sizes, limits, pool.pieces, pool.side, pool.sums, count, key):
+        if _resplit(state, pool, count, key):
             marked = _marked_cost(pool, count, costs)
             moved = both - theirs - marked
             if abs(2 * (marked - theirs) - gap) < abs(2 * moved - gap):
                 own, row, moved = row, own, marked - theirs
     if not 0 < moved < gap:
         return 0.0, work
-    _adopt(sizes, room, limits, row_of, links, heads, pool, count, own, row)
+    _adopt(state, rings, pool, count, own, row)
     return moved, work
 
 
@@ -267,13 +248,13 @@ def _needs_relief(room: Ints, units: Limits, places: _Places | None, bar: float,
 
 @kernel
 def _descend(
-    state: PackingState,
+    whole: PackingState,
     runs: Ints,
     places: _Places | None,
     pool: _Pool | None,
     units: Limits,
-    links: Ints,
-    by_row: Ints,
+    rings: _Rings,
+    listing: Ints,
     key: int,
 ) -> None:
     """In each run, move pieces out of the rows that need relief, until none does.
@@ -285,22 +266,18 @@ def _descend(
     A line of `runs` is where its pieces start and end, the rows, the tries and the patience. Its tries become
     those used, negated if the search gave up.
     """
-    heads, listed, is_listed, room = by_row[0], by_row[1], by_row[2], state.room
+    heads, listed, is_listed, room = rings.heads, listing[0], listing[1], whole.room
     for run in range(len(runs)):
         first, end, rows, tries, patience = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3], runs[run, 4]
         if not rows:
             continue
-        sizes, row_of, keys = state.sizes[first:end], state.row_of[first:end], emptied_keys(state.keys, first, end)
+        state = emptied(whole, first, end, rows)
+        row_of = state.row_of
         for row in range(rows):
             heads[row] = -1
-            for d in range(len(units)):
-                room[row, d] = state.limits[d]
         for piece in range(end - first):
-            row = int64(row_of[piece])
-            for d in range(len(units)):
-                room[row, d] -= sizes[piece, d]
-            _link(links, heads, piece, row)
-            add_key(keys, piece, row)
+            put(state, piece, int64(row_of[piece]))
+            _link(rings, piece, int64(row_of[piece]))
         goal = bar = moved = 0.0
         if places is not None:
             costs = places.costs[first:end]
@@ -316,10 +293,8 @@ def _descend(
                     for place in range(places.counts[run]):
                         bar = max(bar, (places.loads[place] + goal) / 2)
                 for row in range(rows):
-                    is_listed[row], listed[count] = (
-                        heads[row] >= 0 and _needs_relief(room, units, places, bar, row),
-                        row,
-                    )
+                    is_listed[row] = heads[row] >= 0 and _needs_relief(room, units, places, bar, row)
+                    listed[count] = row
                     count += is_listed[row]
                 used, is_done = used + rows // 8, not count
                 continue
@@ -332,7 +307,7 @@ def _descend(
                 continue
 
             # The partner is any row, any piece, or most often a smaller piece, at any order of distance.
-            heads[index(own)], stalled = links[index(piece), _NEXT], stalled + 1  # A row's pieces take turns.
+            heads[index(own)], stalled = rings.links[index(piece), _NEXT], stalled + 1  # Its pieces take turns.
             bits = below(key + run, 2 * used + 1, int64(1 << 32))
             scale, share, pieces = bits >> 28, bits & 0xFFFFFFF, end - first
             smaller = piece + 1 + (share * (2 + ((pieces - piece) >> max(scale - 5, 0))) >> 28)
@@ -340,16 +315,14 @@ def _descend(
             swaps = (scale >= 2) & (other < pieces)  # This is left to chance, so arithmetic is quicker than branches.
             row = swaps * row_of[index(swaps * other)] + (1 - swaps) * (share * rows >> 28)
             other = swaps * (other + 1) - 1
-            change = _overflow_from(sizes, room, units, piece, other, own, row)
+            change = _overflow_from(state, units, piece, other, own, row)
             if places is not None:
                 here, there = index(places.of_row[index(own)]), index(places.of_row[index(row)])
                 gap = places.loads[here] - places.loads[there]
                 moved = costs[index(piece)] - swaps * costs[index(swaps * other)]
                 helps = (change <= 0) & (moved > 0) & (moved < gap) & (places.opens_rows | (heads[index(row)] >= 0))
                 if pool is not None and not helps and scale < 5 and gap > 0:
-                    moved, work = _shed(
-                        sizes, room, state.limits, row_of, links, heads, pool, costs, own, row, gap, key ^ bits << 31
-                    )
+                    moved, work = _shed(state, rings, pool, costs, own, row, gap, key ^ bits << 31)
                     places.loads[here] -= moved
                     places.loads[there] += moved
                     used, stalled = used + work, (stalled + work) * (moved < goal * _PROGRESS)
@@ -361,14 +334,14 @@ def _descend(
                 if stalled < next_kick:
                     continue
                 next_kick += patience // _KICKS
-            if not swap_keys(keys, piece, other, own, row):
+            if not swap_keys(state.keys, piece, other, own, row):
                 continue
 
             for mover, source, target in ((piece, own, row), (other, row, own)):
                 if mover >= 0:
-                    _unlink(links, heads, mover, source)
-                    _move(sizes, room, units, row_of, mover, source, target)
-                    _link(links, heads, mover, target)
+                    _unlink(rings, mover, source)
+                    _move(state, mover, source, target)
+                    _link(rings, mover, target)
             if not is_listed[index(row)]:
                 listed[index(count)], is_listed[index(row)], count = row, 1, count + 1
             overflow += change
@@ -386,8 +359,8 @@ def _descent(
 ) -> Ints:
     """`effort` is the rows, the tries and the patience of each run. Returns the tries used."""
     runs, rows = np.array([starts[:-1], starts[1:], *effort], np.int64).T.copy(), int(effort[0].max())
-    links, by_row = np.empty((len(state.row_of), 2), np.int32), np.empty((3, rows + 1), np.int32)
-    _descend(state.with_rows(rows), runs, places, pool, state.units, links, by_row, key)
+    listing = np.empty((2, rows + 1), np.int32)
+    _descend(state.with_rows(rows), runs, places, pool, state.units, _Rings.of(state, rows), listing, key)
     return runs[:, 3]
 
 
@@ -422,22 +395,21 @@ def level(
 
 
 @kernel
-def _mix(state: PackingState, links: Ints, heads: Ints, pool: _Pool, pairings: Ints, key: int) -> None:
+def _mix(state: PackingState, rings: _Rings, pool: _Pool, pairings: Ints, key: int) -> None:
     for piece in range(len(state.row_of)):
-        _link(links, heads, int64(piece), int64(state.row_of[piece]))
+        _link(rings, int64(piece), int64(state.row_of[piece]))
     for i in range(1, len(pairings), 2):
         a, b, pair_key = int64(pairings[i - 1]), int64(pairings[i]), key ^ (below(key, i, int64(1 << 31)) << 31) ^ i
-        if heads[a] >= 0 and heads[b] >= 0:
-            count = _gather(links, heads, pool.pieces, a, b, pair_key)
-            if _resplit(state.sizes, state.limits, pool.pieces, pool.side, pool.sums, count, pair_key):
-                _adopt(state.sizes, state.room, state.limits, state.row_of, links, heads, pool, count, a, b)
+        if rings.heads[a] >= 0 and rings.heads[b] >= 0:
+            count = _gather(rings, pool.pieces, a, b, pair_key)
+            if _resplit(state, pool, count, pair_key):
+                _adopt(state, rings, pool, count, a, b)
 
 
 def mix_rows(state: PackingState, rows: int, rounds: int, key: int) -> None:
     """Resplit random pairs of the `rows` rows, each row `rounds` times. This is for pieces without keys."""
     pairings = np.concatenate([permutation(rows, derive(key, turn))[: rows - rows % 2] for turn in range(rounds)])
-    links, heads = np.empty((len(state.row_of), 2), np.int32), np.full(rows, -1, np.int32)
-    _mix(state.with_rows(rows), links, heads, _Pool.of(state), pairings, key)
+    _mix(state.with_rows(rows), _Rings.of(state, rows), _Pool.of(state), pairings, key)
 
 
 @kernel
@@ -459,12 +431,10 @@ def _shuffle(whole: PackingState, units: Limits, runs: Ints, ends: Ints, alike: 
                     expect_key(state.keys, pair[both & 1], int64(state.row_of[pair[both >> 1]]), later)
             other = piece + below(key + run, piece, ends[run] - piece)
             own, row = int64(state.row_of[piece]), int64(state.row_of[other])
-            fits = row != own and (
-                run < alike or _overflow_from(state.sizes, state.room, units, piece, other, own, row) <= 0
-            )
+            fits = row != own and (run < alike or _overflow_from(state, units, piece, other, own, row) <= 0)
             if fits and swap_keys(state.keys, piece, other, own, row):
-                _move(state.sizes, state.room, units, state.row_of, piece, own, row)
-                _move(state.sizes, state.room, units, state.row_of, other, row, own)
+                _move(state, piece, own, row)
+                _move(state, other, row, own)
 
 
 def shuffle_places(state: PackingState, rows: int, passes: list[Ints], are_alike: bool, key: int) -> None:

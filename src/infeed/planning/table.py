@@ -5,9 +5,12 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from infeed.arrays.kernels import kernel
+from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.planning.pieces import Pieces
+from infeed.planning.pieces import Codes, Pieces
 from infeed.planning.sizes import classify
+
+NO_KEYS = np.zeros((0, 0), np.int64)
 
 
 def runs_of(*labels: Ints) -> Ints:
@@ -44,6 +47,17 @@ def _count_keys(keys: Ints, runs: Ints, counts: Ints, repeats: Ints) -> None:
             counts[keys[at]] = 0
 
 
+def _keys_of(fields: tuple[Codes, ...], examples: Ints, groups: Ints) -> Ints:
+    """The column `keys` of a table."""
+    firsts = starts_of(np.array([len(field.labels) for field in fields]))
+    keys = np.column_stack([field.codes[examples] for field in fields]) + firsts[:-1]
+    if groups.any():
+        keys = classify(np.column_stack([groups.repeat(len(fields)), keys.ravel()]))[1].reshape(keys.shape)
+    if len(fields) > 1:
+        keys = np.take_along_axis(keys, np.argsort(-np.bincount(keys.ravel())[keys], axis=1, kind="stable"), axis=1)
+    return keys
+
+
 class PieceTable(NamedTuple):
     """A line for each piece, in int64 columns. A *part* is a set of pieces that gets shards of its own."""
 
@@ -51,7 +65,9 @@ class PieceTable(NamedTuple):
     size_classes: Ints
     parts: Ints  # ascending: the step or the lane
     groups: Ints  # A shard holds one of these. All are 0 if there are none.
-    keys: Ints  # A shard holds none of these twice, and no two groups share one. Empty if there are none.
+    # [pieces, fields], or NO_KEYS. A shard holds no key twice, and no two fields or groups share one. A piece's first
+    # key is its commonest, and is the one that orders go by.
+    keys: Ints
     turns: Ints  # Pieces of turn 0 are placed before those of turn 1. Empty if none has to go first.
 
     @classmethod
@@ -60,15 +76,18 @@ class PieceTable(NamedTuple):
         chosen = chosen.astype(np.int64, copy=False)
         examples = pieces.origins(chosen)[0] if pieces.is_constrained else chosen
         groups = np.zeros(len(chosen), np.int64) if pieces.groups is None else pieces.groups.codes[examples]
-        keys = chosen[:0] if pieces.keys is None else pieces.keys.codes[examples]
-        if pieces.groups is not None and pieces.keys is not None:
-            keys = classify(np.column_stack([groups, keys]))[1]
+        keys = _keys_of(pieces.keys, examples, groups) if pieces.keys else NO_KEYS
         columns = chosen, pieces.size_classes[chosen], parts, groups, keys, chosen[:0]
         return cls(*(column.astype(np.int64, copy=False) for column in columns))
 
     def take(self, lines: Ints) -> Self:
         """The table with all its lines in another order. A column that is all 0 needs no moving."""
-        return type(self)(*(column.take(lines) if column.any() else column for column in self))
+        return type(self)(*(column.take(lines, axis=0) if column.any() else column for column in self))
+
+    @property
+    def first_keys(self) -> Ints:
+        """Empty if there are no keys."""
+        return self.keys[:, :1].ravel()
 
     def falling(self, weights: Array, by_group: bool = False) -> Self:
         """Within each part, turn and perhaps group, sort so that the greatest `weights`, by size class, come first."""
@@ -77,13 +96,13 @@ class PieceTable(NamedTuple):
         return self.take(order_by(*labels, ranks[self.size_classes]))
 
     def repeats(self, runs: Ints) -> Ints:
-        """For each piece, how often its key occurs in its own of these runs."""
-        repeats = np.empty_like(self.keys)
-        _count_keys(self.keys, runs, np.zeros(self.keys.max() + 1, np.int64), repeats)
-        return repeats
+        """For each of `keys`, how often it occurs in its own of these runs."""
+        keys, repeats = self.keys.ravel(), np.empty(self.keys.size, np.int64)
+        _count_keys(keys, runs * self.keys.shape[1], np.zeros(keys.max() + 1, np.int64), repeats)
+        return repeats.reshape(self.keys.shape)
 
     def commonest(self, runs: Ints) -> Ints:
         """How often the commonest key occurs in each of these runs."""
         if not len(self.keys):
             return np.ones(len(runs) - 1, np.int64)
-        return np.asarray(np.maximum.reduceat(self.repeats(runs), runs[:-1]))
+        return np.asarray(np.maximum.reduceat(self.repeats(runs), runs[:-1]).max(axis=1))

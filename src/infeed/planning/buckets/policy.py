@@ -17,7 +17,7 @@ from infeed.planning.pieces import Pieces
 from infeed.planning.policy import Arranger, Cost, Fit, FrozenShapes, Tail
 from infeed.planning.seating import ShapeLimits, seat
 from infeed.planning.sizes import MAX_SIZE, UNFIT, Histogram, bounded
-from infeed.planning.table import PieceTable, order_by, runs_of
+from infeed.planning.table import NO_KEYS, PieceTable, order_by, runs_of
 
 _CROWD = 16  # examples of the largest length in a sample, from which the data is taken to end there
 _SAMPLE = 1 << 16  # pieces in the steps that are tried
@@ -191,15 +191,8 @@ def _needed_by_steps(histogram: Histogram, limits: ShapeLimits, costs: Array, sh
     count = min(max(_SAMPLE, min(per_step, 16 * _SAMPLE)), 16 * total if per_step < total else total)
     ranks = permutation(count, derive("steps")).astype(np.int64) * total // count
     size_classes = rising[np.searchsorted(np.cumsum(histogram.counts[rising]), ranks, side="right")]
-    table = PieceTable(
-        size_classes,
-        size_classes,
-        np.arange(count) // per_step,
-        np.zeros_like(size_classes),
-        size_classes[:0],
-        size_classes[:0],
-    )
-    table = table.falling(costs)
+    steps, groups = np.arange(count) // per_step, np.zeros_like(size_classes)
+    table = PieceTable(size_classes, size_classes, steps, groups, NO_KEYS, groups[:0]).falling(costs)
     round_of = seat(table, limits._replace(rows=np.maximum(limits.rows, 1) * shards), 1, even=False)[0]
     order = order_by(round_of)
     starts = runs_of(round_of[order])

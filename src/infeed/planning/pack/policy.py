@@ -187,9 +187,7 @@ def _fill_rows(rows: Ints, size_classes: Ints, starts: Ints, pool: Ints, cursors
         size_class = index(order[i])
         cursor = cursors[size_class]
         cursors[size_class], order[i] = cursor + 1, pool[index(cursor)]
-        prefetch(
-            int64(pool.ctypes.data) + 4 * cursor + 128
-        )  # There are too many size classes for the processor to follow.
+        prefetch(int64(pool.ctypes.data) + 4 * cursor + 128)  # The processor cannot follow so many size classes.
 
 
 @dataclass(frozen=True)
