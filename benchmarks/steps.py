@@ -1,4 +1,7 @@
-"""Arranging given steps with `per_step`, beside verl's method, and under constraints, beside sentence-transformers."""
+"""Arranging given steps with `per_step`, beside verl's method, and under constraints, beside sentence-transformers.
+
+`Tree` is beside sorting the rollouts and cutting them wherever the next does not fit.
+"""
 
 import heapq
 import statistics
@@ -11,6 +14,7 @@ from common import compare_rates, in_turns, sizes_of, spread, tiled
 from sentence_transformers.base.sampler import NoDuplicatesBatchSampler
 
 import infeed
+from infeed.arrays.prefixes import sort_by_prefix
 from infeed.planning.pieces import Codes, Constraints
 from infeed.planning.plan import Plan, Planner, Settings
 
@@ -124,8 +128,76 @@ def constraints():
     compare_rates("No key twice in a batch, five examples a key: thousand examples a second", jobs, rounds=2)
 
 
+def rollouts(rng, count, prompt, reply, group, system=0):
+    """`prompt`, `reply` and `group` are the least and the most tokens, or rollouts of one prompt."""
+
+    def tokens(least, most):
+        return rng.integers(0, 50_000, rng.integers(least, most + 1), np.int32)
+
+    opening, made = tokens(system, system), []
+    while len(made) < count:
+        start = np.concatenate([opening, tokens(*prompt)])
+        made += [np.concatenate([start, tokens(*reply)]) for _ in range(rng.integers(group[0], group[1] + 1))]
+    return made[:count]
+
+
+def trajectories(rng, count):
+    """Each turn of a task goes on from one of the later turns before it."""
+    made = []
+    for task in rollouts(rng, -(-count // 32), (100, 600), (0, 0), (1, 1), system=500):
+        turns = [task]
+        for addition in rollouts(rng, 31, (50, 500), (0, 0), (1, 1)):
+            turns.append(np.concatenate([turns[rng.integers(len(turns) // 2, len(turns))], addition])[:4096])
+        made += turns
+    return made[:count]
+
+
+TREES = {
+    "groups of 8": partial(rollouts, prompt=(200, 2000), reply=(20, 500), group=(8, 8)),
+    "groups of 1 to 32": partial(rollouts, prompt=(100, 3000), reply=(20, 400), group=(1, 32)),
+    "groups over the budget": partial(rollouts, prompt=(500, 1000), reply=(50, 1000), group=(32, 64)),
+    "a system prompt": partial(rollouts, prompt=(50, 500), reply=(20, 400), group=(8, 8), system=1000),
+    "agents' trees": trajectories,
+    "duplicates": partial(rollouts, prompt=(500, 4000), reply=(0, 0), group=(1, 8)),
+    "nothing shared": partial(rollouts, prompt=(1, 4096), reply=(0, 0), group=(1, 1)),
+    "4,096 tokens, 3,584 shared": partial(rollouts, prompt=(3584, 3584), reply=(512, 512), group=(8, 8)),
+    "4,096 tokens, none shared": partial(rollouts, prompt=(4096, 4096), reply=(0, 0), group=(1, 1)),
+}
+
+
+def prefixes_of(sequences):
+    return sort_by_prefix(np.concatenate([np.zeros(0, np.int32), *sequences]), np.cumsum([0, *map(len, sequences)]))
+
+
+def sorted_runs(prefixes, budget):
+    passes, tokens = 1, 0
+    for shared, length in zip(prefixes.shared.tolist(), prefixes.lengths.tolist(), strict=True):
+        passes, tokens = (
+            (passes + 1, length) if tokens + length - shared > budget else (passes, tokens + length - shared)
+        )
+    return passes
+
+
+def trees():
+    print("\nTree(8192), one step. Targets: tokens / distinct 1.2, slowest / mean 1.05, and 500 ms for 8,192 rollouts")
+    for name, make in TREES.items():
+        for count, ranks in ((512, 8), (8192, 64)):
+            sequences = make(np.random.default_rng(0), count)
+            source, whole = infeed.load(sequences), prefixes_of(sequences)
+            job = partial(infeed.Loader, source, infeed.Tree(8192), per_step=count, shards=ranks)
+            seconds, step = in_turns({"": job})[""], job().plan[0]
+            tokens = [prefixes_of([sequences[at] for at in shard.ids[shard.ids >= 0]]).distinct for shard in step]
+            loads, beside = np.reshape(tokens, (-1, ranks)).sum(axis=0), -(-sorted_runs(whole, 8192) // ranks)
+            print(
+                f"  {name}, {count:,} x {ranks}: {len(step) // ranks} passes ({beside} by sorting), tokens / distinct "
+                f"{loads.sum() / whole.distinct:.3f}, slowest / mean {loads.max() / loads.mean():.3f}, "
+                f"{spread([1000 * time for time in seconds])} ms",
+                flush=True,
+            )
+
+
 def main():
-    for part in (one_step, whole_epoch, constraints):
+    for part in (one_step, whole_epoch, constraints, trees):
         part()
 
 

@@ -1,4 +1,4 @@
-"""What `infeed plan` says of targets and of mixtures."""
+"""What `infeed plan` says of targets, of prefixes and of mixtures."""
 
 import json
 from pathlib import Path
@@ -54,6 +54,38 @@ def test_targets_and_replies_without_a_stop_are_counted(run, write, options, wan
     words = " ".join(run(f"plan {line}")[1].split())
     assert f"{wanted[1]:.2%} of the tokens" in words
     assert f"Examples without targets {wanted[2]} Replies without a stop token {wanted[4]} of {wanted[3]}" in words
+
+
+def test_repeated_prefixes_are_counted_wherever_they_are_in_the_file(run, write):
+    write("a.jsonl", [{"text": text} for text in ("abcx", "zz", "abcy", "ab")])
+    assert planned(run, "a.jsonl --tokenizer bytes")["repeated_prefix_share"] == 5 / 12
+    assert "Repeated prefixes: 41.67% of the tokens\n" in run("plan a.jsonl --tokenizer bytes --dynamic")[1]
+
+
+def test_both_sides_of_a_pair_count_for_repeated_prefixes(run, write):
+    write(
+        "a.jsonl", [{"prompt": "abc", "chosen": "x", "rejected": "yz"}, {"prompt": "a", "chosen": "1", "rejected": "2"}]
+    )
+    assert planned(run, "a.jsonl --tokenizer bytes --no-eos --dynamic")["repeated_prefix_share"] == 5 / 13
+
+
+def test_of_a_large_file_the_report_says_how_much_was_compared(run, write, monkeypatch):
+    monkeypatch.setattr("infeed.cli.report._MOST_COMPARED_TOKENS", 13)
+    write("a.jsonl", [{"input_ids": [1, 2, at]} for at in range(9)])
+    assert "50.00% of the tokens of the first 4 examples" in run("plan a.jsonl --dynamic")[1]
+
+
+@pytest.mark.parametrize("record", [{"frames": [1, 2]}, {"input_ids": [0.5, 1.5]}])
+def test_data_without_tokens_has_no_count_of_prefixes(run, write, record):
+    write("a.jsonl", [record])
+    assert planned(run, "a.jsonl --dynamic")["repeated_prefix_share"] is None
+
+
+def test_nested_fields_are_named_with_dots(run, write):
+    write("a.jsonl", [{"translation": {"de": "Hallo", "en": "Hi"}, "meta": {"body": "abc"}}])
+    both = planned(run, "a.jsonl --tokenizer bytes --tokenize translation.en --tokenize translation.de --dynamic")
+    one = planned(run, "a.jsonl --tokenizer bytes --column text=meta.body --dynamic")
+    assert (both["real_cells"], one["real_cells"]) == (7, 3)
 
 
 def test_data_for_a_classifier_has_no_count_of_targets(run, write):

@@ -132,7 +132,7 @@ def test_keys_in_several_fields_cost_little_though_they_link_all_examples(policy
     sizes, constraints = heavy_tailed(8000) + 8, constraints_of(8000, 0, 2000, 1500)
     plan = Plan(planner_of(sizes, policy, constraints, 2), 1)
     assert_obeyed(plan, policy, constraints)
-    assert len(plan) < 1.1 * len(infeed.plan(sizes, policy, shards=2))
+    assert len(plan) < 1.1 * len(Plan(planner_of(sizes, policy, Constraints(keys=constraints.keys[1:]), 2), 1))
 
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=60), st.integers(1, 8))

@@ -26,7 +26,7 @@ app.add_typer(cache, name="cache")
 _SINGULAR = {"columns": "column", "dims": "dim", "sizes": "size"}
 _ARGUMENTS = (
     r"\b(oversize|remainder|max_length|max_segments|budget|columns|dims|fixed|sizes|margin|unplanned|optional|per_step"
-    r"|on_error|storage_options)="
+    r"|on_error|storage_options|classes|chat_template|each_turn)="
 )
 
 Command = Callable[..., None]

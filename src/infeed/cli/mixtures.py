@@ -29,6 +29,7 @@ _OPTIONS: dict[str, Any] = {
     **dict.fromkeys(["chat_template_kwargs", "dims", "storage_options"], dict),
     **dict.fromkeys(["tokenize", "fixed", "optional"], _TEXTS),
     **dict.fromkeys(["columns", "unplanned"], (*_TEXTS, dict)),
+    "classes": (list, dict),
     "margin": (int, str, dict),
     "sizes": (str, dict),
 }

@@ -14,14 +14,22 @@ _LARGEST = 2**31 - 1  # of a count or a length
 
 def load_arguments(
     tokenizer: Annotated[str | None, Option(metavar="NAME", help='"bytes", a Hugging Face name or a folder.')] = None,
-    eos: Annotated[bool, Option("--eos", help="End each example with the tokenizer's end token.")] = False,
+    eos: Annotated[
+        bool | None,
+        Option(
+            "--eos/--no-eos", help="End every example with the end token, or none. Default: responses and documents."
+        ),
+    ] = None,
     chat_template: Annotated[
-        Path | None, Option(metavar="FILE", help="A Jinja template to use instead of the tokenizer's.")
+        str | None, Option(metavar="FILE", help="A Jinja template to use instead of the tokenizer's, or default.")
     ] = None,
     chat_template_kwargs: Annotated[
         str | None, Option(metavar="JSON", help="Variables for the chat template, as an object.")
     ] = None,
     each_turn: Annotated[bool, Option("--each-turn", help="Make an example of each assistant turn.")] = False,
+    classes: Annotated[
+        str | None, Option(metavar="NAME,...", help="For words whose tags are names: all the names, in order.")
+    ] = None,
     tokenize: Annotated[
         list[str] | None, Option(metavar="FIELD", help="Tokenise this field on its own. Repeatable.")
     ] = None,
@@ -56,10 +64,10 @@ def load_arguments(
     """The options of every command that reads data, as those arguments of `load` that are not at their defaults."""
     options = {
         "tokenizer": tokenizer,
-        "eos": eos,
-        "chat_template": chat_template and chat_template.read_text("utf-8-sig"),
+        "chat_template": chat_template and _template(chat_template),
         "chat_template_kwargs": _object("--chat-template-kwargs", chat_template_kwargs, '{"enable_thinking": false}'),
         "each_turn": each_turn,
+        "classes": classes and [name.strip() for name in classes.split(",")],
         "tokenize": tokenize,
         "columns": {new: old or new for new, old in _by_name(column)},
         "dims": {name: (fields or name).split(",") for name, fields in _by_name(dim)},
@@ -72,8 +80,13 @@ def load_arguments(
         "on_error": on_error != "raise" and on_error,
         "storage_options": _object("--storage-options", storage_options, '{"anon": true}'),
     }
-    room = _margin(margin or [])  # 0 takes away that of prepared data.
-    return {name: value for name, value in options.items() if value} | ({} if room is None else {"margin": room})
+    may_be_false = {"eos": eos, "margin": _margin(margin or [])}  # A margin of 0 takes away that of prepared data.
+    given = {name: value for name, value in options.items() if value}
+    return given | {name: value for name, value in may_be_false.items() if value is not None}
+
+
+def _template(name: str) -> str:
+    return name if name == "default" else Path(name).read_text("utf-8-sig")
 
 
 def _object(flag: str, text: str | None, example: str) -> dict[str, Any]:

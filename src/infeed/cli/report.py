@@ -1,4 +1,4 @@
-"""What `infeed plan` prints: the outcome of each policy, and what a language model would learn from the best."""
+"""What `infeed plan` prints: the outcome of each policy, what a language model would learn, and what it could share."""
 
 import json
 from dataclasses import asdict, dataclass, fields
@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from infeed.arrays.padding import concatenate
+from infeed.arrays.prefixes import sort_by_prefix
+from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.cli.compare import Comparison, Outcome
 from infeed.cli.inputs import Subject, suits_causal_lm
 from infeed.cli.terminal import print_line, print_table
 from infeed.collate.causal_lm import CausalLM
 from infeed.feed.mixing.weights import portions
+from infeed.feed.tokens import token_fields
 from infeed.planning.plan import Plan
 from infeed.sources.mixture import Mixture
 from infeed.sources.source import Source
@@ -21,6 +24,7 @@ from infeed.text.tokenizer import Tokenizer
 
 _SHAPES_SHOWN = 16
 _CELLS_AT_ONCE = 1 << 24
+_MOST_COMPARED_TOKENS, _MOST_COMPARED_EXAMPLES = 1 << 26, 1 << 20  # that prefixes are counted in
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,14 @@ class Targets:
     examples_without_targets: int
     replies: int
     replies_without_stop: int
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """The tokens that a model need not compute again, as another example starts with them too. Keys of the JSON."""
+
+    repeated_prefix_share: float
+    repeated_prefix_examples: int  # the first so many were compared
 
 
 def _percent(share: float) -> str:
@@ -50,8 +62,9 @@ def _entry(outcome: Outcome) -> dict[str, Any]:
 def print_json(comparison: Comparison, tokenizer: Tokenizer | None) -> None:
     """The report of the chosen policy. A comparison gives that of the best fill, and all four under "policies"."""
     subject, outcomes, best = comparison.subject, comparison.outcomes, comparison.best
-    result, targets = {**_entry(best), "dims": subject.dims}, _targets(comparison, tokenizer)
-    result |= asdict(targets) if targets else dict.fromkeys(field.name for field in fields(Targets))
+    result = {**_entry(best), "dims": subject.dims}
+    for kind, found in ((Targets, _targets(comparison, tokenizer)), (Repeats, _repeats(subject.source))):
+        result |= asdict(found) if found else dict.fromkeys(field.name for field in fields(kind))
     if mixture := subject.mixture:
         sources = list(map(asdict, portions(mixture, best.policy)))
         result |= {"covers": "first window", "by": mixture.by, "sources": sources}
@@ -82,6 +95,10 @@ def _print_sizes(subject: Subject) -> None:
         median, high = np.percentile(sizes, [50, 99], method="higher")
         spread = f"median {median:,}, 99th percentile {high:,}, largest {sizes.max():,}"
         print_line(f"{dim}: {sizes.sum(dtype=np.int64):,} in all; {spread}")
+    if repeats := _repeats(subject.source):
+        count = repeats.repeated_prefix_examples
+        among = f" of the first {count:,} examples" * (count < len(subject.sizes))
+        print(f"Repeated prefixes: {_percent(repeats.repeated_prefix_share)} of the tokens{among}")
 
 
 def _print_sources(name: str, mixture: Mixture, outcome: Outcome) -> None:
@@ -148,6 +165,23 @@ def _print_details(outcome: Outcome) -> None:
         "Imbalance": f"the slowest shard takes {report.imbalance:.3f} times the mean" * (report.imbalance > 1),
     }
     print_table(["", ""], [line for line in lines.items() if line[1]], left=(0, 1))
+
+
+def _repeats(source: Source | None) -> Repeats | None:
+    """Both sides of a pair count. None for data that has no tokens in a column, or that would have to be fetched."""
+    if source is None or source.schema.remote:
+        return None
+    found, held = token_fields(source), source.schema.fields
+    if not found or not all(
+        name in held and held[name].dtype.kind in "iu" and len(held[name].axes) == 1 for name in found
+    ):
+        return None
+    sizes = source.sizes_of(np.arange(min(len(source), _MOST_COMPARED_EXAMPLES)))[:, list(found.values())]
+    count = max(1, int(np.cumsum(sizes.sum(axis=1)).searchsorted(_MOST_COMPARED_TOKENS, side="right")))
+    table = source.columns_of(np.arange(count))
+    tokens, bounds = zip(*(concatenate(table.ragged(name)) for name in found), strict=True)
+    prefixes = sort_by_prefix(np.concatenate(tokens), starts_of(np.diff(bounds).ravel()))
+    return Repeats(float(prefixes.shared.sum() / max(1, prefixes.lengths.sum())), count)
 
 
 def _targets(comparison: Comparison, tokenizer: Tokenizer | None) -> Targets | None:

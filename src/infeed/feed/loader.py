@@ -21,7 +21,7 @@ from infeed.feed.progress import Consumed
 from infeed.feed.ranks import Shards, TorchJob
 from infeed.feed.reading import ExampleReader, FailedExample, Transform
 from infeed.feed.supplier import WholeSupplier
-from infeed.feed.tokens import token_fields
+from infeed.feed.tokens import with_tokens_of
 from infeed.feed.workers import Workers
 from infeed.parallel.threads import Threads
 from infeed.planning.plan import Plan, Settings, Stretch
@@ -71,7 +71,7 @@ def _opened(data: Any, collate: Collate | CollateFunction, policy: Policy) -> So
 
 def _policy_for(collate: Collate | CollateFunction, policy: Policy, source: Source) -> Policy:
     if policy.distinct_budget:
-        policy = policy.with_tokens(tuple(token_fields(source, policy).values()))
+        policy = with_tokens_of(source, policy)
     if not isinstance(collate, Collate):
         return policy
     if source.schema.objection and "labels" not in collate.apart:

@@ -15,16 +15,21 @@ from infeed.sources.source import Source
 from infeed.store.dimensions import TOKENS
 
 
-def token_fields(source: Source, policy: Policy) -> dict[str, int]:
-    """The field of an example's tokens, or those of the sides of a pair, each with the number of its dimension."""
+def token_fields(source: Source) -> dict[str, int]:
+    """The field of the tokens, those of the sides of a pair, or none, each with the number of its dimension."""
     dims, of_tokens = source.dims, source.schema.dimensions.of_tokens
     if of_tokens in dims:
         return {TOKENS: dims.index(of_tokens)}
-    if set(SIDE_IDS) <= set(dims):
-        return {name: dims.index(name) for name in SIDE_IDS}
+    return {name: dims.index(name) for name in SIDE_IDS} if set(SIDE_IDS) <= set(dims) else {}
+
+
+def with_tokens_of(source: Source, policy: Policy) -> Policy:
+    """A policy that reads tokens, told along which dimensions they lie."""
+    if fields := token_fields(source):
+        return policy.with_tokens(tuple(fields.values()))
     raise ValueError(
         f"{type(policy).__name__} goes by the tokens in {TOKENS!r}, or in {SIDE_IDS[0]!r} and {SIDE_IDS[1]!r}, but the "
-        f"data has the dimensions {list(dims)}. For text, pass tokenizer= to load; for ids under another name, "
+        f"data has the dimensions {list(source.dims)}. For text, pass tokenizer= to load; for ids under another name, "
         f"columns={{{TOKENS!r}: ...}}."
     )
 
@@ -39,7 +44,7 @@ class TokenReader:
     def __call__(self, pieces: Pieces, chosen: Ints) -> tuple[Ints, Ints]:
         (examples, offsets), planned = pieces.origins(chosen), pieces.sizes(chosen)
         tokens, lengths = [], []
-        for name, dim in token_fields(self.source, self.policy).items():
+        for name, dim in token_fields(self.source).items():
             whole = self._whole(name, examples)
             sizes = whole.sizes[:, 0].astype(np.int64)  # A size that was declared may be larger.
             skips = np.zeros_like(sizes) if offsets is None else np.minimum(offsets[:, 0], sizes)
