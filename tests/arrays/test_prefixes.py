@@ -27,6 +27,11 @@ def test_sequences_are_sorted_with_what_each_shares(sequences):
     neighbours = pairwise([(), *sorted(sequences)])
     assert found.shared.tolist() == [len({*prefixes_of([a])} & {*prefixes_of([b])}) for a, b in neighbours]
     assert found.lengths.tolist() == [len(sequence) for sequence in sorted(sequences)]
+    earlier, later = np.triu_indices(min(len(sequences), 9), 1)
+    every = [{*prefixes_of([sequence])} for sequence in sorted(sequences)]
+    assert found.in_common(earlier, later).tolist() == [
+        len(every[a] & every[b]) for a, b in zip(earlier, later, strict=True)
+    ]
     assert found.distinct == len(set(prefixes_of(sequences)))
 
 

@@ -37,9 +37,9 @@ def sources(write):
 @pytest.mark.parametrize(
     ("options", "wanted"),
     [
-        ("--pack 16", (5, 5 / 13, 0, 2, 2)),
-        ("--pack 16 --eos", (7, 7 / 15, 0, 2, 0)),
-        ("--pack 5 --oversize truncate", (3, 3 / 10, 1, 1, 1)),
+        ("--pack 16 --no-eos", (5, 5 / 13, 0, 2, 2)),
+        ("--pack 16", (7, 7 / 15, 0, 2, 0)),
+        ("--pack 5 --no-eos --oversize truncate", (3, 3 / 10, 1, 1, 1)),
         ("--pack 5 --eos --oversize truncate --keep end", (6, 6 / 10, 0, 2, 0)),
     ],
 )

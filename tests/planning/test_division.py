@@ -60,6 +60,13 @@ def test_passes_are_few_and_even_and_repeat_little(kind, shards):
     assert len(passes) // shards <= -(-len(in_sorted_runs(sequences, 512)) // shards)
 
 
+def test_deep_trees_take_no_more_passes_and_tokens_than_sorted_runs():
+    sequences = STEPS["agents"](np.random.default_rng(0), 512)
+    tokens, runs = passes_of(sequences, 300)[1], in_sorted_runs(sequences, 300)
+    assert len(tokens) <= len(runs)
+    assert sum(tokens) <= max(1.2 * distinct(sequences), sum(map(distinct, runs)))
+
+
 def test_groups_stay_whole_if_tokens_count_for_more_than_passes():
     sequences = [[group] * 18 + [reply] * 2 for group in range(30) for reply in range(100, 106)]
     whole, parted = (passes_of(sequences, 82, overhead=overhead)[1] for overhead in (1.0, 1.5))

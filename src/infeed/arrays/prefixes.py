@@ -27,6 +27,12 @@ class Prefixes(NamedTuple):
         """The number of tokens, with each common prefix counted once."""
         return int(self.lengths.sum() - self.shared.sum())
 
+    def in_common(self, earlier: Ints, later: Ints) -> Ints:
+        """How many tokens the sequence at each of the `earlier` places has in common with that at the `later` one."""
+        rising = np.argsort(earlier)  # What lies between one stretch and the next is reduced too, and so stays short.
+        stretches = np.column_stack([earlier, later])[rising].ravel() + 1
+        return np.asarray(np.minimum.reduceat(np.append(self.shared, 0), stretches)[::2][np.argsort(rising)])
+
 
 @dataclass(frozen=True)
 class Trie:

@@ -23,7 +23,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 cache = typer.Typer(rich_markup_mode=None)
 app.add_typer(cache, name="cache")
 
-_SINGULAR = {"columns": "column", "dims": "dim", "sizes": "size"}
+_SINGULAR = {"columns": "column", "dims": "dim", "sizes": "size", "classes": "class"}
 _ARGUMENTS = (
     r"\b(oversize|remainder|max_length|max_segments|budget|columns|dims|fixed|sizes|margin|unplanned|optional|per_step"
     r"|on_error|storage_options|classes|chat_template|each_turn)="

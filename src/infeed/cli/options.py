@@ -28,7 +28,7 @@ def load_arguments(
     ] = None,
     each_turn: Annotated[bool, Option("--each-turn", help="Make an example of each assistant turn.")] = False,
     classes: Annotated[
-        str | None, Option(metavar="NAME,...", help="For words whose tags are names: all the names, in order.")
+        list[str] | None, Option("--class", metavar="NAME", help="A tag of words. Repeatable, for all tags in order.")
     ] = None,
     tokenize: Annotated[
         list[str] | None, Option(metavar="FIELD", help="Tokenise this field on its own. Repeatable.")
@@ -67,7 +67,7 @@ def load_arguments(
         "chat_template": chat_template and _template(chat_template),
         "chat_template_kwargs": _object("--chat-template-kwargs", chat_template_kwargs, '{"enable_thinking": false}'),
         "each_turn": each_turn,
-        "classes": classes and [name.strip() for name in classes.split(",")],
+        "classes": classes,
         "tokenize": tokenize,
         "columns": {new: old or new for new, old in _by_name(column)},
         "dims": {name: (fields or name).split(",") for name, fields in _by_name(dim)},

@@ -98,16 +98,9 @@ def _of_pairs(sides: Prefixes) -> Prefixes:
 
     What a second side has in common only with other pairs is counted again, so a shard may have room to spare.
     """
-    order, shared, lengths = sides
+    order, _, lengths = sides
     first, second = np.argsort(order).reshape(2, -1)
-    added = lengths[second] - _in_common(shared, np.minimum(first, second), np.maximum(first, second))
+    added = lengths[second] - sides.in_common(np.minimum(first, second), np.maximum(first, second))
     places = np.sort(first)
-    between = np.append(0, _in_common(shared, places[:-1], places[1:]))
+    between = np.append(0, sides.in_common(places[:-1], places[1:]))
     return Prefixes(order[places], between, lengths[places] + added[order[places]])
-
-
-def _in_common(shared: Ints, earlier: Ints, later: Ints) -> Ints:
-    """How many tokens the sequences at these places of a sorted order have in common."""
-    rising = np.argsort(earlier)  # What lies between one stretch and the next is reduced too, and so stays short.
-    stretches = np.column_stack([earlier, later])[rising].ravel() + 1
-    return np.asarray(np.minimum.reduceat(np.append(shared, 0), stretches)[::2][np.argsort(rising)])
