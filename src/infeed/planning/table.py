@@ -55,7 +55,7 @@ def _keys_of(fields: tuple[Codes, ...], examples: Ints, groups: Ints) -> Ints:
         keys = classify(np.column_stack([groups.repeat(len(fields)), keys.ravel()]))[1].reshape(keys.shape)
     if len(fields) > 1:
         keys = np.take_along_axis(keys, np.argsort(-np.bincount(keys.ravel())[keys], axis=1, kind="stable"), axis=1)
-    return keys
+    return np.asarray(keys)
 
 
 class PieceTable(NamedTuple):

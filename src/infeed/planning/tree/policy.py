@@ -40,6 +40,10 @@ class Tree(Padded):
     def distinct_budget(self) -> int:
         return self.budget
 
+    @property
+    def pads_to_longest(self) -> bool:
+        return True
+
     def with_tokens(self, dims: tuple[int, ...]) -> Self:
         return replace(self, token_dims=dims)
 
