@@ -158,6 +158,7 @@ class Collector(Module):
 
 def main(folder):
     found = {"trainer": through_trainer(folder / "trainer", save_strategy="steps", save_steps=1)}
+    found["static graph"] = through_trainer(folder, ddp_static_graph=True)
     found["accelerate"] = through_accelerate(folder / "accelerate")
     saving = {"save_strategy": "steps", "save_steps": 1}
     found["trainer by examples"] = through_trainer(folder / "trainer by examples", loader=by_examples, **saving)

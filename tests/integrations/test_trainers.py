@@ -75,7 +75,7 @@ def test_two_ranks_see_the_data_once_an_epoch_and_epochs_differ(ranks, name):
     assert one[:cut] != one[cut:]
 
 
-@pytest.mark.parametrize("name", ["trainer", "accelerate", "lightning"])
+@pytest.mark.parametrize("name", ["trainer", "static graph", "accelerate", "lightning"])
 def test_two_processes_by_two_accumulations_learn_what_separate_examples_teach(ranks, reference, name):
     for rank in ranks:
         assert_same_weights(rank[name], reference)
@@ -200,6 +200,10 @@ def test_each_trainer_takes_a_mixture_whose_epochs_differ_in_length(tmp_path):
     assert runs.through_accelerate(tmp_path, loader=loader)["seen"] == expected
     assert runs.through_lightning(tmp_path, 1, loader=loader)["seen"] == expected
     assert runs.through_trainer(tmp_path, loader=loader, max_steps=sum(lengths))["seen"] == expected
+    assert runs.through_trainer(tmp_path, loader=loader, save_strategy="steps", save_steps=2)["seen"] == expected
+    for resume in (None, tmp_path / "checkpoint-2", tmp_path / f"checkpoint-{lengths[0] // 2 * 2 + 2}"):
+        run = runs.through_trainer(tmp_path / "again", resume, loader, num_train_epochs=1.9)
+        assert run["steps"] == lengths[0] + np.ceil(0.9 * lengths[1])
 
 
 class RestoresLate(SingleDeviceStrategy):

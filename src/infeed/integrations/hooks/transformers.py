@@ -1,4 +1,4 @@
-"""The private names of Transformers, from 5.12 and tested up to 5.27. Feeding a trainer from a Loader needs 5.25."""
+"""The private names of Transformers, from 5.12 and tested up to 5.27."""
 
 import inspect
 from collections.abc import Callable
@@ -84,7 +84,6 @@ def wrap_loop(
     trainer: Any, *, get_dataloader: Method, train: Method, init_state: Method, run_epoch: Method, save: Method
 ) -> None:
     """Wrap the steps of the training loop at which it makes its data, counts batches or saves its place."""
-    require(transformers, "5.25", "Feeding a trainer from a Loader")
     wrap(
         trainer,
         _get_dataloader=get_dataloader,
@@ -93,6 +92,12 @@ def wrap_loop(
         _run_epoch=run_epoch,
         _save_checkpoint=save,
     )
+
+
+def without_skipping(data: Any) -> AbstractContextManager[None]:
+    """A context in which a resumed loop takes `data` as it is. Only from 5.25 does it have a method for that."""
+    skip = transformers.trainer.skip_first_batches
+    return setting(transformers.trainer, skip_first_batches=lambda one, *args: one if one is data else skip(one, *args))
 
 
 class PadsGenerated:
