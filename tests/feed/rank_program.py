@@ -59,6 +59,18 @@ def unasked(barrier):
     found["explicit"] = start(made(seed=RANK % 2, shards=infeed.Shards(rank=RANK % 2, world_size=2)))
     first = made(seed=1) if RANK == 0 else None  # as when rank 0 fills the cache first
     found["made apart"] = start(first or made(seed=2))
+    apart, peeked, rewound = made(seed=RANK), made(), made()
+    rewound.seek(5)
+    later = rewound.state_dict()
+    rewound.seek(0)
+    if RANK == 0:
+        found["iterated apart"] = start(apart)
+        assert not start(peeked) and not start(rewound)
+    else:
+        found["iterated apart"] = start(apart)
+    found["peeked"] = start(peeked)
+    rewound.load_state_dict(later)
+    found["peeked before a state"] = start(rewound)
     resumed, outcomes = made(), []
     for epoch in (0, 1, 1 + RANK + 1):
         resumed.set_epoch(epoch)

@@ -36,6 +36,7 @@ REFUSED_UNASKED = {
     "mixture": "the plan's fingerprint is",
     "explicit": "seed is",
     "made apart": "seed is 1 on rank 0 but 2",
+    "iterated apart": "seed is",
     "epoch": "epoch is",
     "state": "handed out is 0 on rank 0",
 }
@@ -47,7 +48,9 @@ def assert_iterating_compares_the_ranks(ranks):
         for case, words in REFUSED_UNASKED.items():
             assert words in str(one[case]), case
         assert not any([*one["same epochs"], *one["tasks in turns"], *one["retried"], *one["alone"]])
+        assert not one["peeked before a state"]
         assert (one["seed without a shuffle"], one["own data"], one.get("groups")) == (None, None, None)
+    assert "handed out is 1 on rank 0 but 0" in found[0]["peeked"]
     (told,) = found[0]["told"]
     assert "pass shards=Shards(world_size=1)" in told
     assert (found[0]["late"], "seed is 0 on rank 0 but 1 on rank 1" in found[1]["late"]) == (None, True)

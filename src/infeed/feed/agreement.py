@@ -3,10 +3,13 @@
 Ranks compare themselves when they begin to iterate. They do so through their job's key-value store and not in a
 collective, so that the order of the program's collectives is left alone, and a rank that comes alone does not hang.
 
-A *meeting* is the n-th time that a process begins an epoch at one place in the program. A Loader that only some ranks
-iterate is at a place of its own, and so is never taken for another. At a meeting, each process posts its report under
-its shards, and reads those of the shards on either side and of shard 0. That is the same work for any number of ranks.
-It also needs no rank to wait: of two neighbours, the one that comes later finds the other's report.
+At such a *meeting*, each process posts its report under its shards, and reads those of the shards on either side and of
+shard 0. That is the same work for any number of ranks. Nor need any rank wait: of two neighbours, the one that comes
+later finds the other's report.
+
+Some ranks may have Loaders of their own, so meetings cannot simply be counted. A meeting has two addresses instead: the
+place in the program where its Loader was made, and the place where it is iterated. Ranks find each other if either is
+the same on both.
 """
 
 import inspect
@@ -21,6 +24,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -33,6 +37,7 @@ from infeed.sources.witnesses import Witnesses
 from infeed.store.fingerprint import derived
 
 PATIENCE = 20.0  # seconds that a rank waits at a meeting, so that all can raise before any has had a batch
+_LONGEST_PAUSE = 0.1  # seconds between two looks into the store
 _SETTING_LENGTH = 200  # characters
 _DIVIDING_AGAIN = ("DataLoaderDispatcher.", "IterableDatasetShard.")  # what `accelerator.prepare` reads a dataset with
 
@@ -46,7 +51,8 @@ class Intent(NamedTuple):
     """What one process is about to do, which must be the same on all."""
 
     settings: Settings
-    facts: Mapping[str, object]  # of the data, the plan and the position, by the names that a message gives them
+    position: Mapping[str, object]  # These two go by the names that a message gives them.
+    facts: Mapping[str, object]  # of the data and the plan at that position
     source: Source | None = None
 
 
@@ -55,37 +61,39 @@ class _Report(NamedTuple):
 
     rank: int
     own: list[int]  # its shards of a round
+    settings: dict[str, str]
+    position: dict[str, str]
     facts: dict[str, str]
     witnesses: Witnesses
     loader: str  # where it was made, and how many were made there before
-    visit: int = 0  # how many meetings that Loader has had at this place
-
-    def is_comparable(self, other: "_Report") -> bool:
-        """Not if the ranks take the same Loaders in different orders, as when each draws a task for every step."""
-        return (other.loader, other.visit) == (self.loader, self.visit) or not _was_made_here(other.loader)
+    visit: str = ""  # where it is iterated, and how often it has begun there before
 
     def differences(self, other: "_Report", source: Source | None) -> list[str]:
         """`source` is this process's."""
         first, second = sorted((self, other), key=lambda report: report.rank)
-        found = [
-            f"{name} is {first.facts.get(name)} on rank {first.rank} but {second.facts.get(name)} on rank {second.rank}"
-            for name in first.facts | second.facts
-            if first.facts.get(name) != second.facts.get(name)
-        ]
+
+        def between(one: dict[str, str], two: dict[str, str]) -> list[str]:
+            names = [name for name in one | two if one.get(name) != two.get(name)]
+            return [f"{n} is {one.get(n)} on rank {first.rank} but {two.get(n)} on rank {second.rank}" for n in names]
+
+        found = between(first.settings, second.settings)
+        if self.position != other.position:  # Elsewhere, one may be looking at a batch before all load a state.
+            return found + (between(first.position, second.position) if self.visit == other.visit else [])
+        found += between(first.facts, second.facts)
         if found or source is None or self.witnesses == other.witnesses:
             return found
-        name = source.contradicts(other.witnesses)
-        return (
-            [f"the data has other values in {name!r} on rank {first.rank} than on rank {second.rank}"] if name else []
-        )
+        if name := source.contradicts(other.witnesses):
+            found.append(f"the data has other values in {name!r} on rank {first.rank} than on rank {second.rank}")
+        return found
 
 
 def _refuse(differences: list[str]) -> None:
     if differences:
         raise RuntimeError(
             f"The ranks' loaders disagree, so examples would be lost or repeated: {'; '.join(differences)}. Give every "
-            "rank the same data, settings, seed and state: the Loader divides the data itself. For data that is one "
-            "rank's alone, pass shards=Shards(world_size=1), and for that of a group of ranks, Shards(group=...)."
+            "rank the same data, settings, seed and state, and take each batch on all of them: the Loader divides the "
+            "data itself. For data that is one rank's alone, pass shards=Shards(world_size=1), and for that of a group "
+            "of ranks, Shards(group=...)."
         )
 
 
@@ -126,8 +134,10 @@ class Agreement:
     def __init__(self, shards: Shards, device: Device) -> None:
         self._shards, self._device, self._process = shards, device, os.getpid()
         self.rank_slice = rank_slice_of(shards, device)
-        self._name = f"{(place := _place())} {_MADE[place]}"
+        place = derived(_place(), self.rank_slice.width)
+        self._name = f"{place} {_MADE[place]}"
         _MADE[place] += 1
+        self._starts: dict[Hashable, int] = {}  # numbered
         self._attended: defaultdict[str, set[Hashable]] = defaultdict(set)  # the starts at each place
 
     def job(self) -> Job | None:
@@ -153,10 +163,13 @@ class Agreement:
 
     def _report(self, job: Job, share: RankSlice, intent: Intent) -> _Report:
         unused = {"filler"} if intent.settings.shuffle else {"filler", "seed"}
-        facts = {**vars(intent.settings), "world_size * devices": share.width, **intent.facts}
-        described = {name: describe(value)[:_SETTING_LENGTH] for name, value in facts.items() if name not in unused}
+        settings = {name: value for name, value in vars(intent.settings).items() if name not in unused}
+        settings, position, facts = (
+            {name: describe(value)[:_SETTING_LENGTH] for name, value in part.items()}
+            for part in (settings | {"world_size * devices": share.width}, intent.position, intent.facts)
+        )
         witnesses = {} if intent.source is None else intent.source.witnesses
-        return _Report(job.rank, list(share.own), described, witnesses, self._name)
+        return _Report(job.rank, list(share.own), settings, position, facts, witnesses, self._name)
 
     def check_all(self, intend: Callable[[], Intent]) -> None:
         """Compare all ranks in collectives, and raise on every one alike."""
@@ -193,8 +206,10 @@ class Agreement:
                 "infeed.integrations.transformers."
             )
         share = RankSlice(share.count, job.size, (job.rank,), False) if is_dealt else share
-        mine = self._report(job, share, intent := intend())._replace(visit=len(self._attended[place]))
-        for other in filter(mine.is_comparable, _neighbours(job, place, mine, share.width)):
+        mine = self._report(job, share, intent := intend())._replace(visit=f"{place} {len(self._attended[place])}")
+        for other in _neighbours(job, mine, share.width, place, self._starts.setdefault(start, len(self._starts))):
+            if other.loader != mine.loader and _was_made_here(other.loader):
+                continue  # The ranks take their Loaders in different orders, as when each draws a task for every step.
             _refuse(mine.differences(other, intent.source))
             if other.rank != mine.rank and other.own == mine.own and share.width == job.size * len(mine.own):
                 ranks = " and ".join(map(str, sorted([other.rank, mine.rank])))
@@ -202,22 +217,30 @@ class Agreement:
         self._attended[place].add(start)
 
 
-def _neighbours(job: Job, place: str, mine: _Report, width: int) -> Iterator[_Report]:
+def _posted(job: Job, keys: list[str], deadline: float) -> list[_Report]:
+    """The reports under these keys, as soon as there is one. There may be none by the deadline."""
+    pause = 0.001
+    while not (texts := list(filter(None, map(job.read, keys)))) and time.monotonic() < deadline:
+        time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE))
+    return [_Report(*json.loads(text)) for text in texts]
+
+
+def _neighbours(job: Job, mine: _Report, width: int, place: str, start: int) -> Iterator[_Report]:
     """Post `mine`, and give the reports for its shards, for those beside them and for the first, as they come."""
     beside = {(shard + step) % width for shard in mine.own for step in (-1, 1)} | {0}
     # A job may have no store, as under MPI, and the process that held it may have finished its work.
     with suppress(RuntimeError):
         meetings = _MEETINGS.get(job.handle) or _MEETINGS.setdefault(job.handle, _Meetings(job.new_prefix()))
         meetings.counts[place] += 1
-        meeting = f"{meetings.prefix}/{place}/{meetings.counts[place]}"
-        for shard in mine.own:
-            job.post(f"{meeting}/{shard}", json.dumps(mine))
+        addresses = f"{meetings.prefix}/{place}/{meetings.counts[place]}", f"{meetings.prefix}/{mine.loader}/{start}"
+        for address, shard in product(addresses, mine.own):
+            job.post(f"{address}/{shard}", json.dumps(mine))
         deadline, absent = time.monotonic() + PATIENCE * (place not in meetings.lonely), []
         for shard in [*mine.own, *sorted(beside.difference(mine.own))]:
-            if posted := job.read(f"{meeting}/{shard}", deadline - time.monotonic()):
-                yield _Report(*json.loads(posted))
-            else:
-                absent.append(shard)
+            # The address that is posted first is read last, so that a report under both is found under it.
+            reports = _posted(job, [f"{address}/{shard}" for address in reversed(addresses)], deadline)
+            absent += [] if reports else [shard]
+            yield from reports
         if absent and place not in meetings.lonely:
             meetings.lonely.add(place)
             warnings.warn(

@@ -82,15 +82,17 @@ def _policy_for(collate: Collate | CollateFunction, policy: Policy, source: Sour
 def _intent(settings: Settings, position: Position) -> Intent:
     current = position.current()
     source = current.window.data.source
-    facts = {
-        "examples": len(source),
-        "the data's fingerprint": source.fingerprint,
+    place = {
         "epoch": position.epoch,
         "the number of steps handed out": position.steps_done(),
         "the next batch": current.first,
+    }
+    facts = {
+        "examples": len(source),
+        "the data's fingerprint": source.fingerprint,
         "the plan's fingerprint": current.window.fingerprint,
     }
-    return Intent(settings, facts, source)
+    return Intent(settings, place, facts, source)
 
 
 class Loader:

@@ -12,7 +12,6 @@ import sys
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
-from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -89,8 +88,8 @@ class Job(ABC):
         """Store `text`, unless the key has one."""
 
     @abstractmethod
-    def read(self, key: str, seconds: float) -> str | None:
-        """None if nothing is posted within so long."""
+    def read(self, key: str) -> str | None:
+        """None if nothing has been posted."""
 
 
 class TorchJob(Job):
@@ -116,11 +115,8 @@ class TorchJob(Job):
     def post(self, key: str, text: str) -> None:
         self.handle.get_group_store().compare_set(key, "", text)
 
-    def read(self, key: str, seconds: float) -> str | None:
+    def read(self, key: str) -> str | None:
         store = self.handle.get_group_store()
-        if seconds > 0:
-            with suppress(RuntimeError):  # If the store is gone, `check` says so.
-                store.wait([key], timedelta(seconds=seconds, milliseconds=1))  # 0 would be for ever.
         return store.get(key).decode() if store.check([key]) else None
 
 
@@ -152,14 +148,10 @@ class JaxJob(Job):
         with suppress(RuntimeError):
             store.key_value_set(key, text)
 
-    def read(self, key: str, seconds: float) -> str | None:
+    def read(self, key: str) -> str | None:
         store = self._store
         with suppress(RuntimeError):
-            return str(
-                store.blocking_key_value_get(key, int(1000 * seconds) + 1)
-                if seconds > 0
-                else store.key_value_try_get(key)
-            )
+            return str(store.key_value_try_get(key))
         return None
 
 

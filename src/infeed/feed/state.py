@@ -56,7 +56,7 @@ from infeed.sources.source import Source
 from infeed.sources.witnesses import Witnesses
 from infeed.store.checksums import fields_checksum
 from infeed.store.fingerprint import derived, digest
-from infeed.store.table import Field
+from infeed.store.manifest import fields_as_json, fields_from_json
 
 VERSION = 2
 
@@ -263,7 +263,7 @@ def _stream_to_json(stream: StreamProgress) -> dict[str, Any]:
     mark, profile = stream.mark, stream.profile
     return {
         "mark": mark._replace(state=json.dumps(mark.state)),
-        "profile": profile and profile._asdict() | {"fields": fields_to_json(profile.fields)},
+        "profile": profile and profile._asdict() | {"fields": fields_as_json(profile.fields)},
         "witnesses": [[witness.span, witness.fingerprints] for witness in stream.witnesses],
     }
 
@@ -275,14 +275,6 @@ def _stream_from_json(saved: dict[str, Any]) -> StreamProgress:
         profile and StreamProfile(**profile | {"fields": fields_from_json(profile["fields"])}),
         [SavedWitness(tuple(span), tuple(fingerprints)) for span, fingerprints in saved["witnesses"]],
     )
-
-
-def fields_to_json(fields: Mapping[str, Field]) -> list[Any]:
-    return [[name, field.dtype.name, field.axes] for name, field in fields.items()]
-
-
-def fields_from_json(saved: Sequence[Any]) -> dict[str, Field]:
-    return {name: Field(np.dtype(dtype), tuple(axes)) for name, dtype, axes in saved}
 
 
 def _encoded(values: dict[str, Any]) -> str:

@@ -70,8 +70,8 @@ class BatchSampler:
         layout = plan.layout
 
         def intent() -> Intent:
-            facts = {"examples": layout.pieces.examples, "epoch": self._epoch}
-            return Intent(plan.settings, {**facts, "the plan's fingerprint": plan.fingerprint})
+            facts = {"examples": layout.pieces.examples, "the plan's fingerprint": plan.fingerprint}
+            return Intent(plan.settings, {"epoch": self._epoch}, facts)
 
         self._agreement.meet(self._epoch, intent, self._is_dealt)
         self._counted, self._passing, self._epoch = (self._epoch, layout.steps), self._epoch, self._epoch + 1

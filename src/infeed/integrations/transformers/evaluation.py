@@ -69,7 +69,7 @@ class Evaluation:
         with self._scoring(model, inputs, self._loader), hooks.with_num_items(trainer, own):
             loss, logits, labels = step(model, inputs, prediction_loss_only, **kwargs)
         ids = None if logits is None else self._gather(own.new_zeros(0) if self._ids is None else self._ids)
-        self._found.append((0 if loss is None else loss.float() * factor.to(loss.device), count, ids))
+        self._found.append((loss.float() * factor.to(loss.device) if loss is not None and factor else 0, count, ids))
         return (
             loss,
             logits,

@@ -21,14 +21,14 @@ from infeed.feed.loader import Loader
 from infeed.integrations import trainers
 from infeed.integrations.hooks import Method, setting, wrap
 from infeed.integrations.hooks import transformers as hooks
-from infeed.integrations.transformers.compacted import CompactedModels
+from infeed.integrations.transformers.attaching.trainer_models import TrainerModels
 from infeed.integrations.transformers.dividing import ClassWeights, depends_on_batch_mates, noise_as_for, padded_length
 from infeed.integrations.transformers.evaluation import Evaluation, evaluation_loop
 from infeed.integrations.transformers.isolation import require_isolation
 from infeed.integrations.transformers.loss import Weighed, predicting_next
 from infeed.integrations.transformers.models import embeds_sentences, unwrapped
 from infeed.integrations.transformers.passes import ForwardPass, Passes, Turn, has_static_graph
-from infeed.integrations.transformers.sums import known_sum, own_loss
+from infeed.integrations.transformers.attaching.sums import known_sum, own_loss
 from infeed.integrations.transformers.trial import on_trial
 from infeed.store.dimensions import TOKENS
 
@@ -79,7 +79,7 @@ class FromLoader(Passes):
         if loader is not None:
             self._steps(loader)
         super().__init__(trainer)
-        self._models = CompactedModels(trainer)
+        self._models = TrainerModels(trainer)
         self._state: Any = None  # the trainer's, which each run makes anew
         self._class_weights: ClassWeights | None = None
         self._passes: list[ForwardPass] = []  # of the step under way
