@@ -65,7 +65,7 @@ def unasked(barrier):
     rewound.seek(0)
     if RANK == 0:
         found["iterated apart"] = start(apart)
-        assert not start(peeked) and not start(rewound)
+        assert (start(peeked), start(rewound)) == (None, None)
     else:
         found["iterated apart"] = start(apart)
     found["peeked"] = start(peeked)

@@ -1,6 +1,7 @@
 """A Trainer that a Loader feeds takes the plain Trainer's step, whatever its loss and options."""
 
 import copy
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -176,3 +177,14 @@ def test_the_examples_of_a_hybrid_models_packed_rows_stay_apart(tmp_path):
     )
     loader = infeed.Loader(texts(COUNT), infeed.Pack(40), collate=infeed.CausalLM(), per_step=COUNT)
     assert_same_step(tmp_path, model, texts(COUNT), loader)
+
+
+@pytest.mark.parametrize(("is_sharded", "accumulation", "holds"), [(False, 1, 3), (True, 1, 0), (True, 4, 3)])
+def test_fsdp_holds_gradients_back_only_if_the_user_accumulates(tmp_path, is_sharded, accumulation, holds):
+    """Accelerate has no FSDP on a CPU, so the model gets only the sign by which Transformers knows it."""
+    model, args = model_of("llama"), arguments(tmp_path, max_steps=1, gradient_accumulation_steps=accumulation)
+    model._is_fsdp_managed_module = is_sharded
+    trainer = Trainer(model, args, train_dataset=loader_of())
+    with patch.object(trainer.accelerator, "no_sync") as no_sync:
+        trainer.train()
+    assert no_sync.call_count == holds

@@ -20,7 +20,7 @@ from infeed.feed.generators import seeded
 from infeed.feed.ranks import RankSlice
 from infeed.feed.reading import ExampleReader, FailedExample, Wanted, renamed
 from infeed.parallel.processes import portable
-from infeed.parallel.threads import Closed
+from infeed.parallel.threads import Check, Closed, never_cancel
 from infeed.planning.layout import Layout, PlannedPieces
 from infeed.sources.mixture import example_name
 from infeed.sources.schema import Schema, conform, infer, shows_types
@@ -60,10 +60,6 @@ class Schedule:
         return Wanted(self.epoch, examples.tolist(), self.ids_of(examples).tolist(), passes, self.names)
 
 
-def _go_on() -> None:
-    """Nothing cancels the work."""
-
-
 def _in_turn(reads: list[Callable[[], list[Any]]]) -> list[list[Any]]:
     return [read() for read in reads]
 
@@ -84,7 +80,7 @@ class BuildRequest(NamedTuple):
     end: int
     tracking: Tracking = None
     schema: Schema | None = None  # of the examples that are read one by one, once the first have settled it
-    check: Callable[[], None] = _go_on  # raises to cancel
+    check: Check = never_cancel
     parts: int = 1  # to read a batch's examples in
     run: Callable[[Any], Any] = _in_turn  # does those reads, and gives their results in order
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from infeed.feed.progress import Count, Progress
 from infeed.feed.ranks import RankSlice
 from infeed.feed.state import VERSION, SavedState, SavedWindow, check_kind, checked_version, read_state, write_state
-from infeed.feed.supplier import Check, Supplier, never_cancel
+from infeed.feed.supplier import Supplier
 from infeed.feed.upgrade.states import upgraded
 from infeed.feed.window import BatchRange, Window
+from infeed.parallel.threads import Check, never_cancel
 from infeed.planning.plan import EmptyPlan, Plan, Stretch
 from infeed.readers.reporting import ProgressLine
 from infeed.sources.source import Source

@@ -9,7 +9,7 @@ import numpy as np
 
 from infeed.arrays.random import derive
 from infeed.feed.generators import each_seeded
-from infeed.parallel.threads import Closed
+from infeed.parallel.threads import Check, Closed
 from infeed.sources.mixture import example_name
 from infeed.sources.source import Source
 from infeed.store.dimensions import TARGETS, TOKENS
@@ -75,7 +75,7 @@ class ExampleReader:
     raw: bool
     in_process: bool = False
 
-    def read(self, source: Source, wanted: Wanted, check: Callable[[], None]) -> list[Any]:
+    def read(self, source: Source, wanted: Wanted, check: Check) -> list[Any]:
         if not self.in_process:
             return self._read(source, wanted, check)
         return each_seeded(
@@ -85,7 +85,7 @@ class ExampleReader:
             lambda at: self._read(source, wanted.one(at), check)[0],
         )
 
-    def _read(self, source: Source, wanted: Wanted, check: Callable[[], None]) -> list[Any]:
+    def _read(self, source: Source, wanted: Wanted, check: Check) -> list[Any]:
         results: list[Any] = []
         transform, examples = self.transform, wanted.examples
         while len(results) < len(examples):

@@ -28,7 +28,7 @@ window again, the run goes on inside it, bit for bit.
 import base64
 import io
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self, TypeAlias

@@ -12,18 +12,14 @@ import numpy as np
 from infeed.feed.progress import NO_RANGES, Bookmark, Progress
 from infeed.feed.state import DataKind, SavedSource, SavedState
 from infeed.feed.window import Window, WindowData
+from infeed.parallel.threads import Check
 from infeed.planning.plan import EmptyPlan, Planner, Settings
 from infeed.planning.policy import Policy
 from infeed.sources.mixture import Mixture
 from infeed.sources.source import Source
 from infeed.sources.stream import Stream
 
-Check: TypeAlias = Callable[[], None]  # raises to cancel a long read
 PolicyFor: TypeAlias = Callable[[Source], Policy]  # the policy to plan some data with, once the collate has had its say
-
-
-def never_cancel() -> None:
-    """A `Check` for work that nothing cancels."""
 
 
 class Supplier(ABC):

@@ -26,6 +26,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
+from infeed.parallel.threads import Check, never_cancel
 from infeed.parallel.transport import Channel, Parcel, Sealed
 
 # Ctrl-C is the parent's to handle, and what the work prints goes to standard error. That leaves standard output for
@@ -148,7 +149,7 @@ class _Worker:
 class _Task:
     worker: _Worker
     number: int
-    check: Callable[[], None]
+    check: Check
 
     def result(self) -> Any:
         """Replies come in order, so any before this one's are to tasks that were given up."""
@@ -193,8 +194,8 @@ class Processes:
         """False once closed, and in a fork of the process that made it."""
         return self._end.alive and os.getpid() == self._owner
 
-    def submit(self, task: "partial[Any]", check: Callable[[], None] = lambda: None) -> _Task:
-        """`check` may raise, to end the wait for the result."""
+    def submit(self, task: "partial[Any]", check: Check = never_cancel) -> _Task:
+        """`check` can end the wait for the result."""
         if not self.is_open:
             raise RuntimeError("The worker processes have been stopped.")
         while len(self._workers) < self.count:

@@ -7,9 +7,11 @@ from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from contextlib import closing, suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 T = TypeVar("T")
+
+Check: TypeAlias = Callable[[], None]  # Long work calls it now and then. It raises Closed to cancel that work.
 
 # Seconds to wait for a thread that is inside the user's code. It is a daemon, so it cannot hold the process up.
 _PATIENCE = 3.0
@@ -17,6 +19,10 @@ _PATIENCE = 3.0
 
 class Closed(RuntimeError):
     """The buffer was closed, so what was waited for will never happen."""
+
+
+def never_cancel() -> None:
+    """A `Check` for work that nothing cancels."""
 
 
 class Buffer(Generic[T]):

@@ -7,7 +7,7 @@ import numpy as np
 
 from infeed.arrays.types import Ints
 from infeed.feed.state import SavedOrder, SavedSource, other_data
-from infeed.feed.supplier import Check
+from infeed.parallel.threads import Check
 from infeed.sources.order import Located, SourceOrder
 from infeed.sources.source import Source
 from infeed.store.fingerprint import derived

@@ -15,7 +15,7 @@ from infeed.arrays.types import Array, Ints
 from infeed.feed.mixing.streams import StreamCycle
 from infeed.feed.mixing.weights import Measured, MixtureWeights
 from infeed.feed.progress import NO_POSITIONS, Bookmark, Carried, Consumed, Progress
-from infeed.feed.supplier import Check
+from infeed.parallel.threads import Check
 from infeed.planning.plan import Settings
 
 # Examples in a window. The most keeps a state small, which has a bit for each, unless that makes too few steps.

@@ -17,8 +17,7 @@ from infeed.feed.mixing.cycles import Cycle
 from infeed.feed.progress import NO_POSITIONS, Bookmark, StreamMark, StreamProfile, StreamProgress, Witness
 from infeed.feed.reading import ExampleReader, Wanted
 from infeed.feed.state import other_data
-from infeed.feed.supplier import Check, never_cancel
-from infeed.parallel.threads import Closed
+from infeed.parallel.threads import Check, Closed, never_cancel
 from infeed.sources.concat import Concat
 from infeed.sources.measuring import measure_fields
 from infeed.sources.mixture import STRIDE, example_name

@@ -21,8 +21,9 @@ from infeed.feed.mixing.window import Gathered, MixtureWindow, gather
 from infeed.feed.progress import NO_POSITIONS, Count, Progress, StreamMark, StreamProgress
 from infeed.feed.reading import ExampleReader
 from infeed.feed.state import SavedSource, SavedState, other_data
-from infeed.feed.supplier import Check, PolicyFor, Supplier, check_can_split, never_cancel
+from infeed.feed.supplier import PolicyFor, Supplier, check_can_split
 from infeed.feed.window import Window
+from infeed.parallel.threads import Check, never_cancel
 from infeed.planning.filler import TooFewExamples, too_few
 from infeed.planning.lanes import ExampleOrigins
 from infeed.planning.plan import EmptyPlan, Plan, Planner, Settings, frozen_shapes

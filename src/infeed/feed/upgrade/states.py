@@ -41,19 +41,20 @@ from infeed.feed.state import (
     SavedSource,
     SavedState,
     check_kind,
-    fields_from_json,
     other_data,
     unpacked_bits,
     unpacked_ints,
 )
-from infeed.feed.supplier import Supplier, never_cancel
+from infeed.feed.supplier import Supplier
 from infeed.feed.upgrade.tokens import as_released
+from infeed.parallel.threads import never_cancel
 from infeed.sources.mixture import Mixture
 from infeed.sources.order import SourceOrder
 from infeed.sources.source import Source
 from infeed.sources.stream import Stream
 from infeed.store.dimensions import TOKENS
 from infeed.store.fingerprint import derived, digest, sampled, table_digests
+from infeed.store.manifest import fields_from_json
 
 Old: TypeAlias = Mapping[str, Any]
 

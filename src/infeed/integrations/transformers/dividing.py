@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from infeed.collate.base import Batch
-from infeed.collate.targets import ATTENTION
+from infeed.collate.marks import ATTENTION
 from infeed.integrations.hooks import setting
 from infeed.integrations.transformers.loss import real_rows
 from infeed.integrations.transformers.models import unwrapped

@@ -11,7 +11,7 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from infeed.collate.base import Batch
 from infeed.collate.causal_lm import CausalLM
-from infeed.collate.targets import IGNORED
+from infeed.collate.marks import IGNORED
 from infeed.feed.device import TorchHost
 from infeed.feed.loader import Loader
 from infeed.integrations.hooks import Method, setting

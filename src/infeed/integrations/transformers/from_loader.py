@@ -15,12 +15,13 @@ from transformers.integrations import is_fsdp_managed_module
 from infeed.collate.base import Batch
 from infeed.collate.causal_lm import CausalLM
 from infeed.collate.encoder import Encoder
-from infeed.collate.targets import IGNORED
+from infeed.collate.marks import IGNORED
 from infeed.feed.device import TorchHost
 from infeed.feed.loader import Loader
 from infeed.integrations import trainers
 from infeed.integrations.hooks import Method, setting, wrap
 from infeed.integrations.hooks import transformers as hooks
+from infeed.integrations.transformers.attaching.sums import known_sum, own_loss
 from infeed.integrations.transformers.attaching.trainer_models import TrainerModels
 from infeed.integrations.transformers.dividing import ClassWeights, depends_on_batch_mates, noise_as_for, padded_length
 from infeed.integrations.transformers.evaluation import Evaluation, evaluation_loop
@@ -28,7 +29,6 @@ from infeed.integrations.transformers.isolation import require_isolation
 from infeed.integrations.transformers.loss import Weighed, predicting_next
 from infeed.integrations.transformers.models import embeds_sentences, unwrapped
 from infeed.integrations.transformers.passes import ForwardPass, Passes, Turn, has_static_graph
-from infeed.integrations.transformers.attaching.sums import known_sum, own_loss
 from infeed.integrations.transformers.trial import on_trial
 from infeed.store.dimensions import TOKENS
 

@@ -8,7 +8,7 @@ import torch
 
 from infeed.arrays.types import Ints
 from infeed.collate.base import Batch
-from infeed.collate.targets import ATTENTION
+from infeed.collate.marks import ATTENTION
 from infeed.feed.device import TorchDevice
 from infeed.feed.loader import Loader
 from infeed.integrations.transformers.loss import real_rows
