@@ -192,9 +192,9 @@ def test_files_that_only_start_alike_are_no_copies(write, tmp_path):
 
 
 def test_many_records_in_common_are_a_copy_under_any_name(write, tmp_path):
-    for name, count in {"full": 150, "sample": 100}.items():
+    for name, count in {"full": 10_500, "sample": 10_000}.items():
         write(f"d/{name}.ids", "\n".join(map(str, range(count))))
-    with pytest.raises(ValueError, match="same 100 records"):
+    with pytest.raises(ValueError, match="same 10,000 records"):
         infeed.load(tmp_path / "d")
 
 

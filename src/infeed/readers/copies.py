@@ -9,7 +9,7 @@ import numpy as np
 from infeed.readers.input import File
 from infeed.readers.records import Records, plain_name
 
-_COMPARED = 100  # records that two files must have in common, or else all of the shorter
+_COMPARED = 10_000  # records, which two files do not have in common by chance
 _NUMBER = re.compile(r"[0-9]+")
 
 

@@ -47,7 +47,7 @@ _MAX_MEMBER = (1 << 31) - 1  # bytes
 _HEADER = tarfile.BLOCKSIZE
 _UNPACKED = "unpacked.tar"
 _ADDRESS = struct.Struct("<IQII")
-_START = 1 << 12  # bytes of a member that have a checksum. Indexing reads them anyway, with the header before them.
+_START = 1 << 11  # bytes of a member that have a checksum. Indexing reads them anyway, with the header before them.
 
 
 class Address(NamedTuple):
@@ -205,6 +205,9 @@ def _named_members(archive: Archive, stored: IO[bytes], options: ReadOptions) ->
     kinds, members, by_name = _decoded_kinds(options), list[tuple[str, _Member]](), dict[str, tarfile.TarInfo]()
     links: dict[int, tarfile.TarInfo] = {}  # by their places among the members
 
+    def fault(member: tarfile.TarInfo, told: str) -> ValueError:
+        return ValueError(f"{member.name!r} in {archive.name} {told}.")
+
     def read(name: str, member: tarfile.TarInfo) -> tuple[str, _Member]:
         is_whole = _kind(name.lower()) in kinds and member.size <= MAX_RECORD
         stored.seek(member.offset_data)
@@ -213,28 +216,21 @@ def _named_members(archive: Archive, stored: IO[bytes], options: ReadOptions) ->
         return name, _Member(member.offset_data, member.size, checksum, content if is_whole else None)
 
     for member in archive.members(stored):
-        by_name[posixpath.normpath(member.name)] = member
-        name, where = posixpath.basename(member.name), f"{member.name!r} in {archive.name}"
+        by_name[member.name], name = member, member.name.rpartition("/")[2]
         if member.isdir() or _NOT_DATA.search(member.name) or name.lower() in DOCUMENTS:
             continue
         if "." not in name:
-            raise ValueError(
-                f"{where} has no extension, which would be the name of its field. Pack it with one, or leave it out."
-            )
+            raise fault(member, "has no extension, which would be the name of its field. Pack it with one")
         if member.islnk() or member.issym():
             links[len(members)] = member
         elif not member.isreg() or member.issparse() or member.size > _MAX_MEMBER:
-            raise ValueError(
-                f"{where} is no plain file, or has over {_MAX_MEMBER:,} bytes. Pack it plainly, or in parts."
-            )
+            raise fault(member, f"is no plain file, or has over {_MAX_MEMBER:,} bytes. Pack it plainly, or in parts")
         members.append(read(member.name, member))
+    by_name = {posixpath.normpath(name): member for name, member in by_name.items()} if links else {}
     for at, link in links.items():  # `tar` stores a file that has several names once.
         base = posixpath.dirname(link.name) if link.issym() else ""
         if not ((target := by_name.get(posixpath.normpath(posixpath.join(base, link.linkname)))) and target.isreg()):
-            raise ValueError(
-                f"{link.name!r} in {archive.name} is a link to {link.linkname!r}, which is no file in it. Pack it with "
-                "tar --dereference."
-            )
+            raise fault(link, f"is a link to {link.linkname!r}, which is no file in it. Pack it with tar --dereference")
         members[at] = read(link.name, target)
     return members
 
@@ -275,7 +271,7 @@ def _gathered(runs: list[_Sample]) -> list[_Sample]:
 
 def _samples(members: list[tuple[str, _Member]], wanted: set[str], archive: str) -> list[_Sample]:
     """A key ends at the first dot, unless the `wanted` extensions are those after the last, and make more sense."""
-    names = {posixpath.basename(path).lower().partition(".")[2] for path, _ in members}
+    names = {path.rpartition("/")[2].partition(".")[2].lower() for path, _ in members}
     at_last_dot = not wanted.isdisjoint(map(_kind, names - wanted)) and not any("." in name for name in wanted & names)
     if at_last_dot and wanted & names:  # Beside `jpg`, `mask.jpg` is a field that is not wanted.
         at_last_dot = _with_dots_in_key(_gathered(_runs(members, False, archive))) is not None
@@ -359,6 +355,7 @@ def read_samples(archive: Archive, number: int | None, options: ReadOptions, not
         samples = _samples(_named_members(archive, stored, options), wanted, archive.name)
         extensions = {extension for sample in samples for extension in sample.members}
         extensions.add(KEY)
+        texts = kinds - {"json"}
         records, keys, held = list[Record](), list[str](), 0
         for done, sample in enumerate(samples, 1):
             try:
@@ -372,7 +369,7 @@ def read_samples(archive: Archive, number: int | None, options: ReadOptions, not
                     record = {"text" if name == "txt" else name: value for name, value in record.items()}
                 for extension, (offset, size, checksum, content) in sample.members.items():
                     held += len(content or b"")
-                    if _kind(extension) in kinds - {"json"} or (wanted and extension not in wanted):
+                    if _kind(extension) in texts or (wanted and extension not in wanted):
                         continue
                     if number is None:
                         stored.seek(offset)

@@ -147,7 +147,7 @@ class Column(NamedTuple):
 
 
 def _if_unchanged(watched: Watchlist, read: Callable[[Any], Any], rows: Any) -> Any:
-    watched.check(np.size(rows))
+    watched.check(np.size(rows) - 1)
     return read(rows)
 
 

@@ -22,7 +22,7 @@ from infeed.store.errors import Damaged
 _MOST_KEPT = 1 << 14  # mappings. Linux allows a process four times as many.
 _MOST_OPEN = 128  # descriptors, through which a worker process reaches a file that has lost its name
 _SMALL, _SPOTS, _SPOT = 1 << 20, 8, 1 << 12  # bytes up to which all of a file is compared; else so many of that size
-_BETWEEN_LOOKS = 5e-5  # seconds for each file, where there are many: twenty times what a look takes
+_BETWEEN_LOOKS = 1e-4  # seconds for each file: far more than a look takes, and less than writing a file does
 
 
 class _Stamp(NamedTuple):
@@ -92,7 +92,9 @@ class MappedFile:
             found = os.stat(self.location if self._descriptor is None else self._descriptor)
         except OSError:
             return
-        if (stamp := self._stamp) and (now := _Stamp.of(found)) != stamp and now.inode == stamp.inode:
+        if (stamp := self._stamp) is None or (found.st_size, found.st_mtime_ns, found.st_ctime_ns) == stamp[1:]:
+            return
+        if _Stamp.of(found).inode == stamp.inode:
             self._compare(found, self.content())
 
     def copied(self, start: int, size: int) -> bytes:
@@ -148,7 +150,7 @@ class Watchlist:
 
     def check(self, few: int) -> None:
         """Raise if one has been written to. More than a `few` are not looked at again at once, to bound the cost."""
-        if len(self.files) > few and time.monotonic() - self._looked < (len(self.files) - few) * _BETWEEN_LOOKS:
+        if not self.files or time.monotonic() - self._looked < (len(self.files) - few) * _BETWEEN_LOOKS:
             return
         for file in self.files:
             file.check()

@@ -192,7 +192,7 @@ class Numbers:
         c = bisect_right(self._firsts, row) - 1
         chunk, _ = self._memory.chunks.get(c) or self._with_rows(np.array([row])).chunks[c]
         row -= self._firsts[c]
-        self.watched.check(1)
+        self.watched.check(0)
         if chunk.offsets is None:
             width = len(chunk.values) // chunk.rows
             return chunk.values[row * width : (row + 1) * width]
