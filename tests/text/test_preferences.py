@@ -120,5 +120,6 @@ def test_a_prompt_that_both_texts_repeat_comes_once(name, opening):
 def test_a_chat_template_that_is_given_makes_chats_of_texts():
     tokenizer, row = tokenizer_of("qwen2_5"), {"question": "Sky?", "chosen": "Blue.", "rejected": "Green."}
     prompt = tokenizer.apply_chat_template(ASKED[2:], tokenize=False, add_generation_prompt=True)
-    found = parts(infeed.load([row], tokenizer=tokenizer, chat_template="default")[0], tokenizer)
-    assert found == [prompt, "Blue.<|im_end|>\n", "Green.<|im_end|>\n"]
+    repeating = row | {"chosen": "Sky? Blue.", "rejected": "Sky? Green."}
+    for example in infeed.load([row, repeating], tokenizer=tokenizer, chat_template="default"):
+        assert parts(example, tokenizer) == [prompt, "Blue.<|im_end|>\n", "Green.<|im_end|>\n"]

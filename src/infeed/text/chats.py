@@ -23,7 +23,6 @@ from infeed.text.tokenizer import Bytes, Lists, Runs, as_runs
 # A part of the data takes about a tenth of a second to render, so fewer than this do not repay starting processes.
 _PARTS_FOR_PROCESSES = 16
 
-
 CHATS = ("messages", "conversations")
 
 _BESIDE = {*CHAT_FIELDS, *BACKGROUND, *QUESTIONS, "completion", "enable_thinking", "output", "response"}

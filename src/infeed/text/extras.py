@@ -108,6 +108,8 @@ def _says_learn(name: str, value: Any, what: str) -> bool | None:
 
 def is_learnt(message: Mapping[str, Any], what: str) -> bool:
     """Whether it is a reply that no switch rules out, be that on the message or on its parts."""
+    if len(message) == 2 and isinstance(message["content"], str):
+        return bool(message["role"] == "assistant")
     parts = message["content"] if isinstance(message["content"], list) else []
     if message["role"] != "assistant":
         for name, value in (pair for holder in (message, *parts) for pair in holder.items() if is_switch(pair[0])):
@@ -211,22 +213,26 @@ def is_medium(name: str) -> bool:
 
 def check_no_media(row: Mapping[str, Any], messages: list[Any]) -> None:
     """Refuse a chat with media, wherever they lie: a tokenizer alone cannot give them to the model."""
-    remedy = "To train on its words alone, or with media that your own code reads, {} or rename it."
     if name := _medium_in(row):
-        cause = f"field {name!r} holds media, which a chat cannot have"
-        raise bad_part("a chat has media", cause, remedy.format(LEAVE_OUT))
+        remedy = f"To train on its words alone, {LEAVE_OUT}. If your own code reads it, rename it there."
+        raise bad_part("a chat has media", f"field {name!r} holds media, which a chat cannot have", remedy)
     for number, message in enumerate(messages):
-        if isinstance(message, dict):
-            content = message.get("content", message.get("value"))
-            for holder in (message, *(content if isinstance(content, list) else ())):
-                if isinstance(holder, dict) and (
-                    name := _medium_in(holder) or _medium_in({str(holder.get("type")): 1})
-                ):
-                    cause = f"message {number} holds media ({name!r}), which a chat cannot have"
-                    raise bad_part("a chat has media", cause, "Remove them, or tokenise the chat with its processor.")
+        if isinstance(message, dict) and (name := _medium_of(message)):
+            cause = f"message {number} holds media ({name!r}), which a chat cannot have"
+            raise bad_part("a chat has media", cause, "Remove them, or tokenise the chat with its processor.")
 
 
 def _medium_in(holder: Mapping[str, Any]) -> str:
-    return next(
-        (name for name, value in holder.items() if is_medium(name) and is_filled(value) and value is not False), ""
-    )
+    for name in filter(is_medium, holder):
+        if holder[name] is not False and is_filled(holder[name]):
+            return name
+    return ""
+
+
+def _medium_of(message: Mapping[str, Any]) -> str:
+    """By its type, its keys or its parts."""
+    if isinstance(kind := message.get("type"), str) and is_medium(kind):
+        return kind
+    if (name := _medium_in(message)) or not isinstance(parts := message.get("content", message.get("value")), list):
+        return name
+    return next(filter(None, (_medium_of(part) for part in parts if isinstance(part, dict))), "")

@@ -99,7 +99,9 @@ def _asked_in(row: Mapping[str, Any]) -> str:
 
 def _check_no_question(row: Mapping[str, Any], shared: str) -> None:
     """Answers may just begin alike. Unless a turn ends in what they share, any other sentence may be the prompt."""
-    for name, value in row.items() if shared and not re.search(r"[:>\]?\n]", shared) else ():
+    if not shared or re.search(r"[:>\]?\n]", shared):
+        return
+    for name, value in row.items():
         is_sentence = isinstance(value, str) and (len(value.split()) > 2 or value.endswith(("?", "\uff1f")))
         if is_sentence and name not in (*SIDES, *BACKGROUND) and not has_reached(row[SIDES[0]], name, value):
             cause = f"there is no 'prompt', and field {name!r} may be the one that 'chosen' and 'rejected' answer"
@@ -138,7 +140,11 @@ class ChatPreferences(Chats):
         for side in SIDES:
             if row[side] is None:
                 raise bad_part(cause := f"field {side!r} is null or missing", cause, "Fill it in.")
-        name, sides = _asked_in(row), [as_messages(row[side], "assistant") for side in SIDES]
+        name, given = _asked_in(row), [row[side] for side in SIDES]
+        if all(isinstance(text, str) for text in (row.get(name), *given)):
+            end = _end_of_repeat(row[name], given[0][: alike(*given)], given)
+            given = [side[end:].lstrip() if end and not messages_in(side) else side for side in given]
+        sides = [as_messages(side, "assistant") for side in given]
         one, other = (side if isinstance(side, list) else [] for side in sides)
         shared = [gist(message) for message in one[: alike(*(list(map(gist, side[:-1])) for side in (one, other)))]]
         asked = asking(row, name) if name and not is_missing(row[name]) else []

@@ -67,7 +67,7 @@ _EARLIER = _Loss(
 )
 _NEVER = _Loss(
     "has reasoning that the chat template does not write",
-    f"Put it in the content, or under 'reasoning_content' with a template that writes that. {_LET_GO}",
+    f"Give it as 'reasoning_content', and pass a chat_template= that writes that. {_LET_GO}",
     is_reasoning=True,
 )
 _BESIDE = "Give them a message of their own, or remove them."

@@ -155,7 +155,7 @@ def _earlier(old: Old, source: Source, same_data: Collection[str], name: str = "
             return earlier
         remedy = _VOUCH.format(fingerprint)
     if source.record_numbers() is not None:
-        remedy = " (to split the examples of each_turn as that release did, pass by=range(len(data)) to split)"
+        remedy += " (to split the examples of each_turn as that release did, pass by=range(len(data)) to split)"
     how = f"has changed from {count:,} examples, as an earlier release read them, to {len(source):,} others"
     raise other_data(name, how, f"Load the same data with the same tokenizer and options{remedy}")
 
