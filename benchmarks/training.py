@@ -1,13 +1,13 @@
 """Training a small Llama on medquad with infeed's batches, random padded ones, and Transformers' length grouping.
 
-    python benchmarks/training.py DATA_FOLDER [--plot docs/training.png] [--only steps batches attach]
+    python benchmarks/training.py [DATA_FOLDER] [--plot docs/training.png] [--only steps batches attach]
 
 steps:   plain padded batches, and the very same steps arranged by `per_step`. Their loss curves are plotted.
 batches: real tokens a second at about 4,096 tokens a batch, wherever the examples come from.
-attach:  Transformers' Trainer with and without the line `attach(trainer, infeed.Dynamic(...))`.
+attach:  Transformers' Trainer with and without the line `attach(trainer)`. sharing.py has the stronger peers.
 
 Uses a GPU if there is one, else one CPU thread. The default sizes are for the CPU; on a GPU try
---width 512 --layers 8 --vocabulary 32768 --steps 500.
+--width 512 --layers 8 --vocabulary 32768 --steps 200. Without a data folder the tokens are random, in like lengths.
 """
 
 import argparse
@@ -41,6 +41,10 @@ def now():
 
 def read(folder, vocabulary):
     """The examples, shuffled. Tokens are numbered by frequency, and the rarest share one number."""
+    if folder is None:
+        random = np.random.default_rng(0)
+        lengths = random.lognormal(5.3, 0.9, 16_000).clip(2, LENGTH).astype(int)
+        return [np.minimum(random.zipf(1.2, length), vocabulary - 1) for length in lengths]
     source = infeed.load(folder / "medquad.jsonl.gz", tokenizer="openai-community/gpt2")
     examples = [source[i]["input_ids"][:LENGTH] for i in np.random.default_rng(0).permutation(len(source))]
     ranks = np.argsort(np.argsort(-np.bincount(np.concatenate(examples)), kind="stable"))
@@ -141,7 +145,7 @@ def same_tokens(examples, options):
 
 def one_line(examples, options):
     steps, seconds, losses = max(1, options.steps // 4), [], []
-    for policy in (None, infeed.Dynamic(CELLS)):
+    for attached in (False, True):
         with tempfile.TemporaryDirectory() as folder:
             quiet = {"report_to": "none", "disable_tqdm": True, "save_strategy": "no", "remove_unused_columns": False}
             batches = {"per_device_train_batch_size": ROWS, "gradient_accumulation_steps": 2, "max_steps": steps}
@@ -150,10 +154,10 @@ def one_line(examples, options):
             trainer = transformers.Trainer(llama(options), args, padded, examples)
             trainer.remove_callback(transformers.PrinterCallback)
             start = now()
-            losses.append((trainer if policy is None else attach(trainer, policy)).train().training_loss)
+            losses.append((attach(trainer) if attached else trainer).train().training_loss)
             seconds.append(now() - start)
     print(f"\nTransformers' Trainer, {steps} steps of 2 batches of {ROWS}, on {DEVICE}")
-    print(f"  attach(trainer, {policy}): {seconds[0] / seconds[1]:.2f} times as fast ({seconds[1]:.1f} s)")
+    print(f"  attach(trainer): {seconds[0] / seconds[1]:.2f} times as fast ({seconds[1]:.1f} s)")
     print(f"  Mean loss {losses[1]:.6f}, and {losses[0]:.6f} without it.")
 
 
@@ -162,13 +166,14 @@ PARTS = {"steps": same_steps, "batches": same_tokens, "attach": one_line}
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
+    parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("--plot", type=Path, default=Path("build/training.png"))
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     for name, default in {"width": 64, "layers": 2, "vocabulary": 1024, "steps": 32}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     torch.set_num_threads(1)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would spend most of the peers' time on their new shapes.
     examples = read(options.data, options.vocabulary)
     for policy, attention in ((infeed.Dynamic(LENGTH), "sdpa"), (infeed.Pack(LENGTH), "infeed")):
         for per_step in (None, ROWS):  # The first use of a kernel is slow.
