@@ -170,7 +170,8 @@ def test_packed_flat_and_padded_batches_give_the_logits_and_gradients_of_separat
     plain, model = pair_of(kind, CONFIGS[kind])
     for form in (PACKED, FLAT, PADDED):
         assert_same_logits_and_gradients(model, together(model, form), plain)
-    close(together(model, PACKED, use_cache=None, attention_mask=torch.ones(2, 24)), alone(plain))
+    for mask in (torch.ones(2, 24), torch.arange(24) < torch.tensor([[24], [23]])):
+        close(together(model, PACKED, use_cache=None, attention_mask=mask), alone(plain))
 
 
 @pytest.mark.parametrize("kind", ["bert", "modernbert"])

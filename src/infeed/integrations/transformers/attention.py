@@ -28,7 +28,8 @@ class Mask:
 
     def __init__(self, request: dict[str, Any]) -> None:
         self.shape = torch.Size([request["batch_size"], 1, request["q_length"], request["kv_length"]])
-        self.model_type = getattr(request.get("config"), "model_type", "This model")
+        config = request.get("config")
+        self.model_type = getattr(config, "model_type", "This model")
         offsets = request.get("q_offset", 0), request.get("kv_offset", 0)
         from_the_start = all(isinstance(offset, int) and offset == 0 for offset in offsets)
         square, self.reach, self.dense = request["q_length"] == request["kv_length"] and from_the_start, None, None
@@ -43,8 +44,20 @@ class Mask:
         self.padding = request.get("attention_mask")
         self.is_cut = False  # at the examples that the layers are told of
         self.is_flat = False
+        chunk, window = (getattr(config, name, None) for name in ("attention_chunk_size", "sliding_window"))
+        self.chunk = chunk if self.dense is None and request.get("local_size") == chunk != window else None
         if self.reach is not None:
             self.reach.describe()  # A compiled layer could not keep it for the next.
+
+    def cut_at(self, starts: Any) -> Reach:
+        """Its reach inside the examples that begin at the bool `starts`."""
+        assert self.reach is not None
+        if self.chunk is None:
+            return self.reach.cut_at(starts)
+        # Unless Transformers is recent and has seen the examples, it counts chunks from the start of the row.
+        keep, whole = self.reach.keep, Reach.whole(self.shape[0], self.shape[2], True, self.reach.first.device)
+        examples = whole.cut_at(starts) if keep is None else whole.cut_at(starts).cut_at(keep & (keep.cumsum(1) == 1))
+        return Reach(examples.last - (examples.last - examples.first) % self.chunk, examples.last, keep)
 
     def flattened(self, index: Any, starts: Any = None) -> "Mask":
         """The mask for layers that get the cells of this one's batch as one flat row.
@@ -55,7 +68,7 @@ class Mask:
         """
         if self.reach is None or self.reach.first.shape != index.shape:
             raise ValueError(f"{self.model_type} has a cache or a mask of its own, so it cannot take a flat row.")
-        reach, flat = self.reach if starts is None else self.reach.cut_at(starts), copy.copy(self)
+        reach, flat = self.reach if starts is None else self.cut_at(starts), copy.copy(self)
         flat.reach, flat.is_flat = Reach(reach.first, reach.last, reach.keep, index), True
         flat.reach.describe()
         return flat
@@ -107,12 +120,12 @@ def make_mask(**request: Any) -> Mask:
     return made if isinstance(made, Mask) else Mask(request)
 
 
-def _starts(query: Any, padding: Any, inputs: dict[str, Any]) -> Any:
+def _starts(query: Any, mask: Mask | None, inputs: dict[str, Any]) -> Any:
     """Where examples begin by what the layer is given, which is how FlashAttention knows.
 
     The mask builder is not told if there is a cache or a padding mask, and by some models never.
     """
-    rows, _, length, _ = query.shape
+    (rows, _, length, _), padding = query.shape, None if mask is None else mask.padding
     if (bounds := inputs.get("cu_seq_lens_q")) is not None:
         starts = torch.zeros(rows * length + 1, dtype=torch.bool, device=query.device)
         return starts.index_fill(0, bounds.long().to(query.device), True)[:-1].view(rows, length)
@@ -120,6 +133,8 @@ def _starts(query: Any, padding: Any, inputs: dict[str, Any]) -> Any:
     if positions is None or positions.ndim != 2 or positions.shape[1] != length or len(positions) not in (1, rows):
         return None
     starts = (positions.to(query.device) == 0).expand(rows, length)
+    if mask is not None and mask.chunk and padding is None:  # `cut_at` then replaces the mask builder's own cuts.
+        return starts | (positions.diff(prepend=positions[:, :1]) != 1).to(query.device)
     return starts if padding is None or padding.shape[1] < length else starts & padding[:, -length:].to(query.device)
 
 
@@ -171,12 +186,12 @@ def _pattern(mask: Any, query: Any, key: Any, causal: bool, inputs: dict[str, An
     square = (rows, length) == (len(key), key.shape[2])
     if square and mask is not None and mask.reach is not None and mask.shape == (rows, 1, length, length):
         reach = mask.reach
-        if not mask.is_cut and (starts := _starts(query, mask.padding, inputs)) is not None:
-            reach = reach.cut_at(starts)
+        if not mask.is_cut and (starts := _starts(query, mask, inputs)) is not None:
+            reach = mask.cut_at(starts)
         if not compiling:  # The next layers then find it cut and described.
             mask.reach, mask.is_cut = reach, True
         return reach, None
-    starts = _starts(query, None if mask is None else mask.padding, inputs)
+    starts = _starts(query, mask, inputs)
     dense = None if mask is None else (mask.dense if mask.reach is None else mask.reach.dense()).to(device)
     if square and starts is not None:
         reach = Reach.whole(rows, length, causal and mask is None, device).cut_at(starts)
