@@ -12,7 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 from infeed.integrations.torch import segment_attention
 from infeed.integrations.torch.attention import kernels, segments
 from infeed.integrations.torch.attention.reach import Reach
+from infeed.integrations.transformers import compact
 from infeed.integrations.transformers.attention import NAME
+from infeed.integrations.transformers.compaction.model import compaction_of
 
 DEVICES = [
     "cpu",
@@ -283,3 +285,28 @@ def test_compiled_layers_take_flat_rows_of_any_batch_with_one_graph(kind):
         found = compiled(states, tuple(rotations), given["attention_mask"].flattened(index))[0]
         torch.testing.assert_close(found[0, index[real]], given["output"][real])
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("how", ["plainly", "checkpointed", "compiled"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_compacted_model_keeps_its_gradient_in_mixed_precision(device, how):
+    if device == "cpu" and how == "compiled":
+        pytest.skip("Compiling for a CPU takes a minute.")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.MistralConfig(vocab_size=64, num_hidden_layers=2, head_dim=32, sliding_window=90, **sizes)
+    model, tokens, gradients = transformers.MistralForCausalLM(config).to(device), torch.randint(64, (4, 150)), []
+    tokens[:, :70] = tokens[0, :70]
+    real = torch.arange(150) < torch.tensor([[150], [71], [100], [140]])
+    batch = {"input_ids": tokens, "attention_mask": real, "labels": tokens.where(real, -100)}
+    if how == "checkpointed":
+        model.gradient_checkpointing_enable()
+    for is_compacted in (False, True):
+        run = compact(model) if is_compacted else model
+        run = torch.compile(run) if is_compacted and how == "compiled" else run
+        with torch.autocast(device, torch.bfloat16):
+            run(**{name: tensor.to(device) for name, tensor in batch.items()}).loss.backward()
+        gradients.append(torch.cat([weight.grad.ravel() for weight in model.parameters()]))
+        model.zero_grad()
+    assert (gradients[1] - gradients[0]).norm() < 0.03 * gradients[0].norm()
+    assert compaction_of(model).computed < real.sum() - 3 * 69
