@@ -36,7 +36,7 @@ gpu:
 
 # The same programs at a small size, to see that they run before a GPU is paid for.
 gpu-on-cpu:
-	$(call on_device,,--layers 1 --steps 2 --only steps attach,--width 64 --layers 1 --only grpo medquad)
+	$(call on_device,,--layers 1 --steps 2 --only steps attach,--width 64 --layers 1 --vocabulary 256)
 
 gpu gpu-on-cpu: export PYTHONPATH := src:$(PYTHONPATH)
 define on_device

@@ -8,6 +8,9 @@ stands in for SFTTrainer, and with a policy-gradient loss for GRPOTrainer.
 
 Every setting takes the same step, with SGD and without checkpointing, after a short one to warm up. A step is small, so
 its examples are taken at even ranks of length. Memory is the process's peak on a CPU, and torch's on a GPU.
+
+On a CPU, TRL's head scores prompts and padding too, which it does not on a GPU. So a gain there can be larger than the
+distinct tokens allow. `--without-trl` gives the gains over a peer that has no such handicap in GRPO's update.
 """
 
 import argparse
@@ -24,6 +27,9 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+
+# Otherwise a third of the time on a CPU goes into page faults, and more for those with the larger tensors.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 import numpy as np
 import tokenizers
@@ -42,9 +48,12 @@ try:
 except ImportError:
     datasets = None
 
-MODEL, GROUP, VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 49_152
+MODEL, GROUP = "HuggingFaceTB/SmolLM2-135M-Instruct", 8
+CHECKPOINTING = (
+    "activation" if hasattr(transformers.TrainingArguments, "activation_checkpointing") else "gradient"
+) + "_checkpointing"
 LONGEST = 512  # Replies are cut to this.
-ON_GPU, HAS_TRL = torch.cuda.is_available(), datasets is not None
+ON_GPU, HAS_TRL = torch.cuda.is_available(), datasets is not None and "--without-trl" not in sys.argv
 
 
 class Row(NamedTuple):
@@ -75,15 +84,15 @@ def real_corpus(folder):
     return Corpus(tokenizer, list(trees.values()), questions)
 
 
-def random_corpus():
+def random_corpus(vocabulary):
     def text(median):
-        return (*random.integers(2, VOCABULARY, min(LONGEST - 1, int(random.lognormal(np.log(median), 1)))).tolist(), 1)
+        return (*random.integers(2, vocabulary, min(LONGEST - 1, int(random.lognormal(np.log(median), 1)))).tolist(), 1)
 
     def tree(prompt, turns):
         rows = [Row(prompt, text(125)) for _ in range(2)]
         return rows + (tree(prompt + rows[0].reply + text(20), turns - 1) if turns > 1 else [])
 
-    random, letters = np.random.default_rng(0), {chr(0x20000 + token): token for token in range(VOCABULARY)}
+    random, letters = np.random.default_rng(0), {chr(0x20000 + token): token for token in range(vocabulary)}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
     backend.decoder = tokenizers.decoders.Fuse()
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -247,7 +256,7 @@ def model_of(options):
         "intermediate_size": 4 * options.width,
         "num_hidden_layers": options.layers or 16,
     }
-    config = transformers.LlamaConfig(vocab_size=VOCABULARY, tie_word_embeddings=True, **heads, **sizes)
+    config = transformers.LlamaConfig(vocab_size=options.vocabulary, tie_word_embeddings=True, **heads, **sizes)
     with torch.device("cuda" if ON_GPU else "cpu"):
         return transformers.LlamaForCausalLM(config)
 
@@ -286,7 +295,7 @@ def measure(options, case, tokenizer, rows, batch, attached, switches):
         settings = {
             **{"output_dir": folder, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"},
             **{"optim": "sgd", "learning_rate": 1e-4, "logging_steps": 1, "max_steps": 1},
-            **{"bf16": ON_GPU, "use_cpu": not ON_GPU, "gradient_checkpointing": False},
+            **{"bf16": ON_GPU, "use_cpu": not ON_GPU, CHECKPOINTING: False},
             "per_device_train_batch_size": batch,
             "gradient_accumulation_steps": len(rows) // case.rows_in_example // batch,
         }
@@ -327,6 +336,8 @@ def settings_of(name, options, examples):
     sizes, switches = [size for size in options.batches if examples % size == 0], [None]
     if CASES[name].trainer is sft:  # On the same step, these are at least as fast as plain batches.
         switches = ["batch_rebalance" if hasattr(trainer_pt_utils, "BatchRebalanceSampler") else None, "padding_free"]
+    if name == "generating":  # Only with the batches that suit the device, as "grpo" tries them all.
+        sizes = sizes[-1:] if ON_GPU else sizes[:1]
     peers = [(size, False, switch) for size in sizes for switch in (switches if size > 1 else [None])]
     # A pass with infeed takes no more memory than the trainer's batch, so the batch must hold what is to be shared.
     ours = {min(examples, max(GROUP, *sizes)), *(sizes[:1] if name == "medquad" else [])}
@@ -364,13 +375,15 @@ def main():
     parser.add_argument("--only", nargs="+", choices=possible, default=possible)
     parser.add_argument("--layers", type=int, help="to keep of the model")
     parser.add_argument("--width", type=int, default=1024, help="of a model that is made from a config")
+    parser.add_argument("--vocabulary", type=int, default=49_152, help="of that model")
+    parser.add_argument("--without-trl", action="store_true", help="as if it were not installed")
     parser.add_argument("--scale", type=int, default=4 if ON_GPU else 1, help="multiplies the examples of a step")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 4, 16] if ON_GPU else [1, 2], help="of the peers")
     parser.add_argument("--steps", type=int, default=3 if ON_GPU else 1, help="of which the fastest counts")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="with 1, CPU time is measured")
     options = parser.parse_args()
     os.environ.update(TRL_EXPERIMENTAL_SILENCE="1", TOKENIZERS_PARALLELISM="false")
-    corpus = real_corpus(options.data) if options.data else random_corpus()
+    corpus = real_corpus(options.data) if options.data else random_corpus(options.vocabulary)
     lines = {name: compare(name, options, corpus) for name in options.only}
     print("\n| Work | Fastest peer | Its seconds | Ours | Gain | Tokens allow | Share of that | Its GB | Ours |")
     print("|-" * 9 + "|", *(line for line, _ in lines.values()), sep="\n")

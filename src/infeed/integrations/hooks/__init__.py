@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
-from infeed.errors import require as require
-
 Method: TypeAlias = Callable[..., Any]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import accelerate
 
-from infeed.integrations.hooks import require
+from infeed.errors import require
 
 require(accelerate, "1.10", "infeed.integrations.accelerate")
 

@@ -6,7 +6,8 @@ from typing import Any
 import lightning
 from lightning.pytorch.loops import utilities
 
-from infeed.integrations.hooks import Method, require, wrap
+from infeed.errors import require
+from infeed.integrations.hooks import Method, wrap
 
 require(lightning, "2.5", "infeed.integrations.lightning")
 

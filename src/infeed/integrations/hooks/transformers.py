@@ -7,7 +7,8 @@ from typing import Any
 
 import transformers
 
-from infeed.integrations.hooks import Method, require, setting, wrap
+from infeed.errors import require
+from infeed.integrations.hooks import Method, setting, wrap
 
 require(transformers, "5.12", "infeed.integrations.transformers")
 
