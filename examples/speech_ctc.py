@@ -2,7 +2,8 @@
 
 python examples/speech_ctc.py [MANIFEST.json [MODEL]]
 
-Each line of the manifest has `audio_filepath` (16 kHz, mono), `duration` in seconds and `text`, in capitals.
+Each line of the manifest has `audio_filepath` (16 kHz, 16 bits, mono), `duration` in seconds and `text`, in
+capitals. If clips share a file, `offset` says in seconds where each starts.
 """
 
 import json
@@ -21,10 +22,20 @@ from infeed.integrations.transformers import step_loss
 RATE, HERTZ = 16_000, {"DO": 262, "RE": 294, "MI": 330, "SOL": 392}
 
 
+def samples_of(clip):
+    """The part of its file that a line of the manifest means, from -1 to 1."""
+    rate, audio = wavfile.read(clip["audio_filepath"], mmap=True)
+    if (rate, audio.dtype, audio.ndim) != (RATE, np.int16, 1):
+        raise ValueError(f"Convert {clip['audio_filepath']} to 16 kHz, 16 bits and mono")
+    if clip.get("offset") is not None:
+        start = round(clip["offset"] * rate)
+        audio = audio[start : start + round(clip["duration"] * rate)]
+    return audio.astype("float32") / 32768
+
+
 def loader_for(manifest, processor, device, seconds=60):
     def read(clip, rng):
-        rate, audio = wavfile.read(clip["audio_filepath"])
-        normalised = processor(audio.astype("float32") / 32768, sampling_rate=rate).input_values[0]
+        normalised = processor(samples_of(clip), sampling_rate=RATE).input_values[0]
         return {"input_values": normalised, "labels": processor(text=clip["text"]).input_ids}
 
     # The margin is 10 ms, for durations that were rounded.

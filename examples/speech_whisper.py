@@ -2,16 +2,14 @@
 
 python examples/speech_whisper.py [MANIFEST.json [MODEL]]
 
-Each line of the manifest has `audio_filepath` (16 kHz, mono), `duration` in seconds and `text`.
+The manifest is like that of speech_ctc.py, and its `text` may be in any case.
 """
 
-import runpy
 import sys
 import tempfile
-from pathlib import Path
 
 import torch
-from scipy.io import wavfile
+from speech_ctc import RATE, samples_of, write_manifest
 from transformers import AutoProcessor, WhisperForConditionalGeneration
 
 import infeed
@@ -20,8 +18,7 @@ from infeed.integrations.transformers import step_loss
 
 def loader_for(manifest, processor, device, rows=8):
     def read(clip, rng):
-        rate, audio = wavfile.read(clip["audio_filepath"])
-        features = processor(audio.astype("float32") / 32768, sampling_rate=rate).input_features[0]
+        features = processor(samples_of(clip), sampling_rate=RATE).input_features[0]
         return {"input_features": features, "text": clip["text"]}  # The text is token ids already.
 
     # The features are always those of 30 s, so only the transcript has a size. The rest of a longer clip would be cut.
@@ -51,4 +48,4 @@ if __name__ == "__main__":
         main(*sys.argv[1:])
     else:  # Tunes stand in for a corpus.
         with tempfile.TemporaryDirectory() as folder:
-            main(runpy.run_path(str(Path(__file__).with_name("speech_ctc.py")))["write_manifest"](folder))
+            main(write_manifest(folder))

@@ -5,11 +5,13 @@ import re
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from scipy.io import wavfile
 
+import infeed
 from infeed.integrations.transformers import step_loss
 
 WAV2VEC2, WHISPER = "facebook/wav2vec2-base-960h", "openai/whisper-tiny"
@@ -57,6 +59,15 @@ def test_whispers_loss_is_that_of_the_usual_recipe(example, manifest):
     assert (usual["labels"][:, 0] == model.config.decoder_start_token_id).all()
     usual["labels"] = usual["labels"][:, 1:]  # The model puts it back as it shifts them.
     assert torch.isclose(step_loss(model, batch), model(**usual).loss, rtol=1e-4)
+
+
+def test_clips_that_share_a_file_get_their_own_parts_of_it(example, tmp_path):
+    wavfile.write(path := tmp_path / "talk.wav", 16000, np.repeat(np.array([0, 8192, 16384], np.int16), 8000))
+    clips = [{"offset": 0.5, "duration": 0.5}, {"offset": 1, "duration": 0.25}, {"duration": 1.5}]
+    lines = (json.dumps(clip | {"audio_filepath": str(path), "text": "DO"}) for clip in clips)
+    (tmp_path / "talk.json").write_text("\n".join(lines))
+    found = map(example("speech_ctc").samples_of, infeed.load(tmp_path / "talk.json", sizes="duration * 16000"))
+    assert [(len(audio), audio.mean()) for audio in found] == [(8000, 0.25), (4000, 0.5), (24000, 0.25)]
 
 
 def small_wav2vec2():
