@@ -143,8 +143,8 @@ def test_a_mask_narrows_the_response():
 
 def test_truncation_counts_the_examples_it_leaves_without_targets():
     pairs = [{"prompt": "a" * prompt, "response": "B" * 4} for prompt in (1, 5, 6, 9)]
-    source, collate = infeed.load([*pairs, {"prompt": "a", "response": ""}], tokenizer="bytes"), CausalLM()
-    with pytest.warns(UserWarning, match=r"leaves 2 of 5 examples without targets.* Example 2 is one"):
+    source, collate = infeed.concat([infeed.load(pairs, tokenizer="bytes"), [[1]]]), CausalLM()
+    with pytest.warns(UserWarning, match=r"leaves 2 of 5 examples without targets. Example 2 .* is one"):
         loader = Loader(source, Pack(6, oversize="truncate"), collate=collate)
     report = collate.report(source, loader.plan)
     assert (report.targets, report.lost_targets, report.examples_without_targets, report.emptied) == (5, 11, 3, 2)

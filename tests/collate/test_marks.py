@@ -163,7 +163,8 @@ def test_padding_without_a_mask_is_refused(side):
 
 
 @pytest.mark.parametrize("policy", [Fixed(2), Pack(12)], ids=repr)
-def test_each_source_of_a_mixture_keeps_its_own_targets(policy):
+@pytest.mark.parametrize("transform", [None, lambda example, rng: example], ids=["stored", "transformed"])
+def test_each_source_of_a_mixture_keeps_its_own_targets(policy, transform):
     sources = {
         "plain": [{"input_ids": [1] * 4}] * 2,
         "labels": [{"input_ids": [2] * 4, "labels": [-100, -100, -100, 2], "attention_mask": [1] * 4}] * 2,
@@ -171,11 +172,18 @@ def test_each_source_of_a_mixture_keeps_its_own_targets(policy):
         "pairs": infeed.load([{"prompt": "\x04" * 3, "response": "\x04"}] * 2, tokenizer="bytes"),
     }
     found = []
-    for step in Loader(infeed.mix(sources), policy, collate=CausalLM(), shards=2).steps():
+    for step in Loader(infeed.mix(sources), policy, collate=CausalLM(), shards=2, transform=transform).steps():
         targets = [target for batch in step for _, target in contexts(batch)]
         assert {int(batch["num_items_in_batch"]) for batch in step} == {len(targets)}
         found += targets
     assert np.bincount(found).tolist() == [0, 6, 2, 4, 2]
+
+
+def test_completing_the_examples_of_a_mixture_leaves_the_users_own_alone():
+    plain, tuned = [{"input_ids": [1] * 4}], [{"input_ids": [2] * 4, "labels": [-100, -100, -100, 2]}]
+    (batch,) = Loader(infeed.mix({"a": OnDemand(plain), "b": OnDemand(tuned)}), Pack(8), collate=CausalLM())
+    assert sorted(target for _, target in contexts(batch)) == [1, 1, 1, 2]
+    assert list(plain[0]) == ["input_ids"]
 
 
 MASK = [0, 0, 1, 1, 1]
@@ -200,6 +208,7 @@ RENAMED = {"input_ids": "input_ids"}
         ({"token_weights": [0, 1, 1, 2, 1]}, "the weight 2", {"collate": CausalLM(keep="token_weights")}, 4),
         ({"sample_weight": 0.5}, "has 0.5 in 'sample_weight'", {"collate": CausalLM(keep="sample_weight")}, 4),
         ({"train": False}, "has False in 'train'", {"columns": "input_ids"}, 4),
+        ({"skip_loss": True}, "has True in 'skip_loss'.*== 0", {"columns": "input_ids"}, 4),
         ({"prompt_len": 2}, "'prompt_len' says where a prompt ends", {"collate": CausalLM("all")}, 4),
         ({"shift_labels": [1, 2, 3, 4, -100]}, "not its next tokens", {"columns": "input_ids"}, 4),
         ({"seq_lengths": [3, 3]}, "'seq_lengths' do not fit its 5 tokens", {"columns": "input_ids"}, 4),
@@ -230,7 +239,13 @@ def test_a_response_that_is_labelled_as_bad_is_not_learnt():
 
 def test_ordinary_metadata_refuses_nothing():
     metadata = {"id": 7, "label": 0, "score": 0.3, "length": 5, "seq_lengths": 5, "split": "train", "loss": 2.5}
-    metadata |= {"topics": [1, 2], "special_tokens_mask": [1, 0, 0, 0, 0], "logprobs": [-0.5] * 5, "weight": 1.0}
+    metadata |= {
+        "topics": [1, 2],
+        "special_tokens_mask": [1, 0, 0, 0, 0],
+        "logprobs": [-0.5] * 5,
+        "weight": 1.0,
+        "skip": False,
+    }
     metadata |= {"mask": "none", "image_url": "a.png", "images": [], "audio": None, "token_type_ids": [0] * 5}
     assert only_batch([{"input_ids": IDS} | metadata]) == only_batch([IDS])
 

@@ -127,6 +127,13 @@ def test_labels_that_are_padded_already_are_not_learnt():
         assert batch["attention_mask"].tolist() == [[1, 1, 0]]
 
 
+@pytest.mark.parametrize("dims", [None, APART])
+def test_the_padding_of_the_inputs_hides_no_label_of_the_same_length(dims):
+    data = infeed.load([{"input_ids": [5, 0, 0], "attention_mask": [1, 0, 0], "labels": [7, 8, 9]}], dims=dims)
+    (batch,) = Loader(data, Fixed(1), collate=Seq2Seq())
+    assert (batch["labels"].tolist(), batch["num_items_in_batch"]) == ([[7, 8, 9]], 3)
+
+
 def test_the_datas_own_padding_of_audio_and_its_decoder_inputs_reach_the_batch():
     clip = {"input_values": [0.5, 0.5, 0], "attention_mask": [1, 1, 0], "labels": [7, 8], "decoder_input_ids": [3, 7]}
     (batch,) = Loader([clip], Fixed(1), collate=Seq2Seq())

@@ -19,7 +19,7 @@ from infeed.sources.source import Source
 from infeed.store.dimensions import INNER_MASK, SPARSE_PARTS, TOKENS
 from infeed.store.table import Field, Table, typed_fields
 
-AUDIO = ("input_values", "input_features", "audio", "waveform", "speech")
+AUDIO = ("input_values", "input_features", "audio", "waveform")
 _LABELS = ("labels", "label")
 _TRANSCRIPTS = ("labels", "text", "transcript", "sentence", TOKENS)
 
@@ -98,11 +98,14 @@ def _holds_classes(name: str, field: Field) -> bool:
 
     A `target` is not among them, since it is fed to a decoder too, nor a list of constant length, which marks classes.
     """
+    if field.dtype.kind not in "iu" or (field.axes and not field.ragged):
+        return False
     last = str(name).rpartition(".")[2]
-    is_named = (
-        last.rpartition("_")[2] == "labels" or last in ("label_ids", "ner_tags") or (last == "label" and field.axes)
+    return (
+        last in ("labels", "label_ids", "ner_tags")
+        or last.endswith("_labels")
+        or (last == "label" and bool(field.axes))
     )
-    return bool(is_named and field.dtype.kind in "iu" and (field.ragged or not field.axes))
 
 
 def check_labels_are_numbers(table: Table, name: str) -> None:
@@ -125,7 +128,8 @@ def check_labels_are_numbers(table: Table, name: str) -> None:
 
 def cut_clip(place: str) -> BadExample:
     cause = "is too long, and a part of its input does not go with its whole transcript or translation"
-    return BadExample(place, "too long, with labels", cause, 'Raise the limit, or pass oversize="drop".', joint=" ")
+    remedy = 'Raise the limit, or pass oversize="drop". If you do not use that text, leave it out with columns=.'
+    return BadExample(place, "too long, with labels", cause, remedy, joint=" ")
 
 
 def check_whole_clips(bundle: Bundle, axes: Iterable[str | int]) -> None:
@@ -181,9 +185,8 @@ class _Passed:
                 continue
             field, present, value = bundle.fields[name], bundle.present(name), fill(name)
             if field.dtype.kind == "u" and value is not None and value < 0:  # It becomes signed, to hold its padding.
-                flat = bundle.field(name, None, self._side, present).astype(
-                    np.int32 if field.dtype.itemsize < 4 else np.int64
-                )
+                signed = np.int32 if field.dtype.itemsize < 4 else np.int64
+                flat = bundle.field(name, None, self._side, present).astype(signed)
                 flat[~bundle.covered(field.ragged, self._side, present)] = value
             else:
                 flat = bundle.field(name, value, self._side, present)

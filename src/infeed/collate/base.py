@@ -9,7 +9,7 @@ from infeed.arrays.types import Array, Ints
 from infeed.collate.bundle import Bundle
 from infeed.planning.policy import Policy
 from infeed.sources.source import Source
-from infeed.store.table import Table
+from infeed.store.table import Record, Table
 
 Batch: TypeAlias = dict[str, Any]
 Batches: TypeAlias = Mapping[str, Sequence[Any]]  # for each key, its value in each batch of a bundle
@@ -45,6 +45,9 @@ class Collate(ABC):
         after any transform. They are read as they are taken, so take no more than it needs. If they are `stored`, they
         are the source's own columns, on this machine.
         """
+
+    def complete(self, examples: Iterable[Record], source: Source) -> None:  # noqa: B027
+        """Give examples that were read one by one the fields that they lack and others have, where that is harmless."""
 
     def output_ids(self, ids: Ints, shards: int, stacked: bool) -> Ints:
         """For `Loader.map`: arrange the `ids` of a batch of so many shards as a model's outputs are arranged."""

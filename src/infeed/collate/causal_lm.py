@@ -13,15 +13,16 @@ from infeed.collate.bundle import Bundle
 from infeed.collate.marks import (
     ATTENTION,
     BOUNDS,
+    IGNORED,
     LAYOUT,
     LOSS_MASKS,
     TURN_MASKS,
     Marks,
     check_no_masks,
     check_no_weights,
+    has_word,
     is_single,
     others,
-    words_of,
 )
 from infeed.collate.media import for_placeholders, media_fields, token_types
 from infeed.collate.next_tokens import LABELS, NextTokens
@@ -40,8 +41,8 @@ from infeed.planning.plan import Plan
 from infeed.planning.policy import Policy
 from infeed.planning.sizes import UNFIT
 from infeed.sources.source import Source
-from infeed.store.dimensions import TARGETS, TOKENS
-from infeed.store.table import Table
+from infeed.store.dimensions import KIN, TARGETS, TOKENS
+from infeed.store.table import Record, Table
 
 TrainOn: TypeAlias = Literal["assistant", "last", "all"]
 
@@ -138,6 +139,17 @@ class CausalLM(TokenCollate):
             'themselves, with tokenizer=. To learn prompts too, pass train_on="all".',
         )
 
+    def complete(self, examples: Iterable[Record], source: Source) -> None:
+        """The sources of a mixture may differ in their marks. Those that an example gets change nothing of it."""
+        schema = source.schema
+        names = {name for name in (*schema.fields, *schema.unheld) if name in KIN & _READ and name != TARGETS}
+        for example in (one for one in examples if not names <= one.keys() and np.ndim(one.get(TOKENS, 0)) == 1):
+            tokens = np.asarray(example[TOKENS], np.int64)
+            turns = np.asarray(example.get(TARGETS, 1) if self.train_on != "all" else 1)
+            if turns.shape in ((), tokens.shape):  # Otherwise a transform has lost them, which is refused later.
+                usual = {"labels": np.where(turns != 0, tokens, IGNORED), "position_ids": np.arange(len(tokens))}
+                example.update({name: usual.get(name, np.ones_like(tokens)) for name in sorted(names - example.keys())})
+
     def output_cells(self, bundle: Bundle) -> list[Array]:
         cells = bundle.owners(bundle.main_dim)
         return [one[one >= 0][None] if (one >= 0).any() else one[:1, :1] for one in cells] if self.flat else cells
@@ -182,7 +194,7 @@ class CausalLM(TokenCollate):
         unused = {name: field for name, field in unused.items() if name not in _READ}
         check_no_masks(unused, "If it is 1 on those, load it with columns={'loss_mask': ..., 'input_ids': ...}. ")
         for name, field in unused.items():
-            if field.axes and words_of(name) & _TELLING and marks.is_for_each_token(name):
+            if field.axes and has_word(name, _TELLING) and marks.is_for_each_token(name):
                 raise ValueError(
                     f"The field {name!r} has an entry for each token, and may say what is learnt or how the row is "
                     "packed. Rename it with columns=: to 'labels', to 'loss_mask', or to 'attention_mask' if it "
@@ -227,12 +239,8 @@ def _flattened(bundle: Bundle, dim: str, arrays: dict[str, Sequence[Any]]) -> di
             "flat=True gives each shard its own shape, so it cannot join the shards of several devices. Run a "
             "process for each device, or leave out flat."
         )
-    along = {
-        "labels",
-        "position_ids",
-        "segment_ids",
-        *(name for name, one in bundle.fields.items() if one.ragged == (dim,)),
-    }
+    kept = (name for name, field in bundle.fields.items() if field.ragged == (dim,))
+    along = {"labels", "position_ids", "segment_ids", *kept}
     batches = []
     for batch, real in zip(as_batches(arrays), bundle.split(bundle.mask(dim), (dim,)), strict=True):
         real[0, 0] |= not real.any()

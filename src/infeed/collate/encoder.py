@@ -24,9 +24,9 @@ from infeed.collate.marks import (
     Runs,
     check_no_masks,
     check_no_weights,
+    has_word,
     is_single,
     others,
-    words_of,
 )
 from infeed.collate.media import for_rows, media_fields
 from infeed.collate.targets import TargetRule, examples_in_step, loss_weights
@@ -129,8 +129,8 @@ class Encoder(TokenCollate):
             return TargetRule(
                 dim=dim,
                 labels=name,
-                masks=LOSS_MASKS,
-                weighed=tuple(self.keep),
+                masks=(*LOSS_MASKS, ATTENTION),
+                weighed=(*self.keep, ATTENTION),
                 framed=True,
                 keeps_end=keeps_end,
                 has_end_token=False,
@@ -150,7 +150,7 @@ class Encoder(TokenCollate):
         return texts
 
     def _is_tags(self, name: str) -> bool:
-        return name == self.labels or bool(words_of(name) & _TAGS and name not in LOSS_MASKS and name not in self.keep)
+        return name == self.labels or (has_word(name, _TAGS) and name not in LOSS_MASKS and name not in self.keep)
 
     def _label_field(self, fields: Mapping[str, Field]) -> str | None:
         if self.labels and self.labels not in fields:
@@ -160,7 +160,7 @@ class Encoder(TokenCollate):
         if not is_token_list(fields.get(TOKENS)):
             return None
         lists = [name for name in fields if is_token_list(fields[name]) and name not in (TOKENS, *KIN, *LAYOUT)]
-        aligned = [name for name in lists if fields[name].axes == fields[TOKENS].axes and "mask" not in words_of(name)]
+        aligned = [name for name in lists if fields[name].axes == fields[TOKENS].axes and not has_word(name, {"mask"})]
         tags = [name for name in lists if self._is_tags(name) or (name in aligned and name not in self.keep)]
         if len(tags) > 1 or (tags and not self._is_tags(tags[0])):
             raise ValueError(

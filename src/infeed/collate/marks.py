@@ -4,10 +4,9 @@ Each library has its own names for them. Those whose meaning is certain are list
 dimension `load` gave them. A field that only looks like one of them is refused, so that none is passed over.
 """
 
-import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Set
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from infeed.errors import BadExample
 from infeed.store.dimensions import INNER_MASK, with_parents
 from infeed.store.table import Field, Table
 from infeed.store.targets import Turns
+from infeed.text.extras import is_switch, when_learnt, words_of
 
 IGNORED = -100  # the label of a token that is no target
 ATTENTION = "attention_mask"  # 0 on padding. In a row that is packed already, it may number the documents.
@@ -43,9 +43,16 @@ _POSITIONS = ("position_ids", "input_pos")
 BOUNDS = _LENGTHS + _STARTS
 LAYOUT = (ATTENTION, *_POSITIONS, *BOUNDS)
 
-# One number for a whole example. The switches count only if they are true or false.
-_WEIGHTS = ("sample_weight", "example_weight", "loss_multiplier", "sample_mask", "instance_mask", *LOSS_MASKS)
-_SWITCHES = ("train", "trainable", "loss", "kto_tag")
+# One number for a whole example.
+_WEIGHTS = (
+    "sample_weight",
+    "example_weight",
+    "loss_multiplier",
+    "sample_mask",
+    "instance_mask",
+    "kto_tag",
+    *LOSS_MASKS,
+)
 
 
 class Parts(NamedTuple):
@@ -210,7 +217,10 @@ class Marks:
     def _attention(self) -> Array | None:
         """The data's attention mask, unless it has none for these tokens, or one that is 1 throughout."""
         table, field = self.table, self.table.fields.get(ATTENTION)
-        if field is None or not (field.axes[:1] == (self.dim,) or self.is_for_each_token(ATTENTION)):
+        if field is None or not field.axes:
+            return None
+        is_apart = field.axes[0] == ATTENTION or not field.ragged  # as it is beside audio, where there are no tokens
+        if not (field.axes[0] == self.dim or (is_apart and self.is_for_each_token(ATTENTION))):
             return None
         values = self.read(ATTENTION, 1) if table.present(ATTENTION).any() else None
         return None if values is None or (values == 1).all() else values
@@ -290,10 +300,8 @@ class Marks:
         return np.asarray((self.bounds[owners] + within)[(within > 0) & (within < self.parts.kept[owners])])
 
 
-@lru_cache(maxsize=1024)
-def words_of(name: Any) -> frozenset[str]:
-    """The words that a field's name is made of."""
-    return frozenset(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()))
+def has_word(name: Any, words: Set[str]) -> bool:
+    return not words.isdisjoint(words_of(name))
 
 
 def others(bundle: Bundle, used: Collection[str]) -> dict[str, Field]:
@@ -310,7 +318,7 @@ def check_no_masks(unused: dict[str, Field], remedy: str = "") -> None:
     for name, field in unused.items():
         is_known = name in LOSS_MASKS or name in TURN_MASKS or name == "shift_labels"
         is_about_inputs = str(name).endswith((ATTENTION, INNER_MASK, "special_tokens_mask"))
-        if field.axes and (is_known or (words_of(name) & {"mask", "masks"} and not is_about_inputs)):
+        if field.axes and (is_known or (has_word(name, {"mask", "masks"}) and not is_about_inputs)):
             raise ValueError(
                 f"The field {name!r} may say which tokens are learnt, and the batch would not have it. {remedy}To use "
                 f"it in a loss of your own, pass the collate keep={name!r}. Otherwise leave it out with columns=."
@@ -320,15 +328,16 @@ def check_no_masks(unused: dict[str, Field], remedy: str = "") -> None:
 def check_no_weights(bundle: Bundle, unused: dict[str, Field], weights: Collection[str] = ()) -> None:
     """Refuse a number by which an example is to count more or less than others. `weights` are further names of such."""
     for name, field in unused.items():
-        if is_single(field) and (name in _WEIGHTS or name in weights or (name in _SWITCHES and field.dtype == bool)):
+        if is_single(field) and (name in _WEIGHTS or name in weights or (field.dtype == bool and is_switch(name))):
+            usual = int(when_learnt(name))
             pieces = np.flatnonzero(bundle.table.present(name))
             values = concatenate(bundle.table.select(pieces).ragged(name))[0]
-            if (odd := values != 1).any():
+            if (odd := values != usual).any():
                 raise bundle.bad_example(
                     int(pieces[odd.argmax()]),
                     f"a weight in {name!r}",
                     f"has {values[odd.argmax()]} in {name!r}, but the batch would teach it like any other example",
-                    f"To leave such examples out, use data.select(data.column({name!r}) == 1). To weigh them in a loss "
-                    f"of your own, pass the collate keep={name!r}. If it means something else, leave it out with "
-                    "columns=.",
+                    f"To leave such examples out, use data.select(data.column({name!r}) == {usual}). To weigh them in "
+                    f"a loss of your own, pass the collate keep={name!r}. If it means something else, leave it out "
+                    "with columns=.",
                 )

@@ -12,8 +12,9 @@ from infeed.arrays.padding import concatenate
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.collate.bundle import Bundle
-from infeed.collate.marks import Marks, others, words_of
+from infeed.collate.marks import Marks, has_word, others
 from infeed.store.table import Field
+from infeed.text.extras import is_filled, is_medium
 
 _PIXELS = "pixel_values"
 # What processors make. They are known by the start of their names, as `pixel_values_videos` is.
@@ -21,11 +22,6 @@ _PROCESSED = (
     *(_PIXELS, "image_patches", "flattened_patches", "image_embeds", "image_features", "video_features"),
     *("input_features", "input_values", "audio_values", "audio_features"),
 )
-# What they take: paths, bytes or decoded files.
-_RAW = {
-    *(kind + end for kind in ("image", "img", "video", "audio") for end in ("", "s", "_path", "_paths", "_file")),
-    *("audio_filepath", "waveform", "jpg", "jpeg", "png", "webp", "mp4", "wav", "mp3", "flac"),
-}
 # Lists that a model needs along with the processed ones have one of these words in their names.
 _ABOUT = {"pixel", "image", "video", "audio", "feature", "features", "patch", "patches", "aspect", "spatial", "cross"}
 # Patches in a list, as Qwen's processors give them, and the field with the time, height and width of each image's.
@@ -41,15 +37,9 @@ def _holders(bundle: Bundle, name: str) -> Array:
     if not field.dtype.hasobject:
         return np.asarray(present & (table.along(field.axes, bundle.whole) > 0).all(axis=1) & bool(field.axes))
     for piece in np.flatnonzero(present):  # One at a time, since each may be a file to read, and one is enough.
-        if not _is_empty(table.select(np.array([piece])).objects(name)[0][0]):
+        if is_filled(table.select(np.array([piece])).objects(name)[0][0]):
             return np.asarray(np.arange(len(table)) == piece)
     return np.zeros(len(table), bool)
-
-
-def _is_empty(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_empty, value))
-    return value is None or (isinstance(value, str | bytes) and value in ("", b"", "[]", "null"))
 
 
 def media_fields(bundle: Bundle, keep: Collection[str], inputs: str | None = None) -> list[str]:
@@ -62,11 +52,12 @@ def media_fields(bundle: Bundle, keep: Collection[str], inputs: str | None = Non
         return [
             name
             for name, field in fields.items()
-            if field.axes and name != inputs and name not in _RAW
-            if str(name).startswith(_PROCESSED) or (not inputs and (words_of(name) & _ABOUT or "_grid_" in str(name)))
+            if field.axes and name != inputs and not is_medium(name)
+            if str(name).startswith(_PROCESSED) or (not inputs and (has_word(name, _ABOUT) or "_grid_" in str(name)))
         ]
-    for name in others(bundle, keep) if not _RAW.isdisjoint(fields) else ():
-        if name in _RAW and (holders := _holders(bundle, name)).any():
+    for name in others(bundle, keep) if any(map(is_medium, fields)) else ():
+        is_origin = has_word(name, {"url", "urls"}) and not bundle.has_targets  # of a caption, and so metadata
+        if is_medium(name) and not is_origin and (holders := _holders(bundle, name)).any():
             raise bundle.bad_example(
                 int(holders.argmax()),
                 f"media in {name!r}",

@@ -9,7 +9,7 @@ import numpy as np
 from infeed.arrays.types import Array, Ints
 from infeed.collate.base import Batches
 from infeed.collate.bundle import Bundle
-from infeed.collate.marks import IGNORED, Runs, check_no_masks, check_no_weights, others, words_of
+from infeed.collate.marks import IGNORED, Runs, check_no_masks, check_no_weights, has_word, others
 from infeed.collate.media import for_placeholders, media_fields
 from infeed.collate.targets import TargetRule, examples_in_step
 from infeed.collate.tokens import TokenCollate, boundaries, token_field, without_cache
@@ -83,7 +83,7 @@ def _check_other_fields(bundle: Bundle, unused: dict[str, Field], media: Sequenc
     check_no_masks(unused)
     for name, field in unused.items():
         is_about_images = bool(media) and "token_type_ids" in str(name)
-        if field.ragged and (is_about_images or (words_of(name) & {"labels", "mask"} and words_of(name) & set(SIDES))):
+        if field.ragged and (is_about_images or (has_word(name, {"labels", "mask"}) and has_word(name, set(SIDES)))):
             raise ValueError(
                 f"Preference cannot give each side its {name!r}. Give the Loader a function as collate=, or leave the "
                 "field out with columns= and give the sides without padding."

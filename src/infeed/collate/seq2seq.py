@@ -10,7 +10,7 @@ from infeed.arrays.types import Array, whole
 from infeed.collate.arrays import AUDIO, check_whole_clips, cut_clip
 from infeed.collate.base import Batches
 from infeed.collate.bundle import Bundle
-from infeed.collate.marks import IGNORED, Marks, check_no_masks, check_no_weights, others
+from infeed.collate.marks import ATTENTION, IGNORED, Marks, check_no_masks, check_no_weights, others
 from infeed.collate.media import for_rows, media_fields
 from infeed.collate.targets import TargetRule, loss_weights
 from infeed.collate.tokens import (
@@ -96,7 +96,7 @@ class Seq2Seq(TokenCollate):
         return TargetRule(
             dim=str(fields[name].axes[0]),
             labels=name,
-            masks=_LABEL_MASKS,
+            masks=(ATTENTION,) if name == TOKENS else _LABEL_MASKS,
             keeps_end=keeps_end,
             has_end_token=_is_text(inputs, fields) or self.decoder_start is not None,
         )
@@ -131,7 +131,7 @@ class Seq2Seq(TokenCollate):
                 f"{name!r} must be numbers with one dimension, but it has the dtype {field.dtype} and the axes "
                 f"{list(field.axes)}. For text, pass tokenizer= and tokenize= to load; for a constant axis, fixed=."
             )
-        tokens = _is_text(name, bundle.fields)
+        tokens = field.dtype.kind in "iu" and len(field.axes) == 1 and name not in _INPUTS[1:]
         key = name if name in _INPUTS else TOKENS if tokens else _INPUTS[1 if len(field.axes) == 1 else 2]
         values = token_field(bundle, name, pad_id) if tokens else bundle.field(name)
         if values.dtype == np.float64:  # which is what Python's floats and JSON give, and no model takes

@@ -38,8 +38,8 @@ class TargetRule:
     Args:
         dim: The dimension of the tokens.
         labels: The field of labels.
-        masks: Fields that rule a token out with a 0, as the data's own attention mask does.
-        weighed: Fields that the batch passes on, so that they may hold other weights than 0 and 1.
+        masks: Fields that rule a token out with a 0.
+        weighed: Fields that may hold other numbers than 0 and 1, such as weights that the batch passes on.
         framed: Whether special tokens that truncation moves are no targets: the text does not start or end there.
         keeps_end: Whether truncation cuts the start off.
         has_end_token: Whether the end token that `load` appends by default stays.
@@ -55,14 +55,13 @@ class TargetRule:
 
     def reads(self, fields: Container[str]) -> list[str]:
         """Those of `fields` that bear on the targets."""
-        return [name for name in (self.labels, ATTENTION, *self.masks) if name in fields]
+        return [name for name in (self.labels, *self.masks) if name in fields]
 
     def runs(self, marks: Marks) -> Runs:
         """The targets of some parts. All tokens are, if the labels are yet to be read or made."""
         if self.labels not in marks.table.fields:
             return Runs(np.arange(len(marks.table)), marks.parts.shifts, marks.parts.kept)
-        marked = marks.passing(self.masks, self.weighed) & (marks.read(self.labels, IGNORED) >= 0)
-        return marks.runs(marked if marks.shown is None else marked & marks.shown)
+        return marks.runs(marks.passing(self.masks, self.weighed) & (marks.read(self.labels, IGNORED) >= 0))
 
     def counts(self, table: Table, parts: Parts | None = None) -> Ints:
         """The targets in `parts`, one of each example of `table`, or else in the whole examples."""

@@ -177,7 +177,10 @@ class _Reading(NamedTuple):
         """Each example after its transform, or a FailedExample."""
 
         def read(some: Ints) -> list[Any]:
-            return self.builder.reader.read(self.source, self.schedule.wanted(some), self.request.check)
+            results = self.builder.reader.read(self.source, self.schedule.wanted(some), self.request.check)
+            if isinstance(collate := self.builder.collate, Collate):
+                collate.complete((one for one in results if type(one) is not FailedExample), self.source)
+            return results
 
         if (parts := min(self.request.parts, len(examples))) <= 1:
             return read(examples)

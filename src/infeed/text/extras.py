@@ -59,8 +59,10 @@ def is_filled(value: Any) -> bool:
     )
 
 
-def _words(name: Any) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name))]
+@lru_cache(maxsize=1024)
+def words_of(name: Any) -> tuple[str, ...]:
+    """The words that the name of a field is made of."""
+    return tuple(word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name)))
 
 
 # Switches. Each tool has its own: OpenAI's `weight`, Axolotl's `train` and `train_detail`, ms-swift's `loss` and
@@ -83,14 +85,19 @@ _USE_WEIGHT = "In its place, give each reply a 'weight': 1 to learn it, or 0 not
 
 @lru_cache(maxsize=1024)
 def is_switch(name: str) -> bool:
-    words = set(_words(name))
+    words = set(words_of(name))
     is_made_of_them = words <= _FOR | _FACTORS | _AGAINST | _JOINING | _PARTIAL
     return is_made_of_them and bool(words & _SWITCHING) and name != "target"
 
 
+def when_learnt(switch: str) -> bool:
+    """The setting of a switch that means to learn, which for one such as `skip` is False."""
+    return sum(word in _AGAINST for word in words_of(switch)) % 2 == 0
+
+
 def _says_learn(name: str, value: Any, what: str) -> bool | None:
     """What a switch says. None if its value shows that it is none, as that of `"training": "run 7"` does."""
-    words = _words(name)
+    words = words_of(name)
     setting = _TRUTHS.get(value.strip().lower(), value) if isinstance(value, str) else value
     if not is_filled(value) or (isinstance(setting, str | dict) and {"loss", "weight"}.isdisjoint(words)):
         return None
@@ -103,7 +110,7 @@ def _says_learn(name: str, value: Any, what: str) -> bool | None:
     if {"mask", "masks"}.intersection(words) and _FOR.isdisjoint(words[:-1]):
         cause = f"{what} has the key {name!r}, which to some tools marks what is learnt, and to others what is not"
         raise bad_part("a switch is ambiguous", cause, _USE_WEIGHT)
-    return bool(setting) == (sum(word in _AGAINST for word in words) % 2 == 0)
+    return bool(setting) == when_learnt(name)
 
 
 def is_learnt(message: Mapping[str, Any], what: str) -> bool:
@@ -113,7 +120,7 @@ def is_learnt(message: Mapping[str, Any], what: str) -> bool:
     parts = message["content"] if isinstance(message["content"], list) else []
     if message["role"] != "assistant":
         for name, value in (pair for holder in (message, *parts) for pair in holder.items() if is_switch(pair[0])):
-            if _NEVER_DEMANDING.isdisjoint(_words(name)) and _says_learn(name, value, what):
+            if _NEVER_DEMANDING.isdisjoint(words_of(name)) and _says_learn(name, value, what):
                 cause = f"{what} is to be learnt by its {name!r}, but has the role {message['role']!r}"
                 remedy = 'Remove that key. Only replies are learnt, or with CausalLM(train_on="all") every token.'
                 raise bad_part("a message that is no reply is to be learnt", cause, remedy)
@@ -207,7 +214,7 @@ _HOLDING = {
 @lru_cache(maxsize=1024)
 def is_medium(name: str) -> bool:
     """Whether a field, a key or a type is named for images, audio or video. `image_url` is, and `image_id` is not."""
-    words = set(_words(name))
+    words = set(words_of(name))
     return bool(words & _MEDIA) and words <= _MEDIA | _HOLDING
 
 
