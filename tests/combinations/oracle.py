@@ -121,6 +121,9 @@ def checked_steps(by_rank, data, run):
         assert len(batches) % run.shards == 0 if run.per_step else len(batches) == run.shards
         steps.append([pieces_of(batch, data, run) for batch in batches])
         assert any(steps[-1]), "A step is all filler."
+        if run.policy == "Tree":
+            fits_one = distinct(as_input(piece).tolist() for shard in steps[-1] for piece in shard) <= run.budget
+            assert len(batches) == run.shards or not fits_one
         if run.collate in ("CausalLM", "flat"):
             targets = sum(int((batch["labels"] != IGNORED).sum()) for batch in batches)
             assert {int(batch["num_items_in_batch"]) for batch in batches} == {max(1, targets)}

@@ -29,9 +29,12 @@ class Prefixes(NamedTuple):
 
     def in_common(self, earlier: Ints, later: Ints) -> Ints:
         """How many tokens the sequence at each of the `earlier` places has in common with that at the `later` one."""
-        rising = np.argsort(earlier)  # What lies between one stretch and the next is reduced too, and so stays short.
-        stretches = np.column_stack([earlier, later])[rising].ravel() + 1
-        return np.asarray(np.minimum.reduceat(np.append(self.shared, 0), stretches)[::2][np.argsort(rising)])
+        common, least, width = np.empty(len(earlier), np.int64), self.shared[1:], 1
+        while width < len(self.shared):  # `least[i]` is what the places from `i` to `i + width` have in common.
+            now = np.flatnonzero((later - earlier) // width == 1)
+            common[now] = np.minimum(least[earlier[now]], least[later[now] - width])
+            least, width = np.minimum(least[:-width], least[width:]), 2 * width
+        return common
 
 
 @dataclass(frozen=True)

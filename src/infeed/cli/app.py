@@ -86,7 +86,7 @@ def plan(
     json: Json = False,
     reading: dict[str, Any],
 ) -> None:
-    """Report on a policy, or compare all four.
+    """Report on a policy, or compare those that go by sizes.
 
     DATA may also be sizes (.npy) or a histogram (CSV with the columns length and count). It is a
     mixture if it ends in .toml, or with --mix, --weight, --total or --by.

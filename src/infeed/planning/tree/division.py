@@ -1,7 +1,7 @@
 """Dividing the sequences of one step into passes: first the fewest rounds, and then the least work at any one place.
 
-A *round* is a pass at each of `shards` places. Filling is quick, so it is tried under several rules, and
-both on the tree as it is and on one whose branches are its `clusters`.
+A *round* is a pass at each of `shards` places. Filling is quick, so it is tried in several *ways*: under several rules,
+and both on the tree as it is and on one whose branches are its `clusters`.
 """
 
 from collections.abc import Callable
@@ -89,15 +89,18 @@ class _Search:
         return best
 
     def with_smaller_clusters(self, best: Division, tree: PrefixTree, rule: Rule) -> Division:
+        """Even out the passes. This parts a deep tree where that repeats least."""
+
         def attempt(budget: int) -> Division:
-            return _clustered(self.prefixes, tree, budget).filled(
-                rule._replace(budget=budget), self.rounds, self.shards
-            )
+            sequences = _clustered(self.prefixes, tree, budget)
+            return sequences.filled(rule._replace(budget=budget), self.rounds, self.shards)
 
         least = max(self.prefixes.lengths.max(), best.tokens.mean())
         return self._bisected(best, int(least), rule.budget, attempt)
 
     def with_less_load(self, best: Division, sequences: _Sequences, rule: Rule) -> Division:
+        """Even out the places. A greater load than that of `best` is worth trying if that misses a bound."""
+
         def attempt(load: int) -> Division:
             return sequences.filled(rule._replace(max_load=load), self.rounds, self.shards)
 
@@ -118,7 +121,7 @@ def divide(
     """
     order, shared, lengths = prefixes
     count, budget = len(order), max(1, min(budget, int(lengths.sum())))
-    is_over = lengths > budget
+    is_over = lengths > budget  # Cut to the budget, two of these must still differ.
     shared = np.where(is_over | np.roll(is_over, 1), np.minimum(shared, budget - 1), shared)
     prefixes = Prefixes(order, shared.astype(np.int64), np.minimum(lengths, budget).astype(np.int64))
 
