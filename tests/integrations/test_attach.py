@@ -127,11 +127,13 @@ def test_padding_on_the_left_keeps_its_effect_on_positions_and_labels(kind, poli
     assert sum(found["tokens"]) <= sum(plain["tokens"])
 
 
-def test_a_policy_adds_no_padding_to_batches_of_one_even_if_the_model_is_not_compacted(tmp_path, monkeypatch):
+def test_a_model_that_is_not_compacted_gets_no_more_padding_and_has_it_counted(tmp_path, monkeypatch):
     monkeypatch.setattr("infeed.integrations.transformers.attaching.trainer_models.compact", lambda model: model)
     make = partial(causal, tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=8)
     plain, found, _ = assert_same_with(make, infeed.Dynamic(4096))
     assert sum(found["tokens"]) == sum(plain["tokens"])
+    for policy in (infeed.Pack(BUDGET), infeed.Tree(BUDGET)):
+        assert max(outcome(attach(causal(tmp_path), policy))["tokens"]) <= BUDGET
 
 
 def test_the_trainer_keeps_its_class_arguments_and_data_and_shows_each_steps_batches(tmp_path):

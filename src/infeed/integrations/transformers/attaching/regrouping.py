@@ -21,6 +21,7 @@ from infeed.planning.dynamic import Dynamic
 from infeed.planning.plan import plan
 from infeed.planning.policy import Policy
 from infeed.planning.tree.division import divide
+from infeed.store.dimensions import TOKENS
 
 _WORTH = 0.03  # the share of the tokens that a division must save over a simpler one
 _CELLS_A_TOKEN = 16  # Outputs keep the padded shape. So many of their cells take the memory of one token's activations.
@@ -58,7 +59,7 @@ class Regrouping:
             self._can = Abilities()
         elif trainer.neftune_noise_alpha:  # Each row has its own noise.
             self._can = self._can._replace(prefixes=False)
-        self._policy = policy
+        self._policy, self._packs = policy, policy is not None and policy.packs
         makes_logits = loss.logits == "all" or (loss.logits == "labels" and not self._can.sparse_head)
         self._memory_goes_by_cells = makes_logits or any(one.whole_sequences for one in each)
         self._pad = getattr(unwrapped(trainer.model).config.get_text_config(), "pad_token_id", None) or 0
@@ -77,6 +78,9 @@ class Regrouping:
         passes = []
         for group in groups:
             inputs, count = self._counted(group.batch, loss)
+            if self._packs and is_packed(inputs):
+                model, length = self._trainer.model_wrapped, inputs[TOKENS].shape[1]
+                require_isolation(model, rows=1, flat="cu_seq_lens_q" in inputs, length=length, may_switch=True)
             weight = 1.0 if group.pool.divisor is None else count / max(group.pool.divisor, 1)
             # If the loss is divided by `num_items_in_batch` the weight cancels, and if it is a mean it is needed.
             passes.append(ForwardPass(inputs, weight, None if num_items is None else num_items * (weight or 1), count))
@@ -98,10 +102,11 @@ class Regrouping:
         return batch, len(next(value for value in batch.values() if value.ndim > 1)) // loss.sides
 
     def _pools(self, batches: list[Any], loss: Sum, may_cut: set[str]) -> list[_Pool]:
-        """There are none if a batch cannot be taken apart."""
+        """There are none if a batch cannot be taken apart, or if its examples may run together."""
         alike = defaultdict(list)
         for batch in batches:
-            if (rows := Rows.of(batch, loss, self._pad, may_cut)) is None or not self._may_divide(batch, rows):
+            rows = Rows.of(batch, loss, self._pad, may_cut)
+            if rows is None or (is_packed(batch) and not (self._can.packing or self._packs)):
                 return []
             alike[rows.form, None if loss.divisor == "step" else self._counted(batch, loss)[1]].append(rows)
         pools = []
@@ -110,20 +115,6 @@ class Regrouping:
             own = np.split(np.arange(ends[-1]), ends[:-1])
             pools.append(_Pool(Rows.joined(parts), own, [part.cells() for part in parts], divisor))
         return pools
-
-    def _may_divide(self, batch: Batch, rows: Rows) -> bool:
-        """Packed examples may be, if they do not run together."""
-        if self._policy is None or not self._policy.packs:
-            return not is_packed(batch) or self._can.packing
-        if is_packed(batch):
-            model, is_flat = self._trainer.model_wrapped, "cu_seq_lens_q" in batch
-            require_isolation(model, rows=1, flat=is_flat, length=rows.cells(), may_switch=True)
-        elif not self._is_compacted(rows):
-            raise ValueError(
-                "Pack counts tokens without padding, but the trainer's collator pads and this model computes that. Use "
-                "Dynamic, or a collator that joins examples, such as TRL's with padding_free=True."
-            )
-        return True
 
     def _groups(self, pools: list[_Pool]) -> list[_Selection] | None:
         """Equally many in all processes, since passes communicate. If one process keeps its batches, all do."""
@@ -153,10 +144,13 @@ class Regrouping:
         elif policy.distinct_budget is not None:
             choices = [_divided(rows.prefixes(), policy.distinct_budget, getattr(policy, "max_rows", None))]
         else:
-            choices = [_planned(rows, [everything], policy), _planned(rows, pool.batches, policy)]
+            sizes = rows.sizes
+            if policy.packs and rows.bounds is None and not self._is_compacted(rows):  # It would count no padding.
+                sizes = np.tile(sizes.max(0), (len(rows), 1))
+            choices = [_planned(sizes, [everything], policy), _planned(sizes, pool.batches, policy)]
             if shares and self._saves(rows, [everything], choices[0]):
-                most = max(1, int(1 / policy.load(rows.sizes).max()))
-                choices.append(_planned(rows, _divided(rows.prefixes(), rows.cells(everything), most), policy))
+                most = max(1, int(1 / policy.load(sizes).max(initial=1 / len(rows))))
+                choices.append(_planned(sizes, _divided(rows.prefixes(), rows.cells(everything), most), policy))
         best = choices[0]
         for choice in choices[1:]:
             if self._saves(rows, choice, best) or self._tokens(rows, best) > sum(pool.cells):
@@ -189,12 +183,12 @@ def _divided(prefixes: Prefixes, budget: int, max_rows: int | None) -> list[Ints
     return [prefixes.order[passes == one] for one in np.unique(passes)]
 
 
-def _planned(rows: Rows, groups: list[Ints], policy: Policy) -> list[Ints]:
+def _planned(sizes: Ints, groups: list[Ints], policy: Policy) -> list[Ints]:
     """Each group in the fewest passes that fit the policy. An example that is too large has one of its own."""
-    fits, passes = (policy.clip(rows.sizes) == rows.sizes).all(axis=1), []
+    fits, passes = (policy.clip(sizes) == sizes).all(axis=1), []
     for group in groups:
         if len(fitting := group[fits[group]]) > 1:
-            step = plan(rows.sizes[fitting], policy, shuffle=False, per_step=len(fitting))[0]
+            step = plan(sizes[fitting], policy, shuffle=False, per_step=len(fitting))[0]
             passes += [fitting[shard.ids[shard.ids >= 0]] for shard in step]
             group = group[~fits[group]]
         passes += list(group[:, None])

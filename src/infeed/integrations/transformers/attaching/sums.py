@@ -82,8 +82,10 @@ def models_of(trainer: Any) -> list[Any]:
 
 
 def scoring_models(trainer: Any) -> list[Any]:
-    """The models that run on the training batches."""
-    return [model for model in models_of(trainer) if model not in getattr(trainer, "reward_funcs", ())]
+    """The models that Transformers and TRL run on the training batches."""
+    teachers = getattr(trainer, "teacher_models", {}) if trl.trl_class(trainer) == "DistillationTrainer" else {}
+    others = [getattr(trainer, "ref_model", None), *teachers.values()]
+    return [trainer.model, *(model for model in others if isinstance(model, torch.nn.Module))]
 
 
 def sees_width(trainer: Any) -> bool:
@@ -146,14 +148,16 @@ def _of_trl(trainer: Any, kind: str) -> Sum | None:
         return Sum("examples", sides=2, is_causal=True, logits=logits)
     if kind == "RewardTrainer":
         return Sum("examples", sides=2)
+    if not trl.has_fused_head():  # Before it, a kernel could take a rollout's loss in a way of its own.
+        return None
     if kind == "RLOOTrainer":
-        return Sum("examples", is_causal=True, logits=logits)
+        return Sum("examples", is_causal=True)
     if kind == "DistillationTrainer":
         return Sum("step", is_causal=True)
     if kind == "GRPOTrainer" and trainer.args.loss_type in _GRPO_LOSSES:
         ranks_entropies = getattr(trainer.args, "top_entropy_quantile", 1.0) < 1
         if not ranks_entropies and not trl.rewards_entropy(trainer):
-            return Sum(_GRPO_LOSSES[trainer.args.loss_type], is_causal=True, logits=logits)
+            return Sum(_GRPO_LOSSES[trainer.args.loss_type], is_causal=True)
     return None
 
 
