@@ -24,7 +24,6 @@ from infeed.planning.tree.division import divide
 from infeed.store.dimensions import TOKENS
 
 _WORTH = 0.03  # the share of the tokens that a division must save over a simpler one
-_CELLS_A_TOKEN = 16  # Outputs keep the padded shape. So many of their cells take the memory of one token's activations.
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +47,18 @@ class _Selection(NamedTuple):
         return self.pool.rows.take(self.examples)
 
 
+def _cells_a_token(trainer: Any) -> int:
+    """Outputs keep the padded shape. So many of their cells take about the memory of one token's activations.
+
+    A cell takes three hidden states. A token takes thirty in a layer whose activations are kept, and one in a layer
+    that is checkpointed, as FSDP may do by itself.
+    """
+    model = unwrapped(trainer.model)
+    layers = int(getattr(model.config.get_text_config(), "num_hidden_layers", None) or 1)
+    is_checkpointed = trainer.is_fsdp_enabled or any(getattr(m, "gradient_checkpointing", 0) for m in model.modules())
+    return (30 + layers) // 3 if is_checkpointed else min(10 * layers, 32)
+
+
 class Regrouping:
     """For one run of a trainer whose loss is a known sum. All processes must make the same calls."""
 
@@ -62,6 +73,7 @@ class Regrouping:
         self._policy, self._packs = policy, policy is not None and policy.packs
         makes_logits = loss.logits == "all" or (loss.logits == "labels" and not self._can.sparse_head)
         self._memory_goes_by_cells = makes_logits or any(one.whole_sequences for one in each)
+        self._cells_a_token = _cells_a_token(trainer)
         self._pad = getattr(unwrapped(trainer.model).config.get_text_config(), "pad_token_id", None) or 0
         may_cut = {"input", "output"} if loss.is_causal or self._can.padding else {"output"}
         self._may_cut = set() if sees_width(trainer) else may_cut
@@ -134,8 +146,9 @@ class Regrouping:
     def _division(self, pool: _Pool, room: int) -> list[Ints]:
         """The simplest of a few divisions, unless another has clearly fewer tokens. None has more than the batches."""
         rows, policy = pool.rows, self._policy
-        everything, shares = np.arange(len(rows)), self._can.prefixes and self._is_compacted(rows)
-        if policy is not None and policy.distinct_budget is not None and not shares:
+        everything, can_share = np.arange(len(rows)), self._can.prefixes and self._is_compacted(rows)
+        shares = can_share and rows.distinct(everything) < (1 - _WORTH) * rows.tokens(everything)
+        if policy is not None and policy.distinct_budget is not None and not can_share:
             policy = Dynamic(policy.distinct_budget, max_rows=getattr(policy, "max_rows", None))
         if policy is None:
             if not shares or not self._saves(rows, [everything], pool.batches):
@@ -148,7 +161,7 @@ class Regrouping:
             if policy.packs and rows.bounds is None and not self._is_compacted(rows):  # It would count no padding.
                 sizes = np.tile(sizes.max(0), (len(rows), 1))
             choices = [_planned(sizes, [everything], policy), _planned(sizes, pool.batches, policy)]
-            if shares and self._saves(rows, [everything], choices[0]):
+            if shares:
                 most = max(1, int(1 / policy.load(sizes).max(initial=1 / len(rows))))
                 choices.append(_planned(sizes, _divided(rows.prefixes(), rows.cells(everything), most), policy))
         best = choices[0]
@@ -160,9 +173,9 @@ class Regrouping:
     def _within_memory(self, rows: Rows, room: int) -> list[Ints]:
         """Passes that need no more memory than a plain batch of `room` cells."""
         (order, shared, lengths), widest = rows.prefixes(), int(rows.sizes.max())
-        with_outputs = Prefixes(order, shared, lengths + widest // _CELLS_A_TOKEN)
+        with_outputs = Prefixes(order, shared, lengths + widest // self._cells_a_token)
         most = max(1, room // widest) if self._memory_goes_by_cells else None
-        return _divided(with_outputs, room + room // _CELLS_A_TOKEN, most)
+        return _divided(with_outputs, room + room // self._cells_a_token, most)
 
     def _is_compacted(self, rows: Rows) -> bool:
         return self._can.padding and rows.is_plain_text and (self._can.gaps or not rows.has_gaps)

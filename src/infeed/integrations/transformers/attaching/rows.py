@@ -208,7 +208,7 @@ def _widened(value: Any, axis: int, width: int, fill: int) -> Any:
 
 def _reads_padding(fields: Batch, loss: Sum, pad: int) -> bool:
     """Whether the loss may depend on a padded cell, and so on the width: one that sees no token may see all cells."""
-    if TOKENS not in fields or ATTENTION not in fields:
+    if TOKENS not in fields or ATTENTION not in fields or fields[ATTENTION].all():
         return False
     padded = ~fields[ATTENTION].bool()
     # A classifier reads a row's first cell, or the last that is not the model's own padding token.
