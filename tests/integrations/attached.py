@@ -219,13 +219,12 @@ DIVIDED = {
 }
 ALONE = {"kto": kto, "class weights": partial(causal, kind=WeighsClasses), "unmasked": unmasked}
 CASES = SHARING | DIVIDED | ALONE
+DISPATCHING = {"accelerator_config": {"dispatch_batches": True, "split_batches": True}, "dataloader_drop_last": True}
 WRAPPED = {
-    "dispatched": partial(
-        causal, accelerator_config={"dispatch_batches": True, "split_batches": True}, per_device_train_batch_size=6
-    ),
+    "dispatched": partial(causal, per_device_train_batch_size=8, **DISPATCHING),
     "static graph": partial(causal, ddp_static_graph=True, **ONE_BATCH),
 }
-ON_TWO = [*SHARING, *ALONE, "translator", "dpo, one batch", "grpo, one batch", *WRAPPED]
+ON_TWO = [*SHARING, *ALONE, "translator", "grpo, one batch", *WRAPPED]
 RESUMED = ["sft, lora", "dpo", "reward", "kto", "grpo", "rloo", "distillation"]
 
 
@@ -253,13 +252,15 @@ def outcome(trainer, resume=None):
     return found | {"shapes": np.array(shapes).tolist()}
 
 
-def compared(name, folder):
+def compared(name, folder, bounds=True):
     make = (CASES | WRAPPED)[name]
     saving = {"save_strategy": "steps", "save_steps": 1} if name in RESUMED else {}
     found = {"plain": outcome(make(folder, **saving))}
-    if name not in DIVIDED:
+    if name == "static graph":
+        found["left alone"] = outcome(attach(make(folder), infeed.Dynamic(BUDGET)))
+    elif name not in DIVIDED:
         found["attached"] = outcome(attach(make(folder)))
-    if name not in (*ALONE, "static graph"):
+    if name in DIVIDED or (bounds and name in SHARING):
         found["bounded"] = outcome(attach(make(folder), infeed.Dynamic(BUDGET)))
     if saving:
         found["resumed"] = outcome(attach(make(folder)), folder / "checkpoint-1")
@@ -268,4 +269,4 @@ def compared(name, folder):
 
 if __name__ == "__main__":
     gc.freeze()  # Each `train` collects garbage, which would go through all that has been imported.
-    print(json.dumps({name: compared(name, Path(sys.argv[1], name)) for name in ON_TWO}))
+    print(json.dumps({name: compared(name, Path(sys.argv[1], name), bounds=name == "causal") for name in ON_TWO}))

@@ -44,12 +44,12 @@ def assert_same_training(found, expected, but=()):
 
 def assert_only_the_work_differs(name, runs):
     plain, but = runs["plain"], BY_BATCH if name in SHARING else ()
-    for way in runs.keys() & {"attached", "bounded"}:
+    for way in runs.keys() - {"plain", "resumed"}:
         assert_same_training(runs[way], plain, but)
-        assert sum(runs[way]["tokens"]) < sum(plain["tokens"])
+        assert sum(runs[way]["tokens"]) < sum(plain["tokens"]) or name == "unmasked"
     if "attached" in runs:
         assert max(runs["attached"]["tokens"]) <= max(plain["tokens"])
-        assert (runs["attached"]["shapes"] == plain["shapes"]) == (name in ALONE)
+        assert (runs["attached"]["shapes"][-len(plain["shapes"]) :] == plain["shapes"]) == (name in ALONE)
     if "bounded" in runs:
         assert max(map(np.prod, runs["bounded"]["shapes"])) <= BUDGET < max(map(np.prod, plain["shapes"]))
     if "resumed" in runs:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from infeed.collate.base import Batch, check_function_can
-from infeed.collate.targets import ATTENTION
+from infeed.collate.marks import ATTENTION
 from infeed.integrations.hooks import Method, trl, wrap
 from infeed.integrations.hooks import transformers as hooks
 from infeed.integrations.trainers import in_turns

@@ -14,7 +14,7 @@ import torch
 from infeed.arrays.prefixes import Prefixes, sort_by_prefix
 from infeed.arrays.types import Ints
 from infeed.collate.base import Batch
-from infeed.collate.targets import ATTENTION, IGNORED
+from infeed.collate.marks import ATTENTION, IGNORED
 from infeed.integrations.transformers.attaching.sums import Sum
 from infeed.store.dimensions import TOKENS
 
