@@ -1,21 +1,15 @@
 """GRPO on a tiny language model, which is rewarded for even token ids.
 
-Each round's rollouts differ in length. They become packed micro-batches, with a log-probability for each token.
+`Tree` puts the rollouts of a prompt into one pass, and `token_logps` computes that prompt once and no padding.
 """
 
 import torch
 import transformers
 
 import infeed
+from infeed.integrations.transformers import token_logps
 
 PROMPTS, GROUP, END = [[3, 4], [5, 6, 7], [8]], 8, 1
-POLICY = infeed.Pack(128)
-
-
-def log_probabilities(model, batch):
-    """Of each token, given those before it in its own rollout. A rollout's first token gets a meaningless one."""
-    logits = model(input_ids=batch["input_ids"], position_ids=batch["position_ids"], use_cache=False).logits
-    return logits.roll(1, dims=1).log_softmax(-1).gather(-1, batch["input_ids"][..., None])[..., 0]
 
 
 def roll_out(model):
@@ -52,12 +46,13 @@ def main():
         rollouts = roll_out(model)
         rewards.append(rollouts.column("reward").mean())
         with torch.no_grad():
-            scoring = infeed.Loader(rollouts, POLICY, collate=infeed.CausalLM(), to="torch")
-            rollouts = rollouts.assign(old=scoring.map(lambda batch: log_probabilities(model, batch), per_token=True))
+            scoring = infeed.Loader(rollouts, infeed.Dynamic(512), collate=infeed.CausalLM(), to="torch")
+            rollouts = rollouts.assign(old=scoring.map(lambda batch: token_logps(model, batch), per_token=True))
         collate = infeed.CausalLM(keep=["advantage", "old"])
-        for step in infeed.Loader(rollouts, POLICY, collate=collate, per_step=len(rollouts) // 2, to="torch").steps():
+        loader = infeed.Loader(rollouts, infeed.Tree(128), collate=collate, per_step=len(rollouts) // 2, to="torch")
+        for step in loader.steps():
             for batch in step:
-                ratio, advantage = (log_probabilities(model, batch) - batch["old"]).exp(), batch["advantage"]
+                ratio, advantage = (token_logps(model, batch) - batch["old"]).exp(), batch["advantage"]
                 gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
                 (-gain[batch["labels"] != -100].sum() / batch["num_items_in_batch"]).backward()
             optimizer.step()
