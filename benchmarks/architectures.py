@@ -57,10 +57,13 @@ SIZES = {name: size for size, names in TINY.items() for name in names.split()}
 
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 8}
 SPECIAL = {
+    "bamba": MAMBA | {"mamba_expand": 2, "mamba_d_head": 32, "attn_layer_indices": [1, 3]},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8}, "ffn_config": {"hidden_size": 64}},
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": MAMBA,
+    "granitemoehybrid": MAMBA | {"mamba_d_head": 32, "layer_types": ["mamba", "attention"] * 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"full_attn_idxs": [1, 3]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8, "n_groups": 1},
@@ -169,16 +172,20 @@ def verdict_on_compact(name, kind):
 
     batches = list(padded_batches())
     try:
-        _, model = small(name, None, kind)
-        expected = [run(model, batch) for *_, batch in batches]
+        config, plain = small(name, None, kind)
+        expected = [run(plain, batch | {"use_cache": False}) for *_, batch in batches]
+        if not all(part.isfinite().all() for values in expected for part in values):
+            raise ValueError("not finite")
     except Exception as error:
         return "not made tiny", repr(error)
-    plain, model = copy.deepcopy(model), compact(model)
+    model = compact(make(config, None, kind))
     try:
         for (form, _, batch), values in zip(batches, expected, strict=True):
             if errors := errors_of(run(model, batch), values):
                 return "WRONG", f"{form}: {errors}"
         able, said, rows = abilities_of(model), "; ".join(compaction_of(model).said), batches[0][1]
+        if able.padding and compaction_of(model).computed == compaction_of(model).cells:
+            able = able._replace(padding=False, prefixes=False, packing=False)
         if able.packing and kind in ("causal", "images"):
             try:
                 found = loss_of_step(model, rows, infeed.Pack(40, rows=2))

@@ -145,10 +145,19 @@ def test_a_loss_of_the_callers_may_predict_the_first_token_from_the_padding_befo
     assert not compaction_of(model).padding_was_read
 
 
+@pytest.mark.parametrize("kind", ["bloom", "gemma2"])
+def test_eager_attention_from_the_padding_before_a_row_is_left_to_the_plain_model(kind):
+    """A cell that may see nothing then sees its whole row."""
+    batch = padded(side="left")
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    with pytest.warns(UserWarning, match="where the loss reads padded cells"):
+        assert_alike(*pair(kind), batch)
+
+
 def test_padding_is_computed_again_once_a_loss_has_read_it():
     plain, model = pair()
     batch = without(padded(), "labels")
-    model(**batch).logits.mean().backward()
+    model(**batch).logits.square().mean().backward()
     assert compaction_of(model).padding_was_read
     with pytest.warns(UserWarning, match="a loss has read its outputs on padding"):
         assert_alike(plain, model, batch, lambda output: output.logits.mean())

@@ -9,7 +9,8 @@ import torch
 
 from infeed.integrations.hooks import Method, wrap
 from infeed.integrations.transformers.attaching.sums import models_of, own_loss
-from infeed.integrations.transformers.compaction.model import Compaction, compact, compaction_of, switched, uncompact
+from infeed.integrations.transformers.compaction.forward import Compaction
+from infeed.integrations.transformers.compaction.model import compact, compaction_of, switched, uncompact
 
 _LOGGED = ("tokens_computed", "tokens_saved")
 

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from infeed.collate.targets import IGNORED
-from infeed.integrations.transformers.compaction.layout import Index, Layout
+from infeed.integrations.transformers.compaction.flat_row import FlatRow, Index
+from infeed.integrations.transformers.compaction.inputs import Call
 from infeed.integrations.transformers.compaction.pending import PendingLogits, can_wait
 
 
-def _distinct_cells(states: Any, layout: Layout | None) -> Index:
+def _distinct_cells(states: Any, row: FlatRow | None) -> Index:
     """Which cells of the head's input `[rows, length, features]` are the same token. All padding is one token."""
     rows, length = states.shape[:2]
-    if layout is not None and layout.index.shape[0] == rows and layout.index.shape[1] >= length:
-        index = Index.of(layout.index.places[:, -length:] + 1)  # `logits_to_keep` keeps the last cells.
+    if row is not None and row.index.shape[0] == rows and row.index.shape[1] >= length:
+        index = Index.of(row.index.places[:, -length:] + 1)  # `logits_to_keep` keeps the last cells.
         if index.is_reshape or index.loses_nothing(states):
             return index
     return Index(np.arange(rows * length).reshape(rows, length), np.arange(rows * length))
@@ -28,20 +29,21 @@ class Scored:
     rows: Any = None  # filled in: the row of the logits for each target
 
 
-def run_head(head: Any, states: Any, layout: Layout | None, labels: Any, scored: Scored | None) -> Any:
+def run_head(head: Any, states: Any, call: Call, scored: Scored | None) -> Any:
     """What `head(states)` gives, or what is `scored`, for the least work."""
-    if states.ndim != 3 or (layout is None and labels is None and scored is None):
+    row, labels = call.row, call.reader.labels
+    if states.ndim != 3 or (row is None and labels is None and scored is None):
         return head(states)
     if scored is not None:
-        index = _distinct_cells(states, layout)
+        index = _distinct_cells(states, row)
         tokens = index.places_on(states.device)[:, -scored.targets.shape[1] :]
         tokens, scored.rows = tokens[scored.targets.to(tokens.device) != IGNORED].unique(return_inverse=True)
         return head(index.gather(states)[:, tokens])
     # The last cell of a row has no label in any case.
-    waits = labels is not None and can_wait(head) and (layout is not None or (labels == IGNORED).sum() > len(labels))
+    waits = labels is not None and can_wait(head) and (row is not None or (labels == IGNORED).sum() > len(labels))
     if waits:
-        return PendingLogits.of(head, states, _distinct_cells(states, layout))
-    if layout is not None and (index := _distinct_cells(states, layout)).is_worth_copies:
+        return PendingLogits.of(head, states, _distinct_cells(states, row), lambda: call.is_running)
+    if row is not None and (index := _distinct_cells(states, row)).is_worth_copies:
         return index.spread(head(index.gather(states)))
     return head(states)
 
@@ -66,10 +68,10 @@ class FusedHead:
         has_candidates = inputs.get("support_ids") is not None or inputs.get("score_ids") is not None
         return labels is not None and not has_candidates and bool((labels[:, 1:] != IGNORED).any())
 
-    def pick(self, output: Any, layout: Layout | None) -> Any:
+    def pick(self, output: Any, row: FlatRow | None) -> Any:
         """The backbone's `output` with only the states of the pairs."""
         states, labels = output.last_hidden_state, self._targets[self._labelled]
-        index, span = _distinct_cells(states, layout), labels.max() + 1
+        index, span = _distinct_cells(states, row), labels.max() + 1
         tokens = index.places_on(labels.device)[:, : self._targets.shape[1]][self._labelled]
         pairs, self._pairs = (tokens * span + labels).unique(return_inverse=True)
         self._labels.set_((pairs % span)[None])

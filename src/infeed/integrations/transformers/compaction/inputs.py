@@ -1,5 +1,6 @@
 """Reading the arguments of a call: which cells are real, which are read, and what makes two tokens the same."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from infeed.arrays.types import Ints
 from infeed.collate.targets import IGNORED
 from infeed.integrations.hooks import transformers as hooks
 from infeed.integrations.transformers.attention import NAME
-from infeed.integrations.transformers.compaction.layout import Flags
+from infeed.integrations.transformers.compaction.flat_row import Flags, FlatRow
 from infeed.integrations.transformers.models import parameters_of
 
 CACHES = frozenset({"cache", "past_key_values", "past_key_value", "cache_params", "layer_past", "state", "mems"})
@@ -35,6 +36,18 @@ class Reader(NamedTuple):
         labels: Any = inputs.get("labels") if inputs.get("shift_labels") is None else inputs["shift_labels"]
         by_cell = torch.is_tensor(labels) and labels.ndim == 2 and not labels.is_floating_point()
         return Reader(model, labels if by_cell else None, inputs.get("position_ids"))
+
+
+@dataclass
+class Call:
+    """What the outermost module of a call shares with those inside it."""
+
+    reader: Reader
+    wants_cache: bool | None  # None if the module is the user's own, and may want one for itself
+    compiler: Any = None
+    row: FlatRow | None = None  # of the backbone that ran last
+    is_planned: bool = False  # A backbone is running, and has decided for those inside it.
+    is_running: bool = True
 
 
 class Inputs:
@@ -92,7 +105,8 @@ class Inputs:
     @cached_property
     def _positions(self) -> Any:
         """`[planes, rows, length]`, as images have positions by time, row and column too."""
-        positions: Any = self.given.get("position_ids", self._reader.positions)
+        takes_them = "position_ids" in parameters_of(self.backbone)
+        positions: Any = self.given.get("position_ids", None if takes_them else self._reader.positions)
         if not torch.is_tensor(positions) or not self._by_cell(positions if positions.ndim < 3 else positions[0]):
             return None
         return self._on_host(positions).reshape(-1, *self.shape)

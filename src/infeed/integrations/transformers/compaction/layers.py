@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 from infeed.integrations.hooks import Method, setting
 from infeed.integrations.hooks.modules import CHECKPOINTERS, attending_with, expect_any_size, inside_compiler
 from infeed.integrations.transformers.attention import NAME, Mask
+from infeed.integrations.transformers.compaction.flat_row import FlatRow, Index, SequenceBatch, take
 from infeed.integrations.transformers.compaction.inputs import BOUNDARIES, CACHES, Inputs
-from infeed.integrations.transformers.compaction.layout import Group, Index, Layout, take
 from infeed.integrations.transformers.models import parameters_of
 
 
@@ -131,8 +131,8 @@ def _bare(layer: Any) -> Any:
 class FlatRun:
     """One call of a stack on the flat row. Nothing of it stays in the model."""
 
-    def __init__(self, recipe: Recipe, inputs: Inputs, layout: Layout, compiler: Any = None) -> None:
-        self._recipe, self._inputs, self.layout, self._compiler = recipe.current(), inputs, layout, compiler
+    def __init__(self, recipe: Recipe, inputs: Inputs, row: FlatRow, compiler: Any = None) -> None:
+        self._recipe, self._inputs, self.row, self._compiler = recipe.current(), inputs, row, compiler
         self._flattened: dict[int, tuple[Any, Any]] = {}  # by id: an argument, and what the layers get for it
         self.has_run = False
         self.on_padding: Callable[[Any], None] | None = None  # gets the gradient at the cells that were left out
@@ -147,7 +147,7 @@ class FlatRun:
         with self._recipe.attending(), shadowing(stack.parent, stack.name, layers), ExitStack() as undo:
             if self._inputs.embeddings is not None:
                 self._check_embeddings(None, None, self._inputs.embeddings)
-            elif self.layout.is_shared:
+            elif self.row.is_shared:
                 undo.enter_context(backbone.get_input_embeddings().register_forward_hook(self._check_embeddings))
             output = forward(**given)
         self._flattened.clear()
@@ -157,15 +157,15 @@ class FlatRun:
 
     def _check_embeddings(self, module: Any, args: Any, embeddings: Any) -> None:
         """Equal tokens are not equal to the layers if noise was added to them, as by NEFTune."""
-        index = self.layout.index
-        if self.layout.is_shared and embeddings.shape[:2] == index.shape and not index.loses_nothing(embeddings):
-            self.layout = self.layout.unshared()
+        index = self.row.index
+        if self.row.is_shared and embeddings.shape[:2] == index.shape and not index.loses_nothing(embeddings):
+            self.row = self.row.unshared()
 
     def _in_cells(self, states: Any) -> Any:
         """Hidden states, or a tuple of them, in the caller's shape."""
         if isinstance(states, tuple | list):
             return type(states)(map(self._in_cells, states))
-        index = self.layout.index
+        index = self.row.index
         if torch.is_tensor(states) and states.ndim == 2 and len(states) == index.size:  # as a router's logits are
             return index.spread(states[None]).flatten(0, 1)
         axis = _axis(states, (1, index.size))
@@ -181,10 +181,10 @@ class FlatRun:
     def _run_layer(self, number: int, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         states, args, kwargs = _split_off_states(args, kwargs)
         masks = [value for value in (*args, *kwargs.values()) if isinstance(value, Mask)]
-        if self.layout.is_shared and any(id(mask) not in self._flattened and _sees_ahead(mask) for mask in masks):
-            states, self.layout = self._in_cells(states), self.layout.unshared()
+        if self.row.is_shared and any(id(mask) not in self._flattened and _sees_ahead(mask) for mask in masks):
+            states, self.row = self._in_cells(states), self.row.unshared()
             self._flattened.clear()
-        index = self.layout.index
+        index = self.row.index
         axis = _axis(states, index.shape)
         is_described = all(mask.reach is not None for mask in masks) and (masks or not self._recipe.needs_mask[number])
         if not is_described or (axis is None and _axis(states, (1, index.size)) is None):
@@ -194,7 +194,7 @@ class FlatRun:
         states, self.has_run = states if axis is None else index.gather(states, axis), True
         if self._compiler:
             expect_any_size(states, (axis or 0) + 1)
-        with _FlatLayer(self._recipe, number, self.layout, self._inputs.attends_across).entered():
+        with _FlatLayer(self._recipe, number, self.row, self._inputs.attends_across).entered():
             output = inside_compiler(self._compiler, layer, states, *args, **kwargs)
         if number + 1 == len(self._recipe.mixers):
             return _with_first(output, self._in_cells(_first(output)))
@@ -206,7 +206,7 @@ class FlatRun:
         if type(value) is tuple:
             return tuple(map(self._flat, value))
         if id(value) not in self._flattened:
-            index, starts, flat = self.layout.index, self.layout.starts, value
+            index, starts, flat = self.row.index, self.row.starts, value
             if isinstance(value, Mask):
                 device = value.reach.first.device  # type: ignore[union-attr]
                 flat = value.flattened(
@@ -225,8 +225,8 @@ class FlatRun:
 class _FlatLayer:
     """One layer in a `FlatRun`. A checkpoint keeps it, as the backward pass runs the layer anew after the call."""
 
-    def __init__(self, recipe: Recipe, number: int, layout: Layout, attends_across: bool) -> None:
-        self._recipe, self._number, self._layout, self._attends_across = recipe, number, layout, attends_across
+    def __init__(self, recipe: Recipe, number: int, row: FlatRow, attends_across: bool) -> None:
+        self._recipe, self._number, self._row, self._attends_across = recipe, number, row, attends_across
         self._is_entered = False
 
     @contextmanager
@@ -252,7 +252,7 @@ class _FlatLayer:
     def _mix(self, mixer: Any, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Run a mixer on whole sequences. Its projections, which mix nothing, still run on distinct tokens."""
         states, args, kwargs = _split_off_states(args, kwargs)
-        sequences, outputs = self._layout.sequences if self._recipe.flat_attention else self._layout.rows, []
+        sequences, outputs = self._row.sequences if self._recipe.flat_attention else self._row.rows, []
         names = parameters_of(mixer)[1 : 1 + len(args)]
         for group in sequences.groups:
             whole, distinct = partial(self._whole, group), group.distinct
@@ -265,12 +265,12 @@ class _FlatLayer:
                 outputs.append(forward(whole("states", states), *map(whole, names, args), **rest))
         return _with_first(outputs[0], sequences.join(list(map(_first, outputs))))
 
-    def _whole(self, group: Group, name: str, value: Any) -> Any:
+    def _whole(self, group: SequenceBatch, name: str, value: Any) -> Any:
         """A mixer's argument for one group of sequences."""
         if type(value) is tuple:
             return tuple(self._whole(group, name, part) for part in value)
         is_flat = self._recipe.flat_attention or name in ("states", "residual")
-        axis = _axis(value, (1, self._layout.index.size)) if is_flat else None
+        axis = _axis(value, (1, self._row.index.size)) if is_flat else None
         return value if axis is None else take(value.squeeze(axis), group.places_on(value.device), axis, zeros=True)
 
 

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 from infeed.collate.targets import IGNORED
 from infeed.integrations.hooks import Method
 from infeed.integrations.hooks.modules import as_plain_tensors
-from infeed.integrations.transformers.compaction.layout import Index
+from infeed.integrations.transformers.compaction.flat_row import Index
 
 _T = torch.Tensor
 # What a model does to its logits one by one, such as a soft cap, and what the libraries around it do to all outputs.
@@ -51,9 +51,11 @@ class PendingLogits(torch.Tensor):
     values: Any = None
 
     @staticmethod
-    def of(head: Any, states: Any, index: Index) -> "PendingLogits":
-        """The weights are copied, as they may be updated or sharded again before the logits are read."""
-        names, weights = zip(*((name, weight.clone()) for name, weight in head.named_parameters()), strict=True)
+    def of(head: Any, states: Any, index: Index, is_in_call: Callable[[], bool]) -> "PendingLogits":
+        """Weights are copied if they may be updated, or sharded again, between the call and the reading."""
+        may_be_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
+        names, own = zip(*head.named_parameters(), strict=True)
+        weights = [weight.clone() if weight.requires_grad or may_be_sharded else weight for weight in own]
         device, flat = states.device.type, index.gather(states)[0]
         autocast = {"dtype": torch.get_autocast_dtype(device), "enabled": torch.is_autocast_enabled(device)}
 
@@ -68,7 +70,8 @@ class PendingLogits(torch.Tensor):
             flat,
             *weights,
         )
-        pending.of_tokens, pending.tokens = lambda some: run(flat[some], *weights)[0], index.places_on(flat.device)
+        pending.of_tokens = lambda some: run(flat[some], *own if is_in_call() else weights)[0]
+        pending.tokens = index.places_on(flat.device)
         return pending
 
     @classmethod

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from infeed.integrations.hooks.modules import without_users_hooks
+from infeed.integrations.transformers.compaction.flat_row import FlatRow
 from infeed.integrations.transformers.compaction.inputs import Inputs, Reader
 from infeed.integrations.transformers.compaction.layers import FlatRun, Recipe, Stack, attends_by_name
-from infeed.integrations.transformers.compaction.layout import Layout
 from infeed.integrations.transformers.models import mixing_of_rows, parameters_of, scales_by_place
 from infeed.integrations.transformers.trial import Trial, on_trial, random_tokens
 
@@ -87,10 +87,12 @@ class _Probe:
         return Trial(lambda ids: self._run(inputs | {"input_ids": ids}), tokens.gather(1, positions)), inputs
 
     def _agrees(self, found: Findings, trial: Trial, inputs: dict[str, Any], reads_padding: bool = False) -> bool:
-        cells = (inputs["attention_mask"] > 0) | reads_padding
+        real = inputs["attention_mask"] > 0
+        cells = real | real.roll(1, 1) | real.roll(-1, 1) if reads_padding else real
+        cells[:, 0] |= reads_padding and not found.is_causal
         with suppress(Exception):
             return not trial.fault_of(
-                lambda ids: self._run(inputs | {"input_ids": ids}, found, reads_padding), cells, self._tolerance
+                lambda ids: self._run(inputs | {"input_ids": ids}, found, cells), cells, self._tolerance
             )
         return False
 
@@ -110,7 +112,7 @@ class _Probe:
             return not alone.fault_of(packed, tokens >= 0, self._tolerance)
         return False
 
-    def _run(self, given: dict[str, Any], found: Findings | None = None, reads_padding: bool = False) -> Any:
+    def _run(self, given: dict[str, Any], found: Findings | None = None, cells: Any = None) -> Any:
         """The last hidden states, and beside each of them the row's pooled output, if there is one."""
         reader = Reader(self._backbone, None, given.get("position_ids"))
         if "position_ids" not in parameters_of(self._backbone):
@@ -120,7 +122,8 @@ class _Probe:
             output = self._forward(**inputs.given)
         else:
             keys = inputs.keys if found.is_causal else None
-            run = FlatRun(found.recipe, inputs, Layout(inputs.real, ~inputs.real & reads_padding, inputs.starts, keys))
+            read = ~inputs.real & (cells is not None and cells.cpu().numpy())
+            run = FlatRun(found.recipe, inputs, FlatRow(inputs.real, read, inputs.starts, keys))
             output = run.call(self._forward)
             if not run.has_run:
                 raise ValueError("The layers were not given the flat row.")

@@ -74,7 +74,7 @@ def take(tokens: Any, places: Any, axis: int, zeros: bool) -> Any:
     return taken.masked_fill_(left_out, 0) if zeros else taken
 
 
-class Layout:
+class FlatRow:
     """The flat row of one call.
 
     Args:
@@ -106,8 +106,8 @@ class Layout:
             places = firsts = np.arange(real.size)
         self.index = Index(places.reshape(real.shape), firsts)
 
-    def unshared(self) -> "Layout":
-        return Layout(self.real, self.read, self.starts, None) if self.is_shared else self
+    def unshared(self) -> "FlatRow":
+        return FlatRow(self.real, self.read, self.starts, None) if self.is_shared else self
 
     @cached_property
     def sequences(self) -> "Sequences":
@@ -131,7 +131,7 @@ class Layout:
         return Sequences([self.index.places])
 
 
-class Group(NamedTuple):
+class SequenceBatch(NamedTuple):
     """Whole sequences in a batch of their own."""
 
     places_on: Callable[[Any], Any]  # in the flat row
@@ -142,7 +142,7 @@ class Sequences:
     """The flat row as groups of whole sequences, for a layer that mixes tokens and knows nothing of a tree."""
 
     def __init__(self, groups: list[Ints]) -> None:
-        self.groups = [Group(_sent(places), Index.of(places)) for places in groups]
+        self.groups = [SequenceBatch(_sent(places), Index.of(places)) for places in groups]
         cells = np.concatenate([places.ravel() for places in groups])
         tokens, firsts = np.unique(cells, return_index=True)
         self._firsts_on = _sent(firsts[tokens >= 0])
