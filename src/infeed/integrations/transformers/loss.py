@@ -11,7 +11,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.trainer_pt_utils import find_batch_size
 
 from infeed.collate.base import Batch
-from infeed.collate.targets import ATTENTION, IGNORED
+from infeed.collate.marks import ATTENTION, IGNORED
 from infeed.integrations.transformers.compaction.head import Scored
 from infeed.integrations.transformers.compaction.inputs import BOUNDARIES
 from infeed.integrations.transformers.compaction.model import switched

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from infeed.collate.targets import IGNORED
+from infeed.collate.marks import IGNORED
 from infeed.integrations.transformers.compaction.flat_row import FlatRow, Index
 from infeed.integrations.transformers.compaction.inputs import Call
 from infeed.integrations.transformers.compaction.pending import PendingLogits, can_wait

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from infeed.arrays.types import Ints
-from infeed.collate.targets import IGNORED
+from infeed.collate.marks import IGNORED
 from infeed.integrations.hooks import transformers as hooks
 from infeed.integrations.transformers.attention import NAME
 from infeed.integrations.transformers.compaction.flat_row import Flags, FlatRow

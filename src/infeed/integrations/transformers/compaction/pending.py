@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.functional import cross_entropy
 
-from infeed.collate.targets import IGNORED
+from infeed.collate.marks import IGNORED
 from infeed.integrations.hooks import Method
 from infeed.integrations.hooks.modules import as_plain_tensors
 from infeed.integrations.transformers.compaction.flat_row import Index
