@@ -211,6 +211,8 @@ def test_numbers_in_quotes_or_with_a_decimal_comma_give_sizes(sizes, write):
     for data in (quoted, write("a.jsonl", quoted), write("a.tsv", tabs), write("a.csv", commas)):
         with warnings.catch_warnings(action="ignore"):
             assert infeed.load(data, sizes={"audio": sizes}).sizes.tolist() == [1500, 1250, 2000]
+    mixed = write("b.jsonl", [{"duration": one} for one in (1.5, "2.5", "1.234,5", "1,234.5", "1 234")])
+    assert infeed.load(mixed, sizes={"audio": sizes}).sizes.tolist() == [1500, 2500, 1234500, 1234500, 1234000]
     with pytest.raises(ValueError, match=r"'1,250'.*as in 1234\.5"):
         infeed.load([{"duration": "1,250"}, {"duration": "2"}], sizes={"audio": "duration"})
 

@@ -49,6 +49,10 @@ _SPELLING = re.compile(
     rf"|(?P<amount>-?{_SIGN}\s?-?{_UNSIGNED}|-?{_UNSIGNED}\s?{_SIGN})"
     r"|(?P<name>\+?[0-9]+)"
 )
+# With a mark between the thousands that cannot be the decimal one, as in "1.234,5" and "1 234".
+_PLAINLY_GROUPED = re.compile(
+    r"-?[0-9]{1,3}(?=(?P<mark>.))(?:(?:['\s][0-9]{3})+(?:[.,][0-9]+)?|(?:,[0-9]{3})+\.[0-9]+|(?:\.[0-9]{3})+,[0-9]+)"
+)
 _UNCLEAR = ("local", "comma_or_thousands", "comma")  # numbers that can be read in more than one way
 _NUMBERS = ("whole", "point", *_UNCLEAR)
 _WORDS = ("text", "amount", "list")
@@ -67,6 +71,8 @@ def _fraction(cell: str) -> float:
 def as_number(text: str) -> float | None:
     """What a text means where one number is asked for. None if it is no number, or is one like "1,234"."""
     spelling = _spelling(text := text.strip())
+    if spelling == "local" and (grouped := _PLAINLY_GROUPED.fullmatch(text)):
+        return as_number(text.replace(grouped["mark"], "").replace(",", "."))
     return int(text) if spelling == "whole" else _fraction(text) if spelling in ("point", "comma") else None
 
 

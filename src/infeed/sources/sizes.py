@@ -41,7 +41,7 @@ class _Columns(dict[str, Array]):
     """Each is read when it is first asked for. `a.b.0` is entry 0 of `b` in the field `a`."""
 
     def __init__(self, names: Collection[str], read: Callable[[str], Array], place: Place) -> None:
-        self._names, self._read, self._place = names, read, place
+        self._names, self._read, self.place = names, read, place
 
     def __missing__(self, name: str) -> Array:
         if (field := root_of(name, self._names)) is None:
@@ -59,7 +59,7 @@ class _Columns(dict[str, Array]):
         given = column.tolist()  # One word in a column of a CSV file makes all its cells text.
         values = as_numbers(given)
         if (index := next((i for i, value in enumerate(values) if not _is_number(value)), None)) is not None:
-            raise no_size(self._place, index, name, given[index])
+            raise _no_size(self.place, index, name, given[index])
         return np.array(values)
 
     def of_text(self, text: str) -> Array:
@@ -80,12 +80,14 @@ class _ForFunction(dict[str, Array]):
     def __missing__(self, name: str) -> Array:
         self[name] = column = self._columns[name]
         if column.dtype.hasobject:
+            if absent := [index for index, value in enumerate(column) if value is None]:
+                raise _no_size(self._columns.place, absent[0], name, None)
             with suppress(BadExample):
                 self[name] = self._columns.numbers(name)
         return self[name]
 
 
-def no_size(place: Place, index: int, name: str, value: Any) -> BadExample:
+def _no_size(place: Place, index: int, name: str, value: Any) -> BadExample:
     cause = f"sizes needs a number in {name!r}, which is {'null or missing' if value is None else f'{value!r:.60}'}"
     return BadExample(
         place(index),

@@ -15,7 +15,7 @@ from infeed.readers.reporting import no_examples
 from infeed.sources.measuring import Examples
 from infeed.sources.options import Options
 from infeed.sources.schema import Schema, settle
-from infeed.sources.sizes import are_computed, computed, no_size
+from infeed.sources.sizes import are_computed, computed
 from infeed.sources.source import NO_IDS, Source
 from infeed.sources.witnesses import Witnessed, Witnesses
 from infeed.store.column import Measured
@@ -158,9 +158,8 @@ def open_columns(
     """
 
     def column(name: str) -> Array:
-        stored = measured[name][0]
-        if stored.faulty and (absent := stored.faulty.absent(stored.stored(np.arange(count)), place)).any():
-            raise no_size(place, int(absent.argmax()), name, None)
+        if (stored := measured[name][0]).faulty:  # Some numbers may be in quotes. What is none is refused later.
+            return stored.faulty.held(stored.stored(np.arange(count)))
         alone = Options(dimensions=Dimensions(picked=frozenset([name])), sizes=np.zeros(count, np.int32))
         return open_columns({name: measured[name]}, count, alone, Schema(alone.dimensions), place).column(name)
 
