@@ -28,3 +28,15 @@ def cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("INFEED_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture
+def segment_calls(monkeypatch):
+    """A list that grows whenever a model of Transformers attends by segment, other than on trial."""
+    from infeed.integrations.transformers import attention, trial
+
+    calls, plain = [], attention.attend
+    monkeypatch.setattr(
+        attention, "attend", lambda *given: calls.extend([1] * (not trial.ON_TRIAL.get())) or plain(*given)
+    )
+    return calls

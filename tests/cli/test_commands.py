@@ -212,7 +212,7 @@ def test_a_line_break_in_a_name_adds_no_line_to_the_report(run):
 
 @pytest.mark.parametrize("command", ["plan --dynamic", "show", "prepare -o out"])
 def test_a_bad_record_is_an_error_or_on_request_is_skipped_and_listed(run, command):
-    Path("bad.jsonl").write_text('{"text": "a"}\n{"text": \n{"text": "b"}\n')
+    Path("bad.jsonl").write_text('{"text": "ab"}\n{"text": \n{"text": "cd"}\n')
     assert run(f"{command} bad.jsonl --tokenizer bytes")[0] == 1
     status, _, errors = run(f"{command} bad.jsonl --tokenizer bytes --on-error skip")
     assert (status, errors.startswith("Warning"), "line 2" in errors) == (0, True, True)

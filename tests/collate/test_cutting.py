@@ -9,7 +9,7 @@ from corpora import examples, heavy_tailed, name_of, policies
 import infeed
 from infeed import Arrays, CausalLM, Fixed, Loader, Seq2Seq
 
-PAIRS = [{"prompt": "q" * (i % 7), "response": "abcdefghijkl"[: i % 13]} for i in range(40)]
+PAIRS = [{"prompt": "q" * (i % 7), "response": "abcdefghijkl"[: 1 + i % 12]} for i in range(40)]
 
 
 @pytest.fixture(scope="module")

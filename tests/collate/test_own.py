@@ -141,8 +141,9 @@ def test_the_end_of_a_stream_leaves_no_shard_empty(policy, count):
 def test_a_dataset_that_was_not_measured_resumes_under_a_policy_that_needs_sizes():
     fixed, dynamic = (Loader(TEXTS, policy, collate=list) for policy in (Fixed(8), Dynamic(64)))
     before = next(iter(fixed))
-    with pytest.warns(UserWarning, match="number of examples alone"):
-        dynamic.load_state_dict(fixed.state_dict())
+    dynamic.load_state_dict(fixed.state_dict())
+    with pytest.raises(ValueError, match="other data"):
+        Loader(TEXTS[::-1], Dynamic(64), collate=list).load_state_dict(fixed.state_dict())
     assert sorted(itertools.chain(before, *dynamic), key=str) == sorted(TEXTS, key=str)
 
 

@@ -205,7 +205,7 @@ def test_every_kind_of_source_gives_the_same_batches_in_processes(tmp_path):
     def noisy(example, rng):
         return example | {"noise": rng.random()}
 
-    pairs = pa.Table.from_pylist([{"prompt": "q" * i, "response": "a" * (i % 5)} for i in range(30)])
+    pairs = pa.Table.from_pylist([{"prompt": "q" * i, "response": "a" * (1 + i % 5)} for i in range(30)])
     prepared = infeed.load(infeed.prepare(pairs, tmp_path / "prepared", tokenizer="bytes"))
     view = infeed.concat([prepared[::2], str(tmp_path / "prepared" / "*.arrow")])
     assert len(pickle.dumps(prepared)) < 2000

@@ -1,5 +1,7 @@
 """BERT has the loss and the gradient that Transformers' usual collators give it."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -8,7 +10,7 @@ from text.test_words import ROWS, usual
 
 import infeed
 from infeed import Encoder, Loader
-from infeed.integrations.transformers import Trainer, step_loss
+from infeed.integrations.transformers import Trainer, check_isolation, step_loss
 
 TEXTS = ["It rains.", "The road is wet, and so is the grass.", "Take an umbrella with you.", "No.", "We stay at home."]
 
@@ -40,26 +42,28 @@ def test_masked_lm_on_packed_rows_equals_padded(attention):
     assert_same(gradient_of(model, [step_loss(model, batch) for batch in step]), expected)
 
 
-def test_the_trainer_takes_the_same_step_by_segment(tmp_path):
+def test_the_trainer_takes_the_same_step_by_segment(tmp_path, segment_calls):
     model, (loader, padded) = bert("MaskedLM"), masked()
     expected = model(**padded).loss.item()
     trainer = Trainer(model, arguments(transformers.TrainingArguments, tmp_path), train_dataset=loader)
     assert trainer.evaluate(loader)["eval_loss"] == pytest.approx(expected, 1e-4)
     assert trainer.train().training_loss == pytest.approx(expected, 1e-4)
-    assert model.config._attn_implementation == "infeed"
+    assert segment_calls
 
 
-def test_a_model_that_leaks_is_refused_until_it_attends_by_segment():
+def test_a_model_that_leaks_is_found_out_and_mended():
     sizes = {"dim": 8, "hidden_dim": 8, "n_heads": 1, "n_layers": 1, "initializer_range": 0.5}
     torch.manual_seed(0)
     model = transformers.DistilBertForTokenClassification(transformers.DistilBertConfig(num_labels=7, **sizes)).eval()
     data = infeed.load(ROWS, tokenizer=tokenizer_of(BERT))
     (packed,), (padded,) = (whole_step(data, policy, Encoder(), 1) for policy in (infeed.Pack(64), infeed.Fixed(4)))
-    with pytest.raises(ValueError, match=r'attends across.*attn_implementation="infeed"'):
-        step_loss(model, packed)
-    expected = step_loss(model, padded)
-    model.set_attn_implementation("infeed")
-    assert_same(step_loss(model, packed), expected)
+    with pytest.raises(ValueError, match=r"attends across.*compact\(model\)"):
+        check_isolation(model)
+    expected, by_segment = step_loss(model, padded), copy.deepcopy(model)
+    by_segment.set_attn_implementation("infeed")
+    check_isolation(by_segment)
+    for one in (model, by_segment):
+        assert_same(step_loss(one, packed), expected)
 
 
 def test_roberta_is_refused_packed_rows_since_its_positions_start_at_two(tmp_path):

@@ -100,17 +100,18 @@ def test_compute_metrics_gets_generated_tokens_labels_and_inputs_in_source_order
         trainer.evaluate(loader_of())
 
 
-def test_the_trainer_attends_by_segment_where_it_packs_and_the_model_allows(tmp_path):
-    for model, policy, attention in [
-        (model_of("llama"), infeed.Dynamic(40), "sdpa"),
-        (model_of("llama"), infeed.Pack(40), "infeed"),
-        (model_of("gpt2", "eager"), infeed.Pack(40), "infeed"),
-        (built("doge", **SIZES, **HEADS), infeed.Pack(40), "eager"),
+def test_the_trainer_attends_by_segment_where_it_packs_and_the_model_allows(tmp_path, segment_calls):
+    for model, by_segment in [
+        (model_of("llama"), True),
+        (model_of("gpt2", "eager"), True),
+        (built("doge", **SIZES, **HEADS), False),
     ]:
-        expected = mean_loss(model, texts()).item()
-        found = Trainer(model, arguments(tmp_path)).evaluate(loader_of(1, policy))["eval_loss"]
-        assert (found, model.config._attn_implementation) == (pytest.approx(expected, rel=1e-5), attention)
-        if attention != "sdpa":
+        expected, attention = mean_loss(model, texts()).item(), model.config._attn_implementation
+        segment_calls.clear()
+        found = Trainer(model, arguments(tmp_path)).evaluate(loader_of(1, infeed.Pack(40)))["eval_loss"]
+        assert (found, bool(segment_calls)) == (pytest.approx(expected, rel=1e-5), by_segment)
+        assert model.config._attn_implementation == attention
+        if attention == "eager":
             weights = model(torch.tensor([[1, 2, 3]]), output_attentions=True).attentions[0].detach()
             np.testing.assert_allclose(weights.tril().sum(-1), 1, rtol=1e-5)
 

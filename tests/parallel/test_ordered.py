@@ -55,6 +55,7 @@ def test_closing_ends_the_processes():
 
 def test_local_processes_stand_in_for_a_ray_that_is_not_running_but_not_for_one_that_was_named(monkeypatch):
     ray = Mock(**{"is_initialized.return_value": False, "init.side_effect": ConnectionError("no answer")})
+    ray.__name__, ray.__version__ = "ray", "2.61.0"
     monkeypatch.setitem(sys.modules, "ray", ray)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     with pytest.warns(UserWarning, match="No Ray is running"):

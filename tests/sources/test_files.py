@@ -348,12 +348,17 @@ def test_a_broken_file_is_named_with_line_cause_and_remedy(name, write, small_bl
             infeed.load(path, columns=columns)
 
 
+class OnlyTokens(infeed.Collate):
+    def collate(self, bundle):
+        return {"input_ids": bundle.split(bundle.field("input_ids"), "input_ids")}
+
+
 @pytest.mark.filterwarnings("ignore:.*more than one way")
 @pytest.mark.parametrize("name", BROKEN_IF_NAMED)
 def test_a_broken_field_that_nothing_names_fails_in_the_batch_that_needs_it(name, write, small_blocks):
     content, message = BROKEN[name]
     source = infeed.load(write(name, content))
-    assert len(list(infeed.Loader(source, infeed.Fixed(1), collate=infeed.CausalLM()))) == len(source)
+    assert len(list(infeed.Loader(source, infeed.Fixed(1), collate=OnlyTokens()))) == len(source)
     with pytest.raises(ValueError, match=f"{name}, {message.partition(':')[0]}: field 'x'"):
         list(infeed.Loader(source, infeed.Fixed(1)))
 

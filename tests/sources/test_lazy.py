@@ -18,7 +18,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 RECORDS = [
     {
         "prompt": "?" * (1 + i * 7 % 300),
-        "response": "é" * (i % 7),
+        "response": "é" * (1 + i % 7),
         "id": f"00{i}",
         "url": None if i % 9 == 4 else "u",
         "score": None if i == 11 else i / 2,

@@ -22,7 +22,10 @@ from infeed.store.writer import Writer
 from infeed.text.tokenizer import Bytes
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "prepared_v1"
-PAIRS = [{"prompt": f"{i}?", "response": "é" * (i % 7), "id": f"00{i}", "edges": [[i, 0]] * (i % 3)} for i in range(40)]
+PAIRS = [
+    {"prompt": f"{i}?", "response": "é" * (i % 7) or "e", "id": f"00{i}", "edges": [[i, 0]] * (i % 3)}
+    for i in range(40)
+]
 
 # Prepares with three lines to a block, prints a line for each response tokenised, and dies at the one given.
 SCRIPT = """
@@ -118,8 +121,8 @@ def test_the_key_covers_content_tokenizer_template_and_options(write):
         (write("a.txt", "a"), {"tokenizer": "bytes", "tokenize": "text"}),
         (write("a.jsonl", chat), {"tokenizer": "bytes"}),
         (write("a.jsonl", chat), {"tokenizer": "bytes", "columns": ["messages"]}),
-        (write("a.jsonl", chat), {"tokenizer": "bytes", "chat_template": "{{1}}"}),
-        (write("a.jsonl", chat), {"tokenizer": "bytes", "chat_template": "{{2}}"}),
+        (write("a.jsonl", chat), {"tokenizer": "bytes", "chat_template": "1{{ messages[0].content }}"}),
+        (write("a.jsonl", chat), {"tokenizer": "bytes", "chat_template": "2{{ messages[0].content }}"}),
         (pa.table({"text": pa.array(["c"]).dictionary_encode()}), {"tokenizer": "bytes"}),
         (pa.table({"text": pa.array(["d"]).dictionary_encode()}), {"tokenizer": "bytes"}),
     ]

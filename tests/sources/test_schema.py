@@ -132,7 +132,7 @@ def test_with_a_transform_a_fixed_field_must_be_in_the_data_or_in_what_it_return
 
 @pytest.mark.parametrize("kind", [list, pa.Table.from_pylist])
 def test_a_label_in_quotes_is_refused_where_a_batch_has_it_and_the_remedy_works(kind):
-    data = infeed.load(kind([{"input_ids": [1], "label": label} for label in "01"]))
+    data = infeed.load(kind([{"input_ids": [1, 2], "label": label} for label in "01"]))
     with pytest.raises(ValueError, match=r"field 'label' is '0', which is text.*astype\(int\)"):
         list(Loader(data, Fixed(2), shuffle=False))
     assert len(list(Loader(data.group_by("label"), Fixed(2), collate=infeed.CausalLM()))) == 2

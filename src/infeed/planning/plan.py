@@ -12,7 +12,7 @@ import xxhash
 from infeed.arrays.types import Ints
 from infeed.errors import BadExample, example_number
 from infeed.planning.balance import balanced_in_lanes
-from infeed.planning.filler import TooFewExamples, crowded, without_empty_shards, without_last_steps
+from infeed.planning.filler import TooFewExamples, crowded, too_few, without_empty_shards, without_last_steps
 from infeed.planning.lanes import ExampleOrigins, LanesFit, takes_any_rows
 from infeed.planning.layout import EpochRandom, Layout, check_cells, joined_steps
 from infeed.planning.partition import ConstrainedFit, StepsFit, warn_of_strain
@@ -205,6 +205,9 @@ class Settings:
             object.__setattr__(self, "per_step", bounded("per_step", self.per_step, most=MAX_SIZE))
         if self.policy.distinct_budget:
             self._check_for_tokens()
+        if not self.filler and self.policy.examples_per_shard == 1 and (self.per_step or 0) % self.shards:
+            assert self.per_step is not None
+            raise too_few(self.per_step, self.per_step + -self.per_step % self.shards)
 
     def _check_for_tokens(self) -> None:
         name = type(self.policy).__name__

@@ -54,7 +54,7 @@ def open_dataset(data: Any, options: Options) -> Source:
     except StoreError:
         raise
     except ValueError:  # Other datasets are spared a second reading of their first example.
-        if not starts_with_graph(data):
+        if options.text or not starts_with_graph(data):
             raise
     return _open_graphs(data, options)
 

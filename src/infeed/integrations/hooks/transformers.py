@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import transformers
@@ -70,7 +71,8 @@ def num_items_in(trainer: Any, batches: list[Any]) -> Any:
 
 def with_num_items(trainer: Any, count: Any) -> AbstractContextManager[None]:
     """A context in which the trainer takes `count` as `num_items_in_batch`."""
-    return setting(trainer, _get_num_items_in_batch=lambda *_: count)
+    # In the form that `wrap` gives, so that it is not taken for a method of the user's own.
+    return setting(trainer, _get_num_items_in_batch=partial(lambda *_: count, trainer._get_num_items_in_batch))
 
 
 def output_folder(trainer: Any, trial: Any) -> str:
@@ -85,6 +87,7 @@ def wrap_loop(
     trainer: Any, *, get_dataloader: Method, train: Method, init_state: Method, run_epoch: Method, save: Method
 ) -> None:
     """Wrap the steps of the training loop at which it makes its data, counts batches or saves its place."""
+    require(transformers, "5.25", "Feeding a Trainer from a Loader")
     wrap(
         trainer,
         _get_dataloader=get_dataloader,

@@ -243,16 +243,16 @@ class FromLoader(Passes):
                 "without changing it. Use Fixed(n) without per_step, or make the loss a mean over its batch's targets."
             )
 
-    def _take_turn(self, training_step: Method, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+    def take_turn(self, training_step: Method, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         """A step whose loss turns out to read padding is run again, with that computed."""
         if not isinstance(inputs, Turn):
             return training_step(model, inputs, num_items_in_batch)
         with self._models.counting():
-            loss = super()._take_turn(training_step, model, inputs)
+            loss = super().take_turn(training_step, model, inputs)
         if self.trainer.accelerator.sync_gradients and self._models.end_step():
             earlier = sum(self._losses)
             model.zero_grad()
-            loss = self._take_turn(training_step, model, Turn(self._passes)) - earlier
+            loss = self.take_turn(training_step, model, Turn(self._passes)) - earlier
         self._losses.append(loss)
         return loss
 

@@ -89,7 +89,7 @@ class Passes(ABC):
         self.ctc = ctc_reduction(trainer.model)
         self.shifts: bool | None = None  # The first batch shows it.
         wrap(
-            trainer, get_batch_samples=self._take_step, training_step=self._take_turn, floating_point_ops=_for_each_pass
+            trainer, get_batch_samples=self._take_step, training_step=self.take_turn, floating_point_ops=_for_each_pass
         )
         hooks.wrap_token_counter(trainer, _for_each_pass)
 
@@ -116,7 +116,7 @@ class Passes(ABC):
             )
         return list(map(Turn, in_turns(passes, self._turns))), None
 
-    def _take_turn(self, training_step: Method, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+    def take_turn(self, training_step: Method, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         if not isinstance(inputs, Turn):
             return training_step(model, inputs, num_items_in_batch)
         return self._runner.run(training_step, model, inputs, self._turns)

@@ -47,7 +47,7 @@ class Trainer(transformers.Trainer, hooks.PadsGenerated):
 
     The loader decides the batches, their order and, through `shards`, the gradient accumulation. Training and
     evaluation losses are exact means over the targets, filler left out. Checkpoints hold the loader's state, and
-    resume on any number of processes. Packed batches get attention by segment, and a model that leaks between packed
+    resume on any number of processes. The model is compacted, and one that still leaks between packed
     examples is refused. `Seq2SeqTrainingArguments` can ask it to generate.
 
     An overridden `compute_loss`, or a `compute_loss_func`, must return the mean over its own batch's targets, whose

@@ -227,11 +227,11 @@ class _FlatLayer:
 
     def __init__(self, recipe: Recipe, number: int, row: FlatRow, attends_across: bool) -> None:
         self._recipe, self._number, self._row, self._attends_across = recipe, number, row, attends_across
-        self._is_entered = False
+        self.is_entered = False
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        with self._recipe.attending(), setting(self, _is_entered=True), ExitStack() as undo:
+        with self._recipe.attending(), setting(self, is_entered=True), ExitStack() as undo:
             for mixer in self._recipe.mixers[self._number]:
                 undo.enter_context(shadowing(mixer, "forward", partial(self._mix, mixer, mixer.forward)))
             for module in self._recipe.layers[self._number].modules() if torch.is_grad_enabled() else ():
@@ -243,7 +243,7 @@ class _FlatLayer:
         return checkpoint(partial(self._run_entered, function), *args, **kwargs)
 
     def _run_entered(self, function: Method, /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_entered:
+        if self.is_entered:
             return function(*args, **kwargs)
         with self.entered():
             return function(*args, **kwargs)
