@@ -83,7 +83,8 @@ def test_kernels_work_where_nothing_can_be_written(tmp_path):
 def test_the_oldest_versions_tested_are_the_oldest_allowed():
     tests = Path(__file__).parent
     project = tomllib.loads((tests.parent / "pyproject.toml").read_text())["project"]
-    extras = [requirement for name in ("text", "jax", "plot") for requirement in project["optional-dependencies"][name]]
+    tested_extras = [project["optional-dependencies"][name] for name in ("text", "vision", "audio", "jax", "plot")]
+    extras = [requirement for extra in tested_extras for requirement in extra if not requirement.startswith("infeed")]
     allowed = dict(requirement.partition(";")[0].split(">=") for requirement in project["dependencies"] + extras)
     tested = dict(line.split("==") for line in (tests / "oldest.txt").read_text().splitlines() if line[0] != "#")
     assert allowed.keys() == tested.keys()

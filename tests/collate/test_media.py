@@ -17,7 +17,7 @@ def picture(n, *count):
 
 
 def numbers(batch):
-    return [] if batch["pixel_values"] is None else batch["pixel_values"][:, 0, 0, 0].tolist()
+    return batch["pixel_values"][:, 0, 0, 0].tolist() if "pixel_values" in batch else []
 
 
 def chats(count):
@@ -138,7 +138,12 @@ def test_the_loss_of_patches_with_a_grid_is_that_of_the_examples_alone():
         data.append(tokens | images)
         inputs = {key: value[None] for key, value in tokens.items()} | images
         total += model(**{key: torch.tensor(value) for key, value in inputs.items()}).loss.item() / 3
-    batches = Loader(data, Fixed(2), collate=CausalLM(), shards=4, to="torch")
-    assert sum(step_loss(model, batch).item() for batch in batches) == pytest.approx(total, rel=1e-4)
-    with pytest.raises(ValueError, match=r"'image_grid_thw' shows.*Pad instead"):
+    for collate in (CausalLM(), CausalLM(flat=True)):
+        batches = Loader(data, Fixed(2), collate=collate, shards=4, to="torch")
+        assert sum(step_loss(model, batch).item() for batch in batches) == pytest.approx(total, rel=1e-4)
+
+
+def test_types_that_mark_more_than_images_are_not_packed():
+    data = [{"input_ids": [100, 1, 2], "token_type_ids": [0, 1, 1], "pixel_values": picture(0)}]
+    with pytest.raises(ValueError, match=r"'token_type_ids' shows.*Pad instead"):
         list(Loader(data, Fixed(2), collate=CausalLM(flat=True)))

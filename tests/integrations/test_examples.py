@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+import vision
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -41,6 +42,13 @@ def test_chat_finetuning_learns(run, tmp_path):
     ):
         part.save_pretrained(tmp_path / "tiny")
     before, after = losses_in(run("chat_finetuning", tmp_path / "tiny"))
+    assert after < before
+
+
+def test_image_chats_are_learnt(run, tmp_path):
+    for part in (vision.processor_of("smolvlm"), vision.model_of("smolvlm")):
+        part.save_pretrained(tmp_path / "tiny")
+    before, after = losses_in(run("image_chats", tmp_path / "tiny"))
     assert after < before
 
 

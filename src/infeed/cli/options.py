@@ -27,6 +27,7 @@ def load_arguments(
         str | None, Option(metavar="JSON", help="Variables for the chat template, as an object.")
     ] = None,
     each_turn: Annotated[bool, Option("--each-turn", help="Make an example of each assistant turn.")] = False,
+    fetch_urls: Annotated[bool, Option("--fetch-urls", help="Fetch the media that chats give as URLs.")] = False,
     classes: Annotated[
         list[str] | None, Option("--class", metavar="NAME", help="A tag of words. Repeatable, for all tags in order.")
     ] = None,
@@ -67,6 +68,7 @@ def load_arguments(
         "chat_template": chat_template and _template(chat_template),
         "chat_template_kwargs": _object("--chat-template-kwargs", chat_template_kwargs, '{"enable_thinking": false}'),
         "each_turn": each_turn,
+        "fetch_urls": fetch_urls,
         "classes": classes,
         "tokenize": tokenize,
         "columns": {new: old or new for new, old in _by_name(column)},

@@ -1,6 +1,6 @@
 """Finding the examples, their targets and the padding in a batch of any built-in collate."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -11,6 +11,7 @@ from infeed.arrays.types import Array, Ints
 from infeed.collate.marks import ATTENTION, IGNORED, LOSS_MASKS, TURN_MASKS
 from infeed.readers.records import SIDE_IDS
 from infeed.store.dimensions import KIN, TARGETS, TOKENS
+from infeed.text.media.files import Medium
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Passage:
     name: str = ""
     cut_before: int = 0  # tokens of the example that the batch does not have
     cut_after: int = 0
+    media: Sequence[Medium] = ()  # of the example, if that is known
 
 
 @dataclass
@@ -36,7 +38,9 @@ class _Arrays:
     """The arrays of a batch, on the host, with one axis for the rows of all devices."""
 
     def __init__(self, batch: Mapping[str, Any]) -> None:
-        self._batch, self.keys = batch, list(batch)
+        self._batch, self.keys = dict(batch), list(batch)
+        if np.ndim(batch.get("position_ids", 0)) == 1 + np.ndim(batch.get(TOKENS, 0)):  # The others are for images.
+            self._batch["position_ids"] = batch["position_ids"][0]
 
     def whole(self, key: str) -> Array | None:
         if (value := self._batch.get(key)) is not None and hasattr(value, "detach"):

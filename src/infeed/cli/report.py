@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, fields
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,13 @@ from infeed.cli.compare import Comparison, Outcome
 from infeed.cli.inputs import Subject, suits_causal_lm
 from infeed.cli.terminal import print_line, print_table
 from infeed.collate.causal_lm import CausalLM
+from infeed.collate.truncation import media_of
 from infeed.feed.mixing.weights import portions
 from infeed.feed.tokens import token_fields
 from infeed.planning.plan import Plan
 from infeed.sources.mixture import Mixture
 from infeed.sources.source import Source
-from infeed.store.dimensions import TARGETS, TOKENS
+from infeed.store.dimensions import MEDIA_TOKENS, TARGETS, TOKENS
 from infeed.text.tokenizer import Tokenizer
 
 _SHAPES_SHOWN = 16
@@ -47,6 +49,13 @@ class Repeats:
     repeated_prefix_examples: int  # the first so many were compared
 
 
+@dataclass(frozen=True)
+class Media:
+    """A key of the JSON."""
+
+    media_token_share: float  # of the tokens, which stand for images and audio
+
+
 def _percent(share: float) -> str:
     """Never shown as all or nothing unless it is."""
     if 0 < share < 0.00005 or 0.99995 <= share < 1:
@@ -63,7 +72,12 @@ def print_json(comparison: Comparison, tokenizer: Tokenizer | None) -> None:
     """The report of the chosen policy. A comparison gives that of the best fill, and all four under "policies"."""
     subject, outcomes, best = comparison.subject, comparison.outcomes, comparison.best
     result = {**_entry(best), "dims": subject.dims}
-    for kind, found in ((Targets, _targets(comparison, tokenizer)), (Repeats, _repeats(subject.source))):
+    source = subject.source
+    for kind, found in (
+        (Targets, _targets(comparison, tokenizer)),
+        (Repeats, _repeats(source)),
+        (Media, _media(source)),
+    ):
         result |= asdict(found) if found else dict.fromkeys(field.name for field in fields(kind))
     if mixture := subject.mixture:
         sources = list(map(asdict, portions(mixture, best.policy)))
@@ -99,6 +113,8 @@ def _print_sizes(subject: Subject) -> None:
         count = repeats.repeated_prefix_examples
         among = f" of the first {count:,} examples" * (count < len(subject.sizes))
         print(f"Repeated prefixes: {_percent(repeats.repeated_prefix_share)} of the tokens{among}")
+    if media := _media(subject.source):
+        print(f"Images and audio: {_percent(media.media_token_share)} of the tokens")
 
 
 def _print_sources(name: str, mixture: Mixture, outcome: Outcome) -> None:
@@ -167,6 +183,14 @@ def _print_details(outcome: Outcome) -> None:
     print_table(["", ""], [line for line in lines.items() if line[1]], left=(0, 1))
 
 
+def _media(source: Source | None) -> Media | None:
+    """Each side of a pair has the tokens of its images."""
+    if source is None or source.schema.remote or not source.schema.text.media:
+        return None
+    tokens = source.sizes_of(None)[:, list(token_fields(source).values())]
+    return Media(float(source.column(MEDIA_TOKENS).sum(dtype=np.int64) * tokens.shape[1] / tokens.sum(dtype=np.int64)))
+
+
 def _repeats(source: Source | None) -> Repeats | None:
     """Both sides of a pair count. None for data that has no tokens in a column, or that would have to be fetched."""
     if source is None or source.schema.remote:
@@ -180,6 +204,11 @@ def _repeats(source: Source | None) -> Repeats | None:
     count = max(1, int(np.cumsum(sizes.sum(axis=1)).searchsorted(_MOST_COMPARED_TOKENS, side="right")))
     table = source.columns_of(np.arange(count))
     tokens, bounds = zip(*(concatenate(table.ragged(name)) for name in found), strict=True)
+    for example, media in enumerate(media_of(table) if source.schema.text.media else ()):
+        for medium, (own, starts) in product(media, zip(tokens, bounds, strict=True)):
+            own[starts[example] + medium.tokens[0]] = ~(
+                (medium.checksum ^ medium.length) % 2**31
+            )  # Other images differ.
     prefixes = sort_by_prefix(np.concatenate(tokens), starts_of(np.diff(bounds).ravel()))
     return Repeats(float(prefixes.shared.sum() / max(1, prefixes.lengths.sum())), count)
 

@@ -4,8 +4,9 @@ Every line of an example follows a bar, and the marks of targets are escaped in 
 """
 
 import html
+import re
 from collections.abc import Callable, Iterator, Mapping
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from infeed.collate.arrays import Arrays
 from infeed.collate.base import Collate
 from infeed.collate.causal_lm import CausalLM
 from infeed.collate.preference import Preference
+from infeed.collate.truncation import media_of
 from infeed.feed.loader import Loader
 from infeed.planning.fixed import Fixed
 from infeed.planning.pack.policy import Pack
@@ -131,6 +133,9 @@ def _name(row: Row, ids: list[int], source: Source, first: int, policy: Policy) 
             example = ids[passage.segment - 1]
             cut = int((sizes[example] - policy.clip(sizes[[example]])[0]) @ is_its)
             passage.name = f"Example {first + example}"
+            if source.schema.text.media:  # Cutting spares an image or takes it whole.
+                cut = int(sizes[example] @ is_its) - len(passage.ids)
+                (passage.media,) = media_of(source.columns_of(np.array([example])))
             passage.cut_before, passage.cut_after = (cut, 0) if policy.keep == "end" else (0, cut)
 
 
@@ -153,17 +158,42 @@ def _row_runs(row: Row, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
             yield f"  Cut: {passage.cut_after:,} token(s) after this\n", "title"
 
 
+def _media_in(passage: Passage, tokenizer: Tokenizer) -> dict[int, tuple[int, str]]:
+    """From where the tokens of each image or clip start, to where they end and what they stand for.
+
+    A bare batch does not say that, so there each run of a token that is named for a medium is taken for one.
+    """
+    found = {}
+    for kind, (first, second), tokens, *_ in passage.media:
+        start, end = (cut - passage.cut_before for cut in tokens)
+        if start >= 0 and end <= len(passage.ids):
+            found[start] = end, f"image {second} x {first}" if kind == "image" else f"audio {first / second:.1f} s"
+    named = {id: name for name, id in tokenizer.added_tokens.items() if re.search("image|audio", name, re.IGNORECASE)}
+    start = 0
+    for token, run in groupby(() if passage.media else passage.ids.tolist()):
+        if (count := len(list(run))) > 1 and token in named:
+            found[start] = start + count, named[token]
+        start += count
+    return found
+
+
 def _text_runs(passage: Passage, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
-    ids = passage.ids.tolist()
+    ids, media = passage.ids.tolist(), _media_in(passage, tokenizer)
     targets = [False] * len(ids) if passage.targets is None else passage.targets.tolist()
     kinds = [(token in tokenizer.special_ids, is_target) for token, is_target in zip(ids, targets, strict=True)]
-    starts = [i for i, kind in enumerate(kinds) if not i or kind != kinds[i - 1]]
+    for start, (end, _) in media.items():
+        kinds[start:end] = [kinds[start]] * (end - start)
+    edges = {0, *media, *(end for end, _ in media.values())}
+    starts = [i for i, kind in enumerate(kinds) if i in edges or kind != kinds[i - 1]]
     is_open = is_line_full = False
     yield _BAR, "note"
     for start, text in zip(starts, _decode_runs(tokenizer, ids, starts), strict=True):
         is_special, is_target = kinds[start]
         if is_open and not is_target:
             yield printable(_CLOSE), "mark"
+        if start in media:
+            end, what = media[start]
+            is_special, text = True, f"[{what}, {end - start:,} tokens]"
         *lines, last = text.translate(_ESCAPES).split("\n")
         for line in [*(line + "\n" for line in lines), *[last] * bool(last or not lines)]:
             if is_line_full:

@@ -16,6 +16,10 @@ Batches: TypeAlias = Mapping[str, Sequence[Any]]  # for each key, its value in e
 CollateFunction: TypeAlias = Callable[[list[Any]], Any]
 
 
+class Sparsely(list[Any]):
+    """The values of a key that some batches do not have. Those have None here."""
+
+
 class Collate(ABC):
     """Turns pieces of examples into the arrays that a model takes. Subclass it, and define `collate`."""
 
@@ -67,6 +71,9 @@ def as_batches(arrays: Batches, count: int | None = None) -> list[Batch]:
             raise ValueError(f"The collate gave {len(values)} values of {key!r} for {count} batches. Use bundle.split.")
         for batch, value in zip(batches, values, strict=True):
             batch[key] = value
+    for key in (key for key, values in arrays.items() if isinstance(values, Sparsely)):
+        for batch in (batch for batch in batches if batch[key] is None):
+            del batch[key]
     return batches
 
 

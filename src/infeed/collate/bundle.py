@@ -17,10 +17,11 @@ from infeed.arrays.memory import as_int64, cut
 from infeed.arrays.padding import CopyMap, Ragged, concatenate, count_up, mask, pad, pad_int32_as_int64
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.collate.truncation import Truncation, tokenised_dims
+from infeed.collate.truncation import Truncation, between_media, tokenised_dims
 from infeed.collate.unplanned import UnplannedLengths, inner_dims
 from infeed.errors import BadExample
 from infeed.planning.layout import Layout, PlannedPieces, check_cells
+from infeed.readers.records import SIDE_IDS
 from infeed.sources.schema import Schema
 from infeed.sources.sizes import too_large
 from infeed.sources.source import Source
@@ -116,6 +117,9 @@ class Bundle:
             self.lengths = np.minimum(taken, pieces.sizes)
         self.ends = self.whole  # where the examples end, as far as they are used
         self.keeps_end = oversized.keeps_end  # whether it is their start that truncated examples lose
+        for d in range(self._planned) if oversized.truncated and self.text.media else ():
+            if self.dims[d] in (self.main_dim, *SIDE_IDS):
+                self.lengths[:, d] = between_media(table, self.lengths[:, d], self.whole[:, d], self.keeps_end)
         self._truncation = None
         if oversized.truncated and (self.text.opening or self.text.closing):
             self._truncation = Truncation(source, self.table, pieces.ids, self.lengths, self.keeps_end)

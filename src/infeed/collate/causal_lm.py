@@ -10,6 +10,7 @@ import numpy as np
 from infeed.arrays.types import Array
 from infeed.collate.base import Batches, as_batches
 from infeed.collate.bundle import Bundle
+from infeed.collate.chat_media import check_not_split, for_chats
 from infeed.collate.marks import (
     ATTENTION,
     BOUNDS,
@@ -24,7 +25,7 @@ from infeed.collate.marks import (
     is_single,
     others,
 )
-from infeed.collate.media import for_placeholders, media_fields, token_types
+from infeed.collate.media import TYPES, for_placeholders, media_fields, positions_in_images, token_types
 from infeed.collate.next_tokens import LABELS, NextTokens
 from infeed.collate.tokens import (
     TokenCollate,
@@ -71,8 +72,8 @@ class CausalLM(TokenCollate):
     """Arrays for which `model(**batch)` is right, padded or packed: no attention or target crosses a boundary.
 
     Every batch has `input_ids`, `labels` (unshifted; -100 where nothing is learnt) and `num_items_in_batch`, the
-    targets in its whole step. Padded, it adds `attention_mask`; packed, `position_ids` and `use_cache=False`. The
-    data's `pixel_values` come as one list of the batch's images.
+    targets in its whole step. Padded, it adds `attention_mask`; packed, `position_ids` and `use_cache=False`. Images
+    and audio come as the model's processor gives them.
 
     Args:
         train_on: Every response or assistant's turn, only the `"last"`, or `"all"` tokens. Plain text counts whole.
@@ -122,6 +123,7 @@ class CausalLM(TokenCollate):
 
     def policy_for(self, policy: Policy, source: Source) -> Policy:
         policy, dim = by_tokens(policy, source, LABELS), source.schema.dimensions.of_tokens
+        check_not_split(policy, source)
         if len(source) and policy.oversize == "truncate" and dim in source.dims:
             _check_truncation(self._rule(dim, policy.keep == "end"), source, policy)
         return policy
@@ -141,6 +143,7 @@ class CausalLM(TokenCollate):
 
     def complete(self, examples: Iterable[Record], source: Source) -> None:
         """The sources of a mixture may differ in their marks. Those that an example gets change nothing of it."""
+        super().complete(examples := list(examples), source)
         schema = source.schema
         names = {name for name in (*schema.fields, *schema.unheld) if name in KIN & _READ and name != TARGETS}
         for example in (one for one in examples if not names <= one.keys() and np.ndim(one.get(TOKENS, 0)) == 1):
@@ -173,12 +176,14 @@ class CausalLM(TokenCollate):
         flat = {TOKENS: tokens, "labels": runs.labels(given, starts, self.shift)}
         flat |= boundaries(bundle, marks, joined=joined, segment_ids=self.segment_ids, remedy=_JOIN_THEM)
         arrays: dict[str, Sequence[Any]] = {name: bundle.split(array, dim) for name, array in flat.items()}
-        for shown in arrays.get(ATTENTION, ()) if media else ():
+        for shown in arrays.get(ATTENTION, ()) if media or bundle.text.media else ():
             shown[:, 0] |= ~shown.any(axis=1)  # A model that works out the positions of images fails on an empty row.
         images = for_placeholders(bundle, media, self.keep, joined)
         arrays = self._with_kept(bundle, arrays, images | token_types(bundle, marks, self.keep) if media else images)
         if self.flat:
             arrays = _flattened(bundle, dim, arrays)
+        arrays |= for_chats(bundle, arrays[TOKENS], [dim], joined) if bundle.text.media else {}
+        arrays |= positions_in_images(arrays) if joined else {}
         if self.shift:
             arrays["shift_labels"] = arrays["labels"]
         if self.count:
@@ -239,7 +244,7 @@ def _flattened(bundle: Bundle, dim: str, arrays: dict[str, Sequence[Any]]) -> di
             "flat=True gives each shard its own shape, so it cannot join the shards of several devices. Run a "
             "process for each device, or leave out flat."
         )
-    kept = (name for name, field in bundle.fields.items() if field.ragged == (dim,))
+    kept = (name for name, field in bundle.fields.items() if field.ragged == (dim,) or name in TYPES)
     along = {"labels", "position_ids", "segment_ids", *kept}
     batches = []
     for batch, real in zip(as_batches(arrays), bundle.split(bundle.mask(dim), (dim,)), strict=True):
@@ -253,4 +258,5 @@ def _flattened(bundle: Bundle, dim: str, arrays: dict[str, Sequence[Any]]) -> di
         for side in "qk":
             batch |= {f"cu_seq_lens_{side}": bounds.copy(), f"max_length_{side}": int(np.diff(bounds).max())}
         batches.append(batch)
-    return {key: [batch[key] for batch in batches] for key in batches[0]}
+    changed = [key for key in batches[0] if key in along or key not in arrays]
+    return arrays | {key: [batch[key] for batch in batches] for key in changed}

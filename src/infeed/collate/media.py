@@ -1,8 +1,10 @@
-"""Images, video and audio beside tokens. They reach the batch or are refused, since a model trains without them too.
+"""The arrays that a processor has made of images, video and audio, beside tokens.
 
-To pass on the arrays of another kind of processor, give `_entries` the shape of one of their entries.
+They reach the batch or are refused, since a model trains without them too. To pass on those of another kind of
+processor, give `_entries` the shape of one of their entries.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -11,12 +13,15 @@ import numpy as np
 from infeed.arrays.padding import concatenate
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.collate.base import Batches, Sparsely
 from infeed.collate.bundle import Bundle
 from infeed.collate.marks import Marks, has_word, others
+from infeed.store.dimensions import TOKENS
 from infeed.store.table import Field
+from infeed.store.targets import Turns
 from infeed.text.extras import is_filled, is_medium
 
-_PIXELS = "pixel_values"
+_PIXELS, _TILE_MASK, _GRID = "pixel_values", "pixel_attention_mask", "image_grid_thw"
 # What processors make. They are known by the start of their names, as `pixel_values_videos` is.
 _PROCESSED = (
     *(_PIXELS, "image_patches", "flattened_patches", "image_embeds", "image_features", "video_features"),
@@ -25,9 +30,9 @@ _PROCESSED = (
 # Lists that a model needs along with the processed ones have one of these words in their names.
 _ABOUT = {"pixel", "image", "video", "audio", "feature", "features", "patch", "patches", "aspect", "spatial", "cross"}
 # Patches in a list, as Qwen's processors give them, and the field with the time, height and width of each image's.
-_GRIDS = {_PIXELS: "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
+_GRIDS = {_PIXELS: _GRID, "pixel_values_videos": "video_grid_thw"}
 # Which tokens stand for an image. A model that takes this gives those other positions, or lets them see each other.
-_TYPES = ("mm_token_type_ids", "token_type_ids")
+TYPES = ("mm_token_type_ids", "token_type_ids")
 
 
 def _holders(bundle: Bundle, name: str) -> Array:
@@ -62,9 +67,9 @@ def media_fields(bundle: Bundle, keep: Collection[str], inputs: str | None = Non
                 int(holders.argmax()),
                 f"media in {name!r}",
                 f"has an image, video or audio in {name!r} that the batch would not have",
-                "Run the model's processor on the examples first, and load what it gives, or give the Loader a "
-                f"function as collate= that runs it. To get the field as it is, pass the collate keep={name!r}. To "
-                "learn the text alone, leave it out with columns=.",
+                "Load chats with the model's processor as tokenizer=, or give the Loader a function as collate= that "
+                f"runs it. To get the field as it is, pass the collate keep={name!r}. To learn the text alone, leave "
+                "it out with columns=.",
             )
     return []
 
@@ -78,6 +83,8 @@ def _entries(name: str, fields: dict[str, Field], media: Collection[str], is_kep
         return rank if is_picture or not field.ragged else None
     if list(media) == [_PIXELS]:
         return 3 if is_picture or (rank == 4 and constant >= 3) else None
+    if set(media) == {_PIXELS, _TILE_MASK} and constant >= 2:
+        return 3 if name == _PIXELS else 2
     pair = next((pair for pair in _GRIDS.items() if name in pair), None)
     if pair and all(one in media for one in pair) and rank <= 2 and constant:
         return 1
@@ -108,10 +115,25 @@ def _listed(bundle: Bundle, name: str, rank: int, as_model_takes: bool) -> tuple
     return values.astype(np.float32) if as_model_takes and values.dtype == np.float64 else values, counts
 
 
+def _check_packing(bundle: Bundle) -> None:
+    """A packed row can keep the positions of images, and types that mark the one token that stands for them."""
+    fields = bundle.fields
+    marking = [name for name in _GRIDS.values() if name in fields and (name != _GRID or TYPES[0] not in fields)]
+    for name in (name for name in TYPES if name in fields and TOKENS in fields):
+        table = bundle.table.select(np.flatnonzero(bundle.table.present(name)))
+        tokens, types = (concatenate(table.ragged(one))[0] for one in (TOKENS, name))
+        marking += [name] * (len(tokens) != len(types) or len(np.unique(tokens[types != 0])) > 1)
+    if marking:
+        raise ValueError(
+            f"The field {marking[0]!r} shows that the model gives some tokens positions or attention of their own, "
+            "which a packed row would lose. Pad instead, with Dynamic or Buckets and without flat=True."
+        )
+
+
 def for_placeholders(
     bundle: Bundle, media: Sequence[str], keep: Collection[str], joined: bool, order: Ints | None = None
 ) -> dict[str, Sequence[Any]]:
-    """For a language model that has tokens in the place of each image: each batch's images in one list, or None.
+    """For a language model that has tokens in the place of each image: each batch's images in one list.
 
     They come in the order of their pieces, or in this `order` of them, and filler brings none. Fields in `keep` whose
     lists vary are left to be padded. `joined` says whether rows hold several examples.
@@ -127,11 +149,10 @@ def for_placeholders(
             f"is cut, so its tokens may no longer match its {media[0]!r}",
             'Allow longer examples, or pass oversize="drop".',
         )
-    if joined and (marking := [name for name in (*_GRIDS.values(), *_TYPES) if name in fields]):
-        raise ValueError(
-            f"The field {marking[0]!r} shows that the model gives the tokens of an image positions or attention of "
-            "their own, which a packed row would lose. Pad instead, with Dynamic or Buckets and without flat=True."
-        )
+    if bundle.text.media:
+        raise ValueError(f"Chats that a processor loaded cannot be mixed with {list(media)}. Load all data as chats.")
+    if joined:
+        _check_packing(bundle)
     unkept = [name for name in media if name in others(bundle, keep)]
     if bundle.joined > 1 or bundle.unplanned_lengths.ahead:
         if unkept:
@@ -149,18 +170,50 @@ def for_placeholders(
                 values = values[ranges(starts_of(counts)[order], counts[order])]
                 counts, batches = counts[order], batches[order]
             ends = np.cumsum(np.bincount(batches, counts, len(bundle)).astype(np.int64))
-            arrays[name] = [some if len(some) else None for some in np.split(values, ends[:-1])]
+            is_tiled = _TILE_MASK in unkept  # Its model takes a list of lists, and joins them.
+            parts = np.split(values, ends[:-1])
+            arrays[name] = Sparsely((some[None] if is_tiled else some) if len(some) else None for some in parts)
     return arrays
 
 
 def token_types(bundle: Bundle, marks: Marks, keep: Collection[str]) -> dict[str, Sequence[Any]]:
     """The fields that tell such a model which of its tokens stand for images."""
-    names = [name for name in marks.lists(_TYPES) if name not in keep]
+    names = [name for name in marks.lists(TYPES) if name not in keep]
     return {name: bundle.split(marks.placed(bundle, name, 0), marks.dim) for name in names}
+
+
+def positions_in_images(arrays: Batches) -> dict[str, Sequence[Any]]:
+    """For packed batches of a model that numbers an image's tokens by time, row and column, as Qwen-VL does.
+
+    Its `position_ids` are `[4, rows, length]`: the usual ones, which tell the examples apart, and then those three.
+    """
+    if _GRID not in arrays or TYPES[0] not in arrays:
+        return {}
+    grids = arrays[_GRID]
+    if not isinstance(grids, Sparsely):  # They were kept, and so are padded.
+        grids = [grid[grid.all(axis=-1)] for grid in grids]
+    each = zip(arrays["position_ids"], arrays[TYPES[0]], grids, strict=True)
+    return {"position_ids": [_in_planes(*batch) for batch in each]}
+
+
+def _in_planes(positions: Array, types: Array, grids: Array | None) -> Array:
+    planes, opens = np.tile(positions.ravel(), (4, 1)), np.append(np.flatnonzero(positions == 0), positions.size)
+    examples, starts, ends = Turns.numbered(types.ravel() == 1, opens)
+    if len(starts) != len(grids := np.zeros((0, 3), np.int64) if grids is None else grids):
+        raise ValueError(f"A batch has {len(grids)} images, but {len(starts)} runs of their tokens in {TYPES[0]!r}.")
+    for example, start, end, (frames, height, width) in zip(examples, starts, ends, grids.tolist(), strict=True):
+        own = planes[1:, opens[example] : opens[example + 1]]
+        merged = math.isqrt(frames * height * width // int(end - start))  # patches along each side of a token
+        places = np.indices((frames, height // merged, width // merged)).reshape(3, -1)
+        own[:, start:end] = own[0, start] + places
+        own[:, end:] += places.max() + 1 - (end - start)
+    return planes.reshape(4, *positions.shape)
 
 
 def for_rows(bundle: Bundle, media: Sequence[str], keep: Collection[str]) -> dict[str, Sequence[Any]]:
     """For an encoder that takes an image with each row. That of a filler row is zeros."""
+    if bundle.text.media:
+        raise ValueError("The data is chats with images or audio, which only CausalLM and Preference can batch.")
     if not (unkept := [name for name in media if name in others(bundle, keep)]):
         return {}
     if bundle.packed:

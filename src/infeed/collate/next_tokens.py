@@ -10,8 +10,9 @@ from infeed.arrays.types import Array
 from infeed.collate.bundle import Bundle
 from infeed.collate.marks import IGNORED, LAYOUT, LOSS_MASKS, TURN_MASKS, Marks, Runs
 from infeed.collate.targets import TargetRule
+from infeed.collate.truncation import media_of
 from infeed.errors import BadExample
-from infeed.store.dimensions import TARGETS, TOKENS
+from infeed.store.dimensions import MEDIA, TARGETS, TOKENS
 from infeed.store.table import Table
 from infeed.store.targets import Turns
 
@@ -26,7 +27,8 @@ class NextTokens(TargetRule):
     Labels that are the next tokens throughout are shifted already. They are moved back, and the loss masks with them.
 
     Args:
-        turns: Whether it must lie in a response or an assistant's turn. Labels say that for themselves.
+        turns: Whether it must lie in a response or an assistant's turn. Labels say that for themselves. Otherwise it
+            must only not stand for an image or a clip.
         last: Whether only the last run of a document counts.
     """
 
@@ -34,7 +36,7 @@ class NextTokens(TargetRule):
     last: bool
 
     def reads(self, fields: Container[str]) -> list[str]:
-        names = [*LABELS, *LOSS_MASKS, *LAYOUT, *([*TURN_MASKS, TARGETS] if self.turns else [])]
+        names = [*LABELS, *LOSS_MASKS, *LAYOUT, *([*TURN_MASKS, TARGETS] if self.turns else [MEDIA])]
         found = [name for name in names if name in fields]
         return [*found, TOKENS] if any(name in found for name in LABELS) else found
 
@@ -93,6 +95,10 @@ class NextTokens(TargetRule):
             marked &= marks.passing(TURN_MASKS, self.weighed)
         if self.turns and TARGETS in table.fields and not has_labels.all():
             marked &= _in_turns(marks) | marks.spread(has_labels)
+        for part, media in enumerate(() if self.turns or MEDIA not in table.fields else media_of(table)):
+            for medium in media:
+                start, end = np.clip(medium.tokens - marks.parts.offsets[part], 0, marks.parts.kept[part])
+                marked[marks.bounds[part] + start : marks.bounds[part] + end] = False
         return _predicted(marks, marked), is_own
 
     def _are_shifted(self, marks: Marks) -> Array:

@@ -9,8 +9,9 @@ import numpy as np
 from infeed.arrays.types import Array, Ints
 from infeed.collate.base import Batches
 from infeed.collate.bundle import Bundle
-from infeed.collate.marks import IGNORED, Runs, check_no_masks, check_no_weights, has_word, others
-from infeed.collate.media import for_placeholders, media_fields
+from infeed.collate.chat_media import for_chats, in_token_order
+from infeed.collate.marks import ATTENTION, IGNORED, Runs, check_no_masks, check_no_weights, has_word, others
+from infeed.collate.media import for_placeholders, media_fields, positions_in_images
 from infeed.collate.targets import TargetRule, examples_in_step
 from infeed.collate.tokens import TokenCollate, boundaries, token_field, without_cache
 from infeed.planning.policy import Policy
@@ -72,9 +73,15 @@ class Preference(TokenCollate):
         arrays["num_items_in_batch"] = list(examples_in_step(bundle))
         if bundle.packed:
             arrays |= without_cache(bundle)
-        rows = bundle.pieces.rows
-        order = np.argsort(np.append(2 * rows, 2 * rows + 1), kind="stable") % max(len(rows), 1) if media else None
-        return self._with_kept(bundle, arrays, for_placeholders(bundle, media, self.keep, bundle.packed, order))
+        order = in_token_order(bundle, len(SIDE_IDS))[0] if media else None
+        arrays = self._with_kept(bundle, arrays, for_placeholders(bundle, media, self.keep, bundle.packed, order))
+        if bundle.text.media:
+            for shown in arrays.get(ATTENTION, ()):
+                shown[:, 0] |= ~shown.any(
+                    axis=1
+                )  # A model that works out the positions of images fails on an empty row.
+            arrays |= for_chats(bundle, arrays[TOKENS], SIDE_IDS, bundle.packed)
+        return arrays | positions_in_images(arrays) if bundle.packed else arrays
 
 
 def _check_other_fields(bundle: Bundle, unused: dict[str, Field], media: Sequence[str]) -> None:

@@ -15,7 +15,7 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.collate.bundle import Bundle
 from infeed.collate.marks import ATTENTION, IGNORED, Marks, Parts, Runs
-from infeed.collate.truncation import kept_specials, tokenised_dims
+from infeed.collate.truncation import between_media, kept_specials, tokenised_dims
 from infeed.planning.layout import PlannedPieces
 from infeed.sources.schema import End
 from infeed.sources.source import Source
@@ -68,8 +68,9 @@ class TargetRule:
         parts = parts or Parts.uncut(table.along((self.dim,), table.sizes)[:, 0])
         return self.runs(Marks(table, self.dim, parts)).counts(len(table))
 
-    def _parts(self, source: Source, ids: Ints, offsets: Ints | None, room: Ints, whole: Ints) -> Parts:
-        """Of pieces with `room` for so many tokens, whose examples `ids` have `whole` tokens."""
+    def _parts(self, source: Source, table: Table, ids: Ints, offsets: Ints | None, room: Ints, whole: Ints) -> Parts:
+        """Of pieces with `room` for so many tokens, whose examples `ids` are in `table` and have `whole` tokens."""
+        room = between_media(table, room, whole, self.keeps_end) if source.schema.text.media else room
         starts = np.zeros(len(ids), np.int64) if offsets is None else np.minimum(offsets[:, 0], whole)
         kept, moved = np.minimum(room, whole - starts), np.zeros_like(starts)
         end: End = "opening" if self.keeps_end else "closing"
@@ -91,7 +92,7 @@ class TargetRule:
         """For the pieces of `bundle`, as they have turned out."""
         d, pieces = bundle.dims.index(self.dim), bundle.pieces
         offsets = None if self.dim in bundle.unplanned else pieces.offsets
-        parts = self._parts(bundle.source, pieces.ids, offsets, pieces.sizes[:, d], bundle.ends[:, d])
+        parts = self._parts(bundle.source, bundle.table, pieces.ids, offsets, pieces.sizes[:, d], bundle.ends[:, d])
         return Marks(bundle.table, self.dim, parts)
 
     def count(
@@ -107,7 +108,7 @@ class TargetRule:
         else:
             sizes = source.sizes_of(ids)
             whole = sizes[:, d] if d < sizes.shape[1] else 0 * room  # Of an unplanned one, only reading tells.
-        parts = self._parts(source, ids, offsets, room, self._ends(source, ids, whole))
+        parts = self._parts(source, table, ids, offsets, room, self._ends(source, ids, whole))
         if not schema.complete and any(name not in schema.fields for name in self.reads(fields)):
             return self._remembered(source, ids, parts, lambda some: self._read(source, ids, offsets, room, some))
         if set(self.reads(schema.fields)) <= {TARGETS}:
@@ -139,7 +140,8 @@ class TargetRule:
             try:
                 table = table_from_records([source[ids[one][0]]], dimensions)
                 whole = self._ends(source, ids[one], table.sizes[:, table.dims.index(self.dim)])
-                parts = self._parts(source, ids[one], None if offsets is None else offsets[one], room[one], whole)
+                offset = None if offsets is None else offsets[one]
+                parts = self._parts(source, table, ids[one], offset, room[one], whole)
                 counts[at] = self.counts(table, parts)[0]
             except Exception as error:  # The rank that has the example reports it, or makes filler of it.
                 if is_outage(error):

@@ -15,8 +15,8 @@ from infeed.collate.marks import ATTENTION, LAYOUT, LOSS_MASKS, TURN_MASKS, Mark
 from infeed.collate.targets import TargetRule
 from infeed.planning.policy import Policy
 from infeed.sources.source import Source
-from infeed.store.dimensions import as_list
-from infeed.store.table import Field, Table
+from infeed.store.dimensions import MEDIA, MEDIA_TOKENS, as_list
+from infeed.store.table import Field, Record, Table
 
 _PADDED_WITH = 3  # So many pad tokens in a row at an end of an example are padding, and no part of its text.
 
@@ -31,6 +31,12 @@ class TokenCollate(Collate):
         if self.pad is not None:
             whole("pad", self.pad, 0)
         object.__setattr__(self, "keep", tuple(as_list(self.keep)))
+
+    def complete(self, examples: Iterable[Record], source: Source) -> None:
+        """Text that is mixed with chats has no media."""
+        for example in examples if source.schema.text.media else ():
+            if example.get(MEDIA) is None:
+                example[MEDIA] = b""
 
     def _pad_id(self, bundle: Bundle) -> int:
         """Masks and labels come from sizes, so any id that the model has will do, the end token's too."""
@@ -60,7 +66,7 @@ def by_tokens(policy: Policy, source: Source, labels: Collection[str]) -> Policy
     if not policy.packs or len(dims := source.dims) == 1 or tokens not in dims:
         return policy
     widened = policy.with_dimensions(len(dims), lambda *sizes: sizes[dims.index(tokens)])
-    unknown = [dim for dim in dims if dim not in (tokens, *labels, *LOSS_MASKS, *TURN_MASKS, *LAYOUT)]
+    unknown = [dim for dim in dims if dim not in (tokens, MEDIA_TOKENS, *labels, *LOSS_MASKS, *TURN_MASKS, *LAYOUT)]
     if unknown and widened != policy:
         raise ValueError(
             f"Rows are packed by their tokens, but the lists {unknown} have lengths of their own. Load them with "

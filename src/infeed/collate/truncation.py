@@ -11,8 +11,9 @@ from infeed.arrays.types import Array, Ints
 from infeed.readers.records import SIDE_IDS
 from infeed.sources.schema import End, Schema
 from infeed.sources.source import Source
-from infeed.store.dimensions import TOKENS
+from infeed.store.dimensions import MEDIA, TOKENS
 from infeed.store.table import Field, Table
+from infeed.text.media.files import Medium, unpacked
 from infeed.text.records import TextInfo
 
 
@@ -26,6 +27,28 @@ def kept_specials(source: Source, ids: Ints, end: End) -> Ints:
     """How many special tokens each example keeps where it is cut. One that `load` appended goes with the text."""
     counts = source.specials_of(ids, end)
     return counts - source.specials_of(ids, "appended") if end == "closing" and source.schema.text.appended else counts
+
+
+def media_of(table: Table, with_content: bool = False) -> list[list[Medium]]:
+    """Those of each example. Text that is mixed in has none."""
+    media: list[list[Medium]] = [[] for _ in range(len(table))]
+    if MEDIA in table.fields:
+        present = np.flatnonzero(table.present(MEDIA))
+        for example, field in zip(present.tolist(), table.select(present).objects(MEDIA)[0], strict=True):
+            media[example] = unpacked(field, with_content)
+    return media
+
+
+def between_media(table: Table, room: Ints, whole: Ints, keeps_end: bool) -> Ints:
+    """The `room` for each example's `whole` tokens, less the part of an image or a clip that it would cut through."""
+    if MEDIA not in table.fields or not len(cut := np.flatnonzero(room < whole)):
+        return room
+    room = room.copy()
+    for example, media in zip(cut.tolist(), media_of(table.select(cut)), strict=True):
+        place = whole[example] - room[example] if keeps_end else room[example]
+        for start, end in (medium.tokens for medium in media if medium.tokens[0] < place < medium.tokens[1]):
+            room[example] = whole[example] - end if keeps_end else start
+    return room
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,13 @@ def _opened(data: Any, collate: Collate | CollateFunction, policy: Policy) -> So
     return open_source(data, Options(), measured=policy.needs_sizes)
 
 
+def _is_only_copied(data: Source | Stream) -> bool:
+    """Whether its batches come straight from columns, with no example to read and no image to decode."""
+    if isinstance(data, Stream):
+        return not data.options.read.has_processor
+    return data.schema.complete and not data.schema.text.media
+
+
 def _policy_for(collate: Collate | CollateFunction, policy: Policy, source: Source) -> Policy:
     if policy.distinct_budget:
         policy = with_tokens_of(source, policy)
@@ -400,4 +407,4 @@ class Loader:
             self._interrupt("another iteration over its loader has begun")
             self._iterator = weakref.ref(new)
         self._agreement.meet((position.epoch, self._jumps), partial(_intent, self.settings, position))
-        return self._workers.threads(all(isinstance(one, Stream) or one.schema.complete for one in self._sources))
+        return self._workers.threads(all(map(_is_only_copied, self._sources)))

@@ -12,7 +12,7 @@ from infeed.feed.generators import each_seeded
 from infeed.parallel.threads import Check, Closed
 from infeed.sources.mixture import example_name
 from infeed.sources.source import Source
-from infeed.store.dimensions import TARGETS, TOKENS
+from infeed.store.dimensions import MEDIA, TARGETS, TOKENS
 from infeed.store.errors import StoreError, is_outage
 from infeed.store.from_python import as_record
 
@@ -114,14 +114,14 @@ class ExampleReader:
         return results
 
     def _transformed(self, transform: Transform, example: Any, key: int) -> Any:
-        targets = None if self.raw else example.get(TARGETS)
+        kept = {} if self.raw else {name: example[name] for name in (TARGETS, MEDIA) if example.get(name) is not None}
         if (result := transform(example, np.random.Generator(np.random.Philox(key=key)))) is None:
             raise TypeError("transform returned None; it must return the example")
         if self.raw:
             return result
         record = as_record(result)
-        if targets is not None and TOKENS in record:  # A transform that builds a new dict does not mean to lose them.
-            record.setdefault(TARGETS, targets)
+        for name in kept if TOKENS in record else ():  # A transform that builds a new dict does not mean to lose them.
+            record.setdefault(name, kept[name])
         return record
 
 

@@ -52,10 +52,10 @@ class Workers:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_processes": None, "_sent": None}
 
-    def threads(self, is_complete: bool) -> Threads:
-        """Begin a pass over data whose fields are all in columns, or not. The pass closes the threads."""
+    def threads(self, is_only_copied: bool) -> Threads:
+        """Begin a pass over data whose batches come straight from columns, or not. The pass closes the threads."""
         self._sent = None  # The user may have changed the dataset, the transform or the collate.
-        if is_complete and not (self.builder.reader.raw or self.builder.reader.transform):
+        if is_only_copied and not (self.builder.reader.raw or self.builder.reader.transform):
             # The Python work of gathering holds the GIL. Its copying does not, so two threads can take turns at each.
             return Threads(int(self._background))
         return Threads(0 if self._wants_processes else self._count)
@@ -65,7 +65,10 @@ class Workers:
         if wanted.first >= wanted.end:
             return
         source, schedule = wanted.window.data.source, _schedule(wanted)
-        route, gathers = self._route(source, schedule, threads, tracking), self.builder.gathers(source)
+        decodes = bool(source.schema.text.media)  # Such batches are slow to make, and their sizes differ widely.
+        gathers = self.builder.gathers(source) and not decodes
+        route = self._route(source, schedule, threads, tracking, gathers)
+        route = route._replace(bundles=False) if decodes else route
         first = wanted.first
         while first < wanted.end:
             for bundle in self._built(route, first, wanted.end, gathers):
@@ -78,10 +81,10 @@ class Workers:
                 if bundle.error:
                     return
 
-    def _route(self, source: Source, schedule: Schedule, threads: Threads, tracking: Tracking) -> _Route:
+    def _route(self, source: Source, schedule: Schedule, threads: Threads, tracking: Tracking, gathers: bool) -> _Route:
         request = BuildRequest(0, 0, tracking, check=threads.check)
         here = _Route(threads.submit, (self.builder, source, schedule), request, ahead=1, bundles=self._background)
-        if self.builder.gathers(source):
+        if gathers:
             return here._replace(ahead=_GATHERED_AHEAD if threads.count else 1, bundles=True)
         if self._wants_processes:
             if self._processes is None or not self._processes.is_open:
@@ -93,7 +96,7 @@ class Workers:
         # A batch's examples are shared out among the threads, so that many threads need not hold many batches.
         layout = schedule.layout
         in_batch = len(layout.order) * len(self.builder.rank_slice.own) // len(layout.firsts)
-        parts = max(1, min(-(-threads.count // _THREADS_A_PART), in_batch))
+        parts = 1 if source.schema.text.media else max(1, min(-(-threads.count // _THREADS_A_PART), in_batch))
         request = request._replace(parts=parts, run=partial(in_order, threads.submit, ahead=parts, helps=True))
         return here._replace(request=request, ahead=2 * threads.count // parts, bundles=False)
 

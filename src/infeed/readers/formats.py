@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 
 import pyarrow as pa
@@ -15,9 +15,9 @@ from infeed.readers.delimited import CSV, TSV
 from infeed.readers.input import COMPRESSIONS, File, Format, Input, Reading, ReadOptions, TableInput, pick
 from infeed.readers.json_records import JSON, JSON_LINES
 from infeed.readers.lines import IDS, TEXT, read_aligned
-from infeed.readers.records import Records, plain_name, table_records
+from infeed.readers.records import Extent, Records, plain_name, table_records
 from infeed.readers.reporting import no_examples
-from infeed.readers.tars import Archive, read_samples, read_tar, stamp_of
+from infeed.readers.tars import Address, Archive, read_samples, read_tar, stamp_of
 from infeed.store.arrow_types import Unfit, merge_schemas, widen, with_used
 from infeed.store.urls import Location, Url
 
@@ -95,7 +95,8 @@ class Files(Input):
             for part, records in enumerate(self._finished(self._read(number, reading), file, reading)):
                 if not (part or self.aligned):
                     copies.check(file, records)
-                yield replace(records, done=(starts[number] + records.done * sizes[number]) / starts[-1])
+                done = (starts[number] + records.done * sizes[number]) / starts[-1]
+                yield replace(records, done=done, folder=file.path.parent)
 
     def _finished(self, found: Iterator[Records], file: File, reading: Reading) -> Iterator[Records]:
         """What a file's reader has `found`, with the fields of its partition, and as `columns=` names them."""
@@ -157,7 +158,17 @@ class Tars(Files):
         return str(xxhash.xxh3_128_hexdigest(ascii(described).encode()))
 
     def _read(self, number: int, reading: Reading) -> Iterator[Records]:
-        return read_samples(self.archives[number], number, reading.options, reading.findings)
+        member = partial(_member, self.archives[number], self.files[number])
+        found = read_samples(self.archives[number], number, reading.options, reading.findings)
+        return (replace(records, member=member) for records in found)
+
+
+def _member(archive: Archive, file: File, packed: bytes) -> Extent | bytes:
+    """Where it lies, if that is in a local file of the user's, and else its content."""
+    address = Address.of(packed)
+    if isinstance(file.path, Url) or file.compression:
+        return archive.read(address)
+    return Extent(str(file.path.absolute()), address.offset, address.size)
 
 
 class Aligned(Files):

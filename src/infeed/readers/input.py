@@ -60,6 +60,7 @@ class ReadOptions:
     skips: bool = False  # whether bad records are left out
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     irregular: frozenset[str] = frozenset()  # fields that are meant to have nulls, or inner lists of different lengths
+    has_processor: bool = False  # whether chats may have images and audio, which it takes undecoded
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "ReadOptions":

@@ -26,6 +26,7 @@ from infeed.store.mapped import MappedFile
 from infeed.store.table import Record
 
 _ROWS = 1024  # examples that are read from a sequence for the tokenizer at a time
+_OF_CHATS = frozenset({"messages", "conversations", "prompt", "instruction", *SIDES})
 
 
 def open_table(data: Any, options: ReadOptions) -> TableInput | None:
@@ -127,11 +128,12 @@ class _Dataset(TableInput):
 
 
 def _from_dataset(data: Any, options: ReadOptions) -> TableInput | None:
-    """The table behind a Hugging Face dataset, if reading it gives what `data[i]` gives."""
+    """The table behind a Hugging Face dataset, if reading it gives what `data[i]` gives, or chats with their media."""
     if (decoded := _decoded_columns(data)) is None:
         return None
     names = data.column_names if data.format["output_all_columns"] else data.format["columns"]
-    if set(decoded) & set(fields_for(list(names), options.columns, example_number)):
+    is_raw = options.has_processor and not _OF_CHATS.isdisjoint(options.columns or names)
+    if not is_raw and set(decoded) & set(fields_for(list(names), options.columns, example_number)):
         return None
     return _Dataset(data, list(names), options)
 

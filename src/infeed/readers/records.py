@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, repeat
 from operator import is_not
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,7 @@ from infeed.store.from_arrow import measure, plain_types
 from infeed.store.paths import keys_below, root_of, value_at
 from infeed.store.table import Record
 from infeed.store.targets import with_targets
+from infeed.store.urls import Location
 
 # A reader hands on the records that it holds when they reach either of these.
 BYTES_AT_ONCE = 1 << 20
@@ -96,6 +97,14 @@ def entries_at(values: Values, keys: list[str]) -> Values:
     return entries_at([json.loads(text or "null") for text in listed] if is_json(values.type) else listed, keys)
 
 
+class Extent(NamedTuple):
+    """A local file, or so many bytes of it."""
+
+    path: str
+    offset: int = 0
+    size: int | None = None
+
+
 @dataclass(frozen=True)
 class Records:
     """Records that follow one another in the data, held by column."""
@@ -105,6 +114,8 @@ class Records:
     place: Place  # names a row in a message
     done: float = 0.0  # the share of the input that has been read
     picked: frozenset[str] = frozenset()  # the fields that were asked for by name, which must be sound
+    folder: Location | None = None  # that of their file, where the paths in them start
+    member: Callable[[bytes], Extent | bytes] | None = None  # if their bytes are addresses in tar files: finds each
 
     @classmethod
     def of(cls, records: list[Record], place: Place, done: float = 0.0) -> "Records":

@@ -255,9 +255,13 @@ def _shared_text(texts: list[TextInfo], names: Sequence[str]) -> TextInfo:
     pad_id = next((text.pad_id for _, text in known if text.pad_id is not None), None)
     ends = {end: max(getattr(text, end) for text in texts) for end in get_args(End)}
     ending = _shared_ending([text.ends_with_eos for text in texts], names)
-    return replace(
-        first, pad_id=pad_id, ends_with_eos=ending, is_described=all(text.is_described for _, text in known), **ends
-    )
+    if len(processed := {text.media: names[number] for number, text in known if text.media}) > 1:
+        raise ValueError(
+            f"The media of {' and '.join(list(processed.values())[:2])} were loaded with processors that differ in "
+            "their settings. Load or prepare all parts with the same one."
+        )
+    is_described, media = all(text.is_described for _, text in known), next(iter(processed), None)
+    return replace(first, pad_id=pad_id, ends_with_eos=ending, is_described=is_described, media=media, **ends)
 
 
 def _shared_ending(endings: list[bool | None], names: Sequence[str]) -> bool | None:

@@ -22,6 +22,7 @@ from infeed.readers.records import Records
 from infeed.readers.reporting import Findings
 from infeed.sources.as_input import SourceInput, with_exact
 from infeed.sources.expected import ExpectedSchema, sample_of
+from infeed.sources.media_files import media_digest
 from infeed.sources.options import Options
 from infeed.store.arrow_types import is_json
 from infeed.store.cache import MANIFEST, Version, cache_entry, cache_root, cached, use_entry
@@ -42,9 +43,16 @@ from infeed.text.tokenising import Tokenising
 _RECIPE = 6
 
 
-def key_of(content: str, options: Options) -> str:
-    """Names the result of converting an input whose digest is `content`."""
-    described = [VERSION, _RECIPE, content, options.read.columns]
+def version_of(found: Input, content: str, options: Options) -> Version:
+    """Of an input whose digest is `content`, and of the media that its chats refer to."""
+    if options.read.has_processor:
+        return Version(f"{found.origin} with its media", content + media_digest(found, content))
+    return Version(str(found.origin), content)
+
+
+def key_of(version: Version, options: Options) -> str:
+    """Names the result of converting an input."""
+    described = [VERSION, _RECIPE, version.content, options.read.columns]
     if options.read.skips:  # What is bad depends on the dimensions.
         dimensions = options.declared(None)[0]
         described += [sorted(dimensions.declared.items()), sorted(dimensions.fixed), dimensions.sized, dimensions.count]
@@ -59,7 +67,7 @@ def convert(found: Input, options: Options, path: Path | None = None, content: s
     `content` is its digest, if that is known. What is there already is checked whole.
     """
     content = content or found.digest()
-    key = key_of(content, options)
+    key = key_of(version := version_of(found, content, options), options)
 
     def read(at: Path) -> Folder:
         if (manifest := read_manifest(at / MANIFEST))["key"] != key:
@@ -74,7 +82,7 @@ def convert(found: Input, options: Options, path: Path | None = None, content: s
     try:
         if path:
             return cached(path, build, read)
-        return use_entry(key, Version(found.origin, content) if found.origin else None, build, read)
+        return use_entry(key, version if found.origin else None, build, read)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
             raise

@@ -27,6 +27,7 @@ def load(
     chat_template: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     each_turn: bool = False,
+    fetch_urls: bool = False,
     classes: Sequence[str] | Mapping[str, int] | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     tokenize: str | Sequence[str] = (),
@@ -49,14 +50,15 @@ def load(
             as `"duration * 16000"`, a function of the columns, or `infeed.measure(...)`; or a dict of those by
             dimension.
         margin: Room beyond the sizes: so many cells, a share such as `"10%"`, or a dict of those by dimension.
-        tokenizer: `"bytes"`, a Hugging Face name, a folder or a tokenizer. It turns text, prompts with responses
-            and chats into `input_ids`.
+        tokenizer: `"bytes"`, a Hugging Face name, a folder, a tokenizer or a processor. It turns text, prompts with
+            responses and chats into `input_ids`.
         eos: Whether each example ends with the tokenizer's end token. By default responses and documents do, and
             texts for encoders and transcripts have only what the tokenizer adds.
         chat_template: A Jinja template to use instead of the tokenizer's, or `"default"` for that. With either,
             prompts with responses become chats.
         chat_template_kwargs: Variables for the template. A row's field of that name goes over them.
         each_turn: Make an example of each assistant turn, with the chat before it as its prompt.
+        fetch_urls: Fetch the images and audio that chats give as URLs.
         classes: For words whose tags are names: all the names in order, or a model's `label2id`.
         on_error: `"skip"` leaves out the records that cannot be read or tokenised, and lists them in `skipped`.
         tokenize: Fields of text to tokenise each on its own, under its own name.

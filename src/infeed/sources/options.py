@@ -45,7 +45,9 @@ class Options:
         measuring, margin = Measuring(), checked_margin(given.get("margin"))
         if isinstance(sizes, Measuring) and sizes.function is None:
             measuring, sizes = sizes, None
-        return cls(read, TextOptions.parse(given), dimensions, sizes, margin, measuring, on_ray=engine == "ray")
+        text = TextOptions.parse(given)
+        read = replace(read, has_processor=bool(text and text.tokenizer.processor))
+        return cls(read, text, dimensions, sizes, margin, measuring, on_ray=engine == "ray")
 
     @property
     def are_given(self) -> bool:

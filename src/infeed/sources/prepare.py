@@ -14,7 +14,7 @@ from infeed.readers.find import is_prepared, open_input
 from infeed.readers.input import Input
 from infeed.readers.reporting import ProgressLine
 from infeed.sources.as_input import SourceInput
-from infeed.sources.convert import convert, key_of
+from infeed.sources.convert import convert, key_of, version_of
 from infeed.sources.load import open_source
 from infeed.sources.options import Options
 from infeed.sources.source import Source
@@ -39,6 +39,7 @@ def prepare(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     each_turn: bool = False,
     on_error: Literal["raise", "skip"] = "raise",
+    fetch_urls: bool = False,
     classes: Sequence[str] | Mapping[str, int] | None = None,
     tokenize: str | Sequence[str] = (),
     columns: str | Sequence[str] | Mapping[str, str] | None = None,
@@ -97,7 +98,7 @@ def _files_to_replace(folder: Location) -> list[str]:
 def _prepare_at_url(found: Input, options: Options, url: Url) -> Json:
     """Into the cache first, where a killed run can continue, and from there file by file. Returns the manifest."""
     content = found.digest()
-    key = key_of(content, options)
+    key = key_of(version_of(found, content, options), options)
     staged = cache_root() / UPLOADS / xxhash.xxh3_128_hexdigest(f"{key}{url}".encode())
     private_folder(staged.parent)
     with taking_turns(staged.with_suffix(".lock"), url):

@@ -27,7 +27,7 @@ from infeed.sources.stored import Stored, open_columns
 from infeed.store.cache import MANIFEST, MARKER, is_cached
 from infeed.store.checksums import checksum
 from infeed.store.column import Column, Measured, Objects
-from infeed.store.dimensions import Dimensions, NothingToSize
+from infeed.store.dimensions import MEDIA, Dimensions, NothingToSize
 from infeed.store.errors import NotFound, StoreError, damaged
 from infeed.store.fingerprint import Digests, column_digest, derived, sampled
 from infeed.store.manifest import fields_from_json
@@ -195,8 +195,8 @@ def _open_tars(found: Tars, options: Options) -> Source:
 
 
 def _addresses(index: dict[str, Measured]) -> dict[str, Objects]:
-    """They are its only columns of bytes."""
-    columns = {name: column.values for name, (column, _) in index.items()}
+    """They are its only columns of bytes, other than the media of chats."""
+    columns = {name: column.values for name, (column, _) in index.items() if name != MEDIA}
     return {name: values for name, values in columns.items() if isinstance(values, Objects) and values.blank == b""}
 
 

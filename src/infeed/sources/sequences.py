@@ -27,12 +27,13 @@ from infeed.sources.views import Change
 from infeed.sources.witnesses import Witnessed, Witnesses, in_turn, is_in_memory
 from infeed.store.binding import bind
 from infeed.store.column import Column, Objects
-from infeed.store.dimensions import KIN, TARGETS, TOKENS, Dimensions
+from infeed.store.dimensions import KIN, MEDIA, MEDIA_TOKENS, TARGETS, TOKENS, Dimensions
 from infeed.store.fingerprint import as_bytes, column_digest, derived, digest
 from infeed.store.from_arrow import measure_table, stored_targets
 from infeed.store.from_python import as_column, as_record, measure_records
 from infeed.store.table import Record, Table, place_among
 from infeed.store.targets import SPANS
+from infeed.text.extras import is_medium
 from infeed.text.records import TextInfo
 from infeed.text.tokenising import Tokenising, looked_at
 
@@ -104,7 +105,7 @@ class _Untokenised(_Chosen):
         origins: dict[str, str | None] = {}
         in_place = (name for name in self._made if name in self._consumed)
         for name, old in choose_names(found, None, example_number).items():
-            if name in self._consumed:
+            if name in self._consumed or (MEDIA in self._made and is_medium(name)):
                 origins |= dict.fromkeys([next(in_place, name)] if name in self._made else self._made)
             else:
                 origins[name] = old
@@ -134,6 +135,9 @@ def _opened(data: Any, options: Options) -> Source:
     data, columns, schema = by_position(data) if skips else data, options.read.columns, Schema(options.dimensions)
     if (labels := (options.like or {}).get("labels")) and labels.ragged == ("labels",):
         options = options.apart(["labels"])
+    counted = _sized_by_media(options)
+    if counted:  # Only tokenising makes that field.
+        options = replace(options, sizes={dim: one for dim, one in options.sizes.items() if dim not in counted} or None)
     if are_computed(options.sizes):
         options = replace(options, sizes=_computed(data, options, in_memory))
     ids, rows, findings, made = pa.table({}), np.arange(count if skips else 0), Findings(), Columns()
@@ -158,12 +162,16 @@ def _opened(data: Any, options: Options) -> Source:
             raise findings.nothing_left("The data")
         findings.check_kept(len(sound), "The data")
         if len(sound) < len(data):
-            data, made = _Chosen(data, sound), made and _measured(ids.take(sound))
+            ids = ids.take(sound) if made else ids
+            data, made = _Chosen(data, sound), made and _measured(ids)
             rows = rows[sound]
     elif options.text and not np.array_equal(rows, np.arange(count)):
         options = _of_examples(options, count, rows)
     findings.warn(options.text.told if options.text else set())
-    options, schema = _with_token_sizes(options, made), replace(schema, skipped=findings.listed())
+    options = _with_token_sizes(replace(options, sizes=options.sizes or {}) if counted else options, made)
+    if counted:
+        options = replace(options, sizes=options.sizes | dict.fromkeys(counted, ids[MEDIA_TOKENS].to_numpy()))
+    schema = replace(schema, skipped=findings.listed())
     if in_memory and options.sizes is None:
         source = _copied(data, columns, made, options, schema)
     else:
@@ -171,6 +179,12 @@ def _opened(data: Any, options: Options) -> Source:
     if (rows[1:] == rows[:-1]).any():
         (source.base if isinstance(source, View) else source).records = np.searchsorted(rows, rows).copy
     return source
+
+
+def _sized_by_media(options: Options) -> list[str]:
+    """The dimensions whose sizes are the tokens that stand for media."""
+    sizes = options.sizes if options.read.has_processor and isinstance(options.sizes, Mapping) else {}
+    return [dim for dim, given in sizes.items() if isinstance(given, str) and given == MEDIA_TOKENS]
 
 
 def _digested(parts: Iterator[Records], hasher: xxhash.xxh3_128) -> Iterator[Records]:

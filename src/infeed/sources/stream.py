@@ -135,6 +135,7 @@ def stream(
     eos: bool | None = None,
     chat_template: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    fetch_urls: bool = False,
     classes: Sequence[str] | Mapping[str, int] | None = None,
     tokenize: str | Sequence[str] = (),
     columns: str | Sequence[str] | Mapping[str, str] | None = None,
@@ -149,8 +150,8 @@ def stream(
             the same examples in the same order on every rank. Its `set_epoch` and `state_dict` are used if present.
         window: How many examples are held, shuffled and planned together.
         sizes: As for `load`, but neither an array nor kept in a file.
-        margin, dims, tokenizer, eos, chat_template, chat_template_kwargs, classes, tokenize, columns, fixed,
-            unplanned, optional: As for `load`.
+        margin, dims, tokenizer, eos, chat_template, chat_template_kwargs, fetch_urls, classes, tokenize, columns,
+            fixed, unplanned, optional: As for `load`.
     """
     if isinstance(factory, str | bytes | Mapping) or not (callable(factory) or hasattr(factory, "__iter__")):
         raise TypeError(

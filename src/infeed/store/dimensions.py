@@ -9,6 +9,8 @@ from infeed.arrays.types import whole
 TOKENS = "input_ids"
 # For each token, the number of the response or assistant's turn that it is a target of, from 1; 0 if it is none.
 TARGETS = "target_turns"
+# A chat's images and audio, as `text/media/files.py` describes, and how many of its tokens stand for them.
+MEDIA, MEDIA_TOKENS = "chat_media", "media_tokens"
 
 # Fields with one entry for each token.
 KIN = frozenset(

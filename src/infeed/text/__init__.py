@@ -5,5 +5,6 @@
 `extras` knows what else a record may hold that must not be passed over.
 
 A chat becomes text before it is tokenised. That is the job of `rendering`, with `messages`, `stand_ins`, `turns` and
-`jinja`. Worker processes import these five and `extras`, so they import nothing heavy.
+`jinja`. Worker processes import these five and `extras`, so they import nothing heavy. A chat's images and audio are
+the job of `media`.
 """

@@ -3,8 +3,8 @@
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import tee
-from typing import Any
+from itertools import repeat, tee
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from infeed.readers.records import SIDES, Records
 from infeed.store.dimensions import TOKENS
 from infeed.store.targets import SPANS, span_array
 from infeed.text.extras import BACKGROUND, QUESTIONS, is_medium, is_switch
+from infeed.text.media.chats import ChatMedia, Found, encode, media_columns
+from infeed.text.media.files import Medium
 from infeed.text.messages import gist, messages_in, read_conversation
 from infeed.text.pairs import Pairs, question_of
 from infeed.text.records import Encoded, RecordKind, TextOptions, bad_record, check_text, first_of, list_array
@@ -43,6 +45,15 @@ def asking(row: Mapping[str, Any], name: str) -> Any:
     return messages_in(row.get(name)) or as_messages(question_of(row, name), "user")
 
 
+class _Job(NamedTuple):
+    """Some records, and what the renderer gets of them."""
+
+    records: Records
+    columns: dict[str, list[Any]]
+    in_arrow: bool
+    media: list[Found]  # of each chat, if there is a processor
+
+
 class Chats(RecordKind):
     """A list of messages, or a prompt and a response, of which only the latter is learnt."""
 
@@ -70,20 +81,27 @@ class Chats(RecordKind):
                 "tokenizer of a chat model, or pass chat_template= (--chat-template)."
             )
         tokens = tokenizer.named_tokens, list(tokenizer.added_tokens)
+        self._media = tokenizer.processor and ChatMedia(tokenizer.processor, options.fetch_urls)
         self._renderer = ChatRenderer(
             list(fields), templates, *tokens, options.variables, options.eos, options.each_turn, self.read
         )
 
     def rendered(self, parts: Iterator[Records]) -> Generator[Records, None, None]:
         """Rendering holds the GIL, so a large amount of it goes to processes."""
-        parts, ahead = tee(parts)
-        tasks = ((self._chats(records), self._is_arrow(records)) for records in ahead)
+        jobs, ahead = tee(map(self._job, parts))
+        tasks = ((job.columns, job.in_arrow) for job in ahead)
         with closing(ordered_map(self._renderer, tasks, "processes", least=_PARTS_FOR_PROCESSES)) as results:
-            for records, rendered in zip(parts, results, strict=True):
+            for (records, _, _, media), rendered in zip(jobs, results, strict=True):
+                if self._media:
+                    rendered = list(map(self._media.expanded, rendered, media, repeat(self._options.each_turn)))
                 yield replace(records, columns=records.columns | self._rendered_columns(records, rendered))
 
-    def _is_arrow(self, records: Records) -> bool:
-        return not isinstance(records.columns.get(self.consumed[0], []), list)
+    def _job(self, records: Records) -> _Job:
+        in_arrow = not isinstance(records.columns.get(self.consumed[0], []), list)
+        if not self._media:
+            return _Job(records, self._chats(records), in_arrow, [])
+        records, columns, media = self._media.taken(records, self.consumed, self._chats, self._renderer.lists)
+        return _Job(records, columns, in_arrow, media)
 
     def _columns(self, records: Records) -> dict[str, list[Any]]:
         names = dict.fromkeys([*self.consumed, *(name for name in records.columns if is_read(str(name)))])
@@ -105,13 +123,15 @@ class Chats(RecordKind):
 
     def _encode(self, records: Records) -> Encoded:
         rendered = records.values(self.consumed[0])
-        runs, cuts = self._encode_chats(records, rendered, self._renderer.lists[-1])
+        runs, cuts, media = self._encode_chats(records, rendered, self._renderer.lists[-1])
         rows = np.arange(records.rows).repeat(list(map(len, rendered))) if len(cuts) > records.rows else None
         columns = {TOKENS: list_array(runs), SPANS: span_array(*as_runs(cuts))}
-        return Encoded({self.consumed[0]: columns}, rows=rows)
+        return Encoded({self.consumed[0]: columns | media_columns(media)}, rows=rows)
 
-    def _encode_chats(self, records: Records, rendered: list[Rendered], name: str) -> tuple[Runs, Lists]:
-        """The ids of the rendered examples, and the ends of their targets. Errors blame the field `name`."""
+    def _encode_chats(
+        self, records: Records, rendered: list[Rendered], name: str
+    ) -> tuple[Runs, Lists, list[list[Medium]]]:
+        """The rendered examples' ids, the ends of their targets, and any media. Errors blame the field `name`."""
         examples: list[RenderedChat] = []
         what = f"field {name!r}: the chat"
         for row, own in enumerate(rendered):
@@ -120,4 +140,6 @@ class Chats(RecordKind):
             for example in own:
                 check_text(records, row, example.text, what, ", ")
             examples += own
-        return self._tokenizer.encode_with_spans([one.text for one in examples], [one.spans for one in examples])
+        if self._media:
+            return encode(self._tokenizer, examples)
+        return *self._tokenizer.encode_with_spans([one.text for one in examples], [one.spans for one in examples]), []

@@ -192,8 +192,14 @@ def check_reached(text: str, row: Mapping[str, Any], names: Collection[str], pla
 
 # Media
 
-_MEDIA = {"audio", "audios", "image", "images", "img", "imgs", "speech", "video", "videos", "wav", "flac", "mp3"}
-_MEDIA |= {"attachments", "jpeg", "jpg", "mp4", "png", "webp"}
+_MEDIA = {
+    **dict.fromkeys(["image", "images", "img", "imgs", "jpeg", "jpg", "png", "webp"], "image"),
+    **dict.fromkeys(["audio", "audios", "speech", "wav", "flac", "mp3"], "audio"),
+    **dict.fromkeys(["video", "videos", "mp4"], "video"),
+    "attachments": "",
+}
+TAKEN = "\0taken"  # a field of the records whose media a processor has, and whose parts only mark their places
+_PROCESSOR = "For images and audio, pass the model's processor as tokenizer=."
 _HOLDING = {
     "base",
     "bytes",
@@ -215,18 +221,25 @@ _HOLDING = {
 def is_medium(name: str) -> bool:
     """Whether a field, a key or a type is named for images, audio or video. `image_url` is, and `image_id` is not."""
     words = set(words_of(name))
-    return bool(words & _MEDIA) and words <= _MEDIA | _HOLDING
+    return not words.isdisjoint(_MEDIA) and words <= _MEDIA.keys() | _HOLDING
+
+
+def kind_of_medium(name: str) -> str:
+    """Of a name that `is_medium`: "image", "audio" or "video", or else an empty text."""
+    return next(_MEDIA[word] for word in words_of(name) if word in _MEDIA)
 
 
 def check_no_media(row: Mapping[str, Any], messages: list[Any]) -> None:
     """Refuse a chat with media, wherever they lie: a tokenizer alone cannot give them to the model."""
+    if TAKEN in row:
+        return
     if name := _medium_in(row):
-        remedy = f"To train on its words alone, {LEAVE_OUT}. If your own code reads it, rename it there."
-        raise bad_part("a chat has media", f"field {name!r} holds media, which a chat cannot have", remedy)
+        remedy = f"{_PROCESSOR} To train on its words alone, {LEAVE_OUT}. If your own code reads it, rename it there."
+        raise bad_part("a chat has media", f"field {name!r} holds media, which a tokenizer cannot take", remedy)
     for number, message in enumerate(messages):
         if isinstance(message, dict) and (name := _medium_of(message)):
-            cause = f"message {number} holds media ({name!r}), which a chat cannot have"
-            raise bad_part("a chat has media", cause, "Remove them, or tokenise the chat with its processor.")
+            cause = f"message {number} holds media ({name!r}), which a tokenizer cannot take"
+            raise bad_part("a chat has media", cause, f"{_PROCESSOR} Otherwise remove them.")
 
 
 def _medium_in(holder: Mapping[str, Any]) -> str:

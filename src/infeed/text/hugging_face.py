@@ -25,12 +25,14 @@ import numpy as np
 from infeed.arrays.runs import ranges, starts_of
 from infeed.errors import require
 from infeed.store.checksums import checksum
+from infeed.text.media.processor import Processor
 from infeed.text.tokenizer import Bytes, Lists, Runs, Spans, SpecialTokens, Tokenizer, Vocabulary, as_runs
 
 _OLDEST = "4.57.1"
 _LIKE_AN_END = re.compile(
     r"</s>|[<\[]\W?(eos|eod|eot|eot_id|im_end|end.?of.?(text|sentence|turn))\W?[>\]]", re.IGNORECASE
 )
+_LIKE_A_MEDIUM = re.compile("image|img|audio", re.IGNORECASE)
 
 
 class _HuggingFace(Tokenizer):
@@ -253,6 +255,8 @@ def open_tokenizer(given: Any) -> Tokenizer:
     if isinstance(given, str | os.PathLike):
         path = Path(given).expanduser()
         return _from_pretrained(str(path)) if path.exists() else _from_hub(os.fspath(given))
+    if hasattr(given, "apply_chat_template") and hasattr(vars(given).get("tokenizer"), "get_added_vocab"):
+        return _with_processor(open_tokenizer(given.tokenizer), given)
     if hasattr(given, "get_added_vocab") and (transformers := sys.modules.get("transformers")):
         require(transformers, _OLDEST, "Tokenising")
     backend = getattr(given, "backend_tokenizer", given)
@@ -261,9 +265,25 @@ def open_tokenizer(given: Any) -> Tokenizer:
     if hasattr(given, "get_added_vocab"):
         return _Python(given)
     raise TypeError(
-        f'tokenizer must be "bytes", a Hugging Face name, a folder, or a tokenizer of `transformers` or '
-        f"`tokenizers`; got a {type(given).__name__}."
+        f'tokenizer must be "bytes", a Hugging Face name, a folder, a tokenizer of `transformers` or '
+        f"`tokenizers`, or a processor; got a {type(given).__name__}."
     )
+
+
+def _with_processor(tokenizer: Tokenizer, processor: Any) -> Tokenizer:
+    """One that has no token for any medium, such as Whisper's, is only a holder of its tokenizer."""
+    tokenizer.chat_template = getattr(processor, "chat_template", None) or tokenizer.chat_template
+    found = Processor(processor, tokenizer.added_tokens)
+    tokenizer.processor = found if found.markers or isinstance(processor, Exception) else None
+    return tokenizer
+
+
+def _processor_of(name: str, transformers: Any) -> Any:
+    """If it cannot be opened, as when it needs torchvision, then the error. Text alone does not need it."""
+    try:
+        return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+    except (ImportError, OSError, ValueError, TypeError, AttributeError) as error:
+        return ValueError(str(error))
 
 
 def _from_pretrained(name: str) -> Tokenizer:
@@ -281,13 +301,16 @@ def _from_pretrained(name: str) -> Tokenizer:
         opened = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if opened.get_vocab().keys() <= opened.get_added_vocab().keys():  # as from a folder with only a model
             raise ValueError("it has no vocabulary.")
-        return open_tokenizer(opened)
+        tokenizer = open_tokenizer(opened)
     except Exception as error:  # `tokenizers` raises nothing narrower.
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(
             f'Cannot open the tokenizer {name!r}: {cause}\nGive "bytes", the name of a model on the Hugging Face '
             "Hub, or a folder written by save_pretrained."
         ) from error
+    if any(map(_LIKE_A_MEDIUM.search, tokenizer.added_tokens)):
+        return _with_processor(tokenizer, _processor_of(name, transformers))
+    return tokenizer
 
 
 _from_hub = lru_cache(maxsize=4)(_from_pretrained)

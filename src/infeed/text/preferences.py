@@ -17,6 +17,7 @@ from infeed.errors import BadExample
 from infeed.readers.records import PROMPT_LENGTH, SIDE_IDS, SIDES, Records
 from infeed.text.chats import CHATS, Chats, as_messages, asking
 from infeed.text.extras import BACKGROUND, LEAVE_OUT, QUESTIONS, bad_part, has_reached, is_missing
+from infeed.text.media.chats import media_columns
 from infeed.text.messages import gist, messages_in
 from infeed.text.pairs import GAP, Pairs, question_of
 from infeed.text.records import Encoded, TextOptions, first_of, list_array, placed, responses_of, texts_of
@@ -24,6 +25,7 @@ from infeed.text.rendering import CHAT_FIELDS, Rendered
 from infeed.text.tokenizer import Runs, SpecialTokens
 
 _NO_REPLY = bad_part("a side has no reply", "it has no reply of the assistant", "Add one.")
+_NOT_IN_PROMPT = bad_part("a side has its own media", "a side has media of its own", "Put them in the prompt.")
 
 
 def _no_prompt() -> BadExample:
@@ -184,7 +186,7 @@ class ChatPreferences(Chats):
         }
 
     def _encode(self, records: Records) -> Encoded:
-        sides, starts, columns = [], [], self._columns(records)
+        sides, starts, media, columns = [], [], [], self._columns(records)
         for row, pair in enumerate(zip(*map(records.values, SIDES), strict=True)):
             given, rendered = zip(*pair, strict=True)
             if not all(map(_has_reply, rendered)):  # A fault of the pair says more than the one that it caused.
@@ -197,10 +199,16 @@ class ChatPreferences(Chats):
             answers = [
                 own if isinstance(own, BadExample) or _has_reply(own) else _NO_REPLY for _, own in records.values(side)
             ]
-            runs, cuts = self._encode_chats(records, answers, side)
+            runs, cuts, own_media = self._encode_chats(records, answers, side)
+            media.append(own_media)
             sides.append(runs)
             starts.append(np.array([own[0] for own in cuts]))
-        return _encoded(sides, np.min([*starts, _shared(*sides)], axis=0))
+        made = _encoded(sides, prompts := np.min([*starts, _shared(*sides)], axis=0))
+        for row, (one, other) in enumerate(zip(*media, strict=True)):
+            if one != other or any(medium.tokens[1] > prompts[row] for medium in one):
+                raise placed(records, row, _NOT_IN_PROMPT)
+        made.columns[SIDES[0]] |= media_columns(media[0])
+        return made
 
 
 def _is_part_of(prompt: str, shared: list[tuple[Any, ...]]) -> bool:

@@ -30,6 +30,7 @@ class TextOptions:
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
     each_turn: bool = False
     classes: Mapping[str, int] = field(default_factory=dict)  # the number of each tag that is a name
+    fetch_urls: bool = False
     kinds: tuple[type["RecordKind"], ...] = ()  # to look for in place of the usual ones
     in_windows: bool = False  # whether the data is a stream, of which only one window is tokenised at a time
     told: set[str] = field(default_factory=set, compare=False)  # the warnings given, which a stream must not repeat
@@ -45,10 +46,10 @@ class TextOptions:
         classes = _numbered(given.get("classes"))
         if given["tokenizer"] is not None:
             tokenizer = open_tokenizer(given["tokenizer"])
-            settings = eos, template, tokenize, plain(variables), each_turn, classes
+            settings = eos, template, tokenize, plain(variables), each_turn, classes, bool(given.get("fetch_urls"))
             return cls(tokenizer, *settings, in_windows="window" in given)
-        if eos or template is not None or tokenize or variables or each_turn or classes:
-            names = "eos, chat_template, chat_template_kwargs, each_turn, classes and tokenize"
+        if eos or template is not None or tokenize or variables or each_turn or classes or given.get("fetch_urls"):
+            names = "eos, chat_template, chat_template_kwargs, each_turn, fetch_urls, classes and tokenize"
             raise ValueError(f"{names} need a tokenizer. Pass tokenizer= (--tokenizer).")
         return None
 
@@ -101,6 +102,7 @@ class TextOptions:
         tokenizer = self.tokenizer
         settings = [self.eos, self.tokenize, self.variables, self.each_turn, self.classes, self.kinds]
         settings += [self.chat_template is None, self.templates()]
+        settings += [self.fetch_urls, tokenizer.processor.identity()] if tokenizer.processor else []
         ids = [tokenizer.pad_id, tokenizer.eos_id]
         tokens = [*ids, tokenizer.named_tokens, tokenizer.label_special_tokens, tokenizer.has_types]
         return json.dumps([settings, tokens], default=str) + tokenizer.identity()
@@ -129,6 +131,7 @@ class TextInfo:
     appended: int = 0  # 1 if the last of the `closing` is an end token that neither tokenizer nor user asked for
     ends_with_eos: bool | None = None  # None for chats, which end as their template says, and where it is not known
     is_described: bool = False  # whether `ends_with_eos` was filled in, which folders before version 1.3 lack
+    media: str | None = None  # if any chat has images or audio: the processor's `description`
 
 
 def text_info(options: TextOptions) -> TextInfo:

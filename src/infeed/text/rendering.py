@@ -105,6 +105,7 @@ def compiled_template(source: str | None) -> Template:
 class RenderedChat(NamedTuple):
     text: str
     spans: list[tuple[int, int]]  # of the characters that are learnt
+    media: tuple[Any, ...] = ()  # each a `Medium`, whose `tokens` are characters as yet
 
 
 Rendered: TypeAlias = list[RenderedChat] | BadExample  # the examples of one record, or what is wrong with it

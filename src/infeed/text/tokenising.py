@@ -12,7 +12,7 @@ import numpy as np
 from infeed.parallel.ordered import ordered_map
 from infeed.readers.records import SIDES, TAGS, TEXT_NAMES, WORDS, Records, choose_names, plain_name
 from infeed.readers.reporting import Findings, ProgressLine, no_examples
-from infeed.store.dimensions import TOKENS, Dimensions, with_parents
+from infeed.store.dimensions import MEDIA_TOKENS, TOKENS, Dimensions, with_parents
 from infeed.store.targets import SPANS
 from infeed.text.chats import Chats, is_read
 from infeed.text.extras import is_filled, is_medium
@@ -28,7 +28,7 @@ T = TypeVar("T")
 KINDS: tuple[type[RecordKind], ...] = (Chats, Pairs, Alpaca, Text, TokenIds, ChatPreferences, TextPreferences, Words)
 
 _OF_ALIGNED_FILES = (Chats, Pairs, Alpaca, Text)  # Files that are none of these are each tokenised on their own.
-# What some kinds are read as if a chat template is given.
+# What some kinds are read as if a chat template is given, or if they have media for a processor.
 _AS_CHATS: dict[type[RecordKind], type[RecordKind]] = {Pairs: Chats, Alpaca: Chats, TextPreferences: ChatPreferences}
 _TELLING = TEXT_NAMES.union(SIDES, WORDS, [TOKENS, SPANS])  # the fields that a kind may look at
 _THREADS = 2  # A tokenizer spreads each part over all cores. A second thread hides the Python between its calls.
@@ -41,9 +41,9 @@ class _Match(NamedTuple):
 
 
 def looked_at(options: TextOptions, record: Mapping[str, Any]) -> dict[str, Any]:
-    """The record without the values that no kind reads, which may be large. Of media, it says only that they exist."""
+    """The record without the values that no kind reads, which may be large. Only a processor reads media."""
     kept = dict.fromkeys(record)
-    for name, is_whole in _read_among(tuple(record), options.tokenize).items():
+    for name, is_whole in _read_among(tuple(record), options.tokenize, bool(options.tokenizer.processor)).items():
         value = record[name]
         if is_whole or (is_whole is None and (isinstance(value, list | tuple | str) or getattr(value, "ndim", 0) == 1)):
             kept[name] = value
@@ -53,13 +53,13 @@ def looked_at(options: TextOptions, record: Mapping[str, Any]) -> dict[str, Any]
 
 
 @lru_cache(maxsize=64)
-def _read_among(names: tuple[Any, ...], tokenize: tuple[str, ...]) -> dict[Any, bool | None]:
-    """True for the fields that are read, False for media, and None for any that may be tags or a pair's question."""
+def _read_among(names: tuple[Any, ...], tokenize: tuple[str, ...], has_processor: bool) -> dict[Any, bool | None]:
+    """True for the fields that are read, False for other media, and None for any that may be tags or a question."""
     wanted = _TELLING.union(TAGS, *(with_parents(plain_name(name)) for name in tokenize))
     found: dict[Any, bool | None] = dict.fromkeys(names) if {*WORDS, *SIDES}.intersection(names) else {}
     for name in names:
         if (known := plain_name(str(name))) in wanted or is_read(known):
-            found[name] = known in wanted or not is_medium(known)
+            found[name] = known in wanted or has_processor or not is_medium(known)
     return found
 
 
@@ -124,7 +124,8 @@ def _find_kind(records: Records, options: TextOptions, aligned: bool, skips: boo
             f"The data has both 'text' and {words[0]!r} with {words[1]!r}. To learn the tags, pass columns={words}, "
             "and else columns=['text', ...] (--column)."
         )
-    kind = match.kind if options.chat_template is None else _AS_CHATS.get(match.kind, match.kind)
+    are_chats = options.chat_template is not None or (options.tokenizer.processor and any(map(is_medium, fields)))
+    kind = _AS_CHATS.get(match.kind, match.kind) if are_chats else match.kind
     return kind(options, match.fields, records)
 
 
@@ -177,6 +178,7 @@ class Tokenising:
         if kind and options:
             _check_options(kind, options)
         self._name, self._kind, self._skips = name, kind, skips
+        self._processor = options.tokenizer.processor if options and isinstance(kind, Chats) else None
         self.alone = partial(_tokenised, kind, skips)
         self.consumed = kind.consumed if kind else []
         self.separate = kind.separate if kind else list(first.columns) if aligned else []
@@ -201,18 +203,22 @@ class Tokenising:
         elif self._kind:  # Rendering is a stage of its own, since threads cannot share it.
             parts, tokenise = self._kind.rendered(parts), partial(self._kind.tokenise, skips=self._skips)
 
-        def work(records: Records) -> tuple[T, bool, int, float]:
-            return finish(made := tokenise(records)), made.were_ended, records.rows, records.done
+        def work(records: Records) -> tuple[T, bool, bool, int, float]:
+            made = tokenise(records)
+            return finish(made), made.were_ended, any(made.examples.values(MEDIA_TOKENS)), records.rows, records.done
 
         results = ordered_map(work, parts, "ray") if on_ray else ordered_map(work, parts, "threads", _THREADS)
-        were_ended = set()
+        were_ended, had_media = set(), skip > 0
         with closing(parts), ProgressLine(task) as progress, closing(results):
-            for result, is_ended, rows, done in results:
+            for result, is_ended, has_media, rows, done in results:
                 yield result
                 were_ended.add(is_ended)
+                had_media |= has_media
                 progress.update(examples := examples + rows, done)
         if self.info and were_ended == {True}:  # The end tokens are the user's own, so they stay for an encoder too.
             self.info = replace(self.info, appended=0)
+        if self.info and self._processor and had_media:
+            self.info = replace(self.info, media=self._processor.description())
         if empty := [name for name in is_empty if is_empty[name]]:
             raise ValueError(
                 f"{self._name} has nothing to tokenise in the field {min(empty)!r}, which is empty in every record. "

@@ -96,6 +96,7 @@ class Tokenizer(ABC):
     is_ctc = False  # whether its model labels frames of speech, and so never writes an end token
     undeclared_ends: Sequence[str] = ()  # if it does not say which its end token is: those that are named like one
     lacks_target_language = False  # whether it translates, and has not been told into which language
+    processor: Any = None  # the `media.processor.Processor` that it belongs to, if its model takes images or audio
 
     @abstractmethod
     def identity(self) -> str:

@@ -94,10 +94,10 @@ _KINDS: tuple[type[RecordKind], ...] = (
 
 
 def released(options: TextOptions) -> TextOptions:
-    """An end token was added only on request, and only if the tokenizer declared one."""
-    tokenizer = options.tokenizer
+    """An end token was added only on request, and only if the tokenizer declared one. No processor was used."""
+    tokenizer = copy.copy(options.tokenizer)
+    tokenizer.processor = None
     if tokenizer.undeclared_ends:
-        tokenizer = copy.copy(tokenizer)
         tokenizer.eos_id, tokenizer.undeclared_ends = None, ()
         tokenizer.named_tokens = {name: token for name, token in tokenizer.named_tokens.items() if name != "eos_token"}
     return replace(options, tokenizer=tokenizer, eos=bool(options.eos), kinds=_KINDS)

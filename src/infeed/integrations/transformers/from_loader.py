@@ -29,6 +29,7 @@ from infeed.integrations.transformers.isolation import require_isolation
 from infeed.integrations.transformers.loss import Weighed, predicting_next
 from infeed.integrations.transformers.models import embeds_sentences, unwrapped
 from infeed.integrations.transformers.passes import ForwardPass, Passes, Turn, has_static_graph
+from infeed.integrations.transformers.towers import with_towers
 from infeed.integrations.transformers.trial import on_trial
 from infeed.store.dimensions import TOKENS
 
@@ -280,10 +281,10 @@ class FromLoader(Passes):
                 undo.enter_context(predicting_next(model, hooks.on_device(trainer, inputs)))
                 if smoother is not None:  # Transformers shifts its labels only for the classes that it has listed.
                     undo.enter_context(setting(trainer, label_smoother=partial(smoother, shift_labels=True)))
+            undo.enter_context(with_towers(model, inputs))
             yield
 
     def _check_packing(self, model: Any, inputs: Batch) -> None:
         if self.trainer.get_cp_size() > 1:
             raise ValueError("Context parallelism attends across the examples of a packed row. Pad, with Buckets.")
-        (rows, length), keys = inputs["position_ids"].shape, [key for key in inputs if inputs[key] is not None]
-        require_isolation(model, rows=rows, flat="cu_seq_lens_q" in inputs, length=length, may_switch=True, keys=keys)
+        require_isolation(model, inputs, may_switch=True)

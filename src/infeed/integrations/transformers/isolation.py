@@ -5,7 +5,7 @@ layers where the examples begin, and refuse packed rows where no attention could
 """
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -14,14 +14,22 @@ from weakref import WeakKeyDictionary
 import torch
 from transformers import PreTrainedModel
 
+from infeed.collate.base import Batch
 from infeed.integrations.hooks import transformers as hooks
 from infeed.integrations.transformers.attention import NAME, TOLD, attention, make_mask
+from infeed.integrations.transformers.compaction.inputs import BOUNDARIES
 from infeed.integrations.transformers.compaction.model import compact, compaction_of, switched, uncompact
 from infeed.integrations.transformers.models import (
     defined_beside,
+    hiding_examples,
     is_built_in,
+    language_model_of,
+    marks_blocks,
+    media_in,
+    parameters_of,
     scales_by_place,
     shares_attention,
+    text_positions,
     unwrapped,
 )
 from infeed.integrations.transformers.trial import Trial, on_trial, random_tokens
@@ -37,13 +45,33 @@ def check_isolation(model: Any, *, rows: int = 2, flat: bool = False, length: in
     """Raise ValueError unless `model` gives each example of a packed batch the logits that it has alone.
 
     Some models, such as Bloom, attend across examples without any error. It also depends on the attention
-    implementation, so check the model as you will train it. This takes four forward passes over a few tokens.
+    implementation, so check the model as you will train it. This takes four forward passes over a few tokens. A
+    model that passes on text, but would misplace packed images, raises from then on when it gets those.
 
     Args:
         rows: As in `Pack`. FlashAttention finds the examples by itself only if there is one row.
         flat: As in `CausalLM`.
         length: Of the longest row, if there is a limit. Llama 4 treats the late tokens of long rows differently.
     """
+    _check_isolation(model, rows, flat, length, in_planes=False)
+    inner = unwrapped(model)
+    if language_model_of(getattr(inner, "base_model", inner)) and not vars(inner).get("has_infeed_guard"):
+        inner.has_infeed_guard = True
+        inner.register_forward_pre_hook(_refuse_packed_blocks, with_kwargs=True)
+
+
+def _refuse_packed_blocks(model: Any, args: Any, inputs: dict[str, Any]) -> None:
+    """A trial on text cannot show this, and text alone must not be refused for it."""
+    if marks_blocks(model, inputs) and compaction_of(model) is None and hooks.attention_of(model) != NAME:
+        positions = inputs.get("position_ids")
+        if inputs.get("attention_mask") is None and positions is not None and ((positions == 0).sum(-1) > 1).any():
+            raise ValueError(
+                f"{type(model).__name__} lets the wrong tokens of a packed row see each other where it has images. Use "
+                "compact(model) or step_loss, or pad instead, with Dynamic or Buckets."
+            )
+
+
+def _check_isolation(model: Any, rows: int, flat: bool, length: int | None, in_planes: bool) -> None:
     inner = unwrapped(model)
     _check_length(inner, length)
     config = getattr(inner, "config", None)
@@ -51,7 +79,7 @@ def check_isolation(model: Any, *, rows: int = 2, flat: bool = False, length: in
         raise ValueError(f"{type(inner).__name__} has an encoder, which leaks between packed examples. Use Seq2Seq.")
     tokens = random_tokens(model, 2 * rows, _LENGTH)
     positions = torch.arange(_LENGTH, device=tokens.device).repeat(2 * rows).view(1 if flat else rows, -1)
-    packing = {"position_ids": positions, "use_cache": False}
+    packing = {"position_ids": positions.repeat(4, 1, 1) if in_planes else positions, "use_cache": False}
     if flat:
         bounds = _LENGTH * torch.arange(2 * rows + 1, dtype=torch.int32, device=tokens.device)
         packing |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": _LENGTH, "max_length_k": _LENGTH}
@@ -75,24 +103,24 @@ def check_isolation(model: Any, *, rows: int = 2, flat: bool = False, length: in
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def require_isolation(
-    model: Any, *, rows: int, flat: bool, length: int, may_switch: bool, keys: Collection[str] = ()
-) -> None:
-    """What the integrations call before `model` gets a packed batch, which has these `keys`.
+def require_isolation(model: Any, inputs: Batch, *, may_switch: bool) -> None:
+    """What the integrations call before `model` gets the packed `inputs`, whose positions this may change.
 
     If it `may_switch`, a model with dense attention first gets attention by segment, if it passes with that. A model
     that lets examples run together is compacted, if it then passes. The trials run once for each form and attention.
     """
-    inner, rows = unwrapped(model), min(rows, 2)
+    inner, (rows, length), flat = unwrapped(model), inputs["position_ids"].shape[-2:], "cu_seq_lens_q" in inputs
     _check_length(inner, length)
-    _check_media(inner, keys)
-    passed = _PASSED.setdefault(inner, set())
+    _fit_positions(inner, inputs, passed := _PASSED.setdefault(inner, set()))
+    if marks_blocks(inner, inputs) and not getattr(compaction_of(inner), "must_isolate", False):
+        _isolate_by_compacting(model, partial(_check_isolation, model, min(rows, 2), flat, length, False))
+    rows, in_planes = min(rows, 2), inputs["position_ids"] is not text_positions(inputs["position_ids"])
 
     def case() -> tuple[Any, ...]:
-        return hooks.attention_of(inner), compaction_of(inner) is None, rows, flat, may_switch
+        return hooks.attention_of(inner), compaction_of(inner) is None, rows, flat, in_planes, may_switch
 
     if case() not in passed:
-        _isolate(model, partial(check_isolation, model, rows=rows, flat=flat, length=length), may_switch)
+        _isolate(model, partial(_check_isolation, model, rows, flat, length, in_planes), may_switch)
         passed.add(case())
 
 
@@ -107,6 +135,11 @@ def _isolate(model: Any, check: Callable[[], None], may_switch: bool) -> None:
             inner.set_attn_implementation(dense)
     with suppress(ValueError), switched(model, on=False):
         return check()
+    _isolate_by_compacting(model, check)
+
+
+def _isolate_by_compacting(model: Any, check: Callable[[], None]) -> None:
+    was_plain = compaction_of(unwrapped(model)) is None
     try:
         with switched(model, on=True):
             check()
@@ -118,14 +151,34 @@ def _isolate(model: Any, check: Callable[[], None], may_switch: bool) -> None:
         compaction.must_isolate = True
 
 
-def _check_media(model: Any, keys: Collection[str]) -> None:
-    """Raise if the positions of packed rows would replace those that the unwrapped `model` gives to images."""
-    grids = [key for key in keys if key.endswith("grid_thw")]
-    if grids and any(hasattr(module, "get_rope_index") for module in (model, getattr(model, "base_model", None))):
+def _fit_positions(model: Any, inputs: Batch, passed: set[tuple[Any, ...]]) -> None:
+    """Raise unless the positions of images are those that the unwrapped `model` gives them. Once will do for that."""
+    owner = next((one for one in (model, getattr(model, "base_model", None)) if hasattr(one, "get_rope_index")), None)
+    positions, grids = inputs["position_ids"], tuple(key for key in media_in(inputs) if key.endswith("grid_thw"))
+    if owner is None:  # It numbers all tokens alike.
+        inputs["position_ids"] = text_positions(positions)
+    elif grids and (grids, positions.ndim) not in passed:
+        with suppress(TypeError, KeyError, IndexError, RuntimeError, StopIteration):  # Its rule may want other inputs.
+            if positions is not text_positions(positions) and _follow_rule(owner.get_rope_index, inputs):
+                passed.add((grids, positions.ndim))
+                return
         raise ValueError(
-            f"{type(model).__name__} numbers the tokens of images by row and column, and the position_ids of packed "
-            f"rows would replace that. This batch has {grids[0]}. Pad instead, with Dynamic or Buckets."
+            f"{type(model).__name__} numbers the tokens of images by row and column, and the position_ids of these "
+            f"packed rows have {grids[0]} numbered otherwise. Pad instead, with Dynamic or Buckets."
         )
+
+
+def _follow_rule(rule: Callable[..., Any], inputs: Batch) -> bool:
+    """Whether a model's `rule` gives the same positions to the examples, when each has a row of its own."""
+    planes = inputs["position_ids"].flatten(1)
+    starts = (planes[0] == 0).nonzero()[:, 0]
+    lengths = starts.diff(append=starts.new_tensor([planes.shape[1]]))
+    real = torch.arange(int(lengths.max()), device=planes.device) < lengths[:, None]
+    ids, types = (real.long().masked_scatter(real, inputs[key]) for key in ("input_ids", "mm_token_type_ids"))
+    expected, _ = rule(
+        ids, mm_token_type_ids=types, image_grid_thw=inputs["image_grid_thw"], attention_mask=real.long()
+    )
+    return bool(torch.equal(expected[:, real], planes[1:]))
 
 
 def _check_length(model: Any, length: int | None) -> None:
@@ -162,7 +215,7 @@ def _place_dependence(model: Any, length: int | None) -> str | None:
 
 
 def _is_packed(model: Any, inputs: dict[str, Any]) -> bool:
-    positions, padding = inputs.get("position_ids"), inputs.get("attention_mask")
+    positions, padding = text_positions(inputs.get("position_ids")), inputs.get("attention_mask")
     if hooks.attention_of(model) != NAME or positions is None or positions.ndim != 2:
         return False
     starts = positions == 0
@@ -174,7 +227,7 @@ def _is_packed(model: Any, inputs: dict[str, Any]) -> bool:
 def _refuse_packed(model: Any, args: Any, inputs: dict[str, Any]) -> None:
     if not _is_packed(model, inputs):
         return
-    length = inputs["position_ids"].shape[1]
+    length = inputs["position_ids"].shape[-1]
     if (compaction := compaction_of(model)) is not None:
         _check_length(model, length)
         compaction.must_isolate |= _obstacle_to_packing(model, length) is not None
@@ -185,12 +238,20 @@ def _refuse_packed(model: Any, args: Any, inputs: dict[str, Any]) -> None:
 def _tell_layers(model: Any, args: Any, inputs: dict[str, Any]) -> Any:
     """Some models, such as ModernBERT, keep these inputs to themselves, but hand on those that they do not know."""
     told = {name: inputs[name] for name in ("position_ids", "output_attentions") if inputs.get(name) is not None}
+    told |= {"position_ids": text_positions(told["position_ids"])} if "position_ids" in told else {}
     return (args, inputs | {TOLD: told}) if told and hooks.attention_of(model) == NAME else None
+
+
+def _keep_from_tower(model: Any, args: Any, inputs: dict[str, Any]) -> Any:
+    """A model hands its further inputs to its vision tower too, whose rows are not those that they describe."""
+    return args, {name: value for name, value in inputs.items() if name not in (TOLD, *BOUNDARIES)}
 
 
 def _tell_mask_builder(model: Any, args: Any, inputs: dict[str, Any]) -> Any:
     """A cache or a mask of ones would hide the examples from the mask builder, and packed rows need neither."""
     padding = inputs.get("attention_mask")
+    if marks_blocks(model, inputs):
+        return (args, hiding_examples(inputs)) if _is_packed(model, inputs) else None
     if torch.compiler.is_compiling() or (inputs.get("use_cache") is False and padding is None):
         return None
     if inputs.get("cache") is not None or inputs.get("past_key_values") is not None or not _is_packed(model, inputs):
@@ -210,6 +271,8 @@ def _adopt(model: Any) -> None:
     if vars(model).get("has_infeed_hooks"):
         return
     model.has_infeed_hooks = True
+    if "input_ids" not in parameters_of(model) and "inputs_embeds" not in parameters_of(model):
+        model.register_forward_pre_hook(_keep_from_tower, with_kwargs=True)
     model.register_forward_pre_hook(_tell_mask_builder, with_kwargs=True)
     if inspect.getfullargspec(inspect.unwrap(type(model).forward)).varkw:
         model.register_forward_pre_hook(_tell_layers, with_kwargs=True)

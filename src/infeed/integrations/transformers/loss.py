@@ -24,6 +24,7 @@ from infeed.integrations.transformers.models import (
     parameters_of,
     unwrapped,
 )
+from infeed.integrations.transformers.towers import with_towers
 from infeed.integrations.transformers.trial import on_trial
 from infeed.store.dimensions import TOKENS
 
@@ -154,7 +155,7 @@ def step_loss(model: Any, batch: Batch) -> Any:
     if TOKENS not in inputs and (texts := _texts(inputs)):
         return model(texts, inputs.get("label")) * factor / batch["num_items_in_batch"]
     _isolate_if_packed(model, inputs)
-    with predicting_next(model, inputs) if "loss_weight" not in batch else nullcontext():
+    with predicting_next(model, inputs) if "loss_weight" not in batch else nullcontext(), with_towers(model, inputs):
         loss = getattr(model(**inputs), "loss", None)
     if loss is None:
         raise ValueError("The model gave no loss. If the batch lacks labels, name their field: Encoder(labels=...).")
@@ -181,7 +182,7 @@ def token_logps(model: Any, batch: Batch) -> Any:
     targets = labels if in_place else torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
     _isolate_if_packed(model, inputs)
     scored, labelled = Scored(targets), targets != IGNORED
-    with switched(model, on=True, scored=scored):
+    with switched(model, on=True, scored=scored), with_towers(model, inputs):
         logits = model(**inputs, return_dict=True).logits
     if scored.rows is None:  # The head is not where it usually is. Prompt tuning adds cells at the start.
         logits, scored.rows = logits[:, -labels.shape[1] :][labelled][None], torch.arange(int(labelled.sum()))
@@ -197,6 +198,5 @@ def _isolate_if_packed(model: Any, inputs: Batch) -> None:
         return
     if "segment_ids" in inputs and "segment_ids" in parameters_of(inner):
         return
-    (rows, length), keys = inputs[TOKENS].shape, [key for key, value in inputs.items() if value is not None]
     with nullcontext() if is_built_in(inner) else suppress(TypeError, KeyError, AttributeError):
-        require_isolation(model, rows=rows, flat="cu_seq_lens_q" in inputs, length=length, may_switch=False, keys=keys)
+        require_isolation(model, inputs, may_switch=False)

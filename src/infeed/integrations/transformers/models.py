@@ -2,17 +2,23 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
 from infeed.integrations.hooks import transformers as hooks
 
 _BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
+# How the names of a model's inputs start that hold images, video or audio, or describe them.
+_MEDIA = (
+    *("pixel_", "image", "video", "audio", "input_features", "feature_attention_mask", "spatial_shapes"),
+    *("batch_num_images", "second_per_grid", "mm_encoder_outputs"),
+)
 
 
 def unwrapped(model: Any) -> Any:
@@ -57,6 +63,44 @@ def parameters_of(module: Any) -> tuple[str, ...]:
 def _parameters(method: Any) -> tuple[str, ...]:
     parameters = list(inspect.signature(method).parameters.values())[1:]
     return tuple(one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD))
+
+
+def language_model_of(model: Any) -> Any:
+    """The one inside `model`, if that puts images or audio among its embeddings. Otherwise None."""
+    children = dict(model.named_children()) if isinstance(model, PreTrainedModel) else {}
+    inner = children.get("language_model", children.get("text_model"))
+    return inner if inner is not None and "inputs_embeds" in parameters_of(model) else None
+
+
+def media_in(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in inputs.items() if name.startswith(_MEDIA) and value is not None}
+
+
+def text_positions(positions: Any) -> Any:
+    """Of four planes of positions, the first tells the examples of a row apart, and the others are for images."""
+    return positions[0] if positions is not None and positions.ndim == 3 and len(positions) == 4 else positions
+
+
+def marks_blocks(model: Any, inputs: Mapping[str, Any]) -> bool:
+    """Whether `inputs` mark the tokens of images for a model that lets those see each other, as Gemma 3 does.
+
+    Transformers misplaces those blocks in a row that it knows to be packed. So we must keep the examples apart.
+    """
+    holder = getattr(model, "base_model", model)
+    has_types = any(inputs.get(name) is not None for name in ("token_type_ids", "mm_token_type_ids"))
+    return has_types and bool(media_in(inputs) and language_model_of(holder)) and not hasattr(holder, "get_rope_index")
+
+
+def hiding_examples(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Transformers does not look for packed examples under a mask."""
+    if inputs.get("attention_mask") is not None:
+        return inputs
+    return inputs | {"attention_mask": torch.ones_like(inputs["position_ids"])}
+
+
+def is_sharded(model: Any) -> bool:
+    """Whether FSDP or DeepSpeed's third stage gathers the weights of any part of `model` when that runs."""
+    return is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules()))
 
 
 def scales_by_place(model: Any) -> bool:

@@ -6,21 +6,25 @@ in place of the batch.
 """
 
 import logging
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
+from infeed.arrays.types import Ints
 from infeed.collate.base import Batch, check_function_can
 from infeed.collate.marks import ATTENTION
 from infeed.integrations.hooks import Method, trl, wrap
 from infeed.integrations.hooks import transformers as hooks
 from infeed.integrations.trainers import in_turns
+from infeed.integrations.transformers.attaching.media import IMAGES
 from infeed.integrations.transformers.attaching.regrouping import Regrouping
 from infeed.integrations.transformers.attaching.sums import known_sum
 from infeed.integrations.transformers.attaching.trainer_models import TrainerModels, obstacle_to_compacting
 from infeed.integrations.transformers.passes import Runner, Turn, has_static_graph
+from infeed.integrations.transformers.towers import with_towers
 from infeed.planning.policy import Policy
 from infeed.store.dimensions import TOKENS
 
@@ -120,11 +124,16 @@ class OwnBatches:
         if (found := regrouping.passes(self.batches, num_items)) is not None:
             self._turns, self._stretch = list(map(Turn, in_turns(found[0], len(self.batches)))), found[1]
         elif self._policy is not None:
-            self._leave_batches("a step has images, or other fields that cannot be divided by example")
+            self._leave_batches("a step has fields that cannot be divided by example")
 
-    def _running(self, model: Any, inputs: Batch) -> AbstractContextManager[Any]:
+    @contextmanager
+    def _running(self, model: Any, inputs: Batch) -> Iterator[None]:
         is_last = inputs is self._turns[-1][-1].inputs
-        return trl.given_rollouts(self._trainer, is_last) if self._has_rollouts else nullcontext()
+        with (
+            trl.given_rollouts(self._trainer, is_last) if self._has_rollouts else nullcontext(),
+            with_towers(model, inputs),
+        ):
+            yield
 
     def _train_on(self, training_step: Method, model: Any, at: int, inputs: Any, num_items: Any) -> Any:
         """Train on one of the trainer's own batches."""
@@ -154,9 +163,17 @@ class OwnBatches:
         ):
             return score(model, tokens, mask, *args, **kwargs)
         batches = [{TOKENS: x, ATTENTION: y} for x, y in zip(tokens.split(size), mask.split(size), strict=True)]
-        is_text = all(value is None for name, value in kwargs.items() if name != "batch_size")
-        if (groups := regrouping.rows_to_score(batches if is_text else [])) is None:
+        images = kwargs.get(IMAGES) or []
+        for number, batch in enumerate(batches if images else ()):
+            batch[IMAGES] = images[number * size :][:size]
+        is_known = all(value is None for name, value in kwargs.items() if name not in ("batch_size", IMAGES))
+        if (groups := regrouping.rows_to_score(batches if is_known else [])) is None:
             return score(model, tokens, mask, *args, **kwargs)
-        parts = [score(model, tokens[rows], mask[rows], *args, **kwargs | {"batch_size": None}) for rows in groups]
+
+        def scores(rows: Ints) -> Any:
+            own = {IMAGES: [images[row] for row in rows]} if images else {}
+            return score(model, tokens[rows], mask[rows], *args, **kwargs | own | {"batch_size": None})
+
+        parts = list(map(scores, groups))
         back = np.argsort(np.concatenate(groups))
         return tuple(None if values[0] is None else torch.cat(values)[back] for values in zip(*parts, strict=True))

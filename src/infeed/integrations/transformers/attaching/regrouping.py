@@ -15,13 +15,12 @@ from infeed.integrations.transformers.attaching.sums import Sum, scoring_models,
 from infeed.integrations.transformers.compaction.model import Abilities, abilities_of
 from infeed.integrations.transformers.isolation import require_isolation
 from infeed.integrations.transformers.loss import weigh
-from infeed.integrations.transformers.models import ctc_reduction, unwrapped
+from infeed.integrations.transformers.models import ctc_reduction, is_sharded, unwrapped
 from infeed.integrations.transformers.passes import ForwardPass
 from infeed.planning.dynamic import Dynamic
 from infeed.planning.plan import plan
 from infeed.planning.policy import Policy
 from infeed.planning.tree.division import divide
-from infeed.store.dimensions import TOKENS
 
 _WORTH = 0.03  # the share of the tokens that a division must save over a simpler one
 
@@ -75,6 +74,9 @@ class Regrouping:
         self._memory_goes_by_cells = makes_logits or any(one.whole_sequences for one in each)
         self._cells_a_token = _cells_a_token(trainer)
         self._pad = getattr(unwrapped(trainer.model).config.get_text_config(), "pad_token_id", None) or 0
+        # A pass without an image would leave out the layers of a sharded tower, which the other processes run.
+        is_whole = not any(map(is_sharded, scoring_models(trainer)))
+        self._image_token = getattr(unwrapped(trainer.model).config, "image_token_id", None) if is_whole else None
         may_cut = {"input", "output"} if loss.is_causal or self._can.padding else {"output"}
         self._may_cut = set() if sees_width(trainer) else may_cut
 
@@ -91,8 +93,7 @@ class Regrouping:
         for group in groups:
             inputs, count = self._counted(group.batch, loss)
             if self._packs and is_packed(inputs):
-                model, length = self._trainer.model_wrapped, inputs[TOKENS].shape[1]
-                require_isolation(model, rows=1, flat="cu_seq_lens_q" in inputs, length=length, may_switch=True)
+                require_isolation(self._trainer.model_wrapped, inputs, may_switch=True)
             weight = 1.0 if group.pool.divisor is None else count / max(group.pool.divisor, 1)
             # If the loss is divided by `num_items_in_batch` the weight cancels, and if it is a mean it is needed.
             passes.append(ForwardPass(inputs, weight, None if num_items is None else num_items * (weight or 1), count))
@@ -101,7 +102,7 @@ class Regrouping:
 
     def rows_to_score(self, batches: list[Any]) -> list[Ints] | None:
         """For batches of one width, which are only scored: the rows of each pass, counted through all batches."""
-        groups = self._groups(self._pools(batches, Sum("step"), set()))
+        groups = self._groups(self._pools(batches, Sum("step", is_causal=True), set()))
         return None if groups is None else [group.examples for group in groups]
 
     def _counted(self, batch: Batch, loss: Sum) -> tuple[Batch, int]:
@@ -111,13 +112,13 @@ class Regrouping:
             return batch if loss.divisor == "step" else inputs, int(count)
         if loss.divisor == "completions":
             return batch, int((batch["completion_mask"] * batch.get("tool_mask", 1)).sum())
-        return batch, len(next(value for value in batch.values() if value.ndim > 1)) // loss.sides
+        return batch, len(next(value for value in batch.values() if getattr(value, "ndim", 0) > 1)) // loss.sides
 
     def _pools(self, batches: list[Any], loss: Sum, may_cut: set[str]) -> list[_Pool]:
         """There are none if a batch cannot be taken apart, or if its examples may run together."""
         alike = defaultdict(list)
         for batch in batches:
-            rows = Rows.of(batch, loss, self._pad, may_cut)
+            rows = Rows.of(batch, loss, self._pad, may_cut, self._image_token)
             if rows is None or (is_packed(batch) and not (self._can.packing or self._packs)):
                 return []
             alike[rows.form, None if loss.divisor == "step" else self._counted(batch, loss)[1]].append(rows)
@@ -153,7 +154,7 @@ class Regrouping:
         if policy is None:
             if not shares or not self._saves(rows, [everything], pool.batches):
                 return pool.batches
-            choices = [pool.batches, self._within_memory(rows, room)]
+            choices = [pool.batches, _with_few_images(rows, self._within_memory(rows, room), pool.batches)]
         elif policy.distinct_budget is not None:
             choices = [_divided(rows.prefixes(), policy.distinct_budget, getattr(policy, "max_rows", None))]
         else:
@@ -178,7 +179,8 @@ class Regrouping:
         return _divided(with_outputs, room + room // self._cells_a_token, most)
 
     def _is_compacted(self, rows: Rows) -> bool:
-        return self._can.padding and rows.is_plain_text and (self._can.gaps or not rows.has_gaps)
+        is_understood = rows.needs_no_padding and (self._can.media or rows.is_plain_text)
+        return self._can.padding and is_understood and (self._can.gaps or not rows.has_gaps)
 
     def _saves(self, rows: Rows, division: list[Ints], other: list[Ints]) -> bool:
         return self._tokens(rows, division) < (1 - _WORTH) * self._tokens(rows, other)
@@ -194,6 +196,18 @@ def _divided(prefixes: Prefixes, budget: int, max_rows: int | None) -> list[Ints
     """Each pass in the order of the prefixes, so that halving it parts the examples that have least in common."""
     passes = divide(prefixes, budget, max_rows=max_rows, overhead=1.0).pass_of[prefixes.order]
     return [prefixes.order[passes == one] for one in np.unique(passes)]
+
+
+def _with_few_images(rows: Rows, division: list[Ints], batches: list[Ints]) -> list[Ints]:
+    """With no more distinct images in a pass than the trainer's batches have images, for the tower's memory."""
+    if rows.media is None:
+        return division
+    keys = np.array([sides[0].key if sides[0].inputs else -1 for sides in rows.media])
+    most, passes = max(1, *((keys[batch] >= 0).sum() for batch in batches)), []
+    for one in division:
+        is_new = (np.diff(keys[one], prepend=-1) != 0) & (keys[one] >= 0)
+        passes += np.split(one, np.flatnonzero(is_new)[most::most])
+    return passes
 
 
 def _planned(sizes: Ints, groups: list[Ints], policy: Policy) -> list[Ints]:

@@ -15,7 +15,9 @@ from infeed.arrays.prefixes import Prefixes, sort_by_prefix
 from infeed.arrays.types import Ints
 from infeed.collate.base import Batch
 from infeed.collate.marks import ATTENTION, IGNORED
+from infeed.integrations.transformers.attaching.media import RowMedia, joined_media, media_by_row
 from infeed.integrations.transformers.attaching.sums import Sum
+from infeed.integrations.transformers.models import media_in
 from infeed.store.dimensions import TOKENS
 
 # The fields that are known, by what they run along. The output is a decoder's text, or a rollout's completion.
@@ -46,14 +48,24 @@ class Rows:
     pad: int  # the token
     num_items: Any  # the batch's own `num_items_in_batch`, or None
     bounds: frozenset[str] | None  # the keys that describe the batch, if it was packed
+    media: list[tuple[RowMedia, ...]] | None = None  # of each side of each example, if any has some
+    image_token: int | None = None
 
     @classmethod
-    def of(cls, batch: Any, loss: Sum, pad: int, may_cut: set[str]) -> Self | None:
+    def of(cls, batch: Any, loss: Sum, pad: int, may_cut: set[str], image_token: int | None) -> Self | None:
         """The examples of `batch`, or None if it has something of unknown meaning. `may_cut` names axes."""
         if not isinstance(batch, Mapping):
             return None
         fields, bounds = dict(batch), None
         num_items = fields.pop("num_items_in_batch", None)
+        media = None
+        if loss.is_causal and (found := media_in(fields)):
+            fields = {name: value for name, value in fields.items() if name not in found}
+            by_row = None if image_token is None or is_packed(batch) else media_by_row(found, fields, image_token)
+            if by_row is None:
+                return None
+            count = len(by_row) // loss.sides
+            media = [tuple(by_row[example::count]) for example in range(count)]
         if not all(torch.is_tensor(value) and value.ndim for name, value in fields.items() if name not in _BOUNDS):
             return None
         if is_packed(batch):
@@ -76,7 +88,9 @@ class Rows:
             may_cut = may_cut - {"input"}
         axes = {name: along[name] for name in fields if along.get(name) in may_cut}
         widths = {(axis, fields[name].shape[_axis_of(name)]) for name, axis in axes.items()}
-        return cls(fields, axes, loss, pad, num_items, bounds) if len(widths) == len(set(axes.values())) else None
+        if len(widths) != len(set(axes.values())):
+            return None
+        return cls(fields, axes, loss, pad, num_items, bounds, media, image_token)
 
     def __len__(self) -> int:
         return len(next(iter(self.fields.values())))
@@ -100,7 +114,10 @@ class Rows:
                 fill = first.pad if name in (TOKENS, "completion_ids") else _FILLS.get(name, 0)
                 values = [_widened(value, _axis_of(name), width, fill) for value in values]
             fields[name] = torch.cat(values)
-        return replace(first, fields=fields)
+        if all(part.media is None for part in parts):
+            return replace(first, fields=fields)
+        none = (RowMedia({}, 0),) * first.loss.sides
+        return replace(first, fields=fields, media=[one for part in parts for one in part.media or [none] * len(part)])
 
     def take(self, examples: Ints) -> Batch:
         """A batch of these examples, in the collator's form."""
@@ -111,6 +128,8 @@ class Rows:
             value = value[torch.from_numpy(examples)]
             batch[name] = value.transpose(0, 1).flatten(0, 1) if self.loss.sides > 1 and value.ndim > 1 else value
         batch = batch if self.bounds is None else _packed(batch, self.bounds)
+        if self.media is not None:
+            batch |= joined_media([self.media[one][side] for side in range(self.loss.sides) for one in examples])
         return batch if self.num_items is None else batch | {"num_items_in_batch": self.num_items}
 
     @cached_property
@@ -155,6 +174,9 @@ class Rows:
             tokens, real = (torch.cat([fields[f"prompt_{x}"], fields[f"completion_{x}"]], 1) for x in ("ids", "mask"))
         else:
             tokens, real = fields[TOKENS], fields.get(ATTENTION, torch.ones_like(fields[TOKENS]))
+        if self.media is not None:  # Tokens that stand for different images differ.
+            keys = tokens.new_tensor([[side.key for side in sides] for sides in self.media])
+            tokens = torch.where(tokens == self.image_token, keys.view(*tokens.shape[:-1], 1) + (1 << 31), tokens)
         positions = fields.get("position_ids", torch.arange(tokens.shape[-1], device=tokens.device))
         shape = len(self), -1, tokens.shape[-1]
         return (tokens + (positions.long() << 32)).cpu().numpy().reshape(shape), real.bool().cpu().numpy().reshape(
@@ -162,12 +184,13 @@ class Rows:
         )
 
     @cached_property
+    def needs_no_padding(self) -> bool:
+        return self.fields.keys().isdisjoint(_FEATURES) and not _reads_padding(self.fields, self.loss, self.pad)
+
+    @property
     def is_plain_text(self) -> bool:
-        """Whether the model needs its real tokens and nothing else. Types of tokens may change what they attend to."""
-        fields = self.fields
-        if fields.keys() & set(_FEATURES) or (self.loss.is_causal and fields.keys() & _TYPES):
-            return False
-        return not _reads_padding(fields, self.loss, self.pad)
+        """Whether the model gets tokens and nothing else. Types of tokens may change what they attend to."""
+        return self.media is None and not (self.loss.is_causal and self.fields.keys() & _TYPES)
 
     @cached_property
     def has_gaps(self) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache, PreTrainedModel
 
+from infeed.arrays.types import Ints
 from infeed.integrations.hooks import Method, setting
 from infeed.integrations.hooks.modules import (
     has_hooks_of,
@@ -21,7 +22,7 @@ from infeed.integrations.hooks.modules import (
 )
 from infeed.integrations.transformers.compaction.flat_row import FlatRow
 from infeed.integrations.transformers.compaction.head import FusedHead, Scored, run_head
-from infeed.integrations.transformers.compaction.inputs import CACHES, Call, Inputs, Reader, uses_cache
+from infeed.integrations.transformers.compaction.inputs import BOUNDARIES, CACHES, Call, Inputs, Reader, uses_cache
 from infeed.integrations.transformers.compaction.layers import FlatRun, Stack, StandIn, shadowing
 from infeed.integrations.transformers.compaction.probe import Findings, probe
 from infeed.integrations.transformers.models import is_built_in, parameters_of
@@ -132,7 +133,7 @@ class CompactForward:
         with setting(call, is_planned=True):
             found = Findings() if is_cached else self._findings(inputs)
             if found.recipe is not None and inputs.are_understood and (row := self._row(inputs, found)):
-                run = FlatRun(found.recipe, inputs, row, call.compiler)
+                run = FlatRun(found.recipe, inputs, row, call.compiler, _keys(inputs, found) if inputs.media else None)
                 output = self._run_flat(run, inputs, found)
                 call.row = run.row
             elif is_innermost:
@@ -141,7 +142,10 @@ class CompactForward:
                         f"{type(self.module).__name__} keeps packed examples apart only where it is compacted, and a "
                         "call with a cache or with output_attentions is not. Leave those out, or pad."
                     )
-                output = inside_compiler(call.compiler, self.plain, **given)
+                is_one = inputs.shape[0] == 1 and inputs.are_understood and inputs.starts is None and not is_cached
+                # A recurrent layer without its kernel refuses boundaries, even those of a single example.
+                own = {name: value for name, value in given.items() if not (is_one and name in BOUNDARIES)}
+                output = inside_compiler(call.compiler, self.plain, **own)
         if call.row is None and not is_innermost:  # The language model inside may still be spared its padding.
             return self.plain(**given)
         if not is_cached and not ON_TRIAL.get():
@@ -187,9 +191,8 @@ class CompactForward:
         assert found.recipe is not None
         if _has_adapters_by_row(found.recipe.stack):
             return None
-        shares = found.is_causal and (found.recipe.flat_attention or not inputs.may_change_the_mask)
-        row = FlatRow(real, read & found.computes_padding, starts, inputs.keys if shares else None)
-        return None if row.index.is_reshape and starts is None else row
+        row = FlatRow(real, read & found.computes_padding, starts, None if inputs.media else _keys(inputs, found))
+        return None if row.index.is_reshape and starts is None and not inputs.media else row
 
     def _run_flat(self, run: FlatRun, inputs: Inputs, found: Findings) -> Any:
         config, given = self.module.config, inputs.given
@@ -203,6 +206,12 @@ class CompactForward:
     def _cache_for(self, given: dict[str, Any], name: str, with_gradient: bool) -> Any:
         with torch.set_grad_enabled(with_gradient):
             return self.module(**given | {"use_cache": True, "return_dict": True})[name]
+
+
+def _keys(inputs: Inputs, found: Findings) -> list[Ints] | None:
+    """None if no tokens may be shared."""
+    assert found.recipe is not None
+    return inputs.keys if found.is_causal and (found.recipe.flat_attention or not inputs.may_change_the_mask) else None
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -12,7 +12,7 @@ from infeed.collate.marks import IGNORED
 from infeed.integrations.hooks import transformers as hooks
 from infeed.integrations.transformers.attention import NAME
 from infeed.integrations.transformers.compaction.flat_row import Flags, FlatRow
-from infeed.integrations.transformers.models import parameters_of
+from infeed.integrations.transformers.models import is_built_in, language_model_of, media_in, parameters_of
 
 CACHES = frozenset({"cache", "past_key_values", "past_key_value", "cache_params", "layer_past", "state", "mems"})
 BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")  # for kernels
@@ -22,6 +22,11 @@ _UNDERSTOOD |= {"encoder_hidden_states", "encoder_attention_mask"}
 
 def uses_cache(inputs: dict[str, Any]) -> bool:
     return bool(inputs.get("use_cache")) or any(inputs.get(name) is not None for name in CACHES)
+
+
+def wraps_language_model(model: Any) -> bool:
+    """Whether it is one of Transformers' models of images or audio, without a head."""
+    return language_model_of(model) is not None and is_built_in(model) and type(model).__name__.endswith("Model")
 
 
 class Reader(NamedTuple):
@@ -58,6 +63,7 @@ class Inputs:
         self.given = {name: value for name, value in given.items() if value is not None}
         self.ids, self.embeddings = given.get("input_ids"), given.get("inputs_embeds")
         self.attends_across = "encoder_hidden_states" in self.given
+        self.media = media_in(given) if wraps_language_model(backbone) else {}  # They become some of the embeddings.
         tokens: Any = self.embeddings if self.ids is None else self.ids
         has_rows = torch.is_tensor(tokens) and tokens.ndim == (3 if self.ids is None else 2) and tokens.numel() > 0
         self.shape = tuple(tokens.shape[:2]) if has_rows else (0, 0)
@@ -70,8 +76,8 @@ class Inputs:
 
     @cached_property
     def _others(self) -> list[Any]:
-        """The data that the backbone takes by name beside the usual, such as token types or images."""
-        names = set(parameters_of(self.backbone)) - _UNDERSTOOD
+        """The data that the backbone takes by name beside the usual and the media, such as token types."""
+        names = set(parameters_of(self.backbone)) - _UNDERSTOOD - self.media.keys()
         return [value for name, value in self.given.items() if name in names and not isinstance(value, int | str)]
 
     @property
@@ -165,7 +171,7 @@ class Inputs:
 
     @property
     def keys(self) -> list[Ints] | None:
-        """What must agree for two tokens to be the same, or None if nothing can tell.
+        """What must agree for two tokens to be the same, apart from their media, or None if nothing can tell.
 
         Equal embeddings are not enough if they want a gradient, as each cell must then get its own.
         """

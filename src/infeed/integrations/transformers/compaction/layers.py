@@ -1,6 +1,7 @@
 """Finding a model's layers, and running them on the flat row."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -9,12 +10,16 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from infeed.arrays.types import Ints
 from infeed.integrations.hooks import Method, setting
 from infeed.integrations.hooks.modules import CHECKPOINTERS, attending_with, expect_any_size, inside_compiler
 from infeed.integrations.transformers.attention import NAME, Mask
 from infeed.integrations.transformers.compaction.flat_row import FlatRow, Index, SequenceBatch, take
-from infeed.integrations.transformers.compaction.inputs import BOUNDARIES, CACHES, Inputs
-from infeed.integrations.transformers.models import parameters_of
+from infeed.integrations.transformers.compaction.images import DistinctImages
+from infeed.integrations.transformers.compaction.inputs import BOUNDARIES, CACHES, Inputs, Reader
+from infeed.integrations.transformers.models import hiding_examples, marks_blocks, parameters_of
+
+_OTHER_MEDIA = re.compile("video|audio|features|encoder_outputs")  # Tokens beside those are never shared.
 
 
 class StandIn:
@@ -51,6 +56,7 @@ class Stack:
     def __init__(self, model: Any, parent: Any, name: str) -> None:
         self.model, self.parent, self.name = model, parent, name
         self.findings: dict[bool, Any] = {}  # of the probe, without and with an encoder's states
+        self.tower: dict[str, bool] = {}  # what calls with images have shown
 
     @staticmethod
     def of(model: Any) -> "Stack | None":
@@ -129,10 +135,16 @@ def _bare(layer: Any) -> Any:
 
 
 class FlatRun:
-    """One call of a stack on the flat row. Nothing of it stays in the model."""
+    """One call of a stack on the flat row. Nothing of it stays in the model.
 
-    def __init__(self, recipe: Recipe, inputs: Inputs, row: FlatRow, compiler: Any = None) -> None:
+    With media, the `row` shares nothing at first. Once the images are known, tokens are shared by those and the `keys`.
+    """
+
+    def __init__(
+        self, recipe: Recipe, inputs: Inputs, row: FlatRow, compiler: Any = None, keys: list[Ints] | None = None
+    ) -> None:
         self._recipe, self._inputs, self.row, self._compiler = recipe.current(), inputs, row, compiler
+        self._keys, self._reads_between_layers = keys, False
         self._flattened: dict[int, tuple[Any, Any]] = {}  # by id: an argument, and what the layers get for it
         self.has_run = False
         self.on_padding: Callable[[Any], None] | None = None  # gets the gradient at the cells that were left out
@@ -143,9 +155,13 @@ class FlatRun:
         given = {name: value for name, value in self._inputs.given.items() if name not in BOUNDARIES}
         given |= {} if given.get("return_dict", backbone.config.return_dict) else {"return_dict": True}
         given |= {"use_cache": False} if "use_cache" in parameters_of(backbone) else {}
+        if self.row.starts is not None and marks_blocks(backbone, given):
+            given = hiding_examples(given)
         layers = [StandIn(layer, partial(self._run_layer, number)) for number, layer in enumerate(stack.layers)]
         with self._recipe.attending(), shadowing(stack.parent, stack.name, layers), ExitStack() as undo:
-            if self._inputs.embeddings is not None:
+            if self._inputs.media:
+                self._watch_media(undo)
+            elif self._inputs.embeddings is not None:
                 self._check_embeddings(None, None, self._inputs.embeddings)
             elif self.row.is_shared:
                 undo.enter_context(backbone.get_input_embeddings().register_forward_hook(self._check_embeddings))
@@ -154,6 +170,22 @@ class FlatRun:
         for name in [name for name in output if "hidden_state" in name or "router" in name]:
             output[name] = self._in_cells(output[name])
         return output
+
+    def _watch_media(self, undo: ExitStack) -> None:
+        backbone, stack, images = self._inputs.backbone, self._recipe.stack, None
+        if hasattr(backbone, "get_image_features") and not any(map(_OTHER_MEDIA.search, self._inputs.media)):
+            images = DistinctImages(backbone, backbone.get_image_features, stack.tower)
+            undo.enter_context(shadowing(backbone, "get_image_features", images))
+
+        def begin(model: Any, args: Any, given: dict[str, Any]) -> None:
+            inner = Inputs(model, given | {"attention_mask": None}, Reader(model, None))
+            self._reads_between_layers = not inner.are_understood  # Qwen3-VL adds to the states of its images there.
+            numbers = None if images is None else images.of_cells(self._inputs.ids)
+            if self._keys is not None and numbers is not None and inner.embeddings is not None:
+                self.row = FlatRow(self.row.real, self.row.read, self.row.starts, [*self._keys, numbers])
+                self._check_embeddings(None, None, inner.embeddings)
+
+        undo.enter_context(stack.model.register_forward_pre_hook(begin, with_kwargs=True))
 
     def _check_embeddings(self, module: Any, args: Any, embeddings: Any) -> None:
         """Equal tokens are not equal to the layers if noise was added to them, as by NEFTune."""
@@ -181,7 +213,9 @@ class FlatRun:
     def _run_layer(self, number: int, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         states, args, kwargs = _split_off_states(args, kwargs)
         masks = [value for value in (*args, *kwargs.values()) if isinstance(value, Mask)]
-        if self.row.is_shared and any(id(mask) not in self._flattened and _sees_ahead(mask) for mask in masks):
+        if self.row.is_shared and any(
+            id(mask) not in self._flattened and _sees_others(mask, self.row) for mask in masks
+        ):
             states, self.row = self._in_cells(states), self.row.unshared()
             self._flattened.clear()
         index = self.row.index
@@ -196,7 +230,7 @@ class FlatRun:
             expect_any_size(states, (axis or 0) + 1)
         with _FlatLayer(self._recipe, number, self.row, self._inputs.attends_across).entered():
             output = inside_compiler(self._compiler, layer, states, *args, **kwargs)
-        if number + 1 == len(self._recipe.mixers):
+        if number + 1 == len(self._recipe.mixers) or self._reads_between_layers:
             return _with_first(output, self._in_cells(_first(output)))
         if isinstance(output, tuple):  # What one layer hands to the next is flat already.
             self._flattened |= {id(part): (part, part) for part in output[1:]}
@@ -280,10 +314,16 @@ def _project(index: Index, forward: Method, states: Any, *args: Any, **kwargs: A
     return index.spread(forward(index.gather(states), *args, **kwargs))
 
 
-def _sees_ahead(mask: Mask) -> bool:
+def _sees_others(mask: Mask, row: FlatRow) -> bool:
+    """Whether the cells of a shared token see ahead, to different tokens. Those inside an image see the same."""
     if mask.reach is None:
         return True
-    return bool((mask.reach.last > torch.arange(mask.reach.last.shape[1], device=mask.reach.last.device)).any())
+    last = mask.reach.last
+    if not (last > torch.arange(last.shape[1], device=last.device)).any():
+        return False
+    places = row.index.places_on(last.device)
+    seen = places.gather(1, last.expand_as(places))
+    return bool(((seen < 0) & (places >= 0)).any()) or not row.index.loses_nothing(seen)
 
 
 def _axis(value: Any, *shapes: tuple[int, ...]) -> int | None:

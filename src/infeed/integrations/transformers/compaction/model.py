@@ -13,9 +13,10 @@ from infeed.integrations.hooks.modules import (
 )
 from infeed.integrations.transformers.compaction.forward import CompactForward, Compaction
 from infeed.integrations.transformers.compaction.head import Scored
+from infeed.integrations.transformers.compaction.inputs import wraps_language_model
 from infeed.integrations.transformers.compaction.layers import Stack
 from infeed.integrations.transformers.compaction.pending import can_wait
-from infeed.integrations.transformers.models import is_built_in, unwrapped
+from infeed.integrations.transformers.models import unwrapped
 from infeed.integrations.transformers.trial import on_trial, random_tokens
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ class Abilities(NamedTuple):
     gaps: bool = False  # Padding on the left or in the middle is not computed either.
     whole_sequences: bool = False  # Some parts of its layers get them, so their memory goes by cells.
     sparse_head: bool = False  # Given labels, it makes logits only for the distinct tokens that have one.
+    media: bool = False  # All this holds for calls with images too.
 
 
 def _models_in(module: Any) -> list[Any]:
@@ -52,7 +54,7 @@ def _install(model: Any, compaction: Compaction, is_root: bool) -> list[Stack]:
         vars(model)[_FORWARD].compaction = compaction
     stacks = inside or [stack for stack in [Stack.of(model)] if stack is not None]
     # A model of images and text makes the masks for its language model, so it counts as the backbone.
-    is_backbone = not inside or (len(inside) == 1 and is_built_in(model) and _is_bare_wrapper(model))
+    is_backbone = not inside or (len(inside) == 1 and wraps_language_model(model))
     if stacks or is_root:
         _put(CompactForward(model, compaction, stacks[0] if stacks and is_backbone else None, is_backbone))
     return stacks
@@ -60,10 +62,6 @@ def _install(model: Any, compaction: Compaction, is_root: bool) -> list[Stack]:
 
 def _put(forward: CompactForward) -> None:
     vars(forward.module).update({"forward": forward, _FORWARD: forward})
-
-
-def _is_bare_wrapper(model: Any) -> bool:
-    return hasattr(model, "language_model") and type(model).__name__.endswith("Model")
 
 
 def compact(model: T) -> T:
@@ -140,5 +138,6 @@ def abilities_of(model: Any) -> Abilities:
         packing=is_one and any(one.isolates for one in found),
         gaps=bool(found) and all(one.takes_gaps for one in found),
         whole_sequences=any(any(one.recipe.mixers) for one in found),
+        media=any(wraps_language_model(forward.module) for forward in forwards if forward.stack is not None),
         sparse_head=can_wait(root.get_output_embeddings()),
     )
