@@ -6,6 +6,7 @@ import pickle
 import shutil
 import struct
 import tarfile
+import time
 
 import datasets
 import numpy as np
@@ -89,6 +90,7 @@ def test_one_changed_token_is_noticed(write, tmp_path):
     path = max(written(write, tmp_path / "old", 1, 9000), key=lambda path: path.stat().st_size)
     loader = Loader(tmp_path / "old", Fixed(64), prefetch=0)
     list(loader)
+    time.sleep(0.02)  # File times tick coarsely, and within a tick of the first read a write looks like `touch`.
     with path.open("r+b") as file:
         file.seek(100_000)
         file.write(b"\2")
