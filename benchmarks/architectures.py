@@ -56,7 +56,9 @@ TINY = {
 SIZES = {name: size for size, names in TINY.items() for name in names.split()}
 
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 8}
-SPECIAL = {
+SPECIAL = {name: {"use_cache": False} for name in ("dory", "kimi_linear", "rwkv", "xlstm")}  # Tiny caches fail.
+SPECIAL |= {name: {"decoder_start_token_id": 0} for name in ("t5", "longt5", "switch_transformers")}
+SPECIAL |= {
     "bamba": MAMBA | {"mamba_expand": 2, "mamba_d_head": 32, "attn_layer_indices": [1, 3]},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8}, "ffn_config": {"hidden_size": 64}},
     "dots1": {"n_shared_experts": 1},
@@ -68,6 +70,8 @@ SPECIAL = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8, "n_groups": 1},
     "roc_bert": {"shape_vocab_size": 9, "pronunciation_vocab_size": 9},
+    # It masks the token after each ignored label. A query that is left without any key would average its whole row.
+    "t5_gemma_module": {"bos_token_id": 2, "sliding_window": 20},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attn_layer_period": 2, "attn_layer_offset": 0, "num_hidden_layers": 6},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},

@@ -154,6 +154,16 @@ def test_eager_attention_from_the_padding_before_a_row_is_left_to_the_plain_mode
         assert_alike(*pair(kind), batch)
 
 
+@pytest.mark.skipif("hy_v4" not in transformers.CONFIG_MAPPING, reason="Transformers has no such model yet")
+def test_layers_may_hand_on_several_streams_for_each_token():
+    ranks = dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 8)
+    experts = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model("hy_v4", **DECODER | ranks | experts, hc_mult=3, index_n_heads=2)
+    plain = transformers.AutoModelForCausalLM.from_config(config).eval()
+    assert_alike(plain, model := compact(copy.deepcopy(plain)), padded())
+    assert compaction_of(model).computed == DISTINCT
+
+
 def test_padding_is_computed_again_once_a_loss_has_read_it():
     plain, model = pair()
     batch = without(padded(), "labels")

@@ -206,7 +206,7 @@ class FlatRun:
         # Zeros on padding could hide from the gradient that a loss reads them.
         cells, on_padding = index.spread(states, axis, zeros=False), self.on_padding
         if cells.requires_grad and on_padding is not None and not axis and index.leaves_out:
-            left_out = (index.places_on(cells.device) < 0).unsqueeze(-1)
+            left_out = (index.places_on(cells.device) < 0).view(*index.shape, *[1] * (cells.ndim - 2))
             cells.register_hook(lambda gradient: None if gradient is None else on_padding(gradient * left_out))
         return cells
 
