@@ -170,7 +170,8 @@ def padded_batches():
 
 def verdict_on_compact(name, kind):
     def run(model, batch):
-        output = model(**batch)
+        # In evaluation, T5Gemma masks other tokens if it makes a cache than if it does not.
+        output = model(**batch | ({"use_cache": False} if name == "t5gemma" else {}))
         cells = batch["labels"] != -100 if model.config.is_encoder_decoder else batch["attention_mask"] > 0
         return outcome(model, torch.cat([output.logits[cells].ravel(), output.loss[None]]), output.loss)
 

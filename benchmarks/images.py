@@ -94,6 +94,7 @@ def model_for(tokenizer):
 
 def training(path, way, batch, checkpoints):
     transformers.logging.set_verbosity_error()
+    datasets.disable_progress_bars()
     processor, rows = processor_of("Qwen2-VL"), rows_of(path, STEP * STEPS)
     model = model_for(processor.tokenizer)
     settings = {"output_dir": str(path.parent / "run"), "report_to": "none", "disable_tqdm": True, "use_cpu": True}

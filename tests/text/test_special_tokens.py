@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 import tokenizers
 import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from text.chatting import decoded, reply, tokenizer_of, user
 from text.released import spaced_tokenizer
 
 import infeed
+from infeed.text.hugging_face import open_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -146,3 +149,17 @@ def test_whispers_labels_lack_the_token_that_shifting_adds():
     tokenizer = transformers.AutoTokenizer.from_pretrained("openai/whisper-tiny")
     rows = [{"audio": np.zeros(3), "said": "Hi."}]
     assert ids_of(rows, "said", tokenizer=tokenizer, tokenize="said") == [tokenizer("Hi.")["input_ids"][1:]]
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(
+    st.lists(st.text("ab ", min_size=1, max_size=4), max_size=4, unique=True),
+    st.lists(
+        st.lists(st.sampled_from(["a", "b", "ab", "abab", " "]), max_size=12).map("".join), min_size=1, max_size=3
+    ),
+)
+def test_added_tokens_that_repeat_and_overlap_are_cut_as_the_tokenizer_cuts_them(added, texts):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, " ": 2, "ba": 3}, [("b", "a")]))
+    backend.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in added])
+    (ids, starts), _ = open_tokenizer(backend).encode_with_spans(texts, [[]] * len(texts))
+    assert [part.tolist() for part in np.split(ids, starts[1:-1])] == [backend.encode(text).ids for text in texts]

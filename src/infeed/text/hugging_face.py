@@ -165,7 +165,9 @@ class _Rust(_HuggingFace):
         takes five times as long where the chats share a long system prompt.
         """
         added, cutting = self._cutting_tokens
-        bounds = [[0, *(m.start() for m in added.finditer(text) if m[0] in cutting), len(text)] for text in texts]
+        bounds = [
+            [0, *(m.start() for m in added.finditer(text) if (m[1] or m[0]) in cutting), len(text)] for text in texts
+        ]
         numbers: dict[str, int] = {}
         chunks = [
             [numbers.setdefault(text[start:end], len(numbers)) for start, end in pairwise(cuts)]
@@ -194,10 +196,19 @@ class _Rust(_HuggingFace):
 
     @cached_property
     def _cutting_tokens(self) -> tuple[re.Pattern[str], set[str]]:
-        """A pattern for the added tokens in raw text, and those of them that do not depend on what precedes them."""
+        """A pattern for the added tokens in raw text, and those of them that do not depend on what precedes them.
+
+        An image is hundreds of one token. So a token that begins no other is matched with its repeats, but the last.
+        """
         added = {} if self._split_special else self._own.get_added_tokens_decoder()
         raw = [token for token in added.values() if not token.normalized]
-        pattern = re.compile("|".join(map(re.escape, sorted((token.content for token in raw), reverse=True))) or "(?!)")
+        ordered = sorted((token.content for token in raw), reverse=True)
+        beginning = {token for before, token in pairwise(ordered) if before.startswith(token)}
+        alone, others = (
+            "|".join(re.escape(token) for token in ordered if (token in beginning) == begins) or "(?!)"
+            for begins in (False, True)
+        )
+        pattern = re.compile(rf"({alone})(?:\1(?=\1))*|{others}")
         return pattern, {t.content for t in raw if not (t.lstrip or t.single_word or t.content[:1].isspace())}
 
     def _decode_known(self, ids: list[int]) -> str:
