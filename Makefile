@@ -21,6 +21,7 @@ test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest -n 2
 	.venv-oldest/bin/pytest tests/services/test_ray.py
 	.venv-oldest/bin/pip install --quiet transformers==5.12.0
+	.venv-oldest/bin/pip uninstall --quiet --yes kernels  # It came with the later version, and breaks this one.
 	.venv-oldest/bin/pytest -n 2 $(foreach name,*attention compact attach losses models,tests/integrations/test_$(name).py)
 	.venv-oldest/bin/pip install --quiet transformers==4.57.1
 	.venv-oldest/bin/pytest -n 2 tests/text

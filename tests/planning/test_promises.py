@@ -209,7 +209,7 @@ def test_a_plan_does_not_change_with_the_array_it_was_made_from():
 
 def test_a_policy_prints_as_the_call_that_makes_it():
     for policy in [*policies(oversize="drop"), Buckets(None, [(2, 8)]), Pack((4, 5), max_segments=2)]:
-        assert eval(repr(policy), vars(infeed) | globals()) == policy
+        assert eval(repr(policy), {type(policy).__name__: type(policy)}) == policy
 
 
 @pytest.mark.parametrize("policy", policies(20, oversize="truncate", keep="end"), ids=name_of)
@@ -217,7 +217,7 @@ def test_truncation_can_keep_the_end(policy):
     plan = infeed.plan([5, 50, 21], policy)
     assert sorted(pieces_of(plan)) == [(0, 0, 5), (1, 30, 20), (2, 1, 20)]
     assert plan.fingerprint != infeed.plan([5, 50, 21], replace(policy, keep="start")).fingerprint
-    assert eval(repr(policy), vars(infeed)) == policy
+    assert eval(repr(policy), {type(policy).__name__: type(policy)}) == policy
     with pytest.raises(ValueError, match="needs oversize"):
         replace(policy, oversize="drop")
 

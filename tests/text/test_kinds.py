@@ -227,7 +227,7 @@ def test_a_template_without_markers_gives_each_reply_with_its_end_token(smol, wr
     chats = [CHAT, [CHAT[0], {"role": "assistant", "content": "a<|im_end|> b "}], CHAT[:1]]
     source = infeed.load(write("a.jsonl", [{"messages": chat} for chat in chats]), tokenizer=smol)
     for i, chat in enumerate(chats):
-        assert source[i]["input_ids"].tolist() == smol.apply_chat_template(chat)["input_ids"]
+        assert source[i]["input_ids"].tolist() == smol.apply_chat_template(chat, return_dict=False)
         assert list(map(smol.decode, targets(source, i))) == [m["content"] + "<|im_end|>" for m in chat[1::2]]
 
 
@@ -251,7 +251,7 @@ def test_a_template_without_markers_gives_each_reply_with_its_end_token(smol, wr
 def test_replies_are_found_in_the_usual_families_of_template(smol, template, ending):
     chat = [{**message, "content": f" {message['content']}\n"} for message in CHAT]
     source = infeed.load([{"messages": chat}], tokenizer=smol, chat_template=template, eos=False)
-    assert source[0]["input_ids"].tolist() == smol.apply_chat_template(chat, chat_template=template)["input_ids"]
+    assert source[0]["input_ids"].tolist() == smol.apply_chat_template(chat, chat_template=template, return_dict=False)
     assert list(map(smol.decode, targets(source))) == [reply + ending for reply in REPLIES]
     as_bytes = infeed.load(
         [{"messages": chat}], tokenizer="bytes", chat_template="{% set eos_token = '<|im_end|>' %}" + template

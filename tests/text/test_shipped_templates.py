@@ -4,6 +4,7 @@ import re
 from datetime import datetime
 
 import pytest
+import transformers
 from text.chatting import SCHEMA, SHIPPED, TOOLS, calls, decoded, reply, result, source_of, tokenizer_of, user
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -22,6 +23,8 @@ CHATS = {
         reply("SAY2", reasoning_content="SAY4"),
     ],
 }
+if transformers.__version__ < "5":  # It drops reasoning that a template has another name for, so it is no oracle.
+    del CHATS["reasoning"]
 
 
 def by_transformers(name, source, row):

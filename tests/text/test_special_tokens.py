@@ -131,6 +131,7 @@ def test_alpacas_system_and_history_come_before_the_instruction():
         infeed.load([row, {**row, "history": ["1?"]}], tokenizer="bytes")
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="The tokenizer cannot be built from a dict before that")
 def test_labels_get_the_target_languages_code_and_the_cache_knows_it(write):
     vocabulary = {token: i for i, token in enumerate(["<s>", "<pad>", "</s>", "<unk>", "\u2581", "a", "b"])}
     path = write("a.jsonl", [{"other": "b", "en": "a"}])
