@@ -54,7 +54,8 @@ def pairs():
 
 def settings(folder, kind=transformers.TrainingArguments, **options):
     steps = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "num_train_epochs": 1}
-    plain = {"optim": "sgd", "learning_rate": 0.1, "bf16": False, "activation_checkpointing": False, "logging_steps": 1}
+    plain = {"optim": "sgd", "learning_rate": 0.1, "bf16": False, "logging_steps": 1}
+    plain["activation_checkpointing" if hasattr(kind, "activation_checkpointing") else "gradient_checkpointing"] = False
     quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
     return kind(str(folder), **steps | plain | quiet | options)
 

@@ -151,7 +151,7 @@ def test_eager_attention_from_the_padding_before_a_row_is_left_to_the_plain_mode
     batch = padded(side="left")
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     with pytest.warns(UserWarning, match="where the loss reads padded cells"):
-        assert_alike(*pair(kind), batch)
+        assert_alike(*pair(kind, attn_implementation="eager"), batch)
 
 
 @pytest.mark.skipif("hy_v4" not in transformers.CONFIG_MAPPING, reason="Transformers has no such model yet")
@@ -162,6 +162,16 @@ def test_layers_may_hand_on_several_streams_for_each_token():
     plain = transformers.AutoModelForCausalLM.from_config(config).eval()
     assert_alike(plain, model := compact(copy.deepcopy(plain)), padded())
     assert compaction_of(model).computed == DISTINCT
+
+
+def test_a_bias_in_a_recurrent_layer_reaches_the_padding_in_the_middle_of_a_row():
+    """It is too small for the probe to notice."""
+    plain, rows = pair("mamba", use_bias=True)[0], [[*range(3, 12), last] for last in range(20, 26)]
+    for layer in plain.backbone.layers:
+        torch.nn.init.constant_(layer.mixer.in_proj.bias, 0.01)
+    batch, model = without(padded(rows, "middle"), "labels"), compact(copy.deepcopy(plain))
+    found, expected = (one(**batch).logits[batch["attention_mask"] > 0] for one in (model, plain))
+    torch.testing.assert_close(found, expected, rtol=0, atol=3e-6)
 
 
 def test_padding_is_computed_again_once_a_loss_has_read_it():

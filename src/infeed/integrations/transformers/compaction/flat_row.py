@@ -136,13 +136,17 @@ class SequenceBatch(NamedTuple):
 
     places_on: Callable[[Any], Any]  # in the flat row
     distinct: Index  # its own distinct tokens
+    has_gaps: bool  # Padding comes before a token.
 
 
 class Sequences:
     """The flat row as groups of whole sequences, for a layer that mixes tokens and knows nothing of a tree."""
 
     def __init__(self, groups: list[Ints]) -> None:
-        self.groups = [SequenceBatch(_sent(places), Index.of(places)) for places in groups]
+        self.groups = [
+            SequenceBatch(_sent(places), Index.of(places), bool(((places[:, :-1] < 0) & (places[:, 1:] >= 0)).any()))
+            for places in groups
+        ]
         cells = np.concatenate([places.ravel() for places in groups])
         tokens, firsts = np.unique(cells, return_index=True)
         self._firsts_on = _sent(firsts[tokens >= 0])

@@ -290,9 +290,11 @@ class _FlatLayer:
         names = parameters_of(mixer)[1 : 1 + len(args)]
         for group in sequences.groups:
             whole, distinct = partial(self._whole, group), group.distinct
+            # In other cases an input of the batch's shape could be an encoder's states, or a table of positions.
+            is_plain = 1 < distinct.shape[0] != distinct.shape[1] and not self._attends_across
+            reads_gaps = group.has_gaps and self._recipe.flat_attention  # A recurrence sees a projection's bias there.
             with ExitStack() as undo:
-                # In other cases an input of the batch's shape could be an encoder's states, or a table of positions.
-                if distinct.is_worth_copies and 1 < distinct.shape[0] != distinct.shape[1] and not self._attends_across:
+                if distinct.is_worth_copies and is_plain and not reads_gaps:
                     for part in _outermost(mixer, lambda module: hasattr(module, "in_features")):
                         undo.enter_context(shadowing(part, "forward", partial(_project, distinct, part.forward)))
                 rest = {name: whole(name, value) for name, value in kwargs.items()}
