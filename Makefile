@@ -16,13 +16,15 @@ test-services: .venv/services-ready build/services/bin/weed
 	.venv/bin/pytest tests/services
 
 # Transformers has three floors: for feeding a trainer from a Loader, for the other integrations, and for text.
+# Two tests cannot judge 5.12: there the plain Trainer evaluates one to NaN, and the other's gradients are huge.
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pip install --quiet transformers==5.25.1
 	.venv-oldest/bin/pytest -n 2
 	.venv-oldest/bin/pytest tests/services/test_ray.py
 	.venv-oldest/bin/pip install --quiet transformers==5.12.0
 	.venv-oldest/bin/pip uninstall --quiet --yes kernels  # It came with the later version, and breaks this one.
-	.venv-oldest/bin/pytest -n 2 $(foreach name,*attention compact attach losses models,tests/integrations/test_$(name).py)
+	.venv-oldest/bin/pytest -n 2 $(foreach name,*attention compact attach losses models,tests/integrations/test_$(name).py) \
+		-k "not (model_init or right_on_images and gemma3)"
 	.venv-oldest/bin/pip install --quiet transformers==4.57.1
 	.venv-oldest/bin/pytest -n 2 tests/text
 

@@ -40,3 +40,14 @@ def segment_calls(monkeypatch):
         attention, "attend", lambda *given: calls.extend([1] * (not trial.ON_TRIAL.get())) or plain(*given)
     )
     return calls
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Under the oldest Transformers that the integrations take, a test ends where it feeds a trainer from a Loader."""
+    try:
+        return (yield)
+    except ImportError as error:
+        if "from a Loader needs transformers 5.25 or later, and this is 5.12" not in str(error):
+            raise
+        pytest.skip(str(error))

@@ -437,7 +437,7 @@ def test_step_loss_refuses_packed_rows_that_nothing_keeps_apart_and_leaves_a_sou
 @pytest.mark.parametrize("policy", [infeed.Fixed(5), infeed.Pack(40)], ids=["padded", "packed"])
 @pytest.mark.parametrize("kind", ["gemma2", "lfm2"])
 def test_token_logps_are_those_of_each_example_alone(kind, policy):
-    plain, model = pair(kind)[0], pair(kind)[0]
+    plain, model = (pair(kind, attn_implementation="eager" if kind == "gemma2" else "sdpa")[0] for _ in range(2))
     ids, batch = next(infeed.Loader(examples(), policy, collate=infeed.CausalLM(), to="torch").with_ids())
     head, found = tokens_through(model.lm_head), token_logps(model, batch | {"advantage": 1})
     rows = [torch.tensor(ROWS[i]) for i in ids.ravel() if i >= 0]
