@@ -206,9 +206,8 @@ def _repeats(source: Source | None) -> Repeats | None:
     tokens, bounds = zip(*(concatenate(table.ragged(name)) for name in found), strict=True)
     for example, media in enumerate(media_of(table) if source.schema.text.media else ()):
         for medium, (own, starts) in product(media, zip(tokens, bounds, strict=True)):
-            own[starts[example] + medium.tokens[0]] = ~(
-                (medium.checksum ^ medium.length) % 2**31
-            )  # Other images differ.
+            mark = ~((medium.checksum ^ medium.length) % 2**31)  # Other images differ.
+            own[starts[example] + medium.tokens[0]] = mark
     prefixes = sort_by_prefix(np.concatenate(tokens), starts_of(np.diff(bounds).ravel()))
     return Repeats(float(prefixes.shared.sum() / max(1, prefixes.lengths.sum())), count)
 

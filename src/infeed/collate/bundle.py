@@ -322,10 +322,6 @@ class Bundle:
         tokens = self.source.schema.dimensions.of_tokens
         return tokens if tokens in self.dims else self.dims[0]
 
-    def piece_at(self, dim: str, cell: int) -> int:
-        """The piece that has this cell of a flat array along `dim`."""
-        return int(np.searchsorted(self.starts((dim,)), cell, side="right")) - 1
-
     def owners(self, dim: str, side: Side = "right") -> list[Array]:
         """Each batch's `[rows, length]`: the piece that each cell is of, or -1."""
         return self.split(self._mask((dim,), side, np.arange(1, len(self.lengths) + 1)) - 1, dim, side)

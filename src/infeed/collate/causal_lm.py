@@ -12,7 +12,6 @@ from infeed.collate.base import Batches, as_batches
 from infeed.collate.bundle import Bundle
 from infeed.collate.chat_media import check_not_split, for_chats
 from infeed.collate.marks import (
-    ATTENTION,
     BOUNDS,
     IGNORED,
     LAYOUT,
@@ -25,7 +24,14 @@ from infeed.collate.marks import (
     is_single,
     others,
 )
-from infeed.collate.media import TYPES, for_placeholders, media_fields, positions_in_images, token_types
+from infeed.collate.media import (
+    TYPES,
+    for_placeholders,
+    media_fields,
+    positions_in_images,
+    token_types,
+    unmask_empty_rows,
+)
 from infeed.collate.next_tokens import LABELS, NextTokens
 from infeed.collate.tokens import (
     TokenCollate,
@@ -176,8 +182,8 @@ class CausalLM(TokenCollate):
         flat = {TOKENS: tokens, "labels": runs.labels(given, starts, self.shift)}
         flat |= boundaries(bundle, marks, joined=joined, segment_ids=self.segment_ids, remedy=_JOIN_THEM)
         arrays: dict[str, Sequence[Any]] = {name: bundle.split(array, dim) for name, array in flat.items()}
-        for shown in arrays.get(ATTENTION, ()) if media or bundle.text.media else ():
-            shown[:, 0] |= ~shown.any(axis=1)  # A model that works out the positions of images fails on an empty row.
+        if media or bundle.text.media:
+            unmask_empty_rows(arrays)
         images = for_placeholders(bundle, media, self.keep, joined)
         arrays = self._with_kept(bundle, arrays, images | token_types(bundle, marks, self.keep) if media else images)
         if self.flat:

@@ -123,9 +123,8 @@ class Graphs(Collate):
             places, room = pieces.slots, np.full(len(pieces.counts), pieces.segments)
         along = {dim: edges if dim in of_edges else nodes for dim in dims}
         for d, dim in enumerate(bundle.unplanned, len(dims)):
-            is_of_one = (
-                bundle.packed and inner_dims(bundle.table, len(dims))[d]
-            )  # Its length is a graph's, not a row's.
+            # Whether its length is a graph's, and not a row's.
+            is_of_one = bundle.packed and inner_dims(bundle.table, len(dims))[d]
             along[dim] = self._axis(bundle, [dim], 0, pieces.segments if is_of_one else 1)
         return along, nodes, edges, Axis.at_places(places, pieces.counts, room)
 

@@ -15,22 +15,22 @@ from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.collate.base import Batches, Sparsely
 from infeed.collate.bundle import Bundle
-from infeed.collate.marks import Marks, has_word, others
+from infeed.collate.marks import ATTENTION, Marks, has_word, others
 from infeed.store.dimensions import TOKENS
 from infeed.store.table import Field
 from infeed.store.targets import Turns
 from infeed.text.extras import is_filled, is_medium
 
-_PIXELS, _TILE_MASK, _GRID = "pixel_values", "pixel_attention_mask", "image_grid_thw"
+PIXELS, TILE_MASK, GRID = "pixel_values", "pixel_attention_mask", "image_grid_thw"
 # What processors make. They are known by the start of their names, as `pixel_values_videos` is.
 _PROCESSED = (
-    *(_PIXELS, "image_patches", "flattened_patches", "image_embeds", "image_features", "video_features"),
+    *(PIXELS, "image_patches", "flattened_patches", "image_embeds", "image_features", "video_features"),
     *("input_features", "input_values", "audio_values", "audio_features"),
 )
 # Lists that a model needs along with the processed ones have one of these words in their names.
 _ABOUT = {"pixel", "image", "video", "audio", "feature", "features", "patch", "patches", "aspect", "spatial", "cross"}
 # Patches in a list, as Qwen's processors give them, and the field with the time, height and width of each image's.
-_GRIDS = {_PIXELS: _GRID, "pixel_values_videos": "video_grid_thw"}
+_GRIDS = {PIXELS: GRID, "pixel_values_videos": "video_grid_thw"}
 # Which tokens stand for an image. A model that takes this gives those other positions, or lets them see each other.
 TYPES = ("mm_token_type_ids", "token_type_ids")
 
@@ -78,13 +78,13 @@ def _entries(name: str, fields: dict[str, Field], media: Collection[str], is_kep
     """How many of a field's last axes make one entry of the list that a model takes. None if that is not known."""
     field = fields[name]
     rank, constant = len(field.axes), len(field.cell)
-    is_picture = name == _PIXELS and rank == 3 and constant >= 2  # Its channels may have been taken for a dimension.
+    is_picture = name == PIXELS and rank == 3 and constant >= 2  # Its channels may have been taken for a dimension.
     if is_kept:
         return rank if is_picture or not field.ragged else None
-    if list(media) == [_PIXELS]:
+    if list(media) == [PIXELS]:
         return 3 if is_picture or (rank == 4 and constant >= 3) else None
-    if set(media) == {_PIXELS, _TILE_MASK} and constant >= 2:
-        return 3 if name == _PIXELS else 2
+    if set(media) == {PIXELS, TILE_MASK} and constant >= 2:
+        return 3 if name == PIXELS else 2
     pair = next((pair for pair in _GRIDS.items() if name in pair), None)
     if pair and all(one in media for one in pair) and rank <= 2 and constant:
         return 1
@@ -118,7 +118,7 @@ def _listed(bundle: Bundle, name: str, rank: int, as_model_takes: bool) -> tuple
 def _check_packing(bundle: Bundle) -> None:
     """A packed row can keep the positions of images, and types that mark the one token that stands for them."""
     fields = bundle.fields
-    marking = [name for name in _GRIDS.values() if name in fields and (name != _GRID or TYPES[0] not in fields)]
+    marking = [name for name in _GRIDS.values() if name in fields and (name != GRID or TYPES[0] not in fields)]
     for name in (name for name in TYPES if name in fields and TOKENS in fields):
         table = bundle.table.select(np.flatnonzero(bundle.table.present(name)))
         tokens, types = (concatenate(table.ragged(one))[0] for one in (TOKENS, name))
@@ -170,10 +170,16 @@ def for_placeholders(
                 values = values[ranges(starts_of(counts)[order], counts[order])]
                 counts, batches = counts[order], batches[order]
             ends = np.cumsum(np.bincount(batches, counts, len(bundle)).astype(np.int64))
-            is_tiled = _TILE_MASK in unkept  # Its model takes a list of lists, and joins them.
+            is_tiled = TILE_MASK in unkept  # Its model takes a list of lists, and joins them.
             parts = np.split(values, ends[:-1])
             arrays[name] = Sparsely((some[None] if is_tiled else some) if len(some) else None for some in parts)
     return arrays
+
+
+def unmask_empty_rows(arrays: Batches) -> None:
+    """Show the first cell of each, in place. A model that works out the positions of images fails on an empty row."""
+    for shown in arrays.get(ATTENTION, ()):
+        shown[:, 0] |= ~shown.any(axis=1)
 
 
 def token_types(bundle: Bundle, marks: Marks, keep: Collection[str]) -> dict[str, Sequence[Any]]:
@@ -187,9 +193,9 @@ def positions_in_images(arrays: Batches) -> dict[str, Sequence[Any]]:
 
     Its `position_ids` are `[4, rows, length]`: the usual ones, which tell the examples apart, and then those three.
     """
-    if _GRID not in arrays or TYPES[0] not in arrays:
+    if GRID not in arrays or TYPES[0] not in arrays:
         return {}
-    grids = arrays[_GRID]
+    grids = arrays[GRID]
     if not isinstance(grids, Sparsely):  # They were kept, and so are padded.
         grids = [grid[grid.all(axis=-1)] for grid in grids]
     each = zip(arrays["position_ids"], arrays[TYPES[0]], grids, strict=True)
@@ -219,7 +225,7 @@ def for_rows(bundle: Bundle, media: Sequence[str], keep: Collection[str]) -> dic
     if bundle.packed:
         raise ValueError(f"A model takes one of {unkept} for each row. Pad instead, with Dynamic or Buckets.")
     field = bundle.fields[unkept[0]]
-    if unkept != [_PIXELS] or len(field.axes) != 3 or len(field.cell) < 2:
+    if unkept != [PIXELS] or len(field.axes) != 3 or len(field.cell) < 2:
         raise _unknown(unkept, "it is not known how the model takes those of a batch")
-    values = bundle.field(_PIXELS)
-    return {_PIXELS: bundle.split(values.astype(np.float32) if values.dtype == np.float64 else values, field.ragged)}
+    values = bundle.field(PIXELS)
+    return {PIXELS: bundle.split(values.astype(np.float32) if values.dtype == np.float64 else values, field.ragged)}

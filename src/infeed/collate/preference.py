@@ -10,8 +10,8 @@ from infeed.arrays.types import Array, Ints
 from infeed.collate.base import Batches
 from infeed.collate.bundle import Bundle
 from infeed.collate.chat_media import for_chats, in_token_order
-from infeed.collate.marks import ATTENTION, IGNORED, Runs, check_no_masks, check_no_weights, has_word, others
-from infeed.collate.media import for_placeholders, media_fields, positions_in_images
+from infeed.collate.marks import IGNORED, Runs, check_no_masks, check_no_weights, has_word, others
+from infeed.collate.media import for_placeholders, media_fields, positions_in_images, unmask_empty_rows
 from infeed.collate.targets import TargetRule, examples_in_step
 from infeed.collate.tokens import TokenCollate, boundaries, token_field, without_cache
 from infeed.planning.policy import Policy
@@ -76,10 +76,7 @@ class Preference(TokenCollate):
         order = in_token_order(bundle, len(SIDE_IDS))[0] if media else None
         arrays = self._with_kept(bundle, arrays, for_placeholders(bundle, media, self.keep, bundle.packed, order))
         if bundle.text.media:
-            for shown in arrays.get(ATTENTION, ()):
-                shown[:, 0] |= ~shown.any(
-                    axis=1
-                )  # A model that works out the positions of images fails on an empty row.
+            unmask_empty_rows(arrays)
             arrays |= for_chats(bundle, arrays[TOKENS], SIDE_IDS, bundle.packed)
         return arrays | positions_in_images(arrays) if bundle.packed else arrays
 

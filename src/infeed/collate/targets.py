@@ -14,7 +14,7 @@ import numpy as np
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.collate.bundle import Bundle
-from infeed.collate.marks import ATTENTION, IGNORED, Marks, Parts, Runs
+from infeed.collate.marks import IGNORED, Marks, Parts, Runs
 from infeed.collate.truncation import between_media, kept_specials, tokenised_dims
 from infeed.planning.layout import PlannedPieces
 from infeed.sources.schema import End
@@ -24,8 +24,6 @@ from infeed.store.errors import is_outage
 from infeed.store.numbers import UNKNOWN
 from infeed.store.table import Table
 from infeed.store.unfolding import table_from_records
-
-__all__ = ["ATTENTION", "IGNORED", "TargetRule", "examples_in_step", "loss_weights"]
 
 _CELLS_AT_ONCE = 1 << 22
 _ANY_LENGTH = 1 << 31

@@ -49,9 +49,7 @@ def _with_origin(found: Input, given: list[Any], names: Sequence[str] = ()) -> I
     """The origin has all that the input's digest depends on, apart from what the files hold."""
     options, paths = found.options, [os.fspath(path) for one in given for path in ([one] if is_path(one) else one)]
     places = [hide_credentials(path) if is_url(path) else os.path.abspath(os.path.expanduser(path)) for path in paths]
-    spelt = options.skips and list(
-        map(hide_credentials, paths)
-    )  # Bad records are listed under the names that were given.
+    spelt = options.skips and list(map(hide_credentials, paths))  # Bad records are listed under the given names.
     found.origin = ascii([places, names, spelt, options.format, options.split, type(found).__name__])
     return found
 

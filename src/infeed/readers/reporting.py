@@ -49,9 +49,7 @@ class Findings:
     notes: dict[str, list[Any]] = field(default_factory=dict)  # for each kind: how many examples, and the first
     skipped: list[list[str]] = field(default_factory=list)  # the place and cause of the first ones
     causes: dict[str, list[Any]] = field(default_factory=dict)  # for each kind: how many, a cause, the first places
-    forms: dict[str, list[Any]] = field(
-        default_factory=dict
-    )  # of the sound records that were not as expected: likewise
+    forms: dict[str, list[Any]] = field(default_factory=dict)  # likewise, of sound records that were not as expected
 
     def note(self, cause: str, where: str, count: int = 1) -> None:
         """A warning that counts examples. `cause` goes on from "3 examples", and `where` names the first."""

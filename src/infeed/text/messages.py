@@ -103,14 +103,14 @@ def read_conversation(row: Mapping[str, Any], lists: list[str], in_arrow: bool, 
     learnt = [i for i, message in enumerate(chat) if is_learnt(message, f"message {i}") and i >= first]
     for message in chat:
         message.pop("weight", None)
-    if (past := exchanges(row.get("history"))) and not has_reached(words_of(chat), "history", past):
+    if (past := exchanges(row.get("history"))) and not has_reached(text_of(chat), "history", past):
         at = int(chat[0]["role"] == "system")
         chat[at:at] = [_message(number, message, roles) for number, message in enumerate(past)]
     for name in SYSTEM:
         if not is_missing(row.get(name)) and (system := plain(row[name])):
             opening = _message(0, {"role": "system", "content": system}, roles)
             is_there = all(chat[0][key] == opening[key] for key in opening)
-            if not (is_there or (name != "system" and has_reached(words_of(chat), name, system))):
+            if not (is_there or (name != "system" and has_reached(text_of(chat), name, system))):
                 chat.insert(0, opening)
     variables = {} if is_missing(found := row.get("chat_template_kwargs")) else parsed(plain(found, ()))
     if not isinstance(variables, dict):
@@ -121,7 +121,7 @@ def read_conversation(row: Mapping[str, Any], lists: list[str], in_arrow: bool, 
     return Conversation(chat, tools, variables, [i + len(chat) - len(given) for i in learnt])
 
 
-def words_of(chat: Chat) -> str:
+def text_of(chat: Chat) -> str:
     return "\n".join(str(_content(message["content"], False)) for message in chat)
 
 

@@ -21,7 +21,7 @@ from infeed.text.messages import (
     Variables,
     read_tools,
     spellings,
-    words_of,
+    text_of,
 )
 from infeed.text.stand_ins import STAND_IN, TEXT, StandIns
 from infeed.text.turns import Locator, Markers, Render, Style, Turn, style_of
@@ -210,7 +210,7 @@ def _check_losses(given: Conversation, found: _Located) -> None:
             raise bad_part(f"a message {loss.cause}", f"message {number} {loss.cause}", loss.remedy)
     if not found.has_tools:
         asking = [message for message in given.chat if message["role"] in ("system", "developer", "user")]
-        if not has_reached(words_of(asking), "tools", given.tools):
+        if not has_reached(text_of(asking), "tools", given.tools):
             raise _lost("the tools", "the 'tools'", f"Describe them in the system message, {LEAVE_OUT}")
 
 
@@ -323,7 +323,7 @@ def _losses(message: Message, turn: Turn, text: str, written: set[str]) -> Itera
         elif dropped in said or dropped in reasoning:
             yield _NEVER
     if not (STAND_IN.search(own) or calls):
-        if not words_of([message]).strip():
+        if not text_of([message]).strip():
             yield _BLANK
         elif not written.isdisjoint(said):
             yield _UNPLACED

@@ -64,11 +64,6 @@ def on_device(trainer: Any, inputs: Any) -> Any:
     return trainer._prepare_inputs(inputs)
 
 
-def num_items_in(trainer: Any, batches: list[Any]) -> Any:
-    """The `num_items_in_batch` that the trainer would give each of the `batches` of one step."""
-    return trainer._get_num_items_in_batch(batches, trainer.args.device)
-
-
 def with_num_items(trainer: Any, count: Any) -> AbstractContextManager[None]:
     """A context in which the trainer takes `count` as `num_items_in_batch`."""
     # In the form that `wrap` gives, so that it is not taken for a method of the user's own.

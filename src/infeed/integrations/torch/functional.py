@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
-from infeed.collate.targets import IGNORED
+from infeed.collate.marks import IGNORED
 from infeed.integrations.torch.attention.kernels import Scoring, attend
 from infeed.integrations.torch.attention.reach import Reach
 

@@ -11,10 +11,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from infeed.collate.base import Batch
-from infeed.collate.marks import ATTENTION
 from infeed.integrations.hooks import setting
 from infeed.integrations.transformers.loss import real_rows
-from infeed.integrations.transformers.models import unwrapped
+from infeed.integrations.transformers.models import is_packed, unwrapped
 from infeed.store.dimensions import TOKENS
 
 _ROUNDING = 0.02  # of a loss, by which half precision may differ between shapes
@@ -76,7 +75,7 @@ class _Intercepting(TorchFunctionMode):
 
 def padded_length(inputs: Batch) -> int:
     """The length of a batch's rows, or that of its longest example if they are packed."""
-    if "position_ids" in inputs and ATTENTION not in inputs:
+    if is_packed(inputs):
         return int(inputs["position_ids"].max()) + 1
     return int(inputs[TOKENS].shape[1])
 

@@ -21,6 +21,7 @@ from infeed.integrations.transformers.models import (
     ctc_reduction,
     has_shared_loss,
     is_built_in,
+    is_packed,
     parameters_of,
     unwrapped,
 )
@@ -194,7 +195,7 @@ def token_logps(model: Any, batch: Batch) -> Any:
 def _isolate_if_packed(model: Any, inputs: Batch) -> None:
     """A model of the user's own is not tried if it goes by segment ids, or needs more than tokens to run."""
     inner = unwrapped(model)
-    if "position_ids" not in inputs or ATTENTION in inputs or not isinstance(inner, PreTrainedModel):
+    if not is_packed(inputs) or not isinstance(inner, PreTrainedModel):
         return
     if "segment_ids" in inputs and "segment_ids" in parameters_of(inner):
         return

@@ -11,6 +11,7 @@ import torch
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
+from infeed.collate.marks import ATTENTION
 from infeed.integrations.hooks import transformers as hooks
 
 _BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
@@ -70,6 +71,11 @@ def language_model_of(model: Any) -> Any:
     children = dict(model.named_children()) if isinstance(model, PreTrainedModel) else {}
     inner = children.get("language_model", children.get("text_model"))
     return inner if inner is not None and "inputs_embeds" in parameters_of(model) else None
+
+
+def is_packed(batch: Any) -> bool:
+    """Whether its rows are examples end to end, as padding-free collators make them."""
+    return isinstance(batch, Mapping) and "position_ids" in batch and ATTENTION not in batch
 
 
 def media_in(inputs: Mapping[str, Any]) -> dict[str, Any]:

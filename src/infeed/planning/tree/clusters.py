@@ -25,9 +25,8 @@ def clusters(tree: PrefixTree, budget: int) -> Ints:
     alone = tree.tokens + np.append(tree.depths, 0)[tree.parents]
     fits = alone <= budget
     whole = np.flatnonzero(fits & ~np.append(fits, False)[tree.parents])
-    tokens = np.full(
-        tree.sequences[0, 1], -1, np.int64
-    )  # of each cluster, which has the number of a place in its branch
+    # Of each cluster, which has the number of a place in its branch.
+    tokens = np.full(tree.sequences[0, 1], -1, np.int64)
     tokens[tree.sequences[whole, 0]] = alone[whole]
     cluster_of = np.maximum.accumulate(np.arange(len(tokens)) * (tokens >= 0))
 

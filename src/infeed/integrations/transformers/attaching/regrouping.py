@@ -10,12 +10,12 @@ import torch
 from infeed.arrays.prefixes import Prefixes
 from infeed.arrays.types import Ints
 from infeed.collate.base import Batch
-from infeed.integrations.transformers.attaching.rows import Rows, is_packed
+from infeed.integrations.transformers.attaching.rows import Rows
 from infeed.integrations.transformers.attaching.sums import Sum, scoring_models, sees_width
 from infeed.integrations.transformers.compaction.model import Abilities, abilities_of
 from infeed.integrations.transformers.isolation import require_isolation
 from infeed.integrations.transformers.loss import weigh
-from infeed.integrations.transformers.models import ctc_reduction, is_sharded, unwrapped
+from infeed.integrations.transformers.models import ctc_reduction, is_packed, is_sharded, unwrapped
 from infeed.integrations.transformers.passes import ForwardPass
 from infeed.planning.dynamic import Dynamic
 from infeed.planning.plan import plan

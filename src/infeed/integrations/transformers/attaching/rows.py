@@ -17,7 +17,7 @@ from infeed.collate.base import Batch
 from infeed.collate.marks import ATTENTION, IGNORED
 from infeed.integrations.transformers.attaching.media import RowMedia, joined_media, media_by_row
 from infeed.integrations.transformers.attaching.sums import Sum
-from infeed.integrations.transformers.models import media_in
+from infeed.integrations.transformers.models import is_packed, media_in
 from infeed.store.dimensions import TOKENS
 
 # The fields that are known, by what they run along. The output is a decoder's text, or a rollout's completion.
@@ -33,11 +33,6 @@ _BOUNDS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "se
 
 _FILLS = {"labels": IGNORED, "sampling_mask": -1}
 _MARKS = (ATTENTION, "decoder_attention_mask", "completion_mask", "labels")  # They show how long an example is.
-
-
-def is_packed(batch: Any) -> bool:
-    """Whether its rows are examples end to end, as padding-free collators make them."""
-    return isinstance(batch, Mapping) and "position_ids" in batch and ATTENTION not in batch
 
 
 @dataclass(frozen=True)
