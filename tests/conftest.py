@@ -1,6 +1,7 @@
 """Settings that must be in place before Numba, JAX or a Hugging Face library is imported."""
 
 import os
+import threading
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,13 @@ def cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("INFEED_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture
+def our_threads():
+    """A function that lists the threads of this test's loaders. An earlier test may have left an iterator open."""
+    before = set(threading.enumerate())
+    return lambda: [thread for thread in threading.enumerate() if thread.name == "infeed" and thread not in before]
 
 
 @pytest.fixture

@@ -191,6 +191,7 @@ def train(checkpoint, policy, steps):
         if step > int(steps):
             print("ready", flush=True)
             time.sleep(600)
+    dist.destroy_process_group()  # Else a thread of gloo may free the last tensor as Python exits, and abort.
     return tokens
 
 

@@ -20,10 +20,6 @@ SIZES = heavy_tailed(120)
 DATA = examples(SIZES)
 
 
-def our_threads():
-    return [thread for thread in threading.enumerate() if thread.name == "infeed"]
-
-
 def failing_at(label, error):
     def transform(example, rng):
         if example["label"] == label:
@@ -48,7 +44,7 @@ def test_output_is_the_same_for_any_prefetch_and_workers(policy):
 
 
 @pytest.mark.parametrize(("count", "width"), [(600, 512), (20_000, 1)], ids=["large", "small"])
-def test_batches_made_on_two_threads_come_in_order(count, width):
+def test_batches_made_on_two_threads_come_in_order(count, width, our_threads):
     data = infeed.load([{"audio": np.full((n, width), i, np.float32)} for i, n in enumerate(heavy_tailed(count))])
     two, one = (Loader(data, Pack(256), prefetch=prefetch) for prefetch in (2, 0))
     for _ in range(3):  # Later epochs start with long runs.
@@ -57,7 +53,7 @@ def test_batches_made_on_two_threads_come_in_order(count, width):
 
 
 @pytest.mark.parametrize("bad", [0, 1, 40, 700, 1499])
-def test_an_error_on_either_thread_comes_in_its_turn_and_nothing_is_skipped(bad):
+def test_an_error_on_either_thread_comes_in_its_turn_and_nothing_is_skipped(bad, our_threads):
     graphs = [{"x": [i, i], "edges": [[0, 2 if i == bad else 1]]} for i in range(1500)]
     loader, seen = Loader(graphs, Fixed(1), collate=infeed.Graphs(), shuffle=False), []
     batches = iter(loader)
@@ -113,7 +109,7 @@ def test_batches_are_the_callers_to_keep_and_change():
     assert_same_items(list(loader), kept)
 
 
-def test_the_epoch_rolls_with_its_last_batch_and_a_break_keeps_the_place():
+def test_the_epoch_rolls_with_its_last_batch_and_a_break_keeps_the_place(our_threads):
     loader = Loader(DATA, Fixed(4))
     first = list(itertools.islice(loader, 7))
     loader.set_epoch(0)
@@ -155,7 +151,7 @@ def test_an_iterator_that_was_overtaken_says_so(move):
 
 @pytest.mark.parametrize("options", [{"prefetch": 0}, {}, {"workers": 2}, {"workers": 1, "processes": True}])
 @pytest.mark.parametrize(("error", "raised"), [(KeyError("gone"), KeyError), (StopIteration(), RuntimeError)])
-def test_an_error_in_a_transform_names_the_example_and_never_looks_like_the_end(options, error, raised):
+def test_an_error_in_a_transform_names_the_example_and_never_looks_like_the_end(options, error, raised, our_threads):
     iterator = iter(Loader(DATA, Fixed(4), transform=failing_at(17, error), shuffle=False, **options))
     assert len(list(itertools.islice(iterator, 4))) == 4
     for _ in range(2):
@@ -164,7 +160,7 @@ def test_an_error_in_a_transform_names_the_example_and_never_looks_like_the_end(
     assert not our_threads()
 
 
-def test_no_thread_is_left_after_a_break_or_an_exception():
+def test_no_thread_is_left_after_a_break_or_an_exception(our_threads):
     loader = Loader(DATA, Fixed(1), transform=noisy, workers=3)
     for _ in loader:
         assert len(our_threads()) == 4
@@ -174,6 +170,14 @@ def test_no_thread_is_left_after_a_break_or_an_exception():
         [1 / 0 for _ in loader]
     loader.close()
     assert not our_threads()
+
+
+def test_an_error_that_is_kept_keeps_no_thread_that_plans_ahead(our_threads, monkeypatch):
+    monkeypatch.setattr("infeed.feed.mixing.draws._MOST", 30)
+    loader = Loader(infeed.mix({"a": DATA}), Fixed(1), transform=failing_at(17, KeyError("gone")), shuffle=False)
+    with pytest.raises(KeyError, match="xample 17") as kept:
+        list(loader)
+    assert (our_threads(), kept.type) == ([], KeyError)
 
 
 HANGS = """

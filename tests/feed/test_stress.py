@@ -5,7 +5,6 @@ import itertools
 import os
 import subprocess
 import sys
-import threading
 
 import numpy as np
 import pytest
@@ -44,7 +43,7 @@ def interrupted(batches, line):
 
 @pytest.mark.parametrize("prefetch", [0, 2])
 @pytest.mark.parametrize("streamed", [False, True])
-def test_ctrl_c_at_any_line_of_next_loses_no_batch_and_no_thread(streamed, prefetch):
+def test_ctrl_c_at_any_line_of_next_loses_no_batch_and_no_thread(streamed, prefetch, our_threads):
     data, longest = infeed.stream(DATA[:10], window=4) if streamed else infeed.load(DATA[:10]), 0
     for line in itertools.count(0, 1 if prefetch else 3):
         loader, seen, hit = Loader(data, Fixed(3), prefetch=prefetch), [], False
@@ -54,7 +53,7 @@ def test_ctrl_c_at_any_line_of_next_loses_no_batch_and_no_thread(streamed, prefe
             hit |= batch is None
             seen.append(next(batches) if batch is None else batch)
         assert sorted(labels([*seen, *batches])) == list(range(10))
-        assert not [thread for thread in threading.enumerate() if thread.name == "infeed"]
+        assert not our_threads()
         if not hit:
             break
         longest = line

@@ -271,3 +271,4 @@ def compared(name, folder, bounds=True):
 if __name__ == "__main__":
     gc.freeze()  # Each `train` collects garbage, which would go through all that has been imported.
     print(json.dumps({name: compared(name, Path(sys.argv[1], name), bounds=name == "causal") for name in ON_TWO}))
+    torch.distributed.destroy_process_group()

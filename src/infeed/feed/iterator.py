@@ -12,13 +12,13 @@ from infeed.feed.device import Device
 from infeed.feed.position import Position
 from infeed.feed.ranks import RankSlice
 from infeed.feed.reading import FailedExample
-from infeed.feed.window import BatchRange
+from infeed.feed.window import BatchRange, Ranges
 from infeed.feed.workers import Workers
 from infeed.parallel.threads import Background, Threads
 from infeed.sources.mixture import example_name
 
 
-def _planned_ahead(ranges: Iterator[BatchRange], rank_slice: RankSlice) -> Iterator[BatchRange]:
+def _planned_ahead(ranges: Iterator[BatchRange], rank_slice: RankSlice) -> Ranges:
     """While one window is in use, another thread plans the next, and starts to fetch this rank's examples of it."""
 
     def following() -> BatchRange | None:
@@ -37,17 +37,18 @@ def _planned_ahead(ranges: Iterator[BatchRange], rank_slice: RankSlice) -> Itera
 
 
 def _sent(
-    ranges: Iterator[BatchRange], workers: Workers, threads: Threads, device: Device, tracking: Tracking
+    ranges: Ranges, workers: Workers, threads: Threads, device: Device, tracking: Tracking
 ) -> Generator[tuple[BatchRange, BuiltBatches], None, None]:
-    for batches in ranges:
-        for built in workers.bundles(batches, threads, tracking):
-            # Only now, so that those still waiting for their turn take no room on the device.
-            built.batches = list(map(device.send, built.batches))
-            error, built.error = built.error, None
-            if built.batches:
-                yield batches, built
-            if error:
-                raise error
+    with closing(ranges):  # An error's traceback would keep them, and the thread that plans them.
+        for batches in ranges:
+            for built in workers.bundles(batches, threads, tracking):
+                # Only now, so that those still waiting for their turn take no room on the device.
+                built.batches = list(map(device.send, built.batches))
+                error, built.error = built.error, None
+                if built.batches:
+                    yield batches, built
+                if error:
+                    raise error
 
 
 class _Running:

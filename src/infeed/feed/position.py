@@ -14,7 +14,7 @@ from infeed.feed.ranks import RankSlice
 from infeed.feed.state import VERSION, SavedState, SavedWindow, check_kind, checked_version, read_state, write_state
 from infeed.feed.supplier import Supplier
 from infeed.feed.upgrade.states import upgraded
-from infeed.feed.window import BatchRange, Window
+from infeed.feed.window import BatchRange, Ranges, Window
 from infeed.parallel.threads import Check, never_cancel
 from infeed.planning.plan import EmptyPlan, Plan, Stretch
 from infeed.readers.reporting import ProgressLine
@@ -98,11 +98,11 @@ class Position:
                 link.next = _Link(window.start, window)
         return link.next
 
-    def ahead(self, check: Check) -> Iterator[BatchRange]:
+    def ahead(self, check: Check) -> Ranges:
         """The rest of the epoch as of this call. It may be iterated on another thread."""
         return self._onward(self.point, check)
 
-    def _onward(self, point: Point, check: Check) -> Iterator[BatchRange]:
+    def _onward(self, point: Point, check: Check) -> Ranges:
         supplier, link, first = point.epoch.supplier, point.link, point.batch
         step = point.stretch.first_step if point.stretch else 0
         while True:

@@ -5,9 +5,10 @@ is carried into the next.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Generator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import xxhash
@@ -137,6 +138,9 @@ class BatchRange(NamedTuple):
     @property
     def ends_epoch(self) -> bool:
         return self.window.data.final and self.stretch.end_step == len(self.plan)
+
+
+Ranges: TypeAlias = Generator[BatchRange, None, None]
 
 
 def _codes(source: Source, name: str) -> Codes:
