@@ -19,7 +19,7 @@ PER_SOURCE = 10_000  # between the documents of two sources
 LONGEST = 100
 OWN = "token_type_ids"  # Any field would do that has an entry for each token.
 HOLDERS = ["list", "table", "file", "prepared", "remote", "on demand", "declared", "stream"]
-VIEWS = ["none", "none", "select", "slice", "filter", "concat", "assign"]
+VIEWS = ["none", "none", "select", "slice", "filter", "concat", "assign", "without"]
 
 
 def attention_cost(length):
@@ -72,7 +72,7 @@ class Part:
             chosen = [i * 7 % len(chosen) for i in chosen if i % 5] if len(chosen) % 7 else chosen[::-1]
         elif self.view == "slice":
             chosen = chosen[3::2]
-        elif self.view == "filter":
+        elif self.view in ("filter", "without"):
             chosen = [i for i in chosen if i % 4]
         return {self.number * PER_SOURCE + i: self.sizes[i] for i in chosen}
 
@@ -154,6 +154,8 @@ class Data:
             source = source[3::2]
         elif part.view == "filter":
             source = source.filter(lambda example: (example["document"] - first) % 4)
+        elif part.view == "without":
+            source = source.without(range(0, len(source), 4))
         elif part.view == "assign":
             source = source.assign(task=np.array([record["task"] for record in records]))
         source = source.group_by("task") if self.group_by else source
@@ -195,11 +197,16 @@ class Run:
     processes: bool
     prefetch: int
     transform: bool
+    multiple_of: int
+    count: bool
+    by_totals: bool  # whether it goes by totals where it can, as one with much data does
 
     @classmethod
     def drawn(cls, rng):
         oversize, workers = rng.choice(["error", "drop", "truncate", "split"]), rng.choice([0, 0, 0, 2])
         policy = rng.choice(["Fixed", "Dynamic", "Buckets", "Pack", "Pack", "Tree", "Tree"])
+        if by_totals := rng.random() < 0.2:
+            policy, oversize = "Pack", "split"
         return cls(
             policy=policy,
             oversize=oversize,
@@ -218,6 +225,9 @@ class Run:
             processes=bool(workers) and rng.random() < 0.04,
             prefetch=rng.choice([0, 2]),
             transform=rng.random() < 0.15,
+            multiple_of=rng.choice([1, 1, 2, 8]),
+            count=rng.random() < 0.7,
+            by_totals=by_totals,
         )
 
     def changed(self, rng):
@@ -239,7 +249,7 @@ class Run:
     def _policy(self):
         cutting, cost = {"oversize": self.oversize, "keep": self.keep}, attention_cost if self.cost else None
         if self.policy == "Pack":
-            return infeed.Pack(self.limit, self.rows, cost=cost, **cutting)
+            return infeed.Pack(self.limit, self.rows, cost=cost, multiple_of=self.multiple_of, **cutting)
         if self.policy == "Fixed":
             return infeed.Fixed(self.rows, max_length=self.limit, **cutting)
         if self.policy == "Tree":
@@ -251,8 +261,8 @@ class Run:
     def loader(self, data, rank):
         collates = {
             "Arrays": infeed.Arrays(),
-            "CausalLM": infeed.CausalLM(segment_ids=True, keep=OWN),
-            "flat": infeed.CausalLM(flat=True, keep=OWN),
+            "CausalLM": infeed.CausalLM(segment_ids=True, keep=OWN, count=self.count),
+            "flat": infeed.CausalLM(flat=True, keep=OWN, count=self.count),
             "function": as_lists,
         }
         passed_on = ("per_step", "shuffle", "remainder", "seed", "workers", "processes", "prefetch")

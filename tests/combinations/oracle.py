@@ -101,9 +101,15 @@ def pieces_of(batch, data, run):
         assert (batch["input_ids"] == as_input(batch[OWN])).all()
         rows = _check_arrays(batch, run) if run.collate == "Arrays" else _check_causal(batch, data, run)
         pieces = [piece for row in rows for piece in row]
+        if run.policy == "Pack" and not run.transform:
+            firsts = np.flatnonzero(np.isin(batch[OWN], [piece[0] for piece in pieces]))
+            assert len(firsts) > len(pieces) or not (firsts % run.multiple_of).any()  # A short pass may come twice.
     for piece in pieces:
         assert piece == list(range(piece[0], piece[-1] + 1))
-    _check_budget(batch, pieces, run)
+    # In a window's step that has too few examples for a function's shards, one joins another batch.
+    has_windows = data.is_mixture or data.has_stream
+    may_be_crowded = run.collate == "function" and run.shards > 1 and run.rows == 1 and run.per_step and has_windows
+    _check_budget(batch, pieces[:-1] or pieces if may_be_crowded else pieces, run)
     documents = [document_of(piece[0]) for piece in pieces]
     if data.group_by:
         assert len({task_of(document) for document in documents}) <= 1
@@ -124,7 +130,7 @@ def checked_steps(by_rank, data, run):
         if run.policy == "Tree":
             fits_one = distinct(as_input(piece).tolist() for shard in steps[-1] for piece in shard) <= run.budget
             assert len(batches) == run.shards or not fits_one
-        if run.collate in ("CausalLM", "flat"):
+        if run.collate in ("CausalLM", "flat") and run.count:
             targets = sum(int((batch["labels"] != IGNORED).sum()) for batch in batches)
             assert {int(batch["num_items_in_batch"]) for batch in batches} == {max(1, targets)}
         if run.collate in ("Arrays", "CausalLM") and run.policy == "Buckets":

@@ -21,11 +21,13 @@ SEEDS = range(*map(int, os.environ.get("COMBINATIONS", "0:400").split(":")))
 
 
 @pytest.fixture
-def loaders():
+def loaders(monkeypatch):
     """Makes the Loaders of all ranks of a run, at its start or at a state, or None if they are rightly refused."""
     with ExitStack() as stack:
 
         def make(source, data, run, state=None):
+            for name in ("_SIZED", "_SIZED_IN_LANES"):
+                monkeypatch.setattr(f"infeed.feed.mixing.supplier.{name}", 0 if run.by_totals else 10**9)
             try:
                 ranks = [stack.enter_context(run.loader(source, rank)) for rank in range(run.ranks)]
                 for loader in ranks if state else ():
@@ -120,6 +122,7 @@ def test_a_cost_evens_out_the_shards_of_any_data(holders, settings, loaders, tmp
     data = Data(parts, len(parts) > 1, "tokens", 100_000, None, False, (), 2000)
     packed = {"policy": "Pack", "oversize": "error", "keep": "start", "limit": 104, "rows": 4, "collate": "Arrays"}
     usual = {"per_step": None, "shuffle": True, "remainder": "pad", "ranks": 1, "accumulation": 4, "processes": False}
+    usual |= {"multiple_of": 1}
     run, source = replace(Run.drawn(random.Random(0)), **packed | usual | settings), data.opened(tmp_path)
 
     def excess(cost):

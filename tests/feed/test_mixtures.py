@@ -270,7 +270,7 @@ def test_many_repeats_are_warned_of_with_their_number():
         ),
         (lambda: Loader(mixed(), Pack(64)).set_epoch(10**17), "cannot count"),
         (lambda: Loader(mixed(), Pack(10, oversize="drop")), "No tokens of the source 'c' fit"),
-        (lambda: Loader(mixed(), Pack(64)).seek(1), "not a mixture"),
+        (lambda: Loader(mixed(), Pack(64)).map(len), "not a mixture"),
         (lambda: Loader(SOURCES["a"], Pack(64)).consumed(), "infeed.mix"),
         (lambda: Loader(SOURCES["a"], Pack(64), shuffle="block"), "shuffle must be"),
     ],
@@ -390,8 +390,7 @@ def test_set_epoch_leaps_to_where_the_run_would_have_come(oversize, options):
 def test_the_passes_of_many_sources_end_in_few_windows():
     sources = {f"s{i}": infeed.load(np.ones((100 + i, 4), np.int32)) for i in range(100)}
     loader = Loader(infeed.mix(sources, dict.fromkeys(sources, 1)), Pack(256, rows=4))
-    plans = {id(plan): plan for plan in (loader.plan for _ in loader if loader.epoch == 0)}
-    assert len(plans) < 10
+    assert len({loader.plan.fingerprint for _ in loader if loader.epoch == 0}) < 10
     assert {consumed.examples for consumed in loader.consumed().values()} <= {149, 150}
 
 

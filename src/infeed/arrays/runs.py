@@ -20,6 +20,11 @@ def ranges(firsts: Ints | int, lengths: Ints) -> Ints:
     return joined
 
 
+def rounded_to(lengths: Ints, multiple: int) -> Ints:
+    """Each rounded up."""
+    return lengths if multiple == 1 else lengths + -lengths % multiple
+
+
 def even_split(totals: Ints | int, parts: int) -> Ints:
     """Cut each total into `parts` that differ by at most one, larger first, along a new last axis."""
     return np.asarray((np.asarray(totals)[..., None] + np.arange(parts - 1, -1, -1)) // parts)

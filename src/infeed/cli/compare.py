@@ -10,6 +10,7 @@ import numpy as np
 from infeed.arrays.types import Array
 from infeed.cli.inputs import Subject
 from infeed.cli.options import PlanOptions, for_policy
+from infeed.feed.epoch_plan import EpochPlan
 from infeed.feed.loader import Loader
 from infeed.planning.buckets.policy import Buckets
 from infeed.planning.dynamic import Dynamic
@@ -153,7 +154,7 @@ class Comparison:
         rows = (options.rows if options.pack else None) or max(1, budget // sum(lengths))
         return Pack(for_policy(lengths), rows, options.max_segments, cost=self._cost, **options.for_cutting)
 
-    def plan(self, policy: Policy) -> Plan:
+    def plan(self, policy: Policy) -> Plan | EpochPlan:
         """Of a mixture, that of its first window."""
         if self.subject.mixture is None:
             return plan(self._sizes, policy, **self.options.for_loader)

@@ -218,6 +218,7 @@ def _targets(comparison: Comparison, tokenizer: Tokenizer | None) -> Targets | N
     if source is None or source.schema.remote or not suits_causal_lm(source):
         return None
     plan = comparison.plan(best.policy)
+    assert isinstance(plan, Plan)
     report = CausalLM().report(source, plan)
     replies = _replies(source, plan, tokenizer) if TARGETS in source.schema.fields else (0, 0)
     share = report.targets / max(1, best.report.real_cells)

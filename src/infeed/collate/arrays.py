@@ -45,6 +45,10 @@ class Arrays(Collate):
         if self.side not in ("left", "right"):
             raise ValueError(f'side must be "left" or "right", got {self.side!r}.')
 
+    @property
+    def counts_steps(self) -> bool:
+        return False
+
     def _fill(self, name: str, bundle: Bundle) -> Any:
         field = bundle.fields[name]
         value: Any

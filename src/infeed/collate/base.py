@@ -26,6 +26,11 @@ class Collate(ABC):
     apart: ClassVar[tuple[str, ...]] = ()
     """Fields such as `labels` that need not be as long as `input_ids`."""
 
+    @property
+    def counts_steps(self) -> bool:
+        """Whether a batch tells of its whole step, so that a rank must plan the other ranks' shards too."""
+        return True
+
     @abstractmethod
     def collate(self, bundle: Bundle) -> Batches:
         """For each key, a list with its value in each batch of `bundle`, as `bundle.split` gives.

@@ -15,7 +15,7 @@ import numpy as np
 from infeed.arrays.kernels import address_of, index, kernel
 from infeed.arrays.memory import as_int64, cut
 from infeed.arrays.padding import CopyMap, Ragged, concatenate, count_up, mask, pad, pad_int32_as_int64
-from infeed.arrays.runs import starts_of
+from infeed.arrays.runs import rounded_to, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.collate.truncation import Truncation, between_media, tokenised_dims
 from infeed.collate.unplanned import UnplannedLengths, inner_dims
@@ -105,7 +105,7 @@ class Bundle:
             pieces = unplanned_lengths.added_to(pieces, table, joined)
         self.pieces = pieces
         self._seeds, self._pads_to_longest = seeds, pads_to_longest
-        self.packed = pieces.slots is not None
+        self.packed, self.multiple = pieces.slots is not None, layout.multiple
         self.shapes = pieces.shapes[::joined].copy()  # [batches, 1 + k]
         self.shapes[:, 0] *= joined
         self.counts = pieces.counts.reshape(-1, joined).sum(axis=1)
@@ -184,12 +184,19 @@ class Bundle:
         """[m]: the batch of each piece."""
         return np.arange(len(self)).repeat(self.counts)
 
+    @property
+    def _taken(self) -> Ints:
+        """[m, k]: the `lengths`, with the padding that makes the next piece start at a multiple."""
+        if self.multiple == 1:
+            return self.lengths
+        return np.column_stack([rounded_to(self.lengths[:, 0], self.multiple), self.lengths[:, 1:]])
+
     @cached_property
     def before(self) -> Ints:
         """[m, k]: how much of its row is taken by earlier pieces."""
         before = np.zeros(self.lengths.shape, np.int64)
         if self.packed:
-            _add_up_rows(self.pieces.rows, np.ascontiguousarray(self.lengths, np.int64), before)
+            _add_up_rows(self.pieces.rows, np.ascontiguousarray(self._taken, np.int64), before)
         return self._outer(before)
 
     def _outer(self, corners: Ints) -> Ints:
@@ -201,7 +208,7 @@ class Bundle:
         if side == "right":
             return self.before if self.packed else None
         last = np.searchsorted(self.pieces.rows, self.pieces.rows, side="right") - 1
-        return self._outer(self.shapes[self.batch_of, 1:] - (self.before + self.lengths)[last] + self.before)
+        return self._outer(self.shapes[self.batch_of, 1:] - (self.before + self._taken)[last] + self.before)
 
     def _grid(self, axes: Axes, side: Side) -> _Grid:
         if (axes, side) in self._grids:
@@ -307,13 +314,19 @@ class Bundle:
     @cached_property
     def padding_segment(self) -> int:
         """`PADDING_SEGMENT`, or less if all examples are shorter: the model may have no further positions."""
-        return min(PADDING_SEGMENT, max(1, int(self.source.summary.largest.max())))
+        return max(min(PADDING_SEGMENT, int(self.source.summary.largest.max())) // self.multiple, 1) * self.multiple
 
     def position_ids(self, dim: str, starts: Ints, lengths: Ints) -> Array:
         """int64: the place of each cell in its segment, given where those start in a flat array and their lengths.
 
         Attention kernels take each 0 for the start of a sequence and need memory for each, so padding counts up too.
+        That which fills up a multiple is part of the segment before it.
         """
+        if self.multiple > 1:
+            ends = np.minimum(
+                rounded_to(starts + lengths, self.multiple), np.append(starts[1:], np.iinfo(np.int64).max)
+            )
+            lengths = (ends - starts) * (lengths > 0)
         return count_up(self._grid((dim,), "right").shapes, starts, lengths, self.padding_segment)
 
     @property

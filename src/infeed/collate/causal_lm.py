@@ -87,10 +87,12 @@ class CausalLM(TokenCollate):
         pad: The id on padding. By default the tokenizer's pad token, else its end token, else 0.
         shift: Put each label at the token that predicts it, for loops that do not shift. They come under the key
             `shift_labels` too, which tells the models of Transformers not to shift again.
-        flat: One row without padding, with `cu_seq_lens_*` and `max_length_*`, for FlashAttention.
+        flat: One row, with `cu_seq_lens_*` and `max_length_*`, for FlashAttention. Under `Pack` it has one shape, and
+            otherwise no padding.
         segment_ids: Add `segment_ids`, from 1 in each row and 0 on padding, to make your own attention mask from.
         keep: Other fields to pass on.
-        count: If False there is no `num_items_in_batch`, and a transform is free to change the number of targets.
+        count: If False there is no `num_items_in_batch`, so no rank needs to know another's examples, and a transform
+            is free to change the number of targets.
     """
 
     train_on: TrainOn = "assistant"
@@ -106,6 +108,10 @@ class CausalLM(TokenCollate):
         if self.train_on not in get_args(TrainOn):
             raise ValueError(f"train_on must be one of {get_args(TrainOn)}, got {self.train_on!r}.")
         super().__post_init__()
+
+    @property
+    def counts_steps(self) -> bool:
+        return self.count
 
     def report(self, source: Source, plan: Plan) -> TargetReport:
         """Count the targets that `plan` keeps of `source` and those it loses, before any transform."""
@@ -161,6 +167,8 @@ class CausalLM(TokenCollate):
 
     def output_cells(self, bundle: Bundle) -> list[Array]:
         cells = bundle.owners(bundle.main_dim)
+        if self.flat and bundle.packed:
+            return [one.reshape(1, -1) for one in cells]
         return [one[one >= 0][None] if (one >= 0).any() else one[:1, :1] for one in cells] if self.flat else cells
 
     def collate(self, bundle: Bundle) -> Batches:
@@ -244,7 +252,10 @@ def _check_truncation(rule: NextTokens, source: Source, policy: Policy) -> None:
 
 
 def _flattened(bundle: Bundle, dim: str, arrays: dict[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
-    """Each batch as one row without padding. One that has no token gets a padding token, as models need one."""
+    """Each batch as one row. Packed rows keep their padding, and get empty segments at the end, to have one shape.
+
+    Other rows lose it. A batch that has no token then gets a padding token, as models need one.
+    """
     if bundle.joined > 1:
         raise ValueError(
             "flat=True gives each shard its own shape, so it cannot join the shards of several devices. Run a "
@@ -254,15 +265,20 @@ def _flattened(bundle: Bundle, dim: str, arrays: dict[str, Sequence[Any]]) -> di
     along = {"labels", "position_ids", "segment_ids", *kept}
     batches = []
     for batch, real in zip(as_batches(arrays), bundle.split(bundle.mask(dim), (dim,)), strict=True):
-        real[0, 0] |= not real.any()
-        batch |= {name: array[real][None] for name, array in batch.items() if name in along}
-        opens = batch["position_ids"] == 0
+        (rows, length), opens, taken = real.shape, batch["position_ids"] == 0, real | bundle.packed
+        taken[0, 0] |= not taken.any()
+        opens &= real | ((opens & ~real).cumsum(axis=1) == 1)  # The padding at a row's end is one segment.
+        batch |= {name: array[taken][None] for name, array in batch.items() if name in along}
+        opens = opens[taken][None]
         if "segment_ids" in batch:
             is_real = batch["segment_ids"] > 0
             batch["segment_ids"] = np.cumsum(opens & is_real, axis=1, dtype=np.int32) * is_real
         bounds = np.append(np.flatnonzero(opens), opens.size).astype(np.int32)
+        if bundle.packed:  # The documents of examples that were packed already may need more than the usual places.
+            bounds = np.pad(bounds, (0, (1 - len(bounds)) % (rows * (bundle.pieces.segments + 1))), mode="edge")
+        longest = length if bundle.packed else int(np.diff(bounds).max())
         for side in "qk":
-            batch |= {f"cu_seq_lens_{side}": bounds.copy(), f"max_length_{side}": int(np.diff(bounds).max())}
+            batch |= {f"cu_seq_lens_{side}": bounds.copy(), f"max_length_{side}": longest}
         batches.append(batch)
     changed = [key for key in batches[0] if key in along or key not in arrays]
     return arrays | {key: [batch[key] for batch in batches] for key in changed}

@@ -40,6 +40,7 @@ class Schedule:
     """What it takes to build a window's batches, beside its source."""
 
     layout: Layout
+    part: RankSlice  # this process's, of the shards that the layout has
     epoch: int
     ids: Ints | None  # what the user calls each example of the source, if not its index
     passes: Ints | None  # over its source, of each example, if that is not the epoch
@@ -190,7 +191,7 @@ class _Reading(NamedTuple):
     def batches(self) -> Iterator[tuple[Ints, list[Any]]]:
         """The examples of each requested batch, and what reading them gives. Those that failed are noted."""
         layout, own = self.schedule.layout, len(self.builder.rank_slice.own)
-        shards = self.builder.rank_slice.shards(self.request.first, self.request.end)
+        shards = self.schedule.part.shards(self.request.first, self.request.end)
         examples = layout.pieces.origins(layout.held_by(shards))[0]
         starts = starts_of(layout.ends[shards] - layout.firsts[shards])[::own].tolist()
         for at, (start, end) in enumerate(pairwise(starts)):
@@ -271,7 +272,7 @@ class _Collating:
     def _add(self, first: int, end: int, results: list[list[Any]]) -> None:
         """Add these batches as one bundle. `results` has the examples of each, unless they are gathered."""
         rank_slice, built = self._builder.rank_slice, self._built
-        shards = rank_slice.shards(first, end)
+        shards = self._schedule.part.shards(first, end)
         pieces, records = self._schedule.layout.take(shards), list(chain.from_iterable(results))
         if built.failed:
             is_example, records = _without_failed(records)
@@ -289,7 +290,7 @@ class _Collating:
 
     def blank(self, shape: tuple[int, ...]) -> Batch:
         """A batch of this shard shape that is all filler."""
-        shards = self._builder.rank_slice.shards(0, 1)
+        shards = self._schedule.part.shards(0, 1)
         pieces = self._schedule.layout.take(shards)
         pieces = replace(pieces.only(np.zeros(len(pieces.ids), bool)), shapes=np.tile(shape, (len(shards), 1)))
         return self._batches(self._bundle(shards, pieces, [], "Shapes that are known ahead"))[0]

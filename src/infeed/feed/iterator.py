@@ -1,30 +1,33 @@
 """Iterating over the rest of an epoch, by batches or by steps, while threads work ahead."""
 
 import os
+import time
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from typing import Any
+from typing import Any, TypeAlias
 
 from infeed.feed.builder import BuiltBatches, Tracking
 from infeed.feed.device import Device
 from infeed.feed.position import Position
-from infeed.feed.ranks import RankSlice
 from infeed.feed.reading import FailedExample
+from infeed.feed.stats import Stats
 from infeed.feed.window import BatchRange, Ranges
 from infeed.feed.workers import Workers
 from infeed.parallel.threads import Background, Threads
 from infeed.sources.mixture import example_name
 
+FinishStep: TypeAlias = Callable[[list[Any]], list[Any]] | None  # from the batches of a step to those to hand out
 
-def _planned_ahead(ranges: Iterator[BatchRange], rank_slice: RankSlice) -> Ranges:
-    """While one window is in use, another thread plans the next, and starts to fetch this rank's examples of it."""
+
+def _planned_ahead(ranges: Iterator[BatchRange]) -> Ranges:
+    """While one stretch is in use, another thread plans the next, and starts to fetch this rank's examples of it."""
 
     def following() -> BatchRange | None:
-        if (batches := next(ranges, None)) and (source := batches.window.data.source).schema.remote:
+        if (batches := next(ranges, None)) and (source := batches.data.source).schema.remote:
             layout = batches.stretch.layout
-            pieces = layout.held_by(rank_slice.shards(batches.first, batches.end))
+            pieces = layout.held_by(batches.part.shards(batches.first, batches.end))
             source.columns_of(layout.pieces.origins(pieces)[0]).prefetch()
         return batches
 
@@ -86,10 +89,14 @@ class BatchIterator(Iterator[Any]):
         prefetch: int,
         tracking: Tracking,
         errors: list[FailedExample],
+        stats: Stats,
         begin: Callable[["BatchIterator"], Threads],
+        finish_step: FinishStep = None,
     ) -> None:
+        """`finish_step` is for steps of one batch."""
+        self._finish_step = finish_step
         self._position, self._workers, self._device, self._prefetch = position, workers, device, prefetch
-        self._tracking, self._errors, self._begin = tracking, errors, begin
+        self._tracking, self._errors, self._stats, self._begin = tracking, errors, stats, begin
         self._running: _Running | None = None
         self._in_hand: tuple[BatchRange, BuiltBatches] | None = None
         self._index = self._epoch = 0
@@ -104,12 +111,14 @@ class BatchIterator(Iterator[Any]):
                 in_hand, index = self._next_built(), 0
             batches, built = in_hand
             batch = self._device.receive(built.batches[index])
+            batch = self._finish_step([batch])[0] if self._finish_step else batch
             for failed in built.failed.get(index, ()) if built.failed else ():
-                name = example_name(failed.id, batches.window.data.names)
+                name = example_name(failed.id, batches.data.names)
                 warnings.warn(f"{name} became filler: {failed.error}", stacklevel=2)
                 self._errors.append(failed)
             built.batches[index], self._index = None, index + 1
             position.handed_out(batches, built.first + index + 1)
+            self._stats.handed_out(batches, built.first + index)
             if position.epoch != self._epoch:
                 self._finish()
             return (built.tracks[index], batch) if self._tracking else batch
@@ -128,10 +137,12 @@ class BatchIterator(Iterator[Any]):
             raise StopIteration
         if self._refusal:
             raise RuntimeError(f"This iterator cannot go on, because {self._refusal}. Iterate over the loader anew.")
+        began = time.perf_counter()
         if self._running is None or not self._running.is_here:
             self._start()
         assert self._running is not None
         in_hand = self._running.background.next()
+        self._stats.waited += time.perf_counter() - began
         if in_hand is None:  # A stream may turn out to be over only after its last batch.
             self._position.finish_epoch()
             self._finish()
@@ -143,7 +154,7 @@ class BatchIterator(Iterator[Any]):
         threads = self._begin(self)
         ranges, self._epoch = self._position.ahead(threads.check), self._position.epoch
         if self._position.supplier.plans_ahead:
-            ranges = _planned_ahead(ranges, self._workers.builder.rank_slice)
+            ranges = _planned_ahead(ranges)
         device = self._device.for_pass()
         background = Background(_sent(ranges, self._workers, threads, device, self._tracking), self._prefetch)
         self._running = _Running(self, threads, background)
@@ -151,6 +162,7 @@ class BatchIterator(Iterator[Any]):
     def pause(self) -> None:
         """Stop the threads and forget what they have made. The next batch starts them again."""
         self._in_hand = None
+        self._stats.let_go()
         if self._running:
             self._running.stop()
         self._running = None
@@ -168,8 +180,8 @@ class BatchIterator(Iterator[Any]):
 class StepIterator(Iterator[list[Any]]):
     """Gives whole steps or nothing: after an error or Ctrl-C, the position is again that of the step's start."""
 
-    def __init__(self, batches: BatchIterator, position: Position) -> None:
-        self._batches, self._position = batches, position
+    def __init__(self, batches: BatchIterator, position: Position, finish_step: FinishStep) -> None:
+        self._batches, self._position, self._finish_step = batches, position, finish_step
 
     def __next__(self) -> list[Any]:
         step: list[Any] = []
@@ -177,7 +189,7 @@ class StepIterator(Iterator[list[Any]]):
         try:
             while not (step and self._position.is_between_steps):
                 step.append(next(self._batches))
-            return step
+            return self._finish_step(step) if self._finish_step else step
         except BaseException:
             if step:
                 self._batches.pause()

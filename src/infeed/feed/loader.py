@@ -9,19 +9,24 @@ from typing import Any, Literal, Self
 from infeed.arrays.types import Ints, whole
 from infeed.collate.arrays import Arrays
 from infeed.collate.base import Collate, CollateFunction, check_function_can
+from infeed.collate.causal_lm import CausalLM
 from infeed.feed.agreement import Agreement, Intent
 from infeed.feed.builder import BatchBuilder, Tracking
-from infeed.feed.device import device_for
+from infeed.feed.device import TorchHost, device_for
+from infeed.feed.epoch_plan import EpochPlan
 from infeed.feed.heaviest import heaviest_shards
-from infeed.feed.iterator import BatchIterator, StepIterator
+from infeed.feed.iterator import BatchIterator, FinishStep, StepIterator
 from infeed.feed.mixing.supplier import MixtureSupplier, OneSourceSupplier, goes_by_blocks
 from infeed.feed.outputs import per_example
 from infeed.feed.position import Position
 from infeed.feed.progress import Consumed
 from infeed.feed.ranks import Shards, TorchJob
 from infeed.feed.reading import ExampleReader, FailedExample, Transform
+from infeed.feed.stats import Stats
 from infeed.feed.supplier import WholeSupplier
 from infeed.feed.tokens import with_tokens_of
+from infeed.feed.uncounted import with_targets
+from infeed.feed.window import BatchRange
 from infeed.feed.workers import Workers
 from infeed.parallel.threads import Threads
 from infeed.planning.plan import Plan, Settings, Stretch
@@ -29,7 +34,7 @@ from infeed.planning.policy import Policy, Remainder
 from infeed.sources.load import open_source
 from infeed.sources.mixture import Mixture
 from infeed.sources.options import Options
-from infeed.sources.source import Source
+from infeed.sources.source import Source, fetched_bytes
 from infeed.sources.stream import Stream
 from infeed.store.credentials import hide_credentials
 from infeed.store.dimensions import as_list
@@ -88,7 +93,7 @@ def _policy_for(collate: Collate | CollateFunction, policy: Policy, source: Sour
 
 def _intent(settings: Settings, position: Position) -> Intent:
     current = position.current()
-    source = current.window.data.source
+    source = current.window.source
     place = {
         "epoch": position.epoch,
         "the number of steps handed out": position.steps_done(),
@@ -180,6 +185,7 @@ class Loader:
             if isinstance(one, Source):
                 builder.check(one, name)
         self._iterator: Callable[[], BatchIterator | None] = _no_iterator
+        self._stats = Stats()
         self._jumps = 0  # how often the position has been set
         self.errors: list[FailedExample] = []
         """The `(epoch, id, error)` of each example of this process that `on_error="filler"` has replaced."""
@@ -190,20 +196,24 @@ class Loader:
 
     def _first_position(self, shuffle: object, reader: ExampleReader) -> Position:
         data, arguments = self.source, (self.settings, self._policy_for)
+        sees_steps = isinstance(self.collate, Collate) and self.collate.counts_steps
+        position = partial(Position, rank_slice=self.rank_slice, sees_steps=sees_steps)
         if isinstance(data, Mixture):
-            return Position(MixtureSupplier(data, *arguments, shuffle, reader), self.rank_slice)
+            return position(MixtureSupplier(data, *arguments, shuffle, reader))
         by_windows = partial(OneSourceSupplier, data, *arguments, "blocks", reader)
         if isinstance(data, Stream):
-            return Position(by_windows(), self.rank_slice)
+            return position(by_windows())
         at_once = partial(WholeSupplier, data, *arguments)
-        if len(data) and goes_by_blocks(data, shuffle):
-            return Position(by_windows(), self.rank_slice, at_once)
-        return Position(at_once(), self.rank_slice, by_windows)
+        if len(data) > len(data.left_out) and goes_by_blocks(data, shuffle):
+            return position(by_windows(), other=at_once)
+        return position(at_once(), other=by_windows)
 
     @property
-    def plan(self) -> Plan:
-        """The plan in use: the epoch's, its rest's after a restore with other settings, or the current window's."""
-        return self._position.current().plan
+    def plan(self) -> Plan | EpochPlan:
+        """The epoch's steps, by the numbers that `steps_done` and `seek` use. Of a stream, the current window's."""
+        window = self._position.window()[0]
+        is_one_plan = self._position.supplier.is_whole and not window.start.count.steps
+        return window.plan_around(0)[1] if is_one_plan else EpochPlan(self._position)
 
     @property
     def epoch(self) -> int:
@@ -229,7 +239,7 @@ class Loader:
 
     @property
     def step_count(self) -> int:
-        """The steps that `len` counts the batches of."""
+        """The steps of the epoch, with those that came before any restore."""
         return self._sized("step_count").step_count()
 
     def step_counts(self) -> Iterator[int]:
@@ -258,7 +268,7 @@ class Loader:
 
     def steps(self) -> Iterator[list[Any]]:
         """Iterate over optimiser steps, each a list of this process's batches."""
-        return StepIterator(self._new_iterator(self._position, None), self._position)
+        return StepIterator(self._new_iterator(self._position, None), self._position, self._finish_step)
 
     def with_ids(self) -> Iterator[tuple[Ints, Any]]:
         """Iterate over `(ids, batch)`. The ids are on the host, in the shape of `example_mask`; -1 is filler."""
@@ -276,9 +286,9 @@ class Loader:
         count, supplier = len(source), self._position.supplier
         supplier = supplier if supplier.is_whole else WholeSupplier(source, self.settings, self._policy_for)
         position = Position(supplier, self.rank_slice)
-        layout, own = position.current().plan.layout, len(self.rank_slice.own)
+        layout, own = position.window()[0].plan_around(0)[1].layout, len(self.rank_slice.own)
         shared = own < self.rank_slice.width
-        if len(layout.pieces.further) or (layout.ends - layout.firsts).sum() < count:
+        if len(layout.pieces.further) or (layout.ends - layout.firsts).sum() < count - len(source.left_out):
             raise ValueError(
                 "map needs each example once and whole, but this plan drops or splits some. Use "
                 'remainder="pad" and oversize="truncate", or collect the outputs yourself with with_ids().'
@@ -288,7 +298,7 @@ class Loader:
         if per_token and not isinstance(self.collate, Collate):
             raise ValueError("per_token needs to know where the tokens lie, which a collate function does not tell.")
         outputs: dict[int, Any] = {}
-        with closing(self._new_iterator(position, "cells")) as batches:
+        with closing(self._new_iterator(position, "cells", Stats())) as batches:
             for (ids, cells), batch in batches:
                 if isinstance(self.collate, Collate):
                     ids = self.collate.output_ids(ids, own, self._shards.stack)
@@ -305,9 +315,10 @@ class Loader:
         Every rank gets the same number, of one to five. The loader keeps its place. Of data that is planned a window
         at a time, these are the current window's.
         """
-        current, device = self._position.current(), self._device
-        current = current._replace(stretch=Stretch(current.plan.layout, 0))
-        shards = heaviest_shards(current.plan.layout, self.settings.policy)
+        (window, step), device = self._position.window(), self._device
+        data, plan = window.plan_around(step)
+        current = BatchRange(window, data, Stretch(plan.layout, 0), self.rank_slice, 0, 0)
+        shards = heaviest_shards(plan.layout, self.settings.policy)
         return [device.receive(device.send(self._workers.one(current, shard))) for shard in shards]
 
     def specs(self) -> list[dict[str, Any]]:
@@ -328,20 +339,24 @@ class Loader:
             self._position.start(int(epoch))
 
     def seek(self, step: int) -> None:
-        """Go to a step of the epoch, without reading anything. `step_count` is the start of the next epoch."""
-        self._source_for("seek()")
-        window, plan = self._position.current()[:2]
-        if whole("step", step, 0) > window.start.count.steps + len(plan) and step > self.step_count:
-            raise ValueError(f"There is no step {step}: the plan has {self.step_count}. Use set_epoch() to go on.")
+        """Go to a step of the epoch, without reading any example. `step_count` is the start of the next epoch."""
+        point = self._sized("seek()").at_step(whole("step", step, 0))
         self._jumping("seek() was called")
-        self._position.seek(int(step))
+        self._position.point = point
 
     def consumed(self) -> dict[str, Consumed]:
         """For each source of a mixture, the `.examples` and `.tokens` of all whole steps so far, on all ranks."""
         if not isinstance(self.source, Mixture):
             raise TypeError("consumed() is for a Loader over infeed.mix. See steps_done and epoch.")
-        progress = self._position.progress()
-        return {name: progress.bookmark(name).consumed for name in self.source.names}
+        return self._position.supplier.consumed(self._position.progress())
+
+    def stats(self) -> dict[str, float]:
+        """Numbers to log, of what this process has been handed since the Loader was made.
+
+        They are `seconds_waited`, `fill`, `tokens`, `bytes_fetched`, and for a mixture each source's `share/NAME`.
+        """
+        names = self.source.names if isinstance(self.source, Mixture) else ()
+        return self._stats.as_dict(fetched_bytes(one for one in self._sources if isinstance(one, Source)), names)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last whole step handed out, as JSON values. The same on every rank."""
@@ -384,7 +399,7 @@ class Loader:
     def _source_for(self, what: str) -> Source:
         self._sized(what)
         if not isinstance(self.source, Source):
-            raise TypeError(f"{what} takes a Loader over one source, not a mixture. Use infeed.concat, or a state.")
+            raise TypeError(f"{what} takes a Loader over one source, not a mixture. Use infeed.concat.")
         return self.source
 
     def _interrupt(self, reason: str) -> None:
@@ -395,10 +410,18 @@ class Loader:
         self._jumps += 1
         self._interrupt(reason)
 
-    def _new_iterator(self, position: Position, tracking: Tracking) -> BatchIterator:
+    def _new_iterator(self, position: Position, tracking: Tracking, stats: Stats | None = None) -> BatchIterator:
         self._agreement.check_process("Loader")
         begin = partial(self._begin, position)
-        return BatchIterator(position, self._workers, self._device, self._prefetch, tracking, self.errors, begin)
+        is_one = self.rank_slice.accumulation == 1 and not self.settings.per_step
+        more = self.errors, stats or self._stats, begin, self._finish_step if is_one else None
+        return BatchIterator(position, self._workers, self._device, self._prefetch, tracking, *more)
+
+    @property
+    def _finish_step(self) -> FinishStep:
+        if not (isinstance(self.collate, CausalLM) and not self.collate.count and isinstance(self._device, TorchHost)):
+            return None
+        return partial(with_targets, self._agreement.job if len(self.rank_slice.own) < self.rank_slice.width else None)
 
     def _begin(self, position: Position, new: BatchIterator) -> Threads:
         """There is one position, so one iterator runs at a time."""

@@ -26,7 +26,7 @@ def merged_ranges(ranges: Ints) -> Ints:
     """Sort token ranges, and join those that touch."""
     if not len(ranges):
         return NO_RANGES
-    ranges = ranges[np.argsort(ranges[:, 0] << 31 | ranges[:, 1])]
+    ranges = ranges[np.lexsort((ranges[:, 1], ranges[:, 0]))]
     firsts = np.flatnonzero(np.append(True, (ranges[1:, 0] != ranges[:-1, 0]) | (ranges[1:, 1] > ranges[:-1, 2])))
     return np.column_stack([ranges[firsts, :2], np.maximum.reduceat(ranges[:, 2], firsts)])
 
@@ -45,7 +45,7 @@ def positions_before(end: int, mask: Array) -> Ints:
 
 class Count(NamedTuple):
     steps: int = 0
-    shards: int = 0
+    shards: int = 0  # since the epoch was last planned anew
 
 
 class Losses(NamedTuple):
@@ -70,20 +70,57 @@ class Carried(NamedTuple):
     lanes: Ints = NO_POSITIONS  # in the order in which their blocks were shuffled; empty if there are no lanes
 
 
+DENSITY_ROWS = 1024
+
+
+class Deal(NamedTuple):
+    """What a window that goes by totals takes of one source, and how: see `mixing/dealing.py`."""
+
+    start: int  # the cell of its line
+    end: int
+    rows: int
+    # The sources are halved until this one is left. At each fork: the rows of both halves, those of the first, and
+    # whether it is in the second.
+    path: Sequence[tuple[int, int, bool]]
+    all_rows: int  # of the window
+    lanes: int
+    shard_rows: int
+    length: int  # These three are as for `Pack`.
+    multiple: int
+    places: int
+    round_steps: int
+    density: int  # the cells of the line in `DENSITY_ROWS` rows
+    least_rows: int  # of a parcel, which lanes with fewer share
+    parcel_rows: int
+
+
+class Mark(NamedTuple):
+    """Where a run that goes by totals is on a source's line: see `mixing/line.py`."""
+
+    cell: int
+    charge: int
+    counted: float = 0.0  # the tokens that the clock has counted for what was handed out of the line
+    deal: Deal | None = None  # of a window from that cell on
+    steps: int = 0  # of it, that have been handed out
+
+
 @dataclass(frozen=True, eq=False)
 class Bookmark:
     """Where a run is in one source.
 
     The *backlog* are examples that a window had drawn and not handed out when a state was taken. A run that resumes
     under other settings draws them again, as their turn comes, before any new example.
+
+    With a `mark`, it is at position 0, and that says how far beyond the run is.
     """
 
     next: int = 0  # the first position that was never drawn
     backlog: Array = field(default_factory=lambda: np.zeros(0, bool))  # a mask of the last positions before `next`
     carried: Carried = field(default_factory=Carried)
-    done: Ints = field(default_factory=lambda: NO_RANGES)  # what was handed out of those two, by position
+    done: Ints = field(default_factory=lambda: NO_RANGES)  # what was handed out of examples to come, by position
     owed: float = 0.0  # the tokens or examples by which the source is behind its share of a mixture
     consumed: Consumed = field(default_factory=Consumed)
+    mark: Mark | None = None
 
     @cached_property
     def backlog_positions(self) -> Ints:

@@ -63,6 +63,15 @@ class RankSlice:
     def accumulation(self) -> int:
         return self.count // self.width
 
+    @property
+    def lanes(self) -> list[int]:
+        """Its shards of a step."""
+        return [turn * self.width + shard for turn in range(self.accumulation) for shard in self.own]
+
+    def alone(self) -> "RankSlice":
+        """Of steps that have only those."""
+        return RankSlice(len(self.lanes), len(self.own), tuple(range(len(self.own))), self.same_shape)
+
     def shards(self, first: int, end: int) -> Ints:
         """The shards, counted through all steps, of the batches from `first` up to `end`."""
         return (np.arange(first, end)[:, None] * self.width + self.own).ravel()
@@ -106,6 +115,12 @@ class TorchJob(Job):
         with self._device.as_current():
             self._distributed.all_gather_object(everyone, value, self.handle)
         return everyone
+
+    def sum(self, tensor: Any) -> Any:
+        """Over all processes, by a collective. A tensor on the CPU goes by way of the GPU if the group needs that."""
+        summed = tensor.cuda() if tensor.is_cpu and self._distributed.get_backend(self.handle) == "nccl" else tensor
+        self._distributed.all_reduce(summed, group=self.handle)
+        return summed.to(tensor.device)
 
     def new_prefix(self) -> str:
         """torchrun's store outlives the processes that it restarts, so each rank counts its starts there."""

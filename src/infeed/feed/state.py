@@ -17,18 +17,19 @@ bytes, and so on, which compresses well. The JSON is a `SavedState`, with the fi
 `progress.py`. A set of positions is a mask of those before the bookmark's `next`. Token ranges are three arrays: the
 step from the previous range's position, the start, and the length, which is 0 for "to the end".
 
-Position `p` of a source of `n` examples lies in pass `p // n`, and `sources/order.py` maps it to an example, so that
-function is part of the format.
+`sources/order.py` maps a position to an example, and `mixing/dealing.py` a mark to what has been handed out, so those
+functions are part of the format. The gaps of an order are each an array of the steps between their edges.
 
-A state holds two points of the run. `progress` is the point after the last whole step, from which any settings can go
+A state holds three points of the run. `progress` is the point after the last whole step, from which any settings can go
 on. `window.start` is the point from which the window in hand was drawn. If drawing and planning from there gives that
-window again, the run goes on inside it, bit for bit.
+window again, the run goes on inside it, bit for bit. It can then seek back as far as `window.origin`, where the epoch
+began or the settings last changed.
 """
 
 import base64
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
@@ -36,6 +37,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from infeed.arrays.id_sets import NOTHING, IdSet
 from infeed.arrays.types import Array, Ints
 from infeed.feed.progress import (
     TO_THE_END,
@@ -43,7 +45,9 @@ from infeed.feed.progress import (
     Carried,
     Consumed,
     Count,
+    Deal,
     Losses,
+    Mark,
     Progress,
     StreamMark,
     StreamProfile,
@@ -59,6 +63,7 @@ from infeed.store.fingerprint import derived, digest
 from infeed.store.manifest import fields_as_json, fields_from_json
 
 VERSION = 2
+_POINTS = "start", "origin"  # of a window
 
 DataKind: TypeAlias = Literal["source", "stream", "mixture"]
 
@@ -70,6 +75,8 @@ class SavedOrder(NamedTuple):
     group: int | None  # None for a full shuffle
     blocks: str  # a digest of where the blocks start
     starts: list[int] | None = None  # those places, if they are no longer the source's own
+    first_pass: int = 0
+    gaps: Sequence[IdSet] = (NOTHING,)  # `out`, and then each of `seen`
 
 
 class SavedSource(NamedTuple):
@@ -83,19 +90,24 @@ class SavedSource(NamedTuple):
 
     @classmethod
     def of(cls, source: Source, order: SavedOrder | None = None) -> Self:
+        source = source.with_all
         return cls(len(source), source.fingerprint, source.input_fingerprint, order, source.witnesses)
 
-    def check(self, source: Source, name: str = "") -> None:
-        """Raise unless `source` is the same data. `name` is its name in a mixture."""
-        if self.examples != len(source) or not self._has_fingerprint_of(source):
+    def head_of(self, source: Source, name: str = "") -> Source:
+        """The saved data, which `source` is or begins with. Raises if it does not. `name` is its name in a mixture."""
+        source = source.with_all
+        if (head := next(filter(self._has_fingerprint_of, source.heads(self.examples)), None)) is None:
             raise other_data(
                 name,
                 f"has changed from {self.examples:,} examples with the fingerprint {self.fingerprint} to "
                 f"{len(source):,} with {source.fingerprint}",
+                "Load the same data with the same tokenizer and options, and put any new parts after it, as in "
+                "infeed.concat([old, new])",
             )
-        if field := source.contradicts(self.witnesses or {}):
+        if field := head.contradicts(self.witnesses or {}):
             remedy = "Load the same examples in the same order (a dataset that changes on purpose needs a set_epoch)"
             raise other_data(name, f"has other values in {field!r}", remedy)
+        return head
 
     def _has_fingerprint_of(self, source: Source) -> bool:
         if self.fingerprint == source.fingerprint or self.input_fingerprint == source.input_fingerprint:
@@ -130,6 +142,7 @@ class SavedWindow(NamedTuple):
     start: Progress  # without its streams, since those of the later point reach back to it
     fingerprint: str  # of its examples and its plan
     step: int  # the next of that plan
+    origin: Progress | None = None  # if that is not `start`
 
 
 @dataclass(frozen=True)
@@ -193,9 +206,10 @@ def read_state(state: Mapping[str, Any]) -> SavedState:
     window = saved["window"]
     return SavedState(
         saved["kind"],
-        {name: SavedSource(n, a, b, o and SavedOrder(*o), dict(w)) for name, n, a, b, o, *w in saved["sources"]},
+        {name: SavedSource(n, a, b, o and _order_from_json(o), dict(w)) for name, n, a, b, o, *w in saved["sources"]},
         _progress_from_json(saved["progress"]),
-        window and SavedWindow(_progress_from_json(window["start"]), window["fingerprint"], window["step"]),
+        window
+        and SavedWindow(**window | {key: _progress_from_json(window[key]) for key in _POINTS if window.get(key)}),
         saved["shapes_for"],
         saved["by"],
         saved["shares"] and dict(saved["shares"]),
@@ -209,13 +223,26 @@ def _state_to_json(saved: SavedState) -> dict[str, Any]:
     window = saved.window
     return {
         "kind": saved.kind,
-        "sources": [[name, *one[:-1], *(one.witnesses or {}).items()] for name, one in saved.sources.items()],
+        "sources": [
+            [name, *one[:3], one.order and _order_to_json(one.order), *(one.witnesses or {}).items()]
+            for name, one in saved.sources.items()
+        ],
         "progress": _progress_to_json(saved.progress),
-        "window": window and window._asdict() | {"start": _progress_to_json(window.start)},
+        "window": window
+        and window._asdict() | {key: _progress_to_json(at) for key in _POINTS if (at := getattr(window, key))},
         "shapes_for": saved.shapes_for,
         "by": saved.by,
         "shares": saved.shares and list(saved.shares.items()),
     }
+
+
+def _order_to_json(order: SavedOrder) -> list[Any]:
+    return [*order[:-1], *(np.diff(gaps.edges, prepend=0) for gaps in order.gaps)]
+
+
+def _order_from_json(saved: list[Any]) -> SavedOrder:
+    order = SavedOrder(*saved[:5])
+    return order._replace(gaps=tuple(IdSet(np.cumsum(steps)) for steps in saved[5:]) or order.gaps)
 
 
 def _progress_to_json(progress: Progress) -> dict[str, Any]:
@@ -238,6 +265,8 @@ def _progress_from_json(saved: dict[str, Any]) -> Progress:
 def _bookmark_to_json(bookmark: Bookmark) -> dict[str, Any]:
     """A key is left out if it would hold nothing."""
     saved: dict[str, Any] = {"next": bookmark.next, "owed": bookmark.owed, "consumed": bookmark.consumed}
+    if bookmark.mark:
+        saved["mark"] = bookmark.mark
     if len(bookmark.backlog):
         saved["backlog"] = bookmark.backlog
     if len((carried := bookmark.carried).positions):
@@ -250,6 +279,11 @@ def _bookmark_to_json(bookmark: Bookmark) -> dict[str, Any]:
 
 def _bookmark_from_json(saved: dict[str, Any]) -> Bookmark:
     typed: dict[str, Any] = {"consumed": Consumed(*saved["consumed"])}
+    if "mark" in saved:
+        cell, charge, counted, deal, steps = saved["mark"]
+        typed["mark"] = Mark(
+            cell, charge, counted, deal and Deal(*deal)._replace(path=list(map(tuple, deal[3]))), steps
+        )
     if "carried" in saved:
         mask, waited, lanes = saved["carried"]
         typed["carried"] = Carried(positions_before(saved["next"], mask), waited, lanes)

@@ -9,9 +9,9 @@ from typing import ClassVar, TypeAlias
 
 import numpy as np
 
-from infeed.feed.progress import NO_RANGES, Bookmark, Progress
+from infeed.feed.progress import NO_RANGES, Bookmark, Consumed, Count, Progress
 from infeed.feed.state import DataKind, SavedSource, SavedState
-from infeed.feed.window import Window, WindowData
+from infeed.feed.window import SizedWindow, Window, WindowData
 from infeed.parallel.threads import Check
 from infeed.planning.plan import EmptyPlan, Planner, Settings
 from infeed.planning.policy import Policy
@@ -49,13 +49,21 @@ class Supplier(ABC):
     def restored(self, saved: SavedState) -> "tuple[Supplier, SavedState]":
         """The supplier that goes on from a state, and as much of the state as still holds. Raises for other data."""
 
+    def going_on(self, progress: Progress) -> "tuple[Supplier, Progress]":
+        """What draws a new window from a restored point of a run, and that point in its terms."""
+        return self, progress
+
+    def consumed(self, progress: Progress) -> dict[str, Consumed]:
+        """Of each source of a mixture."""
+        return {}
+
     def reopened(self) -> AbstractContextManager["Supplier"]:
         """The same supplier, to try a state on. If the block raises, this one and the data are as they were."""
         return nullcontext(self)
 
     def extent(self, window: Window) -> tuple[int, float]:
         """For a progress line: the examples up to the end of `window`, and what share of the epoch that is."""
-        return len(window.data.source), 1.0
+        return len(window.source), 1.0
 
 
 def check_can_split(bookmark: Bookmark, policy: Policy) -> None:
@@ -67,15 +75,18 @@ def check_can_split(bookmark: Bookmark, policy: Policy) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class _WholeWindow(Window):
+class _WholeWindow(SizedWindow):
     planner: Planner  # of all the examples
+
+    @property
+    def final(self) -> bool:
+        return True
 
     def progress_at(self, step: int) -> Progress:
         handed_out, before = self.handed_out(step), self.start.bookmark("")
         backlog = ~handed_out.finished & before.backlog if before.next else ~handed_out.finished
-        return Progress(
-            self.epoch, bookmarks={"": Bookmark(len(backlog), backlog, done=handed_out.done)}, epoch_start=0.0
-        )
+        bookmarks = {"": Bookmark(len(backlog), backlog, done=handed_out.done)}
+        return Progress(self.epoch, Count(self.start.count.steps + step), bookmarks, epoch_start=0.0)
 
     @property
     def end(self) -> Progress:
@@ -101,7 +112,7 @@ class WholeSupplier(Supplier):
     @cached_property
     def _planner(self) -> Planner:
         """The examples are cut and fitted once, for all epochs."""
-        if not len(self._examples.source):
+        if len(self._examples.source) == len(self._examples.source.left_out):
             raise EmptyPlan.of()
         policy = self._policy_for(self._examples.source)
         return Planner(self._examples.cut(policy), replace(self._settings, policy=policy))
@@ -110,14 +121,14 @@ class WholeSupplier(Supplier):
         planner, bookmark = self._planner, progress.bookmark("")
         if not progress.has_begun:
             whole = self._examples.plan(planner, progress.epoch)
-            return _WholeWindow(self._examples, progress, NO_RANGES, planner.pieces, whole, planner)
+            return _WholeWindow(progress, self._examples, NO_RANGES, planner.pieces, whole, planner)
         pieces = self._examples.cut(planner.settings.policy, bookmark.done) if len(bookmark.done) else planner.pieces
         pieces = pieces.without(~np.append(bookmark.backlog, bookmark.backlog[pieces.further[:, 0]]))
         try:
             plan = self._examples.plan(Planner(pieces, planner.settings, planner.frozen_shapes()), progress.epoch)
         except EmptyPlan:
             plan = None
-        return _WholeWindow(self._examples, progress, bookmark.done, pieces, plan, planner)
+        return _WholeWindow(progress, self._examples, bookmark.done, pieces, plan, planner)
 
     def at_epoch(self, epoch: int, progress: Progress) -> tuple[Supplier, Progress]:
         return self, Progress(epoch)
@@ -126,8 +137,12 @@ class WholeSupplier(Supplier):
         return SavedState("source", {"": SavedSource.of(self._examples.source)}, progress)
 
     def restored(self, saved: SavedState) -> tuple[Supplier, SavedState]:
-        saved.sources[""].check(self._examples.source)
-        check_can_split(saved.progress.bookmark(""), policy := self._settings.policy)
+        source, bookmark = self._examples.source, saved.progress.bookmark("")
+        gained = len(source) - len(saved.sources[""].head_of(source))
+        check_can_split(bookmark, policy := self._settings.policy)
+        if gained and bookmark.next:
+            bookmark = replace(bookmark, next=len(source), backlog=np.append(bookmark.backlog, np.ones(gained, bool)))
+            return self, replace(saved, progress=replace(saved.progress, bookmarks={"": bookmark}), window=None)
         if saved.window and len(saved.window.start.bookmark("").done) and policy.oversize != "split":
             return self, replace(saved, window=None)
         return self, saved

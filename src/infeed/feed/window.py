@@ -1,11 +1,11 @@
 """Windows: sets of examples that are planned together. An epoch is a series of them.
 
-Data that fits is one window an epoch. A stream, a mixture and a huge corpus have many, and what fills no step of one
-is carried into the next.
+Data that fits is one window an epoch. A stream, a mixture and a huge corpus may have many. A window is planned a
+*stretch* of steps at a time, which mostly is all of it.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
@@ -17,10 +17,11 @@ from infeed.arrays.padding import concatenate
 from infeed.arrays.types import Array, Ints
 from infeed.errors import naming
 from infeed.feed.progress import NO_RANGES, TO_THE_END, Count, Progress, merged_ranges
+from infeed.feed.ranks import RankSlice
 from infeed.feed.tokens import TokenReader
 from infeed.planning.pieces import Codes, Constraints, Pieces, cut
 from infeed.planning.plan import Plan, Planner, Stretch
-from infeed.planning.policy import Policy
+from infeed.planning.policy import FrozenShapes, Policy
 from infeed.sources.mixture import example_name
 from infeed.sources.source import Source
 
@@ -30,10 +31,9 @@ _EXAMPLES_AT_ONCE = 1 << 14  # whose sequences are copied together
 
 @dataclass(frozen=True, eq=False)
 class WindowData:
-    """The examples of a window."""
+    """The examples of a window, or of a stretch of it."""
 
     source: Source
-    final: bool = True  # whether the epoch ends with them
     ids: Ints | None = None  # what the user calls each example, if not its index
     passes: Ints | None = None  # the pass over its source that each example is from, if that is not the epoch
     names: tuple[str, ...] = ()  # of a mixture's sources
@@ -47,7 +47,7 @@ class WindowData:
         with naming(self.name_of):
             groups = _codes(self.source, schema.group_by) if schema.group_by else None
             keys = tuple(_codes(self.source, name) for name in schema.unique_by or ())
-            return cut(self.source.sizes_of(None), policy, Constraints(groups, keys), done)
+            return cut(self.source.sizes_of(None), policy, Constraints(groups, keys), done, self.source.left_out)
 
     def plan(self, planner: Planner, epoch: int) -> Plan:
         return Plan(planner, epoch, TokenReader(self.source, planner.settings.policy))
@@ -62,15 +62,54 @@ class HandedOut(NamedTuple):
     done: Ints  # the token ranges of the waiting examples that are out, in these steps or before the window
 
 
+class PlannedSteps(NamedTuple):
+    data: WindowData
+    stretch: Stretch
+    has_all_lanes: bool  # or else only those that were asked for
+
+
 @dataclass(frozen=True, eq=False)
 class Window(ABC):
-    """Some examples and their plan."""
+    """Some examples, and the steps that they make, which count from 0."""
 
-    data: WindowData
     start: Progress  # from which it was drawn
-    done: Ints  # the token ranges of its examples that were handed out before
-    pieces: Pieces
-    plan: Plan | None  # None if it makes no step
+
+    @property
+    @abstractmethod
+    def final(self) -> bool:
+        """Whether the epoch ends with it."""
+
+    @property
+    @abstractmethod
+    def steps(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def shards(self) -> int: ...
+
+    def shards_before(self, step: int) -> int:
+        return step * self.shards // max(1, self.steps)
+
+    @property
+    @abstractmethod
+    def source(self) -> Source:
+        """Data that has its examples, and is the same on every rank."""
+
+    @abstractmethod
+    def planned(self, step: int, lanes: Sequence[int] | None = None) -> PlannedSteps:
+        """The stretch that has this step. It may have only these `lanes`, which are shards of each step."""
+
+    @abstractmethod
+    def plan_around(self, step: int) -> tuple[WindowData, Plan]:
+        """Of as many steps as are laid out at once."""
+
+    @abstractmethod
+    def step_at(self, step: int) -> tuple[Stretch, Ints | None]:
+        """A stretch that has all of this step, and its `WindowData.ids`. No example is fetched."""
+
+    @abstractmethod
+    def why_empty(self) -> tuple[int, int]:
+        """If it has no step: how many of its examples fit the policy, and how many were dropped as they do not."""
 
     @abstractmethod
     def progress_at(self, step: int) -> Progress:
@@ -95,10 +134,57 @@ class Window(ABC):
         return self.start.epoch
 
     @property
+    def end_step(self) -> int:
+        """In the epoch."""
+        return self.start.count.steps + self.steps
+
+    @property
     def after(self) -> Count:
         """What the epoch has handed out by the end of this window."""
-        steps, shards = (len(self.plan), len(self.plan.layout.firsts)) if self.plan else (0, 0)
-        return Count(self.start.count.steps + steps, self.start.count.shards + shards)
+        return Count(self.end_step, self.start.count.shards + self.shards)
+
+    @property
+    def frozen(self) -> FrozenShapes | None:
+        """The shapes that it settles for the run."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class SizedWindow(Window):
+    """One whose steps follow from all its sizes, so that it is planned as it is drawn."""
+
+    data: WindowData
+    done: Ints  # the token ranges of its examples that were handed out before
+    pieces: Pieces
+    plan: Plan | None  # None if it makes no step
+
+    @property
+    def steps(self) -> int:
+        return len(self.plan or ())
+
+    @property
+    def shards(self) -> int:
+        return len(self.plan.layout.firsts) if self.plan else 0
+
+    def shards_before(self, step: int) -> int:
+        return int(self.plan.layout.steps[step]) if self.plan and step else 0
+
+    @property
+    def source(self) -> Source:
+        return self.data.source
+
+    def planned(self, step: int, lanes: Sequence[int] | None = None) -> PlannedSteps:
+        return PlannedSteps(self.data, self.plan_around(step)[1].stretch(step), True)
+
+    def plan_around(self, step: int) -> tuple[WindowData, Plan]:
+        assert self.plan is not None
+        return self.data, self.plan
+
+    def step_at(self, step: int) -> tuple[Stretch, Ints | None]:
+        return self.planned(step).stretch, self.data.ids
+
+    def why_empty(self) -> tuple[int, int]:
+        return self.pieces.histogram.total, self.pieces.oversized.dropped
 
     def handed_out(self, steps: int) -> HandedOut:
         pieces, count = self.pieces, self.pieces.examples
@@ -130,14 +216,15 @@ class BatchRange(NamedTuple):
     """This process's batches of a stretch of a window's plan, from `first` up to `end`."""
 
     window: Window
-    plan: Plan
+    data: WindowData
     stretch: Stretch
+    part: RankSlice  # this process's, of the shards that the stretch has
     first: int
     end: int
 
     @property
     def ends_epoch(self) -> bool:
-        return self.window.data.final and self.stretch.end_step == len(self.plan)
+        return self.window.final and self.stretch.end_step == self.window.steps
 
 
 Ranges: TypeAlias = Generator[BatchRange, None, None]

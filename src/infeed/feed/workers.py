@@ -64,7 +64,7 @@ class Workers:
         """Ends with the last batch that is `wanted`, or with a bundle that has an error."""
         if wanted.first >= wanted.end:
             return
-        source, schedule = wanted.window.data.source, _schedule(wanted)
+        source, schedule = wanted.data.source, _schedule(wanted)
         decodes = bool(source.schema.text.media)  # Such batches are slow to make, and their sizes differ widely.
         gathers = self.builder.gathers(source) and not decodes
         route = self._route(source, schedule, threads, tracking, gathers)
@@ -143,18 +143,18 @@ class Workers:
 
     def blanks(self, wanted: BatchRange, shapes: list[tuple[int, ...]]) -> list[dict[str, Any]]:
         """For each shard shape, a batch that is all filler."""
-        built = self.builder.blanks(wanted.window.data.source, _schedule(wanted), shapes, self._schema)
+        built = self.builder.blanks(wanted.data.source, _schedule(wanted), shapes, self._schema)
         self._schema = built.schema
         return built.batches
 
     def one(self, wanted: BatchRange, shard: int) -> Any:
         """The batch that has this shard of the window, built here. If a batch is one shard, it may be any rank's."""
-        builder = self.builder
-        batch, place = divmod(shard, builder.rank_slice.width)
-        if len(builder.rank_slice.own) == 1:
-            builder = replace(builder, rank_slice=replace(builder.rank_slice, own=(place,)))
-        request = BuildRequest(batch, batch + 1, schema=self._schema)
-        built = builder.build(wanted.window.data.source, _schedule(wanted), request)
+        batch, place = divmod(shard, wanted.part.width)
+        if len(wanted.part.own) == 1:
+            wanted = wanted._replace(part=replace(wanted.part, own=(place,)))
+        built = self.builder.build(
+            wanted.data.source, _schedule(wanted), BuildRequest(batch, batch + 1, schema=self._schema)
+        )
         if built.error:
             raise built.error
         return built.batches[0]
@@ -167,9 +167,9 @@ class Workers:
 
 
 def _schedule(wanted: BatchRange) -> Schedule:
-    window, data = wanted.window, wanted.window.data
+    window, data = wanted.window, wanted.data
     opens_epoch = not (window.start.has_begun or wanted.stretch.first_step)
-    return Schedule(wanted.stretch.layout, window.epoch, data.ids, data.passes, data.names, opens_epoch)
+    return Schedule(wanted.stretch.layout, wanted.part, window.epoch, data.ids, data.passes, data.names, opens_epoch)
 
 
 def _bytes_of(batch: Any) -> int:

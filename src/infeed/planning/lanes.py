@@ -12,7 +12,7 @@ import numpy as np
 from infeed.arrays.random import permutation
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.planning.layout import EpochRandom, Layout, packed_layout, padded_layout
+from infeed.planning.layout import EpochRandom, Layout, packed_like, padded_layout
 from infeed.planning.order import SourceShares
 from infeed.planning.pieces import Pieces
 from infeed.planning.policy import Arranger, Fit, FrozenShapes, Policy, Tail
@@ -96,7 +96,7 @@ class LanesFit:
         count = 1 if self.origins.lanes is None else self.shards
         have, places = np.bincount(lane_of, minlength=count), self.shards // count * rows
         firsts = starts_of(have)
-        free = firsts[:-1].copy() if random.shuffle or self.policy.packs else firsts[1:].copy()
+        free = firsts[:-1].copy()
         waited = starts.searchsorted(np.flatnonzero(self.origins.carried[pieces.origins(order)[0]]), side="right") - 1
         np.maximum.at(free, lane_of[waited], waited + 1)
 
@@ -105,7 +105,7 @@ class LanesFit:
         steps = most if tail == "pad" else max(0, int(have.min()) - (self.policy.packs and tail != "drop")) // places
         if tail == "flush":  # What is left must fit in the next window's first step.
             steps = max(steps, most - 1)
-        shape, key = (steps, count, places), random.always("rows")
+        shape, key = (steps, count, places), random.always("rows") * (random.shuffle or self.policy.packs)
         grid = self.origins.shares.dealt(pieces, order, starts, firsts, free, shape, key)
         if steps and grid[-1].min() < 0:  # The last step's rows are spread over its shards.
             grid[-1] = grid[-1].reshape(count, rows, -1).transpose(0, 2, 1).reshape(count, places)
@@ -116,7 +116,7 @@ class LanesFit:
             limits, sizes = filled.shapes[0, 1:], pieces.histogram.sizes
             cells = np.bincount(pieces.size_classes[order], minlength=len(sizes)) @ sizes
             spare_rows = int(np.count_nonzero(lengths) - (-(-cells // limits)).max())
-            return packed_layout(pieces, order, starts, rows, limits, filled.segments, spare_rows)
+            return packed_like(filled, pieces, order, starts, spare_rows)
         layout = padded_layout(
             pieces, order, starts[::rows], rows, filled.shapes[:1, 1:].repeat(steps * self.shards, 0)
         )

@@ -88,6 +88,7 @@ class Layout:
     steps: Ints = field(default_factory=lambda: np.zeros(1, np.int64))
     all_shapes: Ints | None = None  # those of every epoch, if this one may lack some
     distinct: Ints | None = None  # the distinct tokens of each shard, if the policy has read them
+    multiple: int = 1  # at which each piece starts in a packed row
 
     def used_shapes(self) -> Ints:
         """Every shape that occurs, perhaps more than once."""
@@ -206,11 +207,18 @@ def padded_layout(
 
 
 def packed_layout(
-    pieces: Pieces, order: Ints, row_starts: Ints, rows: int, lengths: Ints, segments: int, spare_rows: int
+    pieces: Pieces, order: Ints, row_starts: Ints, rows: int, lengths: Ints, segments: int, multiple: int, spare: int
 ) -> Layout:
-    """The layout whose rows are these runs of `order`, `rows` to a shard."""
+    """The layout whose rows are these runs of `order`, `rows` to a shard. `spare` is its `spare_rows`."""
     shapes = np.broadcast_to(np.append(rows, lengths), ((len(row_starts) - 1) // rows, 1 + len(lengths)))
-    return Layout(pieces, order, row_starts[:-1:rows], row_starts[rows::rows], shapes, row_starts, segments, spare_rows)
+    firsts, ends = row_starts[:-1:rows], row_starts[rows::rows]
+    return Layout(pieces, order, firsts, ends, shapes, row_starts, segments, spare, multiple=multiple)
+
+
+def packed_like(other: Layout, pieces: Pieces, order: Ints, row_starts: Ints, spare: int) -> Layout:
+    """Likewise, with the rows and shards of `other`."""
+    rows, lengths = int(other.shapes[0, 0]), other.shapes[0, 1:]
+    return packed_layout(pieces, order, row_starts, rows, lengths, other.segments, other.multiple, spare)
 
 
 def joined_steps(steps: list[Layout]) -> Layout:

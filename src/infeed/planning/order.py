@@ -30,8 +30,8 @@ def _deal_evenly(
 ) -> None:
     """Fill `grid`, `[steps, lanes, places]`, with each lane's `units[cursors[lane] : ends[lane]]`, and -1 after them.
 
-    Those before `free[lane]` and the last keep their turns. For any other place, a few are drawn, and the one is taken
-    that does most to even the shares. `sums` is each source's share, and a line of zeros.
+    Those before `free[lane]` come first, and the last comes last. For each place, a few are drawn, and the one is taken
+    that does most to even the shares. `sums` is each source's share, and a line of zeros. Without a `key`, none moves.
     """
     (starts, sources, amounts), shares, handed = contents, sums[0], sums[1]
     total = weighted = square = 0.0
@@ -44,9 +44,9 @@ def _deal_evenly(
                 if at == ends[lane]:
                     grid[step, lane, place] = -1
                     continue
-                best, least = at, np.inf
-                for choice in range((_CHOICES if len(shares) > 1 else 1) if free[lane] <= at < ends[lane] - 1 else 0):
-                    drawn, push = at + below(key, at * _CHOICES + choice, ends[lane] - 1 - at), 0.0
+                best, least, end = at, np.inf, free[lane] if at < free[lane] else ends[lane] - 1
+                for choice in range((_CHOICES if len(shares) > 1 else 1) if key and at < end else 0):
+                    drawn, push = at + below(key, at * _CHOICES + choice, end - at), 0.0
                     for i in range(starts[units[drawn]], starts[units[drawn] + 1]):
                         source = sources[index(i)]
                         push += amounts[index(i)] * (handed[source] - (shares[source] - square) * total - weighted)

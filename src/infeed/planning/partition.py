@@ -12,7 +12,7 @@ import numpy as np
 from infeed.arrays.random import derive, permutation, shuffle_runs
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
-from infeed.planning.layout import EpochRandom, Layout, no_layout, packed_layout, padded_layout
+from infeed.planning.layout import EpochRandom, Layout, no_layout, packed_like, padded_layout
 from infeed.planning.packing_state import PackingState
 from infeed.planning.pieces import Codes, Pieces
 from infeed.planning.policy import Arranger, FrozenShapes, Policy, Tail
@@ -31,14 +31,16 @@ def _drawn(
 ) -> tuple[Ints, Ints]:
     """The pieces to be planned, step by step, and where each step starts. A step that has none is left out.
 
-    The draw is among all the examples, so leaving some out moves no other. Those that the mask `first` marks go first.
+    The draw is among all the examples, so dropping some moves no other. Those that the mask `first` marks go first.
     """
-    examples, step_of = permutation(pieces.examples, key), np.empty(pieces.examples, np.int64)
+    examples, step_of = permutation(pieces.examples, key), np.zeros(pieces.examples, np.int64)
+    if pieces.gaps:
+        examples = examples[~pieces.gaps.has(examples)]
     if first is not None:
         examples = examples[np.argsort(~first[examples], kind="stable")]
-    step_of[examples] = np.arange(pieces.examples) // per_step
+    step_of[examples] = np.arange(len(examples)) // per_step
     step_of = np.append(step_of, step_of[pieces.further[:, 0]])
-    chosen = np.flatnonzero(pieces.live & (step_of < pieces.examples // per_step) if whole_steps else pieces.live)
+    chosen = np.flatnonzero(pieces.live & (step_of < len(examples) // per_step) if whole_steps else pieces.live)
     chosen = chosen[order_by(step_of[chosen])]
     return chosen, runs_of(step_of[chosen])
 
@@ -182,7 +184,7 @@ class ConstrainedFit:
         chosen = ranges(sequence.astype(np.int64) * rows, np.full(len(sequence), rows))
         order, starts = order[ranges(starts_of(counts)[chosen], counts[chosen])], starts_of(counts[chosen])
         if base.row_starts is not None:
-            return packed_layout(pieces, order, starts, rows, base.shapes[0, 1:], base.segments, base.spare_rows)
+            return packed_like(base, pieces, order, starts, base.spare_rows)
         shapes = base.shapes[sequence]
         return self.arranger.tightened(padded_layout(pieces, order, starts, shapes[:, 0], shapes[:, 1:]), self.shards)
 

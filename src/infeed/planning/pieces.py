@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from infeed.arrays.id_sets import NOTHING, IdSet
 from infeed.arrays.kernels import index, int64, kernel
 from infeed.arrays.random import shuffle_runs
 from infeed.arrays.runs import ranges, starts_of
@@ -102,6 +103,16 @@ class Pieces:
     groups: Codes | None = None  # of each example; see `Constraints`
     keys: tuple[Codes, ...] = ()
     uncut: Ints | None = None  # the sizes of the examples, if some keep only their end
+    gaps: IdSet = NOTHING  # numbers that stand for no example
+
+    @classmethod
+    def of_parts(cls, offsets: Ints, sizes: Ints, split: int, length: int) -> tuple[Self, Ints]:
+        """One part of each example, and the piece that each is. So many examples were `split` at this `length`."""
+        later, (histogram, size_classes) = np.flatnonzero(offsets), classify(sizes[:, None])
+        numbers, size_classes = np.arange(len(sizes)), np.append(size_classes, size_classes[later]).astype(np.int32)
+        numbers[later], size_classes[later] = len(sizes) + np.arange(len(later)), len(histogram.counts)
+        further = np.column_stack([later, offsets[later]])
+        return cls(len(sizes), histogram, size_classes, further, Oversized(split=split, split_length=length)), numbers
 
     def __len__(self) -> int:
         return len(self.size_classes)
@@ -145,7 +156,7 @@ class Pieces:
         return order[np.argsort(self.origins(order)[0], kind="stable")] if key is None and len(self.further) else order
 
     def without(self, gone: Array) -> Self:
-        """Leave out the pieces that the mask `gone` marks. All keep their numbers."""
+        """Leave out these pieces, given by a mask or by their numbers. All keep their numbers."""
         size_classes, left_out = self.size_classes.astype(np.int32), len(self.histogram.counts)
         size_classes[gone] = left_out
         counts = count(size_classes, left_out + 1)[:-1]
@@ -154,18 +165,28 @@ class Pieces:
         return replace(self, histogram=Histogram(self.histogram.sizes[used], counts[used]), size_classes=size_classes)
 
 
-def cut(sizes: Ints, policy: SizeLimits, constraints: Constraints | None = None, done: Ints | None = None) -> Pieces:
-    """Drop, truncate, split or refuse the examples that `policy` has no room for.
+def cut(
+    sizes: Ints,
+    policy: SizeLimits,
+    constraints: Constraints | None = None,
+    done: Ints | None = None,
+    left_out: IdSet = NOTHING,
+) -> Pieces:
+    """Drop, truncate, split or refuse the examples that `policy` has no room for. Those `left_out` get no piece.
 
     `done` is for a policy that splits. Its lines are the sorted and disjoint `(example, start, end)` that have been
     handed out already. The first piece of such an example is left out, and the rest of it becomes further pieces.
     """
     constraints = constraints or Constraints()
     constraints.check(len(sizes))
+    if left_out:
+        sizes, done = sizes.copy(), None if done is None else done[~left_out.has(done[:, 0])]
+        sizes[left_out.ids()] = 0
     pieces = _cut(sizes, policy)
     if done is not None and len(done):
         pieces = _split(sizes[:, 0], pieces.oversized.split_length, done)
-    return replace(pieces, groups=constraints.groups, keys=constraints.keys)
+    pieces = pieces.without(left_out.ids()) if left_out else pieces
+    return replace(pieces, groups=constraints.groups, keys=constraints.keys, gaps=left_out)
 
 
 def _cut(sizes: Ints, policy: SizeLimits) -> Pieces:
@@ -215,18 +236,23 @@ def _cut(sizes: Ints, policy: SizeLimits) -> Pieces:
     return _split(sizes[:, 0], int(clipped[over][0, 0]), np.zeros((0, 3), np.int64))
 
 
+def not_done(done: Ints, sizes: Ints) -> Ints:
+    """What lies before each of these token ranges, and after an example's last, likewise as `(example, start, end)`."""
+    follows, is_last = np.diff(done[:, 0], prepend=-1) == 0, np.diff(done[:, 0], append=-1) != 0
+    examples = np.append(done[:, 0], done[is_last, 0])
+    starts = np.append(np.roll(done[:, 2], 1) * follows, done[is_last, 2])
+    ends = np.minimum(np.append(done[:, 1], np.full(np.count_nonzero(is_last), MAX_SIZE)), sizes[examples])
+    return np.column_stack([examples, starts, ends]).compress(ends > starts, axis=0)
+
+
 def _split(sizes: Ints, length: int | None, done: Ints) -> Pieces:
     """`length` is None if every example fits."""
     most, begun = length or MAX_SIZE, np.unique(done[:, 0])
     long = np.setdiff1d(np.flatnonzero(sizes > most), begun, assume_unique=True)
-    # Further pieces come from what lies before each range that is done, after the last, and after a first piece.
-    follows, is_last = np.diff(done[:, 0], prepend=-1) == 0, np.diff(done[:, 0], append=-1) != 0
-    examples = np.concatenate([done[:, 0], begun, long])
-    starts = np.concatenate([np.roll(done[:, 2], 1) * follows, done[is_last, 2], np.full_like(long, most)])
-    ends = np.minimum(np.append(done[:, 1], np.full(len(begun) + len(long), MAX_SIZE)), sizes[examples])
-    order = np.argsort(examples, kind="stable")
-    examples, starts, ends = examples[order], starts[order], ends[order]
-    parts = -(-np.maximum(ends - starts, 0) // most)
+    # Further pieces come from what is not done, and from what lies after a first piece.
+    rest = np.concatenate([not_done(done, sizes), np.column_stack([long, np.full_like(long, most), sizes[long]])])
+    examples, starts, ends = rest[np.argsort(rest[:, 0], kind="stable")].T
+    parts = -(-(ends - starts) // most)
     if len(sizes) + parts.sum() > MAX_SIZE:
         raise ValueError(f"Splitting at {most} makes more than {MAX_SIZE:,} pieces. Allow longer ones.")
     offsets = starts.repeat(parts) + ranges(0, parts) * most

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self, TypeVar, overload
 import numpy as np
 import xxhash
 
+from infeed.arrays.id_sets import NOTHING, IdSet
 from infeed.arrays.types import Ints
 from infeed.errors import BadExample, example_number
 from infeed.planning.balance import balanced_in_lanes
@@ -56,7 +57,7 @@ class Shard:
     offsets: Ints  # [rows, segments, k]: from where
 
 
-class _OnDemand(Sequence[T]):
+class LazySequence(Sequence[T]):
     def _make(self, index: int) -> T:
         raise NotImplementedError
 
@@ -66,17 +67,22 @@ class _OnDemand(Sequence[T]):
     def __getitem__(self, index: slice) -> list[T]: ...
     def __getitem__(self, index: int | slice) -> T | list[T]:
         if isinstance(index, slice):
-            return [self._make(i) for i in range(len(self))[index]]
-        if not -len(self) <= operator.index(index) < len(self):
+            return [self._at(i) for i in range(len(self))[index]]
+        return self._at(operator.index(index))
+
+    def _at(self, index: int) -> T:
+        if not -len(self) <= index < len(self):
             raise IndexError(f"{index} is out of range for a {type(self).__name__.lower()} of length {len(self)}.")
-        return self._make(int(index) % len(self))
+        return self._make(index % len(self))
 
 
-class Step(_OnDemand[Shard]):
+class Step(LazySequence[Shard]):
     """The shards of one optimiser step."""
 
-    def __init__(self, layout: Layout, shards: range) -> None:
-        self.layout, self._shards = layout, shards
+    def __init__(self, stretch: "Stretch", step: int, ids: Ints | None = None) -> None:
+        """`ids` are what the user calls the examples of the stretch, if not their indices."""
+        self.layout, self._ids = stretch.layout, ids
+        self._shards = range(stretch.first_shard(step), stretch.first_shard(step + 1))
 
     def __len__(self) -> int:
         return len(self._shards)
@@ -87,7 +93,7 @@ class Step(_OnDemand[Shard]):
         ids = np.full((shape[0], placed.segments), -1, np.int64)
         sizes, offsets = np.zeros((2, *ids.shape, len(shape) - 1), np.int64)
         where = placed.rows, 0 if placed.slots is None else placed.slots
-        ids[where], sizes[where] = placed.ids, placed.sizes
+        ids[where], sizes[where] = placed.ids if self._ids is None else self._ids[placed.ids], placed.sizes
         if placed.offsets is not None:
             offsets[where] = placed.offsets
         elif (uncut := self.layout.pieces.uncut) is not None:
@@ -110,14 +116,24 @@ class Stretch(NamedTuple):
         return int(self.layout.steps[step - self.first_step])
 
 
-class Plan(_OnDemand[Step]):
+class GivenLayout(NamedTuple):
+    """Stands in for a `Planner`, for steps that were laid out in another way."""
+
+    layout: Layout
+    settings: "Settings"
+
+    def deal(self, epoch: int) -> Layout:
+        return self.layout
+
+
+class Plan(LazySequence[Step]):
     """One epoch, as a sequence of steps. Made by `infeed.plan`.
 
     Which pieces make each step is settled at once, in `drawn`, and so are their shards unless the policy reads tokens.
     Then a step is divided into shards when something first asks for it, and `layout` asks for all.
     """
 
-    def __init__(self, planner: "Planner", epoch: int, read_tokens: ReadTokens | None = None) -> None:
+    def __init__(self, planner: "Planner | GivenLayout", epoch: int, read_tokens: ReadTokens | None = None) -> None:
         self._planner, self._epoch, self.drawn = planner, epoch, planner.deal(epoch)
         self.settings = planner.settings
         self._read_tokens = read_tokens if self.settings.policy.distinct_budget else None
@@ -143,8 +159,7 @@ class Plan(_OnDemand[Step]):
         return joined_steps([self.stretch(step).layout for step in range(len(self))])
 
     def _make(self, index: int) -> Step:
-        stretch = self.stretch(index)
-        return Step(stretch.layout, range(stretch.first_shard(index), stretch.first_shard(index + 1)))
+        return Step(self.stretch(index), index)
 
     def __repr__(self) -> str:
         return f"<Plan of {len(self):,} steps of {self.settings.shards} shard(s): {self.settings.policy}>"
@@ -162,7 +177,8 @@ class Plan(_OnDemand[Step]):
         If the policy reads tokens, it covers the pieces of every step and the shards of the first.
         """
         layout, pieces = self.drawn, self.drawn.pieces
-        hasher = xxhash.xxh3_128(f"{self.settings.shards}/{layout.segments}".encode())
+        rounding = f"/{layout.multiple}" * (layout.multiple > 1)
+        hasher = xxhash.xxh3_128(f"{self.settings.shards}/{layout.segments}{rounding}".encode())
         parts = [layout.order, layout.firsts, layout.ends, layout.used_shapes(), layout.row_starts]
         steps = None if self.settings.per_step is None else np.append(layout.steps, layout.shapes)
         parts += pieces.size_classes, pieces.histogram.sizes, pieces.further, steps, pieces.uncut
@@ -176,8 +192,10 @@ class Plan(_OnDemand[Step]):
 
     def report(self) -> Report:
         """Count the padding, the filler and the losses. This takes about as long as making the plan."""
-        following = Plan(self._planner, self._epoch + 1, self._read_tokens).layout
-        return make_report(self.layout, following, self.settings.policy, self.settings.shards, len(self.shapes))
+        later = isinstance(self._planner, Planner) and Plan(self._planner, self._epoch + 1, self._read_tokens)
+        return make_report(
+            self.layout, later.layout if later else None, self.settings.policy, self.settings.shards, len(self.shapes)
+        )
 
 
 @dataclass(frozen=True)
@@ -268,8 +286,10 @@ class Planner:
             warn_of_strain(self._policy, pieces, settings.shards, settings.per_step, settings.shuffle)
 
     @classmethod
-    def create(cls, sizes: Any, settings: Settings, constraints: Constraints | None = None) -> Self:
-        """The planner of all the examples that have these sizes."""
+    def create(
+        cls, sizes: Any, settings: Settings, constraints: Constraints | None = None, left_out: IdSet = NOTHING
+    ) -> Self:
+        """The planner of all the examples that have these sizes, but for those that are `left_out`."""
         if settings.policy.distinct_budget:
             raise ValueError(
                 f"{type(settings.policy).__name__} goes by the examples' tokens, which their sizes do not show. Give "
@@ -277,7 +297,7 @@ class Planner:
             )
         if not len(sizes := as_sizes(sizes)):
             raise EmptyPlan.of()
-        return cls(cut(sizes, settings.policy, constraints), settings)
+        return cls(cut(sizes, settings.policy, constraints, None, left_out), settings)
 
     def frozen_shapes(self) -> FrozenShapes:
         """What gives some of these pieces the shapes of this plan."""

@@ -9,7 +9,7 @@ themselves has a `distinct_budget`. It leaves each step whole, and the plan has 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, fields
-from typing import Any, ClassVar, Literal, Protocol, Self, TypeAlias, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias, get_args
 
 import numpy as np
 
@@ -32,6 +32,14 @@ FrozenShapes: TypeAlias = dict[str, Any]
 # Gives the tokens of some of the pieces end to end, and where each one's start. Of pairs, all first sides come first.
 ReadTokens: TypeAlias = Callable[[Pieces, Ints], tuple[Ints, Ints]]
 PerDimension: TypeAlias = int | Sequence[int | None] | None
+
+
+class GivenRows(NamedTuple):
+    """The shards of a policy that can fill any number of rows which have room for the tokens."""
+
+    rows: int
+    length: int
+    multiple: int  # at which each piece starts
 
 
 class Fit(Protocol):
@@ -202,6 +210,11 @@ class Policy(ABC):
     @property
     def examples_per_shard(self) -> int | None:
         """How many examples every full shard has, if that does not depend on their sizes."""
+        return None
+
+    @property
+    def given_rows(self) -> GivenRows | None:
+        """With these, the steps of a long run follow from its totals, and each rank plans only its own shards."""
         return None
 
     @property

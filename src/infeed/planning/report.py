@@ -49,8 +49,8 @@ def _recurrence(handed: Ints, layout: Layout, following: Layout) -> float:
     return _pairs(together) / max(1, _pairs(now))
 
 
-def make_report(layout: Layout, following: Layout, policy: Policy, shards: int, shapes: int) -> Report:
-    """Describe `layout`. `following` is the next epoch's."""
+def make_report(layout: Layout, following: Layout | None, policy: Policy, shards: int, shapes: int) -> Report:
+    """Describe `layout`. `following` is the next epoch's, if that has the same examples."""
     pieces, histogram, oversized = layout.pieces, layout.pieces.histogram, layout.pieces.oversized
     handed = layout.held_by(slice(None))
     size_classes = pieces.size_classes[handed]
@@ -75,7 +75,7 @@ def make_report(layout: Layout, following: Layout, policy: Policy, shards: int, 
         truncated=oversized.truncated,
         split=oversized.split,
         imbalance=float(costs.max(axis=1).sum() / costs.mean(axis=1).sum()) if costs.any() else 1.0,
-        recurrence=_recurrence(handed, layout, following),
+        recurrence=_recurrence(handed, layout, following) if following else 0.0,
         real_cells=real,
         padding_cells=used - real,
         filler_cells=filler,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
+from infeed.arrays.id_sets import IdSet
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.readers.find import is_path
@@ -64,6 +65,10 @@ class Concat(Source):
             settled = _joined_schema([part.schema for part in parts], names), orders
         schema, self._orders = settled
         super().__init__(schema, int(self._starts[-1]), parts, partial(Concat, names=names, settled=settled))
+        gaps = [(first, part.left_out.edges) for first, part in zip(self._starts, parts, strict=False) if part.left_out]
+        if gaps:
+            edges = np.concatenate([first + own for first, own in gaps])
+            self.left_out = IdSet.of(edges[::2], edges[1::2])
 
     @cached_property
     def _runs(self) -> list[_Run]:
@@ -167,13 +172,31 @@ class Concat(Source):
         starts = [first + own[:-1] for first, own in zip(self._starts, parents, strict=False)]
         return np.concatenate([*starts, self._starts[-1:]])
 
+    def _block_totals(self, parents: list[Ints]) -> Ints:
+        return np.concatenate(parents)
+
+    def _heads(self, count: int) -> Iterator[Source]:
+        whole = int(np.searchsorted(self._starts, count, side="right")) - 1
+        rest = count - int(self._starts[whole])
+        for last in ([head] for head in self._parents[whole].heads(rest)) if rest else [[]]:
+            parts = [*self._parents[:whole], *last]
+            yield from parts * (len(parts) == 1)
+            yield Concat(parts)
+
+    @cached_property
+    def _unlike(self) -> list[int]:
+        """One run for each way of holding the fields."""
+        kinds = {repr((run.source.schema.fields, run.source.schema.complete)): n for n, run in enumerate(self._runs)}
+        return list(kinds.values())
+
     def fetch(self, ids: Ints) -> Source:
-        """Every run is in it, even with no example, so that all windows join the same columns."""
-        within, inverse, done = {id(run): NO_IDS for run in self._runs}, np.empty(len(ids), np.int32), 0
-        for run, places, some in self._by_run(ids):
-            within[id(run)], inverse[places], done = some, np.arange(done, done + len(some)), done + len(some)
-        parts, names = [run.source.fetch(within[id(run)]) for run in self._runs], [run.name for run in self._runs]
-        return Concat(parts, names, (self.schema, [run.order for run in self._runs])).select(inverse)
+        """Runs without an example are in it too where they differ, so that all windows join the same columns."""
+        within, inverse, done = dict.fromkeys(self._unlike, NO_IDS), np.empty(len(ids), np.int32), 0
+        for number, places, some in by_owner(self._firsts, ids if self._rows is None else self._rows[ids]):
+            within[number], inverse[places], done = some, np.arange(done, done + len(some)), done + len(some)
+        runs = {number: self._runs[number] for number in sorted(within)}
+        parts, names = [run.source.fetch(within[n]) for n, run in runs.items()], [run.name for run in runs.values()]
+        return Concat(parts, names, (self.schema, [run.order for run in runs.values()])).select(inverse)
 
     def _digest(self, *parents: str) -> str:
         return derived("concat", *parents)

@@ -120,6 +120,6 @@ def _opened(name: str, data: Any) -> Source | Stream:
     except Exception as error:
         error.add_note(f"Raised for the source {name!r} of a mixture.")
         raise
-    if isinstance(source, Source) and not len(source):
+    if isinstance(source, Source) and len(source) == len(source.left_out):
         raise ValueError(f"The source {name!r} has no examples. Leave it out.")
     return source

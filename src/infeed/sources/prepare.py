@@ -70,6 +70,7 @@ def prepare(
         if isinstance(data, Source):
             raise ValueError("This is a Source already, and its sizes and dimensions are settled. Give them to load.")
         data, options = open_source(data, options), Options()
+    data = data[:] if isinstance(data, Source) and data.left_out else data
     found = SourceInput(data, options.read) if isinstance(data, Source) else open_input(data, options.read)
     if found is None:
         raise TypeError(

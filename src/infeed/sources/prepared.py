@@ -134,7 +134,7 @@ def _open(folder: Folder, options: Options, place: Place = example_number, throu
 
 
 def _with_records(source: Source, folder: Folder) -> Source:
-    source.records = folder.records
+    source.records, source.meter = folder.records, folder.path.meter if isinstance(folder.path, Url) else None
     return source
 
 

@@ -9,6 +9,9 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Literal, TypeAlias, TypeVar
 
+import numpy as np
+
+from infeed.arrays.types import Array
 from infeed.errors import Place, example_number
 from infeed.readers.reporting import Skipped
 from infeed.store.binding import LabelsDiffer
@@ -50,6 +53,12 @@ class Schema:
     def has_targets(self) -> bool:
         """Whether any example is known to say which of its tokens are learnt."""
         return TARGETS in self.fields or TARGETS in self.unheld
+
+    @property
+    def counted(self) -> Array:
+        """A mask of the dimensions whose cells are tokens. Without any of those, it marks all."""
+        names, tokens = self.dimensions.names or self.dimensions.sized, self.dimensions.of_tokens
+        return np.array([name == tokens for name in names] if tokens in names else [True] * len(self.dims))
 
     def check_fixed(self, made: Collection[str] = ()) -> None:
         """Raise for a name in `fixed` that is neither a field of the data nor one that a transform has `made`.

@@ -7,14 +7,16 @@ thousands is as good as one.
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 import numpy as np
 
+from infeed.arrays.id_sets import NOTHING, IdSet
 from infeed.arrays.padding import pad_and_stack
+from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.readers.reporting import Skipped
 from infeed.sources.schema import End, Schema, infer
@@ -23,6 +25,7 @@ from infeed.sources.witnesses import Witnesses
 from infeed.store.dimensions import as_list
 from infeed.store.fingerprint import derived, digest, sampled, table_digests
 from infeed.store.from_python import as_column, as_record
+from infeed.store.meter import Meter
 from infeed.store.table import Record, Summary, Table
 
 T = TypeVar("T")
@@ -31,6 +34,7 @@ Maker: TypeAlias = Callable[[Sequence["Source"]], "Source"]  # from the parents 
 NO_IDS = np.zeros(0, np.int64)
 
 _AT_ONCE = 256  # examples that iteration asks for
+_SIZES_AT_ONCE = 1 << 22
 # The most in a block, where storage does not set them. Saved positions of a shuffle by blocks rest on these.
 _BLOCK_CELLS, _BLOCK_EXAMPLES = 1 << 18, 1 << 12
 
@@ -38,7 +42,7 @@ _BLOCK_CELLS, _BLOCK_EXAMPLES = 1 << 18, 1 << 12
 class Source(ABC):
     """A sequence of examples, each a dict, with their sizes. Made by `infeed.load`.
 
-    Its views copy no data, and their ids count from 0.
+    Its views copy no data, and their ids count from 0. Only `without` leaves gaps among them.
     """
 
     def __init__(
@@ -46,7 +50,9 @@ class Source(ABC):
     ) -> None:
         """A source that is made of `parents` comes with the `maker` that would make it of them again."""
         self.schema, self._count, self._parents, self._maker = schema, count, parents, maker
+        self.left_out = NOTHING  # the ids that `without` has taken. Only what users call knows of them.
         self.loaded_from: tuple[Any, Any] | None = None  # the data and options, if it was loaded in this process
+        self.meter: Meter | None = None  # of the store that it lies in
         # Of a source without parents: for each example, or None for all, the first example of the same record.
         self.records: Callable[[], Ints | None] | None = None
 
@@ -103,11 +109,51 @@ class Source(ABC):
         length = min(_BLOCK_EXAMPLES, max(1, _BLOCK_CELLS >> mean.bit_length()))
         return np.append(np.arange(0, len(self), length), len(self))
 
+    @cached_property
+    def block_totals(self) -> Ints:
+        """The sum of each block's sizes, of a source with one dimension."""
+        return self._folded(lambda source, parents: source._block_totals(parents), lambda one: one._keeps_totals)
+
+    @property
+    def _keeps_totals(self) -> bool:
+        """Whether those follow from its parents', with few sizes read."""
+        return True
+
+    def _block_totals(self, parents: list[Ints]) -> Ints:
+        return self.totals_between(self.block_starts)
+
+    def totals_between(self, starts: Ints, ids: Ints | None = None) -> Ints:
+        """The sum of the sizes from each of `starts` to the next: of all examples, or only of the ascending `ids`."""
+        totals, count = np.zeros(len(starts) - 1, np.int64), int(starts[-1]) if ids is None else len(ids)
+        for first in range(0, count, _SIZES_AT_ONCE):
+            some = np.arange(first, min(count, first + _SIZES_AT_ONCE)) if ids is None else ids[first:][:_SIZES_AT_ONCE]
+            totals += np.diff(starts_of(self.sizes_of(some)[:, 0])[np.searchsorted(some, starts)])
+        return totals
+
     def fetch(self, ids: Ints) -> "Source":
         """As `select`, in time and memory that go with the number of `ids` and not with the source."""
-        return self.select(ids)
+        return View([self], Change(ids=ids))
 
     # Knowing the data.
+
+    @cached_property
+    def with_all(self) -> "Source":
+        """This source as it was before any `without`. A state knows its data by that."""
+
+        def again(source: Source, parents: list[Source]) -> Source:
+            if not source.left_out:
+                return source
+            assert source._maker is not None
+            return parents[0] if isinstance(source, View) and source._change.left_out else source._maker(parents)
+
+        return self._folded(again, lambda source: bool(source.left_out))
+
+    def heads(self, count: int) -> Iterator["Source"]:
+        """What this source may have been when it had only its first `count` examples, before it gained parts."""
+        return iter([self]) if count == len(self) else self._heads(count) if 0 < count < len(self) else iter(())
+
+    def _heads(self, count: int) -> Iterator["Source"]:
+        return iter(())
 
     @cached_property
     def fingerprint(self) -> str:
@@ -216,8 +262,10 @@ class Source(ABC):
 
     @property
     def sizes(self) -> Ints:
-        """int32 `[n]`, or `[n, k]` for several dimensions."""
-        sizes = self.sizes_of(None).view()
+        """int32 `[n]`, or `[n, k]` for several dimensions. They are 0 for what `without` has left out."""
+        sizes = self.sizes_of(None).copy() if self.left_out else self.sizes_of(None).view()
+        if self.left_out:
+            sizes[self.left_out.ids()] = 0
         sizes.flags.writeable = False
         return sizes[:, 0] if sizes.shape[1] == 1 else sizes
 
@@ -235,7 +283,8 @@ class Source(ABC):
 
     def first_example(self) -> Record:
         """An example that shows the fields. A view without any gives one of the data behind it."""
-        return next((source for source in reversed(self._lineage()) if len(source)), self)[0]
+        source = next((source for source in reversed(self._lineage()) if len(source) > len(source.left_out)), self)
+        return source[int(source.left_out.others_at(np.zeros(1, np.int64))[0])]
 
     def __len__(self) -> int:
         return self._count
@@ -250,11 +299,13 @@ class Source(ABC):
         index = operator.index(index)
         if not -len(self) <= index < len(self):
             raise IndexError(f"There is no example {index}: the source has {len(self)}.")
+        if self.left_out and self.left_out.has(np.array([index % len(self)]))[0]:
+            raise IndexError(f"Example {index} was left out by without(). For ids without gaps, take data[:].")
         (example,) = self.read([index % len(self)])
         return dict(example)
 
     def __iter__(self) -> Iterator[Record]:
-        return map(self.__getitem__, range(len(self)))
+        return map(self.__getitem__, self.left_out.others_at(np.arange(len(self) - len(self.left_out))))
 
     def _each(self) -> Iterator[Record]:
         """Quicker than iterating, as it reads ahead."""
@@ -263,14 +314,25 @@ class Source(ABC):
             yield from (example for _, example in zip(some, self.read(some), strict=True))
 
     def __repr__(self) -> str:
-        return f"<Source of {len(self):,} examples>"
+        return f"<Source of {len(self):,} examples{f', without {len(self.left_out):,}' * bool(self.left_out)}>"
 
     def select(self, ids: Any) -> "Source":
         """The examples with these indices, in that order, or those that a mask of booleans marks."""
-        return View([self], Change(ids=as_ids(ids, len(self))))
+        ids = as_ids(ids, len(self))
+        return View([self.with_all], Change(ids=ids[~self.left_out.has(ids)] if self.left_out else ids))
+
+    def without(self, ids: Any) -> "Source":
+        """All but these examples, given as for `select`. The others keep their ids, and their places in a saved run.
+
+        So `len` stays, and the ids that are left out are gaps, which a Loader, a loop and every further view pass over.
+        """
+        gone = IdSet.of(np.unique(as_ids(ids, len(self), "without")))
+        return View([self], Change(left_out=gone)) if gone else self
 
     def filter(self, function: Callable[[Record], Any]) -> "Source":
         """The examples for which `function(example)` is true. Reads each once, now; `select` with a mask is quicker."""
+        if self.left_out:
+            return self[:].filter(function)
         kept = np.zeros(len(self), bool)
         for index, example in enumerate(self._each()):
             try:
@@ -360,6 +422,7 @@ class View(Source):
         schema = replace(parent.schema, **change.schema) if change.schema else parent.schema
         count = len(parent) if change.ids is None else len(change.ids)
         super().__init__(schema, count, [parent], partial(View, change=change))
+        self.left_out = parent.left_out | change.left_out if change.ids is None else NOTHING
 
     def sizes_of(self, ids: Ints | None) -> Ints:
         sizes = self.base.sizes_of(self.change.behind(ids))
@@ -384,13 +447,18 @@ class View(Source):
 
     @cached_property
     def summary(self) -> Summary:
-        margin = self.change.margin
-        if self.change.ids is not None or (margin and margin.has_shares):  # A share of each size is rounded on its own.
+        margin, (ids, base) = self.change.margin, (self.change.ids, self.base)
+        if (margin and margin.has_shares) or not (ids is None or _has_most(ids, base)):  # A share is rounded alone.
             return Summary.of(self.sizes_of(None))
-        totals, largest = summary = self.base.summary
-        return (
-            Summary(totals + len(self) * margin.cells, margin.widened(largest).astype(np.int64)) if margin else summary
-        )
+        totals, largest = base.summary
+        if ids is not None:
+            gone = Summary.of(base.sizes_of(_others(ids, base)))
+            if (gone.largest == largest).any():
+                return Summary.of(self.sizes_of(None))
+            totals = totals - gone.totals
+        if margin:
+            totals, largest = totals + len(self) * margin.cells, margin.widened(largest).astype(np.int64)
+        return Summary(totals, largest)
 
     @property
     def _keeps_blocks(self) -> bool:
@@ -402,9 +470,26 @@ class View(Source):
             return super()._block_starts(parents)
         return parents[0] if self._change.ids is None else np.unique(np.searchsorted(self._change.ids, parents[0]))
 
+    @property
+    def _keeps_totals(self) -> bool:
+        ids = self._change.ids
+        return not self._change.margin and (ids is None or _has_most(ids, self._parents[0]))
+
+    def _block_totals(self, parents: list[Ints]) -> Ints:
+        if not parents or (ids := self._change.ids) is None:
+            return parents[0] if parents else super()._block_totals(parents)
+        starts = (parent := self._parents[0]).block_starts
+        totals = parents[0] - parent.totals_between(starts, _others(ids, parent))
+        return np.asarray(totals[np.diff(np.searchsorted(ids, starts)) > 0])
+
+    def _heads(self, count: int) -> Iterator[Source]:
+        held = self._change.held
+        change = replace(self._change, held=held and held.select(np.arange(count)))
+        return (View([head], change) for head in self._parents[0].heads(count) if change.ids is None)
+
     def fetch(self, ids: Ints) -> Source:
         if not (len(ids) or self.schema.complete):  # Only the examples of this view show its fields.
-            return self.select(ids)
+            return super().fetch(ids)
         change = self.change.then(Change(ids=ids))
         fetched = self.base.fetch(ids if change.ids is None else change.ids)
         return fetched if change.only_selects else View([fetched], replace(change, ids=None))
@@ -416,12 +501,29 @@ class View(Source):
         """Only what changes the examples counts. A run can resume with another margin, for one."""
         (found,), (ids, held) = parents, (self._change.ids, self._change.held)
         found = found if ids is None else derived("select", found, ids)
+        found = derived("without", found, gone.edges) if (gone := self._change.left_out) else found
         if held is None or not self._change.assigned:
             return found
         return derived("assign", found, sampled(table_digests(held)) if of_sample else table_digests(held))
 
     def _sampled_digest(self, *parents: str) -> str:
         return self._digest(*parents, of_sample=True)
+
+
+def fetched_bytes(sources: Iterable[Source]) -> int:
+    """What this process has fetched from stores for these sources."""
+    return sum(meter.total for meter in {one.meter for source in sources for one in source._lineage()} if meter)
+
+
+def _has_most(ids: Ints, source: Source) -> bool:
+    """Whether these are most of its examples, in order. The sizes of the others are then quicker to read."""
+    return 2 * len(ids) > len(source) and bool((ids[1:] > ids[:-1]).all())
+
+
+def _others(ids: Ints, source: Source) -> Ints:
+    is_other = np.ones(len(source), bool)
+    is_other[ids] = False
+    return np.flatnonzero(is_other)
 
 
 def _rebuilt(steps: list[Source | tuple[Maker, list[int]]]) -> Source:

@@ -43,6 +43,10 @@ class Blocks(Protocol):
     @property
     def summary(self) -> Summary: ...
 
+    @property
+    def block_totals(self) -> Ints | None:
+        """The sum of each block's sizes along the first dimension, if that is known without reading them."""
+
     def sizes_of(self, ids: Ints | None) -> Ints:
         """int32 `[m, k]`: the sizes to plan with. No block is read for them, and the caller must not change them."""
 
@@ -117,6 +121,20 @@ class Stored(Source):
 
     def _block_starts(self, parents: list[Ints]) -> Ints:
         return super()._block_starts(parents) if self._blocks is None else self._blocks.block_starts
+
+    def _block_totals(self, parents: list[Ints]) -> Ints:
+        totals = self._blocks.block_totals if self._blocks else None
+        return super()._block_totals(parents) if totals is None else totals
+
+    def _heads(self, count: int) -> Iterator[Source]:
+        ids, in_place = np.arange(count), self._reopen is not None and not (self._digests or self._fingerprints)
+        table, sizes = self._blocks.fetch(ids) if self._blocks else (self.columns_of(ids), self.sizes_of(ids))
+
+        def digests(of_sample: bool) -> Digests:
+            found = table_digests(table, in_place=in_place)
+            return sampled(found) if of_sample else found
+
+        yield Stored((table, sizes), replace(self.schema, input_digest=None), digests=digests)
 
     def fetch(self, ids: Ints) -> Source:
         return super().fetch(ids) if self._blocks is None else Stored(self._blocks.fetch(ids), self.schema)

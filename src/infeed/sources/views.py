@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from infeed.arrays.id_sets import NOTHING, IdSet
 from infeed.arrays.types import Array, Ints, whole
 from infeed.errors import example_number
 from infeed.sources.schema import Schema
@@ -25,6 +26,7 @@ class Change:
     """Any number of changes in turn come to one, which is what keeps a long chain of views flat."""
 
     ids: Ints | None = None  # Example `i` of the view is example `ids[i]` of the source.
+    left_out: IdSet = NOTHING  # ids that name no example any more
     held: Table | None = None  # further columns, with a row for each example of the view
     assigned: frozenset[str] = frozenset()  # those of them that the user added, which the fingerprint covers
     tokenised: frozenset[str] = frozenset()  # those that were made of the source's text. The rest copy its fields.
@@ -49,9 +51,11 @@ class Change:
         return {name: value for name, value in fields.items() if name in self.assigned or name in self.tokenised}
 
     def then(self, later: "Change") -> "Change":
+        """It serves to read examples, and so says nothing of those that are left out."""
         held = later.held if self.held is None else self.held.select(later.ids)
         return Change(
             self.behind(later.ids),
+            NOTHING,
             held if held is None or later.held is None or self.held is None else held.beside(later.held),
             self.assigned | later.assigned,
             self.tokenised | later.tokenised,
@@ -124,11 +128,11 @@ def _measured(name: str, values: Any, count: int) -> Measured:
     return column, list(values.shape[1:]) if is_block else shape
 
 
-def as_ids(given: Any, count: int) -> Ints:
+def as_ids(given: Any, count: int, call: str = "select") -> Ints:
     """Indices, which count from the end if negative, or a mask, as a new array of indices below `count`."""
     ids = np.asarray(given if hasattr(given, "__getitem__") or not hasattr(given, "__iter__") else list(given))
     if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "biu"):
-        raise TypeError(f"select takes a list of indices or a mask of booleans, got {given!r:.80}.")
+        raise TypeError(f"{call} takes a list of indices or a mask of booleans, got {given!r:.80}.")
     if ids.dtype == bool:
         if len(ids) != count:
             raise ValueError(f"The mask has {len(ids):,} entries, but the source has {count:,} examples.")

@@ -108,6 +108,10 @@ class _FolderBlocks(ABC):
     def block_starts(self) -> Ints:
         return self._reader.block_starts
 
+    @property
+    def block_totals(self) -> Ints | None:
+        return None
+
     @abstractmethod
     def _whole(self) -> tuple[Table, Ints]: ...
 

@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 
 from infeed.store.credentials import hide_credentials, logins_in
 from infeed.store.errors import Denied, NotFound, StoreError
+from infeed.store.meter import Meter
 
 AT_ONCE = 64  # requests that a process makes for values, and as many for sizes
 
@@ -42,6 +43,7 @@ class _Store:
         self.url, self._options = url, dict(options)
         self.protocols = [link.partition("://")[0] for link in url.split("::")]
         self.is_web = self.protocols[-1] in ("http", "https")
+        self.meter = Meter()
         self._chains: dict[int, SimpleNamespace] = {}  # by process, since a fork must not share one
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -264,18 +266,23 @@ class Url:
 
     # Reading
 
+    @property
+    def meter(self) -> Meter:
+        """It is shared with the paths that were found from this one."""
+        return self._store.meter
+
     def open(self, _: str = "rb") -> io.BufferedReader:
         return io.BufferedReader(_Reader(self._store, self._path, str(self), self.stat().st_size), _BUFFER)
 
     def read_bytes(self) -> bytes:
         with self._asking() as (files, path):
-            return bytes(files.cat_file(path))
+            return bytes(self.meter.fetch(self, lambda: files.cat_file(path)))
 
     def read_range(self, start: int, end: int) -> bytes:
         """In one request. The caller checks that it got all."""
         options = _RANGE_OPTIONS.get(self._store.protocols[0], {})
         with self._asking() as (files, path):
-            return bytes(files.cat_file(path, start=start, end=end, **options))
+            return bytes(self.meter.fetch(self, lambda: files.cat_file(path, start=start, end=end, **options)))
 
     # Writing
 
@@ -336,7 +343,7 @@ class _Reader(io.RawIOBase):
         with self._asking():
             if self._file.tell() != self._at:
                 self._file.seek(self._at)
-            content = self._file.read(wanted)
+            content = self._store.meter.fetch(self._name, lambda: self._file.read(wanted))
         if not 0 < len(content) <= wanted:
             raise StoreError(f"Cannot read {self._name}: it ended after {self._at:,} of {self._size:,} bytes.")
         buffer[: len(content)] = content

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from infeed.arrays.types import Array, Ints
+from infeed.feed.mixing.cycles import SourceCycle
 from infeed.feed.mixing.streams import StreamCycle
 from infeed.feed.mixing.weights import Measured, MixtureWeights
 from infeed.feed.progress import NO_POSITIONS, Bookmark, Carried, Consumed, Progress
@@ -191,7 +192,7 @@ class Drawer:
             mark = bookmarks[cycle.name]
             if len(positions):
                 mark = _consuming(mark, self._measure(number, mark, positions, check), len(positions))
-            done = mark.done[np.isin(mark.done[:, 0], mark.backlog_positions)]
+            done = mark.done[np.isin(mark.done[:, 0], mark.backlog_positions) | (mark.done[:, 0] >= mark.next)]
             bookmarks[cycle.name] = replace(mark, carried=Carried(), done=done)
         after = replace(draw.after, bookmarks=bookmarks)
         return replace(after, epoch_start=None, skip=after.skip - 1) if draw.final else after
@@ -212,17 +213,20 @@ class Drawer:
 
     def _paid(self, number: int, mark: Bookmark, earned: float, check: Check) -> Bookmark:
         """The bookmark after all the examples that a source is owed in full, once it has `earned` so much more."""
-        mark, length = replace(mark, owed=mark.owed + earned), len(self._cycles[number].sample)
+        mark, cycle = replace(mark, owed=mark.owed + earned), self._cycles[number]
+        assert isinstance(cycle, SourceCycle)
+        order, length = cycle.order, cycle.order.count
         while True:
             check()
-            if not (mark.next % length or len(mark.backlog)) and mark.owed >= self._weights.amounts[number]:
+            is_whole = (turn := order.pass_of(mark.next)) >= len(order.seen) and mark.next == order.start_of(turn)
+            if is_whole and not len(mark.backlog) and mark.owed >= self._weights.amounts[number]:
                 examples, tokens, amount = self._weights.whole_pass(number)
                 passes = int(mark.owed // max(1, amount))
                 consumed = Consumed(mark.consumed.examples + passes * examples, mark.consumed.tokens + passes * tokens)
                 mark = replace(
                     mark, next=mark.next + passes * length, owed=mark.owed - passes * amount, consumed=consumed
                 )
-            count = min(_MOST, len(mark.backlog_positions) or length - mark.next % length)
+            count = min(_MOST, len(mark.backlog_positions) or order.start_of(order.pass_of(mark.next) + 1) - mark.next)
             measured = self._measure(number, mark, mark.coming(0, count), check)
             taken = int(np.searchsorted(np.cumsum(measured.amounts), mark.owed))
             owed = mark.owed - int(measured.amounts[:taken].sum())

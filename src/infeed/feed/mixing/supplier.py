@@ -16,9 +16,10 @@ from infeed.feed.agreement import describe
 from infeed.feed.mixing.cycles import Cycle, SourceCycle
 from infeed.feed.mixing.draws import Draw, Drawer
 from infeed.feed.mixing.streams import StreamCycle
+from infeed.feed.mixing.totals import TotalsDrawer
 from infeed.feed.mixing.weights import MixtureWeights
 from infeed.feed.mixing.window import Gathered, MixtureWindow, gather
-from infeed.feed.progress import NO_POSITIONS, Count, Progress, StreamMark, StreamProgress
+from infeed.feed.progress import NO_POSITIONS, Consumed, Count, Progress, StreamMark, StreamProgress
 from infeed.feed.reading import ExampleReader
 from infeed.feed.state import SavedSource, SavedState, other_data
 from infeed.feed.supplier import PolicyFor, Supplier, check_can_split
@@ -27,7 +28,7 @@ from infeed.parallel.threads import Check, never_cancel
 from infeed.planning.filler import TooFewExamples, too_few
 from infeed.planning.lanes import ExampleOrigins
 from infeed.planning.plan import EmptyPlan, Plan, Planner, Settings, frozen_shapes
-from infeed.planning.policy import Tail
+from infeed.planning.policy import GivenRows, Tail
 from infeed.sources.mixture import MOST_COUNTED, Mixture
 from infeed.sources.source import Source
 from infeed.sources.stream import Stream
@@ -42,6 +43,8 @@ _PATIENCE = 16
 # A window of a stream that makes no step grows by `window` examples. From this many times on it doubles instead, so
 # that the work stays in proportion.
 _GROWTHS = 8
+# Examples in an epoch, above which it goes by totals if it can: with lanes, and without. That cuts a few more of them.
+_SIZED_IN_LANES, _SIZED = 1 << 16, 1 << 21
 
 
 def goes_by_blocks(source: Source | Stream, shuffle: object) -> bool:
@@ -67,7 +70,9 @@ class MixtureSupplier(Supplier):
         self._names = mixture.names if mixture is data else ()  # what messages and ids tell sources apart by
         self.has_length = not mixture.has_streams
         by_blocks = {name: goes_by_blocks(source, shuffle) for name, source in mixture.sources.items()}
-        self._lanes = settings.shards if any(by_blocks.values()) and not settings.per_step else 1
+        sized = ((name, one) for name, one in mixture.sources.items() if isinstance(one, Source))
+        blocks = sum(len(source.block_starts) - 1 for name, source in sized if by_blocks[name])
+        self._lanes = settings.shards if blocks >= settings.shards and not settings.per_step else 1
         group = max(_GROUP, _GROUP_FOR_A_LANE * settings.shards)
         self._orders = {  # the key and the group of each source that no state has an order for
             name: (derive("order", settings.seed, name) if settings.shuffle else None, group if goes else None)
@@ -81,14 +86,17 @@ class MixtureSupplier(Supplier):
         return [
             StreamCycle(source, self._reader, self._names, number)
             if isinstance(source, Stream)
-            else SourceCycle(name, source, *self._orders[name], first_pass)
+            else self._fresh(name, source, first_pass)
             for number, (name, source) in enumerate(self._mixture.sources.items())
         ]
+
+    def _fresh(self, name: str, source: Source, first_pass: int = 0) -> SourceCycle:
+        return SourceCycle.of(name, source, *self._orders[name], first_pass)
 
     def _with(self, cycles: list[Cycle]) -> Self:
         other = copy.copy(self)
         other._cycles = cycles
-        for name in ("_weights", "_drawer") if cycles != self._cycles else ():
+        for name in ("_weights", "_drawer", "_by_totals") if cycles != self._cycles else ():
             vars(other).pop(name, None)
         return other
 
@@ -115,6 +123,23 @@ class MixtureSupplier(Supplier):
     def _drawer(self) -> Drawer:
         return Drawer(self._weights, self._settings, self._lanes)
 
+    @cached_property
+    def _given_rows(self) -> GivenRows | None:
+        """Those of the policy, if the run goes by totals."""
+        settings, schemas = self._settings, [cycle.sample.schema for cycle in self._cycles if self.has_length]
+        if not schemas or not settings.shuffle or settings.per_step or any(s.group_by or s.unique_by for s in schemas):
+            return None
+        weights = self._weights
+        has_tokens = all(cycle.summary[1].totals.all() for cycle in self._cycles)
+        if (self._names and not weights.by_tokens) or len(weights.counted) > 1 or not has_tokens:
+            return None
+        examples = weights.total * (weights.shares(0, weights.total) / weights.means).sum()
+        return weights.policy.given_rows if examples > (_SIZED_IN_LANES if self._lanes > 1 else _SIZED) else None
+
+    @cached_property
+    def _by_totals(self) -> TotalsDrawer | None:
+        return self._given_rows and TotalsDrawer(self._weights, self._settings, self._given_rows, self._names)
+
     # Windows
 
     def _kept(self, start: Progress, after: Progress) -> Progress:
@@ -127,6 +152,11 @@ class MixtureSupplier(Supplier):
 
     def window(self, progress: Progress, check: Check) -> Window | None:
         start = progress
+        if drawer := self._by_totals:
+            while start.skip:
+                check()
+                start = drawer.skipped(start)
+            return drawer.window(start)
         for name, stream in self.streams.items():
             stream.go_to(start.streams.get(name, StreamProgress()), start.bookmark(name), check)
         while start.skip:
@@ -141,12 +171,12 @@ class MixtureSupplier(Supplier):
         return self._planned(gather(self._weights, draw, self._lanes, self._names), replace(start, streams={}))
 
     def _planned(self, gathered: Gathered, start: Progress) -> Window:
-        data, shapes, origins = gathered.data, start.shapes, self._origins(gathered)
+        data, shapes, origins, is_final = gathered.data, start.shapes, self._origins(gathered), gathered.draw.final
         policy = self._policy_for(data.source)
         seed = derive(self._settings.seed, sum(start.bookmark(name).next for name in gathered.names))
         settings, pieces = replace(self._settings, policy=policy, seed=seed), data.cut(policy, gathered.done)
         # A stream that is one window is planned like a whole source, in the shapes that suit it best.
-        if shapes is None and pieces.histogram.total and (origins or not data.final):
+        if shapes is None and pieces.histogram.total and (origins or not is_final):
             shapes = frozen_shapes(pieces, settings, self._weights.largest if origins else None)
 
         def planned(tail: Tail | None, crowds_from: int) -> Plan | None:
@@ -158,14 +188,14 @@ class MixtureSupplier(Supplier):
         try:
             plan = planned(tail, start.epoch + 1)
         except TooFewExamples:
-            if not (start.has_begun or start.epoch) and (self.has_length or not data.final):  # before the first batch
+            if not (start.has_begun or start.epoch) and (self.has_length or not is_final):  # before the first batch
                 raise
-            plan = planned("drop" if self._names and data.final else tail, 0)  # A mixture's wait for its next epoch.
+            plan = planned("drop" if self._names and is_final else tail, 0)  # A mixture's wait for its next epoch.
         counted, by_tokens = self._weights.counted, self._weights.by_tokens
-        drops = data.final and settings.remainder == "drop"
+        drops = is_final and settings.remainder == "drop"
         drawn, policy = replace(gathered.draw.after, shapes=shapes), replace(policy, **shapes or {})
         return MixtureWindow(
-            data, start, gathered.done, pieces, plan, gathered, drawn, policy, counted, by_tokens, drops
+            start, data, gathered.done, pieces, plan, gathered, drawn, policy, counted, by_tokens, drops
         )
 
     def _origins(self, gathered: Gathered) -> ExampleOrigins | None:
@@ -197,7 +227,11 @@ class MixtureSupplier(Supplier):
             )
         skip = progress.skip + epoch - progress.epoch
         if skip < (progress.epoch_start is not None):
-            return self, Progress(epoch, skip=epoch, shapes=progress.shapes, losses=progress.losses)
+            cycles = [
+                self._fresh(one.name, one.source) if isinstance(one, SourceCycle) and one.order.seen else one
+                for one in self._cycles
+            ]
+            return self._with(cycles), Progress(epoch, skip=epoch, shapes=progress.shapes, losses=progress.losses)
         return self, replace(progress, epoch=epoch, count=Count(), skip=skip)
 
     def _shares_at(self, clock: float) -> dict[str, float]:
@@ -209,6 +243,10 @@ class MixtureSupplier(Supplier):
     def _shapes_for(self) -> str:
         sized = (cycle.source.summary.largest.tolist() for cycle in self._cycles if isinstance(cycle, SourceCycle))
         return derived(describe(self._settings.policy), *sized)
+
+    def consumed(self, progress: Progress) -> dict[str, Consumed]:
+        marks = [(cycle, progress.bookmark(cycle.name)) for cycle in self._cycles]
+        return {one.name: one.consumed(mark) if isinstance(one, SourceCycle) else mark.consumed for one, mark in marks}
 
     def saved(self, progress: Progress) -> SavedState:
         sources = {name: source for name, source in self._retired.items() if name in progress.bookmarks}
@@ -228,14 +266,27 @@ class MixtureSupplier(Supplier):
     def _restored_cycle(self, cycle: Cycle, saved: SavedState) -> Cycle:
         source = saved.sources.get(cycle.name)
         if isinstance(cycle, SourceCycle) and source:
-            return cycle.restored(source, 0 if self.kind == "mixture" else saved.progress.epoch)
+            first_pass = None if self.kind == "mixture" else saved.progress.epoch
+            return cycle.restored(source, saved.progress.bookmark(cycle.name), first_pass)
         if source or (isinstance(cycle, SourceCycle) and cycle.name in saved.progress.streams):
             raise other_data(cycle.name, "was no stream" if source else "was a stream")
-        return (
-            SourceCycle(cycle.name, cycle.source, *self._orders[cycle.name])
-            if isinstance(cycle, SourceCycle)
-            else cycle
-        )
+        return self._fresh(cycle.name, cycle.source) if isinstance(cycle, SourceCycle) else cycle
+
+    def _suits(self, cycle: SourceCycle, progress: Progress) -> bool:
+        """Whether a window can be drawn from its bookmark as that is."""
+        bookmark, rows = progress.bookmark(cycle.name), self._given_rows
+        if (mark := bookmark.mark) is None:
+            return not (cycle.outdated or (rows and bookmark.next))
+        return bool(rows and not (cycle.outdated or mark.deal) and mark.charge == rows.multiple - 1)
+
+    def going_on(self, progress: Progress) -> tuple[Self, Progress]:
+        cycles, bookmarks = list(self._cycles), dict(progress.bookmarks)
+        for number, cycle in enumerate(cycles):
+            if isinstance(cycle, SourceCycle) and not self._suits(cycle, progress):
+                fresh = self._fresh(cycle.name, cycle.source)
+                cycles[number], bookmarks[cycle.name] = cycle.rebased(progress.bookmark(cycle.name), fresh)
+                check_can_split(bookmarks[cycle.name], self._settings.policy)
+        return self._with(cycles), replace(progress, bookmarks=bookmarks)
 
     def restored(self, saved: SavedState) -> tuple[Supplier, SavedState]:
         other = self._with([self._restored_cycle(cycle, saved) for cycle in self._cycles])
@@ -247,9 +298,13 @@ class MixtureSupplier(Supplier):
             saved.by == self._mixture.by and saved.shares == other._shares_at(progress.clock)
         )
         if not has_same_weights:
-            progress = _reweighed(saved, self._mixture.by)
+            other, progress = other.going_on(progress)  # It counts what was handed out.
+            progress = _reweighed(progress, saved.by, self._mixture.by)
         if not (has_same_weights and saved.shapes_for == self._shapes_for):
             progress, window = replace(progress, shapes=None), None
+        sized = [cycle for cycle in other._cycles if isinstance(cycle, SourceCycle)]
+        if window and not all(other._suits(cycle, window.start) for cycle in sized):
+            window = None
         if window:
             window = window._replace(start=replace(window.start, streams=progress.streams))
         for name, stream in other.streams.items():  # They are read once, for both points of the run.
@@ -258,11 +313,11 @@ class MixtureSupplier(Supplier):
         return other, replace(saved, progress=progress, window=window)
 
 
-def _reweighed(saved: SavedState, by: str) -> Progress:
+def _reweighed(progress: Progress, old_by: str, by: str) -> Progress:
     """Under other weights, no source is owed anything, and the clock shows what has been handed out."""
-    progress, marks = saved.progress, saved.progress.bookmarks
+    marks = progress.bookmarks
     consumed = np.sum([(0, 0), *(mark.consumed for mark in marks.values())], axis=0).tolist()
-    before, now = (consumed[unit == "tokens"] for unit in (saved.by, by))
+    before, now = (consumed[unit == "tokens"] for unit in (old_by, by))
     rate = now / before if before else 1.0
     return replace(
         progress,
@@ -279,7 +334,7 @@ class OneSourceSupplier(MixtureSupplier):
         super()._check()
         settings, shards = self._settings, self._settings.shards
         needs_one_each = settings.policy.examples_per_shard == 1 and not settings.filler and settings.remainder == "pad"
-        if needs_one_each and isinstance(self.data, Source) and (count := len(self.data)) % shards:
+        if needs_one_each and self.has_length and (count := self._cycles[0].summary[0]) % shards:
             raise too_few(count, count + -count % shards)
 
     def _draw(self, progress: Progress, check: Check) -> Draw:
@@ -291,8 +346,9 @@ class OneSourceSupplier(MixtureSupplier):
             read = backlog + cycle.read_to(mark.next + count - backlog, check) - mark.next
             count, final, steps_left = read, read < count, 0.0
         else:
+            assert isinstance(cycle, SourceCycle)
             step, length = self._drawer.lengths(np.ones(1))
-            left = backlog + len(cycle.sample) - mark.next
+            left = backlog + cycle.order.start_of(1) - mark.next
             count = left if left < 1.25 * length else math.ceil(length)
             final, steps_left = count == left, (left - count) / step
         after = replace(progress, bookmarks={"": mark.after_drawing(count)}, epoch_start=0.0)

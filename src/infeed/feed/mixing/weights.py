@@ -48,11 +48,7 @@ class MixtureWeights:
     @cached_property
     def counted(self) -> Array:
         """A mask of the dimensions whose cells are tokens."""
-        dimensions, count = self.cycles[0].sample.schema.dimensions, len(self._orders[0])
-        names = dimensions.names or dimensions.sized
-        return np.array(
-            [name == dimensions.of_tokens for name in names] if dimensions.of_tokens in names else [True] * count
-        )
+        return self.cycles[0].sample.schema.counted
 
     @cached_property
     def _summaries(self) -> Ints:
@@ -93,12 +89,13 @@ class MixtureWeights:
 
     def whole_pass(self, number: int, *, exact: bool = True) -> tuple[int, int, int]:
         """The sums of `measure` over a source with a length. If examples are cut, being `exact` reads all its sizes."""
-        source = self.cycles[number].sample
+        source, count = self.cycles[number].sample, self.cycles[number].summary[0]
         if not (exact and self._may_be_cut):
             tokens = int(self._summaries[number, 0] @ self.counted)
-            return len(source), tokens, tokens if self.by_tokens else len(source)
+            return count, tokens, tokens if self.by_tokens else count
         if number not in self._whole_passes:
-            kept, tokens, amount = (int(part.sum()) for part in self.measure(number, source.sizes_of(None)))
+            sizes = np.delete(source.sizes_of(None), source.left_out.ids(), axis=0)
+            kept, tokens, amount = (int(part.sum()) for part in self.measure(number, sizes))
             self._whole_passes[number] = kept, tokens, amount
         return self._whole_passes[number]
 
@@ -155,7 +152,8 @@ class MixtureWeights:
             is_cut = self.policy.oversize == "truncate" or (self.policy.oversize == "split" and len(largest) == 1)
             if self.policy.oversize != "drop" and (clipped == UNFIT if is_cut else clipped != largest).any():
                 with naming(partial(example_name, names=[cycle.name] if cycle.name else [])):
-                    cut(np.ascontiguousarray(cycle.sample.sizes_of(None)[:, order]), self.policy)
+                    sizes = np.ascontiguousarray(cycle.sample.sizes_of(None)[:, order])
+                    cut(sizes, self.policy, left_out=cycle.sample.left_out)
 
     def warn_of_repeats(self) -> None:
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -184,7 +182,7 @@ class Portion:
 def portions(mixture: Mixture, policy: Policy) -> list[Portion]:
     """For each source of a mixture without streams."""
     sized = [(name, source) for name, source in mixture.sources.items() if isinstance(source, Source)]
-    weights = MixtureWeights(mixture, [SourceCycle(name, source, None, None) for name, source in sized], policy)
+    weights = MixtureWeights(mixture, [SourceCycle.of(name, source, None, None) for name, source in sized], policy)
     found = []
     for number, ((name, source), share) in enumerate(zip(sized, weights.shares(0, weights.total), strict=True)):
         _, tokens, amount = weights.whole_pass(number)

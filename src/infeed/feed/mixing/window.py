@@ -23,10 +23,11 @@ from infeed.feed.progress import (
     mask_before,
     merged_ranges,
 )
-from infeed.feed.window import HandedOut, Window, WindowData
-from infeed.planning.policy import Policy
+from infeed.feed.window import HandedOut, SizedWindow, WindowData
+from infeed.planning.policy import FrozenShapes, Policy
 from infeed.sources.concat import Concat
 from infeed.sources.mixture import STRIDE
+from infeed.sources.source import Source
 from infeed.store.fingerprint import derived
 
 _GOLDEN = 0.6180339887498949  # Its multiples are spread evenly round a circle.
@@ -53,9 +54,15 @@ class Gathered:
     lanes: Lanes | None
 
 
+def joined_sources(weights: MixtureWeights, parts: Sequence[Source], sources: Ints) -> Source:
+    """Some examples of each source as one, given the source of each."""
+    source = parts[0] if len(parts) == 1 else Concat(parts, [cycle.called for cycle in weights.cycles])
+    return source.assign(**{weights.mixture.field: sources}) if weights.mixture.field else source
+
+
 def gather(weights: MixtureWeights, draw: Draw, lanes: int, names: tuple[str, ...]) -> Gathered:
     """The examples that were carried or drawn. `names` is empty for a mixture of one, whose passes are its epochs."""
-    cycles, field = weights.cycles, weights.mixture.field
+    cycles = weights.cycles
     marks = [draw.after.bookmark(cycle.name) for cycle in cycles]
     each, waits, done, first = [], [], [NO_RANGES], 0
     for mark, drawn in zip(marks, draw.positions, strict=True):
@@ -69,10 +76,9 @@ def gather(weights: MixtureWeights, draw: Draw, lanes: int, names: tuple[str, ..
     parts, located = zip(*(cycle.examples(some) for cycle, some in zip(cycles, each, strict=True)), strict=True)
     ids, groups, slots = map(np.concatenate, zip(*located, strict=True))
     sources, waited = np.arange(len(cycles)).repeat(list(map(len, each))), np.concatenate(waits)
-    source = parts[0] if len(cycles) == 1 else Concat(parts, [cycle.called for cycle in cycles])
-    source = source.assign(**{field: sources}) if field else source
+    source = joined_sources(weights, parts, sources)
     passes = np.concatenate([cycle.passes(some) for cycle, some in zip(cycles, each, strict=True)]) if names else None
-    data = WindowData(source, draw.final, sources * STRIDE + ids, passes, names)
+    data = WindowData(source, sources * STRIDE + ids, passes, names)
     ranges, dealt = np.concatenate(done), None
     if lanes > 1:
         segments = np.cumsum((np.diff(sources, prepend=0) != 0) | (np.diff(groups, prepend=0) != 0))
@@ -114,13 +120,21 @@ def deal_lanes(
 
 
 @dataclass(frozen=True, eq=False)
-class MixtureWindow(Window):
+class MixtureWindow(SizedWindow):
     gathered: Gathered
     drawn: Progress  # with the bookmarks past all its examples, and the shapes and the streams as it has left them
     policy: Policy  # with its shapes frozen
     counted: Array  # a mask of the dimensions whose cells are tokens
     by_tokens: bool  # whether the clock counts those, or examples
     drops: bool  # whether what fills no step is lost, and not carried
+
+    @property
+    def final(self) -> bool:
+        return self.gathered.draw.final
+
+    @property
+    def frozen(self) -> FrozenShapes | None:
+        return self.drawn.shapes
 
     @cached_property
     def fingerprint(self) -> str:
@@ -147,7 +161,7 @@ class MixtureWindow(Window):
             backlog = np.sort(np.append(positions, mark.backlog_positions)) if len(mark.backlog) else positions
             bookmarks[name] = replace(mark, backlog=mask_before(mark.next, backlog), owed=mark.owed + more)
         clock = progress.clock - int(unseen.sum()) if self.data.names else 0.0
-        return replace(progress, bookmarks=bookmarks, clock=clock, count=Count())
+        return replace(progress, bookmarks=bookmarks, clock=clock, count=Count(self.start.count.steps + step))
 
     @cached_property
     def end(self) -> Progress:
@@ -171,7 +185,7 @@ class MixtureWindow(Window):
                 for name, some in zip(gathered.names, carried, strict=True)
             }
             progress = replace(progress, bookmarks={**progress.bookmarks, **moved}, count=self.after)
-        if self.data.final:
+        if self.final:
             progress = replace(progress, epoch=self.epoch + 1, count=Count(), epoch_start=None)
         return replace(progress, losses=Losses(progress.losses.dropped + dropped, progress.losses.truncated))
 

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from infeed.arrays.id_sets import NOTHING
 from infeed.feed.agreement import Agreement, Intent
 from infeed.feed.device import Device
 from infeed.feed.ranks import Shards, running_job
@@ -46,10 +47,9 @@ class BatchSampler:
         self._is_dealt = False  # whether Accelerate divides the batches among processes
         if shards.devices > 1 or (isinstance(policy, Policy) and policy.oversize == "split"):
             raise ValueError('A list of indices cannot express devices= or oversize="split". Use infeed.Loader.')
-        sizes = sizes.sizes if isinstance(sizes, Source) else sizes
-        self._planner = Planner.create(
-            sizes, Settings(policy, self._share.count, seed, shuffle, remainder, filler=False, per_step=per_step)
-        )
+        sizes, left_out = (sizes.sizes, sizes.left_out) if isinstance(sizes, Source) else (sizes, NOTHING)
+        settings = Settings(policy, self._share.count, seed, shuffle, remainder, filler=False, per_step=per_step)
+        self._planner = Planner.create(sizes, settings, None, left_out)
         self._passing: int | None = None  # the epoch of the pass under way
         self._counted = 0, self._planner.deal(0).steps
 

@@ -60,12 +60,10 @@ def _decoder_inputs(model: Any, labels: Any) -> Any:
     return torch.nn.functional.pad(before, (1, 0), value=model.config.decoder_start_token_id)
 
 
-def _steps_left(loader: Loader, epochs: float, usual: int) -> int:
-    """Until the loader has had so many `epochs`, which may differ in length. `usual` is that of the first."""
+def _steps_left(loader: Loader, epochs: float) -> int:
+    """Until the loader has had so many `epochs`, which may differ in length."""
     counts = list(islice(loader.step_counts(), max(0, math.ceil(epochs) - loader.epoch)))
-    # After a resume under other settings, the loader counts only the rest of its epoch.
-    last = counts[-1] if len(counts) > 1 or (counts and loader.steps_done) else usual
-    return max(0, sum(counts) - loader.steps_done - last + math.ceil((epochs % 1 or 1) * last)) if counts else 0
+    return max(0, sum(counts[:-1]) - loader.steps_done + math.ceil((epochs % 1 or 1) * counts[-1])) if counts else 0
 
 
 class FromLoader(Passes):
@@ -140,7 +138,7 @@ class FromLoader(Passes):
                 remedy = "Pass ignore_data_skip=True to start the epoch afresh."
                 trainers.load_state(loader, Path(self._checkpoint, trainers.STATE_FILE), remedy)
         if args.max_steps <= 0:
-            max_steps = done + _steps_left(loader, args.num_train_epochs, per_epoch)
+            max_steps = done + _steps_left(loader, args.num_train_epochs)
         self._epochs = epochs
         if max_steps <= done:
             epochs = loader.epoch

@@ -12,6 +12,7 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from infeed.collate.base import Batch
 from infeed.collate.marks import ATTENTION, IGNORED
+from infeed.feed.uncounted import Uncounted
 from infeed.integrations.transformers.compaction.head import Scored
 from infeed.integrations.transformers.compaction.inputs import BOUNDARIES
 from infeed.integrations.transformers.compaction.model import switched
@@ -147,9 +148,15 @@ def step_loss(model: Any, batch: Batch) -> Any:
     T5, BART and Whisper, that do not shift their labels or that add an auxiliary loss, and for CTC. Filler adds 0.
     For a batch of several texts, `model` is a loss of sentence-transformers, which gets no filler. At its first packed
     batch, a model is checked for leaks between examples. One that leaks is compacted if that mends it, or is refused.
+    With `CausalLM(count=False)`, the ranks add up the step's targets in one all-reduce, so all of them must call this.
     """
+    if isinstance(batch, Uncounted) and "num_items_in_batch" not in batch:
+        batch = batch | {"num_items_in_batch": batch.targets.total}
     if "num_items_in_batch" not in batch:
-        raise ValueError("step_loss needs num_items_in_batch. Use CausalLM, Seq2Seq or Encoder, without count=False.")
+        raise ValueError(
+            "step_loss needs num_items_in_batch. Use CausalLM, Seq2Seq or Encoder, without count=False. Or with "
+            "CausalLM(count=False), pass the very batches of loader.steps(), and let the Loader's to= move them."
+        )
     if (ctc := ctc_reduction(model)) not in (None, "sum"):
         raise ValueError(f'ctc_loss_reduction is "{ctc}". Set it to "sum": step_loss divides by the step\'s labels.')
     inputs, _, factor = weigh(batch, ctc)

@@ -8,20 +8,21 @@ import numpy as np
 
 from infeed.arrays.kernels import copy_bytes, index, int64, kernel, prefetch
 from infeed.arrays.random import shuffle
-from infeed.arrays.runs import even_split, starts_of
+from infeed.arrays.runs import even_split, rounded_to, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.planning.layout import EpochRandom, Layout, check_cells, check_rows
 from infeed.planning.pack.patterns import Patterns
 from infeed.planning.pack.rows import PackedRows
 from infeed.planning.pack.solve import solve
 from infeed.planning.pieces import Pieces
-from infeed.planning.policy import Cost, Fit, FrozenShapes, Policy, Tail
+from infeed.planning.policy import Cost, Fit, FrozenShapes, GivenRows, Policy, Tail
 from infeed.planning.sizes import MAX_SIZE, Histogram
 
 _STRIDE = 8  # size classes that are copied at a time
 _STICKY = 0.08  # the share of recurring row-mates above which rows are mixed
 _HEADROOM = 8  # a window's rows have places for this many times the usual number of pieces
 _MIX_WORK = 1 << 18  # pieces * rounds
+_MOST_ROUNDED = 16  # Totals must allow for rounding, which costs too much if it may add more than this part of a row.
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,12 +34,14 @@ class Pack(Policy):
         rows: In a shard.
         max_segments: The most examples in a row, and the width of per-example arrays. By default, what is needed.
         cost: The cost of an example from its sizes. If given, the shards of each step are evened out by it.
+        multiple_of: Each example starts at a multiple of this in its row, as context parallelism needs.
     """
 
     length: int | Sequence[int]
     rows: int = 1
     max_segments: int | None = None
     cost: Cost | None = field(default=None, kw_only=True)
+    multiple_of: int = field(default=1, kw_only=True)
     # The cells of each row that stay empty, along each dimension. If there are any, one place stays empty too.
     spare: tuple[int, ...] = field(default=(), kw_only=True, repr=False)
 
@@ -51,6 +54,9 @@ class Pack(Policy):
         self._check("rows")
         self._check("max_segments", optional=True)
         lengths = self.length if isinstance(self.length, Sequence) else (self.length,)
+        self._check("multiple_of")
+        if self.multiple_of > 1 and (len(lengths) > 1 or lengths[0] % self.multiple_of):
+            raise ValueError(f"multiple_of={self.multiple_of} needs one length, which it divides; got {self.length}.")
         check_cells(self.rows * max(self.max_segments or 1, *lengths, 1), "A batch")
 
     def lengths(self, dims: int) -> Ints:
@@ -81,11 +87,21 @@ class Pack(Policy):
     def known_shapes(self) -> list[tuple[int, ...]]:
         return [(self.rows, *(self.length if isinstance(self.length, Sequence) else (self.length,)))]
 
+    @property
+    def given_rows(self) -> GivenRows | None:
+        """A cost needs the other ranks' sizes, and no total shows whether few segments will do."""
+        is_free = self.oversize == "split" and not (self.cost or self.max_segments or self.spare)
+        if is_free and isinstance(self.length, int) and (self.multiple_of - 1) * _MOST_ROUNDED <= self.length:
+            return GivenRows(self.rows, self.length, self.multiple_of)
+        return None
+
     def with_dimensions(self, dims: int, cost: Cost) -> Self:
         return replace(self, length=(self.length,) * dims) if isinstance(self.length, int) else self
 
     def with_spare(self, cells: tuple[int, ...]) -> Self:
         """The joined examples are one row, which is as long as all the rows of this policy together."""
+        if self.multiple_of > 1:
+            raise ValueError("multiple_of aligns the tokens of a row, and graphs have none. Leave it out.")
         lengths = self.lengths(len(cells)) * self.rows
         places = self.max_segments and self.max_segments * self.rows
         if places == 1 or (lengths <= cells).any():
@@ -99,14 +115,15 @@ class Pack(Policy):
         return f"length={self.length}" + ", of which one node is spare" * bool(self.spare)
 
     def _weights(self, sizes: Ints) -> Array:
-        return np.asarray((sizes / self._room(sizes.shape[1])).max(axis=1))
+        return np.asarray((rounded_to(sizes, self.multiple_of) / self._room(sizes.shape[1])).max(axis=1))
 
     def _piece_load(self, sizes: Ints) -> Array:
         return np.maximum(self._weights(sizes), 1 / (self._places or np.inf)) / self.rows
 
     def _packed_rows(self, sizes: Ints, segments: int, exact: bool = True) -> PackedRows:
         room = self._room(sizes.shape[1])
-        return PackedRows(room, self.rows, segments, self.spare, self.costs(sizes), self._weights(sizes), exact)
+        costs, weights = self.costs(sizes), self._weights(sizes)
+        return PackedRows(room, self.rows, segments, self.spare, costs, weights, exact, self.multiple_of)
 
     def fill_pieces(self, pieces: Pieces, shards: int, per_step: int | None) -> PackedRows:
         histogram = pieces.histogram
@@ -116,15 +133,16 @@ class Pack(Policy):
 
     def fill_histogram(self, histogram: Histogram, shards: int, tail: Tail) -> Fit:
         check_rows(shards * self.rows)
-        patterns, bound = solve(histogram, self._room(histogram.sizes.shape[1]), self._places)
-        rows = self._packed_rows(histogram.sizes, self._places or int(patterns.lengths.max()))
+        sizes, (histogram, becomes) = histogram.sizes, histogram.merged(rounded_to(histogram.sizes, self.multiple_of))
+        patterns, bound = solve(histogram, self._room(sizes.shape[1]), self._places)
+        rows = self._packed_rows(sizes, self._places or int(patterns.lengths.max()))
         spare_rows, rounds = patterns.rows - bound, _mixing_rounds(patterns, histogram)
         if tail == "carry":  # The emptiest rows wait for better company.
             order = np.argsort(patterns.sums(histogram.sizes.sum(axis=1)), kind="stable")
             waiting = 1 + (patterns.rows - 1) % (shards * self.rows)
             repeats = np.diff(np.maximum(starts_of(patterns.repeats[order]) - waiting, 0))
             patterns = patterns.select(order, repeats)
-        return _PackFit(rows, patterns, spare_rows, rounds, shards, tail == "drop")
+        return _PackFit(rows, patterns, becomes, spare_rows, rounds, shards, tail == "drop")
 
     @property
     def balances(self) -> bool:
@@ -194,6 +212,7 @@ def _fill_rows(rows: Ints, size_classes: Ints, starts: Ints, pool: Ints, cursors
 class _PackFit:
     packing: PackedRows
     patterns: Patterns
+    size_classes: Ints  # which of the patterns' each size class of the pieces is, once its size is rounded
     spare_rows: int
     mixing_rounds: int
     shards: int
@@ -219,8 +238,8 @@ class _PackFit:
         return rows
 
     def deal(self, pieces: Pieces, random: EpochRandom) -> Layout:
-        histogram, starts = pieces.histogram, self._row_patterns(random)
-        pool, cursors, _ = pieces.grouped(np.arange(len(histogram.counts)), len(histogram.counts), random.key("pieces"))
+        starts = self._row_patterns(random)
+        pool, cursors, _ = pieces.grouped(self.size_classes, int(self.size_classes.max()) + 1, random.key("pieces"))
         order = np.empty(len(pool) + _STRIDE, np.int32)
         slots = starts_of(np.append(self.patterns.lengths, 0))  # The last pattern is that of filler.
         size_classes = np.append(self.patterns.size_classes, np.zeros(_STRIDE, int)).astype(np.int32)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from infeed.arrays.runs import starts_of
+from infeed.arrays.runs import rounded_to, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.planning.balance import in_even_places, rounded_up
 from infeed.planning.layout import Layout, check_rows, packed_layout
@@ -32,6 +32,7 @@ class PackedRows(Arranger):
     costs: Array  # of each size class
     weights: Array  # of each size class: its largest share of a limit
     exact: bool  # whether a layout has just `segments` places in a row, and not as many as it needs
+    multiple: int  # to which sizes are rounded up
 
     def frozen_shapes(self, layout: Layout | None) -> FrozenShapes:
         return {"max_segments": layout.segments if layout else self.segments + bool(self.spare)}
@@ -43,10 +44,10 @@ class PackedRows(Arranger):
         """The layout whose rows are these runs of `order`."""
         segments = (self.segments if self.exact else int(np.diff(row_starts).max())) + bool(self.spare)
         lengths = self.limits + (self.spare or 0)
-        return packed_layout(pieces, order, row_starts, self.rows, lengths, segments, spare_rows)
+        return packed_layout(pieces, order, row_starts, self.rows, lengths, segments, self.multiple, spare_rows)
 
     def _state(self, pieces: Pieces, table: PieceTable) -> PackingState:
-        sizes = pieces.histogram.sizes
+        sizes = rounded_to(pieces.histogram.sizes, self.multiple)
         return PackingState.of(sizes, table.size_classes, self.limits, self.segments, self.rows, table.keys)
 
     def _costs(self, table: PieceTable) -> Array:
@@ -113,7 +114,8 @@ class PackedRows(Arranger):
         """`layout` after resplitting random pairs of rows, each row `rounds` times."""
         assert layout.row_starts is not None
         pieces, lengths = layout.pieces, np.diff(layout.row_starts)
-        state = PackingState.of(pieces.histogram.sizes, pieces.size_classes[layout.order], self.limits, self.segments)
+        sizes = rounded_to(pieces.histogram.sizes, self.multiple)
+        state = PackingState.of(sizes, pieces.size_classes[layout.order], self.limits, self.segments)
         state.row_of[:] = np.arange(len(lengths), dtype=np.int32).repeat(lengths)
         mix_rows(state, len(lengths), rounds, key)
         least_rows = int(np.count_nonzero(lengths)) - layout.spare_rows
