@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infeed.arrays.padding import CopyMap, Ragged, fill_value, mask, pad, pad_and_stack, pad_int32_as_int64
+from infeed.arrays.padding import CopyMap, Ragged, fill_value, mask, pad, pad_and_stack, pad_wider
 
 
 @given(
@@ -83,11 +83,11 @@ def test_int32_is_widened_exactly(runs, tail):
     expected = np.full(places.cells, 2**40)
     for start, array in zip(places.origins, arrays, strict=True):
         expected[start : start + len(array)] = array
-    np.testing.assert_array_equal(pad_int32_as_int64(Ragged.of(arrays), places, 2**40), expected, strict=True)
+    np.testing.assert_array_equal(pad_wider(Ragged.of(arrays), places, 2**40), expected, strict=True)
 
 
 @pytest.mark.parametrize("origins", [[0, 1], [0, 3], [-1, 2]])
 def test_widened_runs_may_not_overlap_or_overflow(origins):
     ragged = Ragged.of([np.ones(2, np.int32)] * 2)
     with pytest.raises(IndexError, match="overlap, or reach beyond"):
-        pad_int32_as_int64(ragged, CopyMap(4, np.array(origins), None, ragged.sizes), 0)
+        pad_wider(ragged, CopyMap(4, np.array(origins), None, ragged.sizes), 0)

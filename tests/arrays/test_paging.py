@@ -90,7 +90,7 @@ def test_a_rank_that_goes_by_blocks_reads_little_more_than_its_share_from_the_di
     gc.collect()  # Mapped pages cannot be evicted.
     for path in folder.glob("*.arrow"):
         evict(path)
-    assert 0.9 < bytes_read_by(epoch) / (table.nbytes / 8) < 1.25
+    assert 0.9 < bytes_read_by(epoch) / (table.nbytes / 2 / 8) < 1.25
 
 
 def test_a_file_opens_whatever_its_name_and_size(tmp_path):

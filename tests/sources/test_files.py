@@ -233,9 +233,8 @@ def test_a_flat_file_of_ids_is_told_from_megatrons_and_the_remedy_works(write):
     for data in (path, path.parent):
         with pytest.raises(FileNotFoundError, match=r"no train\.idx.*nanoGPT") as caught:
             infeed.load(data)
-    setup, call = re.search(r"(ids = .*), then (.*)\.$", str(caught.value)).groups()
-    exec(f"{setup}; source = {call}", names := {"np": np, "infeed": infeed, "path": path})
-    assert [example["input_ids"].tolist() for example in names["source"]] == [[1, 2, 50256], [3, 50256]]
+    options = eval(f"dict({re.search(r'format=.*[0-9]', str(caught.value))[0]})")
+    assert [example["input_ids"].tolist() for example in infeed.load(path, **options)] == [[1, 2, 50256], [3, 50256]]
 
 
 def test_fairseqs_index_is_read_as_megatrons_is(write):

@@ -88,7 +88,7 @@ def test_sizes_of_any_width_come_back(tmp_path, longest):
 
 def test_dictionaries_within_a_field_are_read_in_every_block(tmp_path):
     kinds = pa.StructArray.from_arrays([pa.array(["a", "b"] * 20).dictionary_encode()], ["kind"])
-    table = pa.table({"input_ids": list(np.ones((40, 1000), np.int64)), "meta": kinds})
+    table = pa.table({"input_ids": list(np.ones((40, 4000), np.int64)), "meta": kinds})
     source = infeed.load(infeed.prepare(table, tmp_path / "out"))
     assert len(source.block_starts) > 3
     assert source[39]["meta"] == {"kind": "b"}
@@ -101,12 +101,12 @@ def test_a_window_reads_only_its_own_blocks(folders, tmp_path, examples):
     source, sound = infeed.load(folder), infeed.load(folders[0])
     assert source.fingerprint == sound.fingerprint
     assert examples(source.fetch(np.arange(40))[:6]) == examples(sound[:6])
-    with pytest.raises(ValueError, match=r"shard-00001\.arrow is damaged"):
+    with pytest.raises(ValueError, match=r"shard-00000_0001\.arrow is damaged"):
         source[6]
 
 
 def test_a_file_that_is_cut_short_shows_at_once(folders, tmp_path):
-    for name in ("index.bin", "shard-00002.arrow"):
+    for name in ("index.bin", "shard-00000_0002.arrow"):
         path = shutil.copytree(folders[0], tmp_path / name) / name
         path.write_bytes(path.read_bytes()[:-1])
         with pytest.raises(ValueError, match=f"{name} is damaged"):

@@ -100,10 +100,10 @@ def test_version_1_of_the_format_opens_with_its_fingerprint(examples):
 
 def test_a_later_version_is_refused_and_left_alone(pairs, tmp_path):
     folder = shutil.copytree(FIXTURE, tmp_path / "out")
-    manifest = json.dumps({**json.loads((folder / "infeed.json").read_text()), "version": 2})
+    manifest = json.dumps({**json.loads((folder / "infeed.json").read_text()), "version": 3})
     (folder / "infeed.json").write_text(manifest)
     for attempt in (lambda: infeed.load(folder), lambda: infeed.prepare(pairs, folder, tokenizer="bytes")):
-        with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+        with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
             attempt()
     assert (folder / "infeed.json").read_text() == manifest
 
@@ -147,7 +147,7 @@ def test_a_killed_run_gives_no_data_and_is_continued(pairs, tmp_path, expected):
     assert (len(work), fingerprint) == (len(PAIRS) - 18, expected.fingerprint)  # Two shards were finished.
 
 
-@pytest.mark.parametrize("spoiled", [None, "shard-00001.arrow", "journal.json"])
+@pytest.mark.parametrize("spoiled", [None, "shard-00000.arrow", ".task-*"])
 @pytest.mark.parametrize("stop", [3, 4, 6, 9])
 def test_a_run_stopped_at_any_table_ends_as_an_unbroken_one(write, small_blocks, tmp_path, monkeypatch, stop, spoiled):
     """One table is skipped whole, and the ids widen twice, which ends a file early."""
@@ -165,7 +165,7 @@ def test_a_run_stopped_at_any_table_ends_as_an_unbroken_one(write, small_blocks,
         with pytest.raises(ZeroDivisionError):
             infeed.prepare(path, tmp_path / "stopped", tokenizer="bytes", on_error="skip")
     if spoiled:
-        (tmp_path / "stopped" / cache.PARTIAL / spoiled).write_bytes(b"{}")
+        next((tmp_path / "stopped").glob(spoiled)).write_bytes(b"{}")
     assert prepared("stopped") == prepared("unbroken")
 
 
@@ -178,7 +178,7 @@ def test_sizes_are_right_when_the_index_outgrows_what_a_process_keeps(pairs, tmp
 
 def test_a_full_disk_is_an_error_and_the_next_run_is_right(pairs, tmp_path, expected):
     assert "Make room" in start(pairs, tmp_path / "out", room=5000).communicate()[1].splitlines()[-1]
-    assert not list((tmp_path / "out").rglob("*.draft"))
+    assert not list((tmp_path / "out").rglob("*draft*"))
     with pytest.raises(ValueError, match="damaged or missing"):
         infeed.load(tmp_path / "out")
     assert infeed.load(infeed.prepare(pairs, tmp_path / "out", tokenizer="bytes")).fingerprint == expected.fingerprint
@@ -211,9 +211,10 @@ def test_fuzz_damage_to_any_byte_of_any_file_is_an_error_and_never_a_wrong_examp
 def spoil(folder):
     """Change a token of the last example."""
     path = max(folder.glob("*.arrow"))
-    content, tokens = path.read_bytes(), np.array(list(b"39?"), "<i4").tobytes()
+    content = path.read_bytes()
+    (tokens,) = (ids for kind in ("<i4", "<u2") if (ids := np.array(list(b"39?"), kind).tobytes()) in content)
     assert content.count(tokens) == 1
-    path.write_bytes(content.replace(tokens, bytes(12)))
+    path.write_bytes(content.replace(tokens, bytes(len(tokens))))
 
 
 def test_opening_reads_no_tokens_and_damage_shows_before_a_batch_does(pairs, tmp_path, expected, examples):
@@ -221,7 +222,7 @@ def test_opening_reads_no_tokens_and_damage_shows_before_a_batch_does(pairs, tmp
     spoil(folder)
     source = infeed.load(folder)
     assert (source.fingerprint, source[0]["id"]) == (expected.fingerprint, "000")
-    with pytest.raises(ValueError, match=r"shard-00002\.arrow is damaged"):
+    with pytest.raises(ValueError, match=r"shard-00000_0002\.arrow is damaged"):
         list(infeed.Loader(source, infeed.Fixed(4)))
     assert examples(infeed.load(infeed.prepare(pairs, folder, tokenizer="bytes"))) == examples(expected)
 
@@ -232,7 +233,7 @@ def test_a_damaged_cache_entry_is_built_anew(pairs, expected, examples):
     spoil(entry)
     assert examples(infeed.load(pairs, tokenizer="bytes")) == examples(expected)
     manifest = entry / "infeed.json"
-    manifest.write_bytes(manifest.read_bytes().replace(b'"version": 1', b'"version": 9'))
+    manifest.write_bytes(manifest.read_bytes().replace(b'"version": 2', b'"version": 9'))
     assert examples(infeed.load(pairs, tokenizer="bytes")) == examples(expected)
     (entry / "index.bin").write_bytes(b"")
     assert examples(infeed.load(pairs, tokenizer="bytes")) == examples(expected)
@@ -316,4 +317,9 @@ def test_prepare_replaces_only_its_own_files_and_only_on_success(pairs, write, t
         infeed.prepare(write("bad.jsonl", "{"), folder, tokenizer="bytes")
     assert len(infeed.load(folder)) == len(PAIRS)
     assert len(infeed.load(infeed.prepare(write("a.txt", "a"), folder, tokenizer="bytes"))) == 1
-    assert {path.name for path in folder.glob("[!.]*")} == {"infeed.json", "notes.md", "shard-00000.arrow", "index.bin"}
+    assert {path.name for path in folder.glob("[!.]*")} == {
+        "infeed.json",
+        "notes.md",
+        "shard-00000-2.arrow",
+        "index-2.bin",
+    }

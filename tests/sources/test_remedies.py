@@ -72,14 +72,6 @@ def test_the_options_that_an_error_names_mend_it(case, in_file, write):
         assert examples(**mended) == 2
 
 
-def test_a_flat_file_of_ids_loads_as_the_error_says(write):
-    path = write("train.bin", np.array([1, 2, 50256, 3, 50256], np.uint16).tobytes())
-    with pytest.raises(FileNotFoundError, match=r"np\.split"):
-        infeed.load(path)
-    ids = np.memmap(path, np.uint16, "r")
-    assert infeed.load(np.split(ids, np.flatnonzero(ids[:-1] == 50256) + 1)).sizes.tolist() == [3, 2]
-
-
 @pytest.mark.filterwarnings("ignore:Skipped")
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 def test_columns_lead_into_dicts_and_lists_in_every_form(on_error, write, tmp_path, examples):

@@ -100,7 +100,7 @@ def test_a_folder_that_is_opened_whole_is_fetched_by_blocks_too(tmp_path, watch)
     shards = infeed.Shards(rank=1, world_size=4)
     expected = seen(loader(path.parent, shards=shards, shuffle="blocks"))
     assert seen(loader(f"watched://{path.parent}", shards=shards)) == expected
-    assert watch.bytes < 1.25 * sum(part["ends"][-1] for part in manifest["parts"]) / 4
+    assert watch.bytes < 1.25 * sum(part["size"] for part in manifest["parts"]) / 4
 
 
 def refuse(content):

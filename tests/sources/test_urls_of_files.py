@@ -175,7 +175,7 @@ def test_a_folder_at_a_url_is_that_of_a_local_run_and_is_written_once(
     hook(lambda verb, path: verb != "open" and changes.append(path))
     infeed.prepare(files / "a.jsonl", url, **TEXT)
     assert not changes
-    shard = tmp_path / "out" / "shard-00001.arrow"
+    shard = tmp_path / "out" / "shard-00000_0001.arrow"
     shard.write_bytes(
         shard.read_bytes().replace(b"a\0\0\0", b"b\0\0\0").replace(b"a\0a\0", b"b\0b\0").replace(b"aaaa", b"bbbb")
     )
@@ -184,7 +184,9 @@ def test_a_folder_at_a_url_is_that_of_a_local_run_and_is_written_once(
     assert shard.read_bytes() == expected[shard.name]
 
 
-def test_an_upload_that_is_interrupted_anywhere_never_looks_complete(files, write, tmp_path, hook, small_blocks):
+def test_an_upload_that_is_interrupted_anywhere_leaves_the_old_data_or_the_new(
+    files, write, tmp_path, hook, small_blocks
+):
     url, other = f"store://{tmp_path}/out", write("other.jsonl", RECORDS[:8])
     for fatal in range(1, 99):
         hook(lambda verb, path: None)
@@ -202,11 +204,12 @@ def test_an_upload_that_is_interrupted_anywhere_never_looks_complete(files, writ
             infeed.prepare(other, url, **TEXT)
             break
         except OSError:
-            with pytest.raises(ValueError, match="damaged or missing"):
-                infeed.load(url)
-    assert (changes[0], changes[-1]) == (("remove", "infeed.json"), ("put", "infeed.json"))
+            hook(lambda verb, path: None)
+            is_new = ("put", "infeed.json") in changes
+            assert len(list(infeed.load(url))) == (8 if is_new else len(RECORDS))
+    assert fatal > 5
     assert infeed.load(url).sizes.tolist() == list(range(1, 9))
-    assert not (tmp_path / "out" / "shard-00002.arrow").exists()
+    assert not (tmp_path / "out" / "shard-00000_0002.arrow").exists()
 
 
 def test_a_url_that_holds_other_files_is_refused(files):

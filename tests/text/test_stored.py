@@ -14,7 +14,6 @@ from text import released_runs
 from text.released import POLICIES, ROWS, ids_from, loader, spaced_tokenizer
 
 import infeed
-from infeed.store.writer import Writer
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "text_v1"
 STATES = json.loads((FIXTURE / "states.json").read_text())
@@ -115,7 +114,7 @@ def test_a_run_that_is_continued_knows_what_the_first_part_showed(write, tmp_pat
     path = write("a.jsonl", [{"prompt": "a", "response": ""}] + [{"prompt": "a", "response": "b"}] * 20)
     monkeypatch.setattr("infeed.readers.lines.ROWS_AT_ONCE", 3)
     with monkeypatch.context() as patch:
-        patch.setattr(Writer, "finish", lambda *_: 1 / 0)
+        patch.setattr("infeed.sources.convert.complete", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             infeed.prepare(path, tmp_path / "out", tokenizer="bytes", on_error="skip")
     with pytest.warns(UserWarning, match="line 1: field 'response' is blank"):

@@ -172,6 +172,11 @@ def copy_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
     cgutils.raw_memcpy(builder, builder.inttoptr(target, _BYTES), builder.inttoptr(source, _BYTES), count, 1)
 
 
+@_operation(types.uint16(types.int64))
+def read_uint16(builder: Any, address: Any) -> Any:
+    return builder.load(builder.inttoptr(address, ir.IntType(16).as_pointer()), align=1)
+
+
 @_operation(types.int32(types.int64))
 def read_int32(builder: Any, address: Any) -> Any:
     return builder.load(builder.inttoptr(address, _INT32.as_pointer()), align=1)

@@ -8,7 +8,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from infeed.arrays.kernels import address_of, copy_bytes, inlined, int64, kernel, prefetch, read_int32
+from infeed.arrays.kernels import (
+    address_of,
+    copy_bytes,
+    inlined,
+    int64,
+    kernel,
+    prefetch,
+    read_int32,
+    read_int64,
+    read_uint16,
+)
 from infeed.arrays.memory import empty
 from infeed.arrays.paging import request
 from infeed.arrays.runs import ranges, starts_of
@@ -32,10 +42,18 @@ class Ragged:
     dtype: np.dtype[Any]
     owner: object  # keeps the memory alive
     paged: bool = False  # whether it is likely to be out on disk, and so worth a request before it is read
+    narrow: Array | None = None  # bool [m]: the arrays of int32 or int64, with one ragged axis, that lie as uint16
 
     @property
     def cell_bytes(self) -> int:
         return math.prod(self.cell) * self.dtype.itemsize
+
+    @property
+    def widths(self) -> Ints | int:
+        """The bytes that a cell of each array takes where it lies."""
+        return (
+            self.cell_bytes if self.narrow is None else np.where(self.narrow, 2 * math.prod(self.cell), self.cell_bytes)
+        )
 
     @classmethod
     def over(cls, values: Array, sizes: Ints, cell: tuple[int, ...] = ()) -> Self:
@@ -54,7 +72,7 @@ class Ragged:
 
     def parts(self, skips: Ints, lengths: Ints) -> Self:
         """Of arrays with one ragged axis: `lengths[i]` cells of array `i`, after its first `skips[i]`."""
-        return replace(self, addresses=self.addresses + skips * self.cell_bytes, sizes=lengths[:, None])
+        return replace(self, addresses=self.addresses + skips * self.widths, sizes=lengths[:, None])
 
 
 @dataclass(slots=True)
@@ -117,18 +135,29 @@ def _scatter(out: int, cells: int, width: int, fill: Array, sources: Ints, targe
 
 
 @kernel
-def _scatter_int32(out: Ints, fill: int, sources: Ints, targets: Ints, counts: Ints) -> bool:
-    """`_scatter` from int32, as tokens are stored, to int64, as models take them. It saves a pass over the batch."""
+def _scatter_wider(out: Ints, fill: int, width: int, narrow: Array, sources: Ints, targets: Ints, counts: Ints) -> bool:
+    """`_scatter` from integers of `width` bytes, or of two in the `narrow` runs, to those of `out`.
+
+    So tokens go from how they are stored to how models take them, which saves a pass over the batch.
+    """
     done = 0
     for i in range(len(sources)):
         if targets[i] < done or counts[i] < 0 or targets[i] + counts[i] > len(out):
             return False
-        _ask_ahead(sources, counts, 4, i)
+        own = 2 if len(narrow) and narrow[i] else width
+        _ask_ahead(sources, counts, own, i)
         gap, run, source = out[done : targets[i]], out[targets[i] : targets[i] + counts[i]], sources[i]
         for at in range(len(gap)):
             gap[at] = fill
-        for at in range(len(run)):
-            run[at] = read_int32(source + 4 * at)
+        if own == 2:
+            for at in range(len(run)):
+                run[at] = read_uint16(source + 2 * at)
+        elif own == 4:
+            for at in range(len(run)):
+                run[at] = read_int32(source + 4 * at)
+        else:
+            for at in range(len(run)):
+                run[at] = read_int64(source + 8 * at)
         done = targets[i] + counts[i]
     for at in range(done, len(out)):
         out[at] = fill
@@ -142,7 +171,7 @@ def _runs(ragged: Ragged, places: CopyMap) -> tuple[Ints, Ints, Ints]:
     if reach is not sizes and (reach > sizes).any():
         raise IndexError("A part to be copied reaches beyond its array.")
     if sizes.shape[1] == 1:
-        sources = ragged.addresses if skips is None else ragged.addresses + skips[:, 0] * ragged.cell_bytes
+        sources = ragged.addresses if skips is None else ragged.addresses + skips[:, 0] * ragged.widths
         return sources, places.origins if corners is None else places.origins + corners[:, 0], extents[:, 0]
     assert places.frames is not None
     corners = np.zeros_like(extents) if corners is None else corners
@@ -183,6 +212,8 @@ def pad(ragged: Ragged, places: CopyMap, fill: Any = None) -> Array:
     """A new array `[places.cells, *ragged.cell]` with the parts in their places and `fill` between them."""
     if ragged.dtype.hasobject:
         raise TypeError("Python objects cannot be copied as bytes.")
+    if ragged.narrow is not None:
+        return pad_wider(ragged, places, int(fill_value(fill, ragged.dtype)[0]), ragged.dtype)
     value = b"\0" if fill is None else fill_value(fill, ragged.dtype).tobytes()
     out, runs = empty((places.cells, *ragged.cell), ragged.dtype), _requested_runs(ragged, places)
     if not _scatter(address_of(out), places.cells, ragged.cell_bytes, _filler(value), *runs):
@@ -190,12 +221,15 @@ def pad(ragged: Ragged, places: CopyMap, fill: Any = None) -> Array:
     return out
 
 
-def pad_int32_as_int64(ragged: Ragged, places: CopyMap, fill: int) -> Array:
-    """As `pad`, for lists of int32."""
-    if ragged.dtype != np.int32 or ragged.cell:
-        raise TypeError(f"These are no lists of int32, but have cells of {ragged.dtype} {list(ragged.cell)}.")
-    out = empty((places.cells,), np.int64)
-    if not _scatter_int32(out, fill, *_requested_runs(ragged, places)):
+def pad_wider(ragged: Ragged, places: CopyMap, fill: int, dtype: Any = np.int64) -> Array:
+    """As `pad`, from int32 or int64 to a `dtype` that holds them."""
+    if ragged.dtype not in (np.int32, np.int64):
+        raise TypeError(f"These are no lists of int32 or int64, but of {ragged.dtype}.")
+    out, (sources, targets, counts) = empty((places.cells, *ragged.cell), dtype), _requested_runs(ragged, places)
+    if ragged.cell:
+        targets, counts = targets * math.prod(ragged.cell), counts * math.prod(ragged.cell)
+    narrow = np.zeros(0, bool) if ragged.narrow is None else ragged.narrow
+    if not _scatter_wider(out.reshape(-1), fill, ragged.dtype.itemsize, narrow, sources, targets, counts):
         raise IndexError(_MISPLACED)
     return out
 
@@ -204,7 +238,7 @@ def _requested_runs(ragged: Ragged, places: CopyMap) -> list[Ints]:
     """`_runs` as the kernels take them. If they are out on disk, they are asked for all at once."""
     runs = [np.ascontiguousarray(part, np.int64) for part in _runs(ragged, places)]
     if ragged.paged:
-        request(runs[0], runs[2] * ragged.cell_bytes)
+        request(runs[0], runs[2] * ragged.widths)
     return runs
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from infeed.arrays.kernels import address_of, index, kernel
 from infeed.arrays.memory import as_int64, cut
-from infeed.arrays.padding import CopyMap, Ragged, concatenate, count_up, mask, pad, pad_int32_as_int64
+from infeed.arrays.padding import CopyMap, Ragged, concatenate, count_up, mask, pad, pad_wider
 from infeed.arrays.runs import rounded_to, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.collate.truncation import Truncation, between_media, tokenised_dims
@@ -255,7 +255,7 @@ class Bundle:
         """As `field`, for a list of integers in any dtype, which need not hold `fill`."""
         field = self.fields[name]
         if field.dtype in (np.int32, np.int64):
-            return self._padded(name, pad if field.dtype == np.int64 else pad_int32_as_int64, fill, "right", None)
+            return self._padded(name, pad if field.dtype == np.int64 else pad_wider, fill, "right", None)
         if np.iinfo(field.dtype).min <= fill <= np.iinfo(field.dtype).max:
             return as_int64(self.field(name, fill))
         return np.where(self._mask(field.axes, "right"), self.field(name).astype(np.int64), fill)

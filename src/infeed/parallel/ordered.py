@@ -59,45 +59,67 @@ def in_order(submit: Callable[[A], Pending], tasks: Iterable[A], ahead: int, hel
         yield queue.popleft().result()
 
 
-def ordered_map(
-    work: Callable[[A], T], arguments: Iterable[A], engine: Engine, workers: int | None = None, least: int = 0
-) -> Generator[T, None, None]:
-    """`map(work, arguments)`, in parallel. Closing the generator stops the workers.
+class Map(Protocol):
+    """`map(work, arguments)`, in parallel. Each process gets `work` once. The arguments are read a few ahead."""
+
+    def __call__(self, work: Callable[[A], T], arguments: Iterable[A], /) -> Iterator[T]: ...
+
+
+def _usual_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(2, min(cores, _MOST_WORKERS))
+
+
+def map_here(work: Callable[[A], T], arguments: Iterable[A], /) -> Iterator[T]:
+    return (work(argument) for argument in arguments)
+
+
+@contextmanager
+def pool(engine: Engine, workers: int | None = None) -> Iterator[Map]:
+    """Workers for several maps in turn.
 
     Args:
-        work: Each process gets it once.
-        arguments: They are read a few ahead of the results.
         engine: With no Ray running, `"ray"` warns and uses local processes.
         workers: By default one for each core, from 2 to 8. With 0, this thread does the work.
-        least: With fewer arguments than this, workers are not worth starting, and this thread does the work.
     """
-    if workers is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        workers = max(2, min(cores, _MOST_WORKERS))
-    arguments = iter(arguments)
-    head = list(islice(arguments, least))
-    # A module that loads its data on import would otherwise start processes without end.
-    is_local = not workers or len(head) < least or (engine != "threads" and is_worker())
-    arguments = chain(iter(head), arguments)
-    del head
+    count = _usual_workers() if workers is None else workers
     with ExitStack() as stack:
-        if is_local:
-            yield from (work(argument) for argument in arguments)
+        # A module that loads its data on import would otherwise start processes without end.
+        if not count or (engine != "threads" and is_worker()):
+            yield map_here
         elif engine == "threads":
-            threads = stack.enter_context(closing(Threads(workers)))
-            yield from in_order(threads.submit, (partial(work, argument) for argument in arguments), workers + 1)
+            threads = stack.enter_context(closing(Threads(count)))
+            yield lambda work, arguments: in_order(threads.submit, (partial(work, one) for one in arguments), count + 1)
         elif engine == "ray" and (ray := stack.enter_context(_running_ray())):
-            yield from _map_on_ray(ray, work, arguments)
+            yield lambda work, arguments: stack.enter_context(closing(_map_on_ray(ray, work, arguments)))
         else:
             if engine == "ray":
                 warnings.warn(
-                    f"No Ray is running, so {workers} local processes do the work. To use a cluster, call ray.init() "
+                    f"No Ray is running, so {count} local processes do the work. To use a cluster, call ray.init() "
                     "first, or set RAY_ADDRESS.",
                     stacklevel=2,
                 )
-            shared: Any = Shared(work)
-            processes = stack.enter_context(closing(Processes(workers)))
-            yield from in_order(processes.submit, (partial(call, shared, one) for one in arguments), 4 * workers)
+            yield partial(_map_on_processes, stack.enter_context(closing(Processes(count))))
+
+
+def _map_on_processes(processes: Processes, work: Callable[[A], T], arguments: Iterable[A]) -> Iterator[T]:
+    shared: Any = Shared(work)
+    return in_order(processes.submit, (partial(call, shared, one) for one in arguments), 4 * processes.count)
+
+
+def ordered_map(
+    work: Callable[[A], T], arguments: Iterable[A], engine: Engine, workers: int | None = None, least: int = 0
+) -> Generator[T, None, None]:
+    """One map on a `pool` of its own. Closing the generator stops the workers.
+
+    With fewer than `least` arguments, workers are not worth starting, and this thread does the work.
+    """
+    arguments = iter(arguments)
+    head = list(islice(arguments, least))
+    workers, arguments = 0 if len(head) < least else workers, chain(iter(head), arguments)
+    del head
+    with pool(engine, workers) as each:
+        yield from each(work, arguments)
 
 
 def checked_map(
@@ -168,7 +190,7 @@ def _running_ray() -> Iterator[Any]:
             signal.signal(signal.SIGTERM, handler)
 
 
-def _map_on_ray(ray: Any, work: Callable[[A], T], arguments: Iterable[A]) -> Iterator[T]:
+def _map_on_ray(ray: Any, work: Callable[[A], T], arguments: Iterable[A]) -> Generator[T, None, None]:
     """Ray places the tasks, and runs again those of a worker that died."""
     remote, stored = ray.remote(max_retries=_RAY_RETRIES)(_on_ray), ray.put(cloudpickle.dumps(work))
     under_way: deque[Any] = deque()

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from infeed.arrays.random import derive, permutation, shuffle_runs
-from infeed.arrays.runs import ranges, starts_of
+from infeed.arrays.runs import ranges, rounded_to, starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.planning.layout import EpochRandom, Layout, no_layout, packed_like, padded_layout
 from infeed.planning.packing_state import PackingState
@@ -150,7 +150,7 @@ class ConstrainedFit:
             passes.append(runs_of(table.groups, (np.arange(len(row_of)) + derive(key, turn) % _NEAR) // _NEAR))
         if not passes:
             return row_of
-        (counts, rows), sizes = _rows_of(base), pieces.histogram.sizes[:, : len(self.limits)]
+        (counts, rows), sizes = _rows_of(base), rounded_to(pieces.histogram.sizes[:, : len(self.limits)], base.multiple)
         state = PackingState.of(sizes, table.size_classes, self.limits, MAX_SIZE, rows, table.keys)
         state.row_of[:] = row_of
         shuffle_places(state, len(counts), passes, has_keys, derive(key, "passes"))

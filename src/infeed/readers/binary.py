@@ -1,12 +1,12 @@
-"""Parquet, Arrow and Megatron files."""
+"""Parquet and Arrow files."""
 
 import os
 import shutil
-import struct
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from infeed.arrays.paging import mapped
 from infeed.arrays.runs import starts_of
-from infeed.readers.input import DAMAGE, File, Format, Reading, ReadOptions
+from infeed.readers.input import DAMAGE, File, Format, Reading, ReadOptions, Span
 from infeed.readers.records import (
     BYTES_AT_ONCE,
     ROWS_AT_ONCE,
@@ -26,12 +26,7 @@ from infeed.readers.records import (
     shifted,
     table_records,
 )
-from infeed.store.dimensions import TOKENS
 from infeed.store.errors import StoreError
-from infeed.store.urls import Location
-
-_MEGATRON_HEADER = struct.Struct("<9sQBQ")  # magic, version, dtype, sequences; then the number of document bounds
-_MEGATRON_DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
 
 
 @contextmanager
@@ -105,18 +100,38 @@ def _read_arrow(file: File, _: Reading) -> Iterator[Records]:
             first += batch.num_rows
 
 
+@contextmanager
+def _parquet(file: File) -> Iterator[pq.ParquetFile]:
+    """A span is read where it lies, a group of rows at a time."""
+    with _naming_damage(file), ExitStack() as stack:
+        stored = file.open()[0] if file.span else pa.OSFile(os.fsencode(stack.enter_context(_uncompressed(file))))
+        buffering = {"pre_buffer": True} if file.span else {"buffer_size": BYTES_AT_ONCE, "pre_buffer": False}
+        yield pq.ParquetFile(stack.enter_context(stored), page_checksum_verification=True, **buffering)
+
+
+def _row_groups(file: File, size: int) -> list[Span]:
+    if file.compression:
+        return []
+    with _parquet(replace(file, span=Span(0, 0, 0))) as reader:
+        groups = [reader.metadata.row_group(number) for number in range(reader.num_row_groups)]
+    starts, rows = (
+        starts_of(np.array([getattr(one, name) for one in groups])) for name in ("total_byte_size", "num_rows")
+    )
+    firsts = np.flatnonzero(np.diff(starts[:-1] // size, prepend=-1)).tolist()
+    return [Span(first, end, int(rows[first])) for first, end in pairwise([*firsts, len(groups)])]
+
+
 def _read_parquet(file: File, reading: Reading) -> Iterator[Records]:
     columns = reading.options.columns
     columns = columns and {new: old for new, old in columns.items() if old not in file.partition}
-    with _naming_damage(file), _uncompressed(file) as path, pa.OSFile(os.fsencode(path)) as stored:
-        reader = pq.ParquetFile(stored, buffer_size=BYTES_AT_ONCE, pre_buffer=False, page_checksum_verification=True)
-        metadata, first = reader.metadata, 0
+    with _parquet(file) as reader:
+        metadata, (start, end, first) = reader.metadata, file.span or (0, reader.num_row_groups, 0)
         names = fields_for(reader.schema_arrow.names, columns, file.row)
         # pandas saves the index of a filtered frame as a column, which is no part of the examples.
         wanted = [name for name in names if columns or not name.startswith("__index_level_")]
         size = sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
         rows = max(1, min(ROWS_AT_ONCE, BYTES_AT_ONCE * metadata.num_rows // max(1, size)))
-        for batch in reader.iter_batches(rows, columns=wanted, use_threads=False):
+        for batch in reader.iter_batches(rows, range(start, end), wanted, use_threads=False):
             yield from _records(batch, file, first, (first + batch.num_rows) / metadata.num_rows)
             first += batch.num_rows
 
@@ -128,63 +143,4 @@ def _records(batch: pa.RecordBatch, file: File, first: int, done: float) -> Iter
 
 
 ARROW = Format((".arrow", ".arrows", ".feather", ".ipc"), _read_arrow, _open_arrow)
-PARQUET = Format((".parquet", ".pq", ".parq"), _read_parquet)
-
-
-def _halves(path: Location) -> list[Location]:
-    """The `.idx` and the `.bin` file of a Megatron dataset, given either."""
-    index, data = (
-        next((one for one in (path.with_suffix(suffix), path.with_suffix(suffix.upper())) if one.exists()), None)
-        for suffix in (".idx", ".bin")
-    )
-    if data is None:
-        raise FileNotFoundError(f"{path} is half of a Megatron dataset, and {path.with_suffix('.bin')} is missing.")
-    if index is None:
-        raise FileNotFoundError(
-            f"{data} has no {data.stem}.idx beside it. If it is of a Megatron dataset, fetch that file too. More "
-            "likely it is a flat file of token ids, as nanoGPT writes, which says neither their type nor where "
-            'documents end. Cut it at its end token: with GPT-2\'s, ids = np.memmap(path, np.uint16, "r"), then '
-            "infeed.load(np.split(ids, np.flatnonzero(ids[:-1] == 50256) + 1))."
-        )
-    return [index, data]
-
-
-def _megatron(file: File, data: Location, index: pa.Buffer, tokens: pa.Buffer) -> pa.Table:
-    """An example for each sequence. The index holds their lengths, then their byte offsets in the `.bin` file."""
-
-    def fault(cause: str) -> ValueError:
-        return ValueError(f"{file} {cause}. Fetch or write both files of the dataset again.")
-
-    header = index[: _MEGATRON_HEADER.size].to_pybytes().ljust(_MEGATRON_HEADER.size, b"\0")
-    magic, version, code, count = _MEGATRON_HEADER.unpack(header)
-    if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_DTYPES:
-        raise fault("is not version 1 of Megatron's memory-mapped index")
-    if index.size != (first := _MEGATRON_HEADER.size) + 12 * count:  # Else it is fairseq's, which has no documents.
-        bounds, first = int.from_bytes(index[first : first + 8].to_pybytes(), "little"), first + 8
-        if index.size < first + 12 * count + 8 * bounds:
-            raise fault(f"is cut off: it is too short for its {count:,} sequences")
-    dtype = np.dtype(_MEGATRON_DTYPES[code])
-    lengths = np.frombuffer(index, "<i4", count, first)
-    pointers = np.frombuffer(index, "<i8", count, first + 4 * count)
-    starts = starts_of(lengths)
-    if (odd := (lengths < 0) | (pointers != starts[:-1] * dtype.itemsize)).any():
-        raise fault(f"is damaged: sequence {odd.argmax()} has a negative length, or does not follow the one before")
-    if starts[-1] * dtype.itemsize != tokens.size:
-        raise fault(f"describes {starts[-1] * dtype.itemsize:,} bytes, but {data} has {tokens.size:,}")
-    values = pa.Array.from_buffers(pa.from_numpy_dtype(dtype), starts[-1], [None, tokens])
-    return pa.table({TOKENS: pa.LargeListArray.from_arrays(starts, values)})
-
-
-def _read_megatron(file: File, _: Reading) -> Iterator[Records]:
-    data = _halves(file.path)[1]
-    return table_records(_megatron(file, data, _mapped(file), _mapped(replace(file, path=data))), None, file.row)
-
-
-def _open_megatron(file: File, _: ReadOptions) -> pa.Table | None:
-    if not isinstance(file.path, Path):
-        return None
-    index, data = list(file.maps) or _halves(file.path)  # A worker's copy needs their names no more.
-    return _megatron(file, data, file.mapped(index), file.mapped(data))
-
-
-MEGATRON = Format((".idx", ".bin"), _read_megatron, _open_megatron, _halves)
+PARQUET = Format((".parquet", ".pq", ".parq"), _read_parquet, spans=_row_groups)

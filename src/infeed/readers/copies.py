@@ -8,9 +8,18 @@ import numpy as np
 
 from infeed.readers.input import File
 from infeed.readers.records import Records, plain_name
+from infeed.store.checksums import checksum
 
 _COMPARED = 10_000  # records, which two files do not have in common by chance
 _NUMBER = re.compile(r"[0-9]+")
+
+
+def start_digest(file: File, start: Records) -> str | None:
+    """Of a file's first record. None for a span that does not have it."""
+    if file.span and file.span.start:
+        return None
+    record = next(_rows(start.take(np.arange(1))), [])
+    return checksum(ascii([file.partition, [pair for pair in record if not isinstance(pair[1], bytes)]]).encode())
 
 
 class Copies:
@@ -20,13 +29,11 @@ class Copies:
         self._read = read
         self._firsts: dict[str, File] = {}
 
-    def check(self, file: File, start: Records) -> None:
-        """Files that were named one by one are meant as they are, and so are shards that differ in their numbers."""
-        if not file.is_found:
+    def check(self, file: File, key: str | None) -> None:
+        """`key` is its `start_digest`. A file that was named, and shards that differ in their numbers, are meant so."""
+        if key is None or not file.is_found:
             return
-        record = next(_rows(start.take(np.arange(1))))
-        key = repr([file.partition, [pair for pair in record if not isinstance(pair[1], bytes)]])
-        if _NUMBER.sub("", str(other := self._firsts.setdefault(key, file))) == _NUMBER.sub("", str(file)):
+        if _are_shards(other := self._firsts.setdefault(key, file), file):
             return
         both = [(row for records in self._read(one) for row in _rows(records)) for one in (other, file)]
         shared = 0
@@ -35,10 +42,20 @@ class Copies:
                 return
             shared += 1
         if shared == _COMPARED or (shared > 1 and _are_related(other, file)):  # Else a few may agree by chance.
-            raise ValueError(
-                f"{other} and {file} start with the same {shared:,} records, so they seem to be the same data, which "
-                "would come twice. Remove one, or pass a list of the files to read."
-            )
+            check_not_copy(other, file, f"start with the same {shared:,} records")
+
+
+def check_not_copy(one: File, other: File, likeness: str = "have the same tokens") -> None:
+    """Of two files that were found, and are alike."""
+    if not _are_shards(one, other):
+        raise ValueError(
+            f"{one} and {other} {likeness}, so they seem to be the same data, which would come twice. Remove one, or "
+            "pass a list of the files to read."
+        )
+
+
+def _are_shards(one: File, other: File) -> bool:
+    return _NUMBER.sub("", str(one)) == _NUMBER.sub("", str(other))
 
 
 def _are_related(one: File, other: File) -> bool:

@@ -399,5 +399,5 @@ def _read_sheet(file: File, reading: Reading) -> Iterator[Records]:
         yield records
 
 
-CSV = Format((".csv",), _read_sheet)
-TSV = Format((".tsv", ".tab"), _read_sheet)
+CSV = Format((".csv",), _read_sheet, is_surveyed=True)
+TSV = Format((".tsv", ".tab"), _read_sheet, is_surveyed=True)

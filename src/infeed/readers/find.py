@@ -19,9 +19,11 @@ from infeed.readers.formats import FORMATS, Aligned, Files, Tars, format_of
 from infeed.readers.input import File, Input, ReadOptions
 from infeed.readers.objects import open_table
 from infeed.readers.reporting import printable
+from infeed.readers.tokens import FLAT
 from infeed.store.cache import MANIFEST, MARKER
 from infeed.store.credentials import hide_credentials
 from infeed.store.urls import Location, Url, is_url
+from infeed.store.writer import is_data_file, names_in
 
 
 def open_input(data: Any, options: ReadOptions, indexed: bool = False) -> Input | None:
@@ -29,8 +31,12 @@ def open_input(data: Any, options: ReadOptions, indexed: bool = False) -> Input 
     format = options.format
     if format is not None and format not in FORMATS:
         raise ValueError(f"format must be one of {', '.join(FORMATS)}; got {format!r}.")
-    if is_path(data) or (format and _may_be_paths(data)) or are_paths(data):
+    if is_path(data) or ((format or options.separator is not None) and _may_be_paths(data)) or are_paths(data):
         files = _find_files(data, options)
+        if options.separator is not None and not any(FORMATS[file.format] is FLAT for file in files):
+            raise ValueError(
+                f"separator is for flat files of token ids, but {files[0]} is {files[0].format}. Leave it out."
+            )
         kind = Tars if indexed and all(file.format == "tar" for file in files) else Files
         return _with_origin(kind(files, options), [data])
     if isinstance(data, Mapping) and data and all(is_path(paths) or are_paths(paths) for paths in data.values()):
@@ -39,8 +45,8 @@ def open_input(data: Any, options: ReadOptions, indexed: bool = False) -> Input 
         found = {name: _find_files(paths, replace(options, format=format or "text")) for name, paths in data.items()}
         fields = {name: [_as_lines(file, format) for file in files] for name, files in found.items()}
         return _with_origin(Aligned(fields, options), list(data.values()), list(data))
-    if format is not None or options.split is not None:
-        option = "format" if format else "split"
+    if format is not None or options.split is not None or options.separator is not None:
+        option = "format" if format else "split" if options.split else "separator"
         raise ValueError(f"{option} applies to files, but the data is a {type(data).__name__}.")
     return open_table(data, options)
 
@@ -126,7 +132,7 @@ def are_paths(values: Any) -> bool:
 
 def is_prepared(path: Location) -> bool:
     """Whether this is a folder that `prepare` wrote, or began to."""
-    return (path / MARKER).exists() or ((path / MANIFEST).exists() and (path / "shard-00000.arrow").exists())
+    return (path / MARKER).exists() or ((path / MANIFEST).exists() and any(map(is_data_file, names_in(path))))
 
 
 def _find_files(paths: Any, options: ReadOptions) -> list[File]:
@@ -206,12 +212,18 @@ def _matches(pattern: str, options: ReadOptions) -> tuple[PurePath, list[Locatio
     return root, list(filter(is_in_view, found)) or found
 
 
+def _format_of(path: Location, options: ReadOptions) -> str | None:
+    """Only `separator` says that a file is one of bare tokens, as the names of those show little."""
+    is_flat = options.separator is not None and path.suffix.lower() in (".bin", ".npy")
+    return options.format or ("tokens" if is_flat and not path.with_suffix(".idx").exists() else format_of(path))
+
+
 def _files_at(path: Location, options: ReadOptions) -> list[File]:
     """This file, or those below this folder. There, one whose name shows no format is listed with an empty one."""
     if not path.is_dir():
         if not path.is_file():
             raise ValueError(f"{path} is not a regular file, and cannot be read twice. Save it, or use infeed.stream.")
-        if (format := options.format or format_of(path)) is None:
+        if (format := _format_of(path, options)) is None:
             raise ValueError(folders.unknown_format(File(path, "")))
         return [File(FORMATS[format].parts(path)[0], format)]
     if (path / "dataset_dict.json").exists():
@@ -229,7 +241,7 @@ def _files_at(path: Location, options: ReadOptions) -> list[File]:
         if entry.is_dir():
             found += [] if is_hidden(entry.name) or is_prepared(entry) else _files_at(entry, options)
         elif not is_side_file(entry):
-            found += _files_at(entry, options) if options.format or format_of(entry) else [File(entry, "")]
+            found += _files_at(entry, options) if _format_of(entry, options) else [File(entry, "")]
     return found
 
 

@@ -74,7 +74,7 @@ def unknown_format(file: File) -> str:
         return (
             f"{file} is in the format {suffix}, which has no reader here. Open it with its own library, and load the "
             "list or dataset of examples that this gives."
-        )
+        ) + " If it is one array of token ids, pass separator= (--separator) instead." * (suffix == ".npy")
     return f"Cannot tell the format of {file} from its name. Pass format= (--format), one of {', '.join(FORMATS)}."
 
 

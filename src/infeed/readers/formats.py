@@ -1,7 +1,7 @@
 """The table of formats, and several files as one input: one after another, or side by side."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate
@@ -9,16 +9,30 @@ from itertools import accumulate
 import pyarrow as pa
 import xxhash
 
-from infeed.readers.binary import ARROW, MEGATRON, PARQUET
-from infeed.readers.copies import Copies
+from infeed.parallel.ordered import Map, map_here
+from infeed.readers.binary import ARROW, PARQUET
+from infeed.readers.copies import Copies, start_digest
 from infeed.readers.delimited import CSV, TSV
-from infeed.readers.input import COMPRESSIONS, File, Format, Input, Reading, ReadOptions, TableInput, pick
+from infeed.readers.input import (
+    COMPRESSIONS,
+    File,
+    Format,
+    Input,
+    Reading,
+    ReadOptions,
+    Span,
+    TableInput,
+    pick,
+    span_size,
+)
 from infeed.readers.json_records import JSON, JSON_LINES
 from infeed.readers.lines import IDS, TEXT, read_aligned
-from infeed.readers.records import Extent, Records, plain_name, table_records
+from infeed.readers.records import BYTES_AT_ONCE, Extent, Records, plain_name, table_records
 from infeed.readers.reporting import no_examples
 from infeed.readers.tars import Address, Archive, read_samples, read_tar, stamp_of
+from infeed.readers.tokens import FLAT, MEGATRON
 from infeed.store.arrow_types import Unfit, merge_schemas, widen, with_used
+from infeed.store.fingerprint import derived
 from infeed.store.urls import Location, Url
 
 # By the names that `format=` takes. Finding files, reading them and all messages go by this table.
@@ -32,8 +46,12 @@ FORMATS = {
     "parquet": PARQUET,
     "tar": Format((".tar", ".tgz"), read_tar),
     "text": TEXT,
+    "tokens": FLAT,
     "tsv": TSV,
+    "uint16": FLAT,
+    "uint32": FLAT,
 }
+_MANY, _RUN = 256, 32  # files, above which about so many small ones make a piece
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -51,6 +69,33 @@ def format_of(path: Location | str) -> str | None:
     return next((name for name, format in FORMATS.items() if suffix in format.suffixes), None)
 
 
+def _is_tagged(file: File) -> bool:
+    return isinstance(file.path, Url) and file.path.has_stamp
+
+
+def _file_digests(options: ReadOptions, file: File) -> tuple[str, str]:
+    """Of the file as it was given, and of the file alone. Files that are found may not repeat each other."""
+    name = str(file).encode() * options.skips  # The list of bad records has it.
+    hashers = xxhash.xxh3_128(name + b"found" * file.is_found), xxhash.xxh3_128(name)
+    for content in _content(options, file):
+        for hasher in hashers:
+            hasher.update(content)
+    return str(hashers[0].hexdigest()), str(hashers[1].hexdigest())
+
+
+def _content(options: ReadOptions, file: File) -> Iterator[bytes]:
+    if file.partition:
+        yield ascii(file.partition).encode()
+    if options.separator is not None:
+        yield f"/{options.separator}".encode()
+    for path in FORMATS[file.format].parts(file.path):
+        stamp = path.stamp() if isinstance(path, Url) else None
+        yield f"/{file.format}/{file.compression}/{path.stat().st_size}/{stamp or ''}".encode()
+        if not stamp:
+            with path.open("rb") as stored:
+                yield from iter(partial(stored.read, 1 << 20), b"")
+
+
 class Files(Input):
     """The records of each file in turn."""
 
@@ -60,26 +105,46 @@ class Files(Input):
         more = f" and {len(files) - 1} more" if len(files) > 1 else ""
         super().__init__(f"{files[0]}{more}", options)
         self.files = files
+        self.digests: tuple[str, ...] = ()  # of each file alone, after a call of `digest`
         self._leading = files  # those that are read in turn, each with any that are aligned with it
 
-    def digest(self) -> str:
-        hasher = xxhash.xxh3_128()
-        for file in self.files:
-            if self.options.skips:  # The list of bad records names the file.
-                hasher.update(str(file).encode())
-            if file.is_found:  # Such files are refused if they repeat each other.
-                hasher.update(b"found")
-            if file.partition:
-                hasher.update(ascii(file.partition).encode())
-            for path in FORMATS[file.format].parts(file.path):
-                stamp = path.stamp() if isinstance(path, Url) else None
-                hasher.update(f"/{file.format}/{file.compression}/{path.stat().st_size}/{stamp or ''}".encode())
-                if stamp:
-                    continue
-                with path.open("rb") as stored:
-                    while content := stored.read(1 << 20):
-                        hasher.update(content)
-        return str(hasher.hexdigest())
+    @cached_property
+    def size(self) -> int:
+        """Text shrinks to about a third."""
+        parts = [(path, file) for file in self.files for path in FORMATS[file.format].parts(file.path)]
+        return sum(path.stat().st_size * (3 if file.compression else 1) for path, file in parts)
+
+    def digest(self, each: Map = map_here) -> str:
+        """A store's own tags are at hand, but other files have to be read."""
+        found = (map_here if _is_tagged(self.files[0]) else each)(partial(_file_digests, self.options), self.files)
+        given, self.digests = zip(*found, strict=True)
+        return given[0] if len(given) == 1 else derived(given)
+
+    def pieces(self, spans_of: Callable[[list[tuple[File, str]]], Iterator[list[Span]]]) -> list[tuple[str, Input]]:
+        """Each file, or span of a large one. Many small files are taken in runs, which end where their digests say."""
+        if type(self) is not Files or any(FORMATS[file.format].is_surveyed for file in self.files):
+            return []
+        each, sizes = (
+            list(zip(self.files, self.digests, strict=True)),
+            [file.path.stat().st_size for file in self.files],
+        )
+        large = [number for number, size in enumerate(sizes) if size > 2 * span_size(size)]
+        spans, pieces, run = dict(zip(large, spans_of([each[number] for number in large]), strict=True)), [], []
+        for number, (file, digest) in enumerate(each):
+            run.append((file, digest))
+            is_small = len(each) > _MANY and max(sizes[number : number + 2]) < BYTES_AT_ONCE
+            if not (is_small and number + 1 < len(each) and int(digest, 16) % _RUN):
+                files, key, run = [file for file, _ in run], derived([digest for _, digest in run]), []
+                parts = [(f"{key}/{span}", [replace(file, span=span)]) for span in spans.get(number, ())]
+                pieces += [(key, Files(files, self.options)) for key, files in parts or [(key, files)]]
+        self._seen = self._copies()
+        return list(pieces)
+
+    def check_piece(self, piece: Input, starts: list[str | None]) -> None:
+        for file, key in zip(
+            piece.files if isinstance(piece, Files) and piece is not self else (), starts, strict=False
+        ):
+            self._seen.check(replace(file, span=None), key)
 
     def _read(self, number: int, reading: Reading) -> Iterator[Records]:
         return FORMATS[self.files[number].format].read(self.files[number], reading)
@@ -90,11 +155,12 @@ class Files(Input):
     def read(self) -> Iterator[Records]:
         reading, sizes = Reading(self.files, self.options), [file.path.stat().st_size + 1 for file in self._leading]
         self.findings, starts = reading.findings, [0, *accumulate(sizes)]
-        copies = self._copies()
+        copies, self.starts = self._copies(), [None] * len(self._leading)
         for number, file in enumerate(self._leading):
             for part, records in enumerate(self._finished(self._read(number, reading), file, reading)):
                 if not (part or self.aligned):
-                    copies.check(file, records)
+                    self.starts[number] = start_digest(file, records)
+                    copies.check(file, self.starts[number])
                 done = (starts[number] + records.done * sizes[number]) / starts[-1]
                 yield replace(records, done=done, folder=file.path.parent)
 
@@ -126,7 +192,7 @@ class Files(Input):
                 table = pick(table, self.options.columns, file.row)
                 schema = merge_schemas(schema, with_used(table, self.options.columns or ()).schema, str(file))
                 found.append((file, table))
-                copies.check(file, next(table_records(table.slice(0, 1), None, file.row)))
+                copies.check(file, start_digest(file, next(table_records(table.slice(0, 1), None, file.row))))
         if not found:
             raise no_examples(self.name)
         firsts = [0, *accumulate(table.num_rows for _, table in found)]
@@ -151,7 +217,7 @@ class Tars(Files):
     def archives(self) -> list[Archive]:
         return [Archive.of(file) for file in self.files]
 
-    def digest(self) -> str:
+    def digest(self, each: Map = map_here) -> str:
         described = [
             (str(file) * self.options.skips, file.partition, file.is_found, stamp_of(file)) for file in self.files
         ]
@@ -183,8 +249,8 @@ class Aligned(Files):
         super().__init__([file for files in fields.values() for file in files], options)
         self._fields, self._leading = fields, next(iter(fields.values()))
 
-    def digest(self) -> str:
-        return f"{list(self._fields)}{super().digest()}"
+    def digest(self, each: Map = map_here) -> str:
+        return f"{list(self._fields)}{super().digest(each)}"
 
     def _read(self, number: int, reading: Reading) -> Iterator[Records]:
         return read_aligned({name: files[number] for name, files in self._fields.items()}, reading)

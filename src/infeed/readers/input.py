@@ -9,14 +9,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 import xxhash
 
-from infeed.arrays.types import Ints
+from infeed.arrays.types import Ints, whole
 from infeed.errors import Place, example_number
-from infeed.readers.records import TEXT_NAMES, Records, choose_names, plain_name, table_records
+from infeed.parallel.ordered import Map, map_here
+from infeed.readers.records import TEXT_NAMES, Records, choose_names, plain_name, shifted, table_records
 from infeed.readers.reporting import Findings, printable
 from infeed.store.dimensions import TOKENS, as_list
 from infeed.store.mapped import MappedFile
@@ -40,6 +41,7 @@ COMPRESSIONS = {
     ".zst": "zstd",
     ".zstd": "zstd",
 }
+_SPANS, _LEAST_SPAN, _MOST_SPAN = 16, 1 << 23, 1 << 28
 # The names, without an extension, of what people write about data.
 DOCUMENTS = frozenset(
     {"authors", "changelog", "citation", "copying", "licence", "license", "notice", "readme", "requirements"}
@@ -61,6 +63,7 @@ class ReadOptions:
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     irregular: frozenset[str] = frozenset()  # fields that are meant to have nulls, or inner lists of different lengths
     has_processor: bool = False  # whether chats may have images and audio, which it takes undecoded
+    separator: int | None = None  # the token between the documents of flat files
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "ReadOptions":
@@ -76,7 +79,9 @@ class ReadOptions:
         named = (name for option in ("optional", "unplanned") for name in as_list(given.get(option) or ()))
         irregular = frozenset(name.removesuffix(":1") for name in named)
         has_tokenizer = given["tokenizer"] is not None
-        return cls(columns, given.get("format"), has_tokenizer, tokenize, split, on_error == "skip", storage, irregular)
+        separator = None if given.get("separator") is None else whole("separator", given["separator"], 0)
+        reading = given.get("format"), has_tokenizer, tokenize, split, on_error == "skip", storage, irregular
+        return cls(columns, *reading, separator=separator)
 
 
 def _parse_columns(columns: Any) -> Mapping[str, str] | None:
@@ -88,6 +93,19 @@ def _parse_columns(columns: Any) -> Mapping[str, str] | None:
     return dict(columns)
 
 
+class Span(NamedTuple):
+    """A part of a file that can be read on its own: bytes, or the groups of rows that its format has."""
+
+    start: int
+    end: int
+    before: int  # the lines or rows
+
+
+def span_size(size: int) -> int:
+    """In bytes, for data of this size."""
+    return min(max(size // _SPANS, _LEAST_SPAN), _MOST_SPAN)
+
+
 @dataclass(frozen=True)
 class File:
     """A data file on a disk or in a store."""
@@ -96,6 +114,7 @@ class File:
     format: str  # the name of a `Format`
     partition: dict[str, Any] = field(default_factory=dict, compare=False)  # fields in the names of its folders
     is_found: bool = field(default=False, compare=False)  # whether a folder or a glob gave it, among others
+    span: Span | None = None  # if only that is to be read
     maps: dict[Path, MappedFile] = field(default_factory=dict, compare=False, init=False, repr=False)
 
     def mapped(self, part: Location) -> pa.Buffer:
@@ -174,12 +193,16 @@ class Format:
         read: Gives the records of one file, under the names that they have there.
         in_place: Gives a table over the file's own bytes, or None if this file must be converted first.
         parts: For a format that is stored as several files: all of them, given any one. The first names the whole.
+        spans: Cuts a file into some of about so many bytes, if `read` can take those.
+        is_surveyed: Whether reading any file takes a look at all of them.
     """
 
     suffixes: tuple[str, ...]
     read: Callable[[File, Reading], Iterator[Records]]
     in_place: Callable[[File, ReadOptions], pa.Table | None] | None = None
     parts: Callable[[Location], list[Location]] = lambda path: [path]
+    spans: Callable[[File, int], list[Span]] = lambda file, size: []
+    is_surveyed: bool = False
 
 
 class Input(ABC):
@@ -192,14 +215,30 @@ class Input(ABC):
     def __init__(self, name: str, options: ReadOptions) -> None:
         self.name, self.options = name, options
         self.findings = Findings()  # of the latest reading
+        self.starts: list[str | None] = []  # likewise: a digest of the first record of each file
 
     @abstractmethod
     def read(self) -> Iterator[Records]:
         """The records, with the columns asked for, cut into the same parts at every call."""
 
     @abstractmethod
-    def digest(self) -> str:
-        """A digest of all the content."""
+    def digest(self, each: Map = map_here) -> str:
+        """A digest of all the content. `each` may share out the work."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """About how many bytes it has."""
+
+    def pieces(self, spans_of: Callable[[list[tuple[File, str]]], Iterator[list[Span]]]) -> list[tuple[str, "Input"]]:
+        """The inputs that it is made of, which any process can read, each with a digest. None if it cannot be cut.
+
+        It follows a call of `digest`. `spans_of` cuts large files, each of which comes with its digest.
+        """
+        return []
+
+    def check_piece(self, piece: "Input", starts: list[str | None]) -> None:  # noqa: B027
+        """Is shown the `starts` of each of its pieces in turn, once that has been read."""
 
     def in_place(self) -> "TableInput | None":
         """The data as one table, if that takes no copy."""
@@ -220,7 +259,19 @@ class TableInput(Input):
         picked = frozenset(self.options.columns or ()) - self.options.irregular
         return (replace(some, picked=picked) for some in table_records(self.table, self.rows, self.place))
 
-    def digest(self) -> str:
+    @property
+    def size(self) -> int:
+        return int(self.table.nbytes * (1 if self.rows is None else len(self.rows) / max(1, self.table.num_rows)))
+
+    def pieces(self, spans_of: Any) -> list[tuple[str, Input]]:
+        count, found = self.table.num_rows if self.rows is None else len(self.rows), []
+        for first in range(0, count, step := max(1, span_size(self.size) * count // max(1, self.size))):
+            table = self.table.slice(first, step) if self.rows is None else self.table
+            piece = _Rows(table, None if self.rows is None else self.rows[first:][:step], self, first)
+            found.append((f"{self._digest}/{first}", piece))
+        return list(found)
+
+    def digest(self, each: Map = map_here) -> str:
         hasher = xxhash.xxh3_128(self.table.schema.remove_metadata().serialize())
         hasher.update(b"all" if self.rows is None else self.rows.tobytes())
         for batch in self.table.to_batches(4096):
@@ -228,7 +279,8 @@ class TableInput(Input):
             for column in batch.columns:  # A batch is serialised without its dictionaries.
                 if pa.types.is_dictionary(column.type):
                     hasher.update(pa.record_batch({"": column.dictionary}).serialize())
-        return str(hasher.hexdigest())
+        self._digest = str(hasher.hexdigest())
+        return self._digest
 
     def has_only_ids(self) -> bool:
         """Whether there are token ids, and no text that a tokenizer would be meant for."""
@@ -236,6 +288,21 @@ class TableInput(Input):
 
     def in_place(self) -> "TableInput | None":
         return None if self.options.skips else self
+
+
+class _Rows(TableInput):
+    """Some of a table, from the row `first` of the `whole` on. A copy has only their values."""
+
+    def __init__(self, table: pa.Table, rows: Ints | None, whole: TableInput, first: int) -> None:
+        Input.__init__(self, whole.name, whole.options)
+        self.table, self.rows, self.place = table, rows, shifted(whole.place, first)
+        self._parts: list[Records] | None = None
+
+    def read(self) -> Iterator[Records]:
+        return super().read() if self._parts is None else iter(self._parts)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"table": None, "rows": None, "_parts": [records.compact() for records in self.read()]}
 
 
 def pick(table: pa.Table, columns: Mapping[str, str] | None, place: Place) -> pa.Table:

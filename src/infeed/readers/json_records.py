@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from infeed.readers.input import File, Format, Reading
-from infeed.readers.lines import FENCE, FENCED, Lines, start_of
+from infeed.readers.input import File, Format, Reading, Span
+from infeed.readers.lines import FENCE, FENCED, Lines, line_spans, start_of
 from infeed.readers.records import (
     BYTES_AT_ONCE,
     KNOWN_NAMES,
@@ -36,23 +36,31 @@ _LISTS_ON_LINES = re.compile(r"\s*\[.*\][ \t]*\n\s*\[")  # a whole list, such as
 _DEPTHS = bytes.maketrans(b'"[{]}', bytes([0, 1, 1, 255, 255]))  # as int8
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[{]}'))
 _MANY_FIELDS = 128
-_RARE = "rare_fields"
+RARE = "rare_fields"
 _DECODER = json.JSONDecoder()
 _LONGEST_WORD = 16  # A fault this near the end of the text read so far may be a word or an escape cut in two.
 _MEND = "Mend or remove it; if the file is cut off, fetch it again."
 
 
-def _read_json(file: File, reading: Reading) -> Iterator[Records]:
+def _is_by_line(file: File) -> bool:
     """Either format under either name, except that lines which are lists of numbers need the name `.jsonl`."""
-    lines, start, rare = Lines(file, reading.skipped), start_of(file), reading.once(_RareFields)
-    by_line = _LISTS_ON_LINES.match(start) if _ARRAY_OF_RECORDS.match(start) else file.format == "jsonl"
-    values = _by_line(lines) if by_line else _Scanner(lines).values()
+    start = start_of(file)
+    return bool(_LISTS_ON_LINES.match(start) if _ARRAY_OF_RECORDS.match(start) else file.format == "jsonl")
+
+
+def _spans(file: File, size: int) -> list[Span]:
+    return line_spans(file, size) if _is_by_line(file) else []
+
+
+def _read_json(file: File, reading: Reading) -> Iterator[Records]:
+    lines, rare = Lines(file, reading.skipped), reading.once(_RareFields)
+    values = _by_line(lines) if file.span or _is_by_line(file) else _Scanner(lines).values()
     for held, numbers in lines.gathered(_as_records(values, lines)):
         yield Records.of(rare.apart(held), lines.place(numbers), lines.done)
 
 
 JSON = Format((".json",), _read_json)
-JSON_LINES = Format((".jsonl", ".ndjson", ".jsonlines"), _read_json)
+JSON_LINES = Format((".jsonl", ".ndjson", ".jsonlines"), _read_json, spans=_spans)
 
 
 class _RareFields:
@@ -74,13 +82,13 @@ class _RareFields:
             self._rare.update(
                 key for key in new if 8 * counts[key] < len(records) and plain_name(key) not in self._asked
             )
-            self._rare.add(_RARE)
+            self._rare.add(RARE)
         self._columns |= new - self._rare
         if not (rare := self._rare):
             return records
         return [
             {key: value for key, value in record.items() if key not in rare}
-            | {_RARE: {key: value for key, value in record.items() if key in rare}}
+            | {RARE: {key: value for key, value in record.items() if key in rare}}
             for record in records
         ]
 

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from infeed.arrays.types import Ints
 from infeed.errors import BadExample, Place
-from infeed.readers.input import DAMAGE, File, Format, Reading
+from infeed.readers.input import DAMAGE, File, Format, Reading, Span
 from infeed.readers.records import BYTES_AT_ONCE, MAX_RECORD, ROWS_AT_ONCE, TOO_LONG, Records, Values
 from infeed.readers.reporting import SKIP_HINT, Findings, sift
 from infeed.store.dimensions import TOKENS
@@ -75,6 +75,8 @@ class Lines:
         """Lines, of which those over `longest` characters come in several pieces. Or the text in such pieces."""
         stored, stream = self.file.open()
         size, ended, unreported = stored.size(), 0, 0
+        if span := self.file.span:
+            stream, ended = stored.get_stream(span.start, span.end - span.start), span.before
         errors = "strict" if self.skipped is None else "surrogateescape"
         with stored, io.TextIOWrapper(stream, "utf-8-sig", errors, newline=self._newline) as text:
             read = text.readline if by_line else text.read
@@ -138,7 +140,21 @@ class Lines:
 
 def start_of(file: File, newline: str | None = None) -> str:
     """The first megabyte or so of its text."""
-    return next(Lines(file, Findings(), newline).pieces(BYTES_AT_ONCE, by_line=False), "")
+    return next(Lines(replace(file, span=None), Findings(), newline).pieces(BYTES_AT_ONCE, by_line=False), "")
+
+
+def line_spans(file: File, size: int) -> list[Span]:
+    """Runs of whole lines. The file is read once, to count those."""
+    if file.compression or "\n" not in start_of(file, "\n"):
+        return []
+    spans, lines = [Span(0, 0, 0)], 0
+    with file.path.open("rb") as stored:
+        while content := stored.read(BYTES_AT_ONCE) + stored.readline(4 * MAX_RECORD):
+            if spans[-1].end - spans[-1].start >= size:
+                spans.append(Span(spans[-1].end, spans[-1].end, lines))
+            spans[-1] = spans[-1]._replace(end=spans[-1].end + len(content))
+            lines += content.count(b"\n") + (b"\r" in content and content.count(b"\r") - content.count(b"\r\n"))
+    return spans
 
 
 def _holds_ids(file: File, reading: Reading) -> bool:
@@ -153,8 +169,8 @@ def _read_lines(file: File, reading: Reading) -> Iterator[Records]:
     lines.note_carriage_returns(reading.findings)
 
 
-TEXT = Format((".txt", ".text"), _read_lines)
-IDS = Format((".ids",), _read_lines)
+TEXT = Format((".txt", ".text"), _read_lines, spans=line_spans)
+IDS = Format((".ids",), _read_lines, spans=line_spans)
 
 
 def _by_line_feeds(file: File, skipped: Findings | None) -> Lines:

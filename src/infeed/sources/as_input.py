@@ -19,6 +19,7 @@ from infeed.arrays.padding import concatenate
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Ints
 from infeed.errors import example_number
+from infeed.parallel.ordered import Map, map_here
 from infeed.planning.sizes import MAX_SIZE
 from infeed.readers.input import Input, ReadOptions
 from infeed.readers.records import BYTES_AT_ONCE, ROWS_AT_ONCE, Records, Values, choose_names, shifted
@@ -249,7 +250,11 @@ class SourceInput(Input):
                 columns[RECORDS] = pa.array(self._records[run.ids], pa.int64())
             yield Records(columns, len(run.ids), run.place, (int(run.ids[-1]) + 1) / len(self._source))
 
-    def digest(self) -> str:
+    @property
+    def size(self) -> int:
+        return 4 * int(self._source.summary.totals.sum())
+
+    def digest(self, each: Map = map_here) -> str:
         """Reads everything, since a fingerprint may cover less."""
         hasher = xxhash.xxh3_128()
         for records in self.read():

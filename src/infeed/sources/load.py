@@ -36,6 +36,7 @@ def load(
     unplanned: str | Iterable[str] | Mapping[str, int | None] = (),
     optional: str | Iterable[str] = (),
     format: str | None = None,
+    separator: int | None = None,
     split: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Source:
@@ -67,7 +68,8 @@ def load(
         unplanned: Fields or dimensions that are padded, but cost nothing and steer no plan. As a dict, with the
             length that each is always padded to.
         optional: Fields that an example may lack. Batches have a mask for each.
-        format: The format of files whose names do not show it.
+        format: The format of files whose names do not show it. For flat files of token ids, `"uint16"` or `"uint32"`.
+        separator: In flat files of token ids, the one that ends each document, or starts it if it starts the file.
         split: In a folder that holds several, such as `train` and `test`, the one to read.
         storage_options: For the fsspec file system of a URL, such as its credentials.
     """

@@ -29,7 +29,7 @@ class Options:
     margin: Room | Mapping[str, Room] | None = None
     measuring: Measuring = field(default_factory=Measuring)  # of a dataset's own fields, if no sizes are declared
     like: Mapping[str, Field] | None = None  # the fields that Python examples must have, if those are settled
-    on_ray: bool = False  # whether Ray's workers convert the blocks, which changes nothing of the result
+    on_ray: bool = False  # whether Ray's workers convert the data, which changes nothing of the result
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":

@@ -1,29 +1,40 @@
 """`prepare`: convert and tokenise data once, into a folder that opens at once, here or at a URL."""
 
 import os
-import shutil
+import uuid
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import chdir, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-import xxhash
-
+from infeed.parallel.ordered import Map, map_here, pool
+from infeed.parallel.transport import check_size
 from infeed.readers.find import is_prepared, open_input
-from infeed.readers.input import Input
-from infeed.readers.reporting import ProgressLine
+from infeed.readers.formats import Files
+from infeed.readers.input import File, Input
 from infeed.sources.as_input import SourceInput
-from infeed.sources.convert import convert, key_of, version_of
+from infeed.sources.convert import Conversion, key_of, version_of, writing
 from infeed.sources.load import open_source
 from infeed.sources.options import Options
 from infeed.sources.source import Source
-from infeed.store.cache import MANIFEST, MARKER, UPLOADS, cache_root, private_folder, taking_turns
+from infeed.sources.token_files import index_token_files, token_files_of
+from infeed.store.cache import LOCK, MANIFEST, MARKER, cache_root, private_folder, taking_turns
 from infeed.store.checksums import checksum
-from infeed.store.errors import Damaged, NotFound
-from infeed.store.manifest import Json, read_manifest
+from infeed.store.errors import NotFound
+from infeed.store.manifest import Json
 from infeed.store.urls import Location, Url, is_url
-from infeed.store.writer import is_data_file
+from infeed.store.versions import file_names
+from infeed.store.writer import Target, is_sound, read_journal, write_whole
+
+A = TypeVar("A")
+T = TypeVar("T")
+
+_LEAST_SHARED = 24 << 20  # bytes of input that are worth starting local processes for
+_MOST_SENT = 1 << 28  # bytes of options, such as a tokenizer, that each of those gets
+# Blocks grow with the data, so that many ranks can share out even little of it.
+_BLOCKS, _LEAST_BLOCK, _MOST_BLOCK = 4096, 1 << 15, 1 << 20
 
 
 def prepare(
@@ -47,8 +58,10 @@ def prepare(
     unplanned: str | Iterable[str] | Mapping[str, int | None] = (),
     optional: str | Iterable[str] = (),
     format: str | None = None,
+    separator: int | None = None,
     split: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    copy: bool = True,
     engine: Literal["local", "ray"] = "local",
 ) -> Any:
     """Write `data` into `folder` as Arrow files with their sizes, for `load(folder)`.
@@ -57,18 +70,22 @@ def prepare(
 
     `data` is files, a `pyarrow.Table`, a Hugging Face `Dataset`, or a Source or a view of one. The options are those
     of `load`. The folder must be new, empty or prepared before. If it holds this data already it is checked and left
-    as it is; a run that was killed continues; of several processes that start together, one does the work.
+    as it is; a run that was killed continues; of files that have been prepared there, none is prepared again; and of
+    several processes that start together, one does the work.
 
     The folder keeps declared sizes, their margin, and what was said of the dimensions. Data that is given any of those
     here is first loaded, and so files pass through the cache.
 
-    Files and `folder` may be URLs, which get `storage_options`. `engine="ray"` spreads the tokenising over the running
-    Ray cluster, or over local processes if there is none.
+    Files and `folder` may be URLs, which get `storage_options`. Workers read the files and write the folder themselves:
+    local processes, or with `engine="ray"` those of the running Ray cluster. With `copy=False`, files of token ids
+    stay where they are, and the folder gets only their index.
     """
     options = Options.parse(locals())
     if sizes is not None or margin is not None or dims or fixed or unplanned or optional:
         if isinstance(data, Source):
             raise ValueError("This is a Source already, and its sizes and dimensions are settled. Give them to load.")
+        if not copy:
+            raise ValueError("With copy=False the folder keeps no sizes or dimensions. Give those to load.")
         data, options = open_source(data, options), Options()
     data = data[:] if isinstance(data, Source) and data.left_out else data
     found = SourceInput(data, options.read) if isinstance(data, Source) else open_input(data, options.read)
@@ -77,68 +94,135 @@ def prepare(
             f"Cannot prepare this {type(data).__name__}. Pass files, a pyarrow.Table, a Hugging Face dataset without "
             "columns that it decodes, or the Source that infeed.load makes of it."
         )
+    tokens = None if copy else token_files_of(found, options)
+    if not copy and (tokens is None or options.read.columns):
+        raise ValueError(
+            "copy=False is for files of token ids that are used as they are, and lie all on a disk or all in stores. "
+            f"{found.name} has to be converted. Leave out copy=False (--no-copy)."
+        )
     target = Url(str(folder), storage_options) if is_url(folder) else Path(folder).expanduser()
-    if isinstance(target, Url):
-        manifest = _prepare_at_url(found, options, target)
-    else:
-        _files_to_replace(target)
-        manifest = convert(found, options, target).manifest
+    with writing(target):
+        manifest = _prepare(found, options, target.absolute(), tokens)
     for message in manifest["warnings"]:
         warnings.warn(message, stacklevel=2)
     return folder if isinstance(target, Url) else target
 
 
-def _files_to_replace(folder: Location) -> list[str]:
-    """The names in a folder that is new, empty or prepared. Any other is refused."""
+def _prepare(found: Input, options: Options, folder: Location, tokens: list[File] | None) -> Json:
+    """Returns the manifest. Only an index is made of `tokens`."""
+    _check_is_ours(folder if isinstance(folder, Path) else folder.anew())
+    with _workers(found, options) as workers:
+        # Of a folder that is complete nothing is written, so it may be read-only.
+        reading = workers.seeing([*_first_file(found), *_files_of(folder, MANIFEST)])
+        content = found.digest(reading)
+        version = version_of(found, content, options)
+        key = key_of(version.content + ascii([str(file.path.absolute()) for file in tokens] if tokens else ""), options)
+        if manifest := _if_sound(folder, key, reading):
+            return manifest
+        with _turn(folder) as witness:
+            each = workers.seeing([*_first_file(found), (witness, 0)])
+            if manifest := _if_sound(folder, key, each):
+                return manifest
+            old = read_journal(folder / MANIFEST)
+            block = min(max(1 << (found.size // _BLOCKS).bit_length(), _LEAST_BLOCK), _MOST_BLOCK)
+            target = Target(folder, block, frozenset(file_names(old) if old and old["key"] != key else ()))
+            if tokens:
+                return index_token_files(found, tokens, options, key, target, each)
+            return Conversion(found, options, content, version, key, target, each).run()
+
+
+def _check_is_ours(folder: Location) -> None:
+    """Refuse a folder that is not new, empty or prepared."""
     names = [entry.name for entry in folder.iterdir() if entry.name != "lost+found"] if folder.is_dir() else []
     if (folder.exists() and not folder.is_dir()) or (names and not is_prepared(folder)):
         raise ValueError(f"{folder} exists and does not hold prepared data. Choose a new or empty folder.")
-    return names
 
 
-def _prepare_at_url(found: Input, options: Options, url: Url) -> Json:
-    """Into the cache first, where a killed run can continue, and from there file by file. Returns the manifest."""
-    content = found.digest()
-    key = key_of(version_of(found, content, options), options)
-    staged = cache_root() / UPLOADS / xxhash.xxh3_128_hexdigest(f"{key}{url}".encode())
-    private_folder(staged.parent)
-    with taking_turns(staged.with_suffix(".lock"), url):
-        old = _files_to_replace(url)
-        if (manifest := _if_sound(url, key) if MANIFEST in old else None) is None:
-            url.mkdir()
-            try:
-                (url / MARKER).write_bytes(b"")  # A store that refuses does so before the work.
-            except NotFound:
-                raise NotFound(f"{url} lies in no bucket that exists. Check its name, or create the bucket.") from None
-            manifest = convert(found, options, private_folder(staged), content).manifest
-            _upload(staged, manifest, url, old)
-        shutil.rmtree(staged, ignore_errors=True)
-    return manifest
-
-
-def _if_sound(url: Url, key: str) -> Json | None:
+def _if_sound(folder: Location, key: str, each: Map) -> Json | None:
     """The manifest, if the folder holds that data and is sound throughout. A failed request is not taken for damage."""
+    if (manifest := read_journal(folder / MANIFEST)).get("key") != key:
+        return None
+    entries = [entry for entry in (*manifest["parts"], *manifest["indexes"]) if "tokens" not in entry]
+    return manifest if min(each(partial(is_sound, folder), entries)) else None
+
+
+@contextmanager
+def _turn(folder: Location) -> Iterator[Location]:
+    """Make the folder, and keep this machine's other processes out. Gives an empty file in it that no other run has."""
+    if isinstance(folder, Path):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = folder / LOCK
+    else:
+        folder.mkdir()
+        lock = private_folder(cache_root() / "locks") / checksum(str(folder).encode())
     try:
-        manifest = read_manifest(url / MANIFEST)
-    except Damaged:
-        return None
-    if manifest["key"] != key:
-        return None
-    for entry in [*manifest["parts"], manifest["index"]]:
-        if not (path := url / entry["file"]).is_file() or path.stat().st_size != entry["ends"][-1]:
-            return None
-        with path.open() as file:
-            if [checksum(file.read(end - start)) for start, end in pairwise([0, *entry["ends"]])] != entry["checksums"]:
-                return None
-    return manifest
+        (folder / MARKER).write_bytes(b"")
+    except NotFound:
+        raise NotFound(f"{folder} lies in no bucket that exists. Check its name, or create the bucket.") from None
+    with taking_turns(lock, folder):
+        write_whole(witness := folder / f".run-{uuid.uuid4().hex}", b"")
+        try:
+            yield witness
+        finally:
+            with suppress(OSError):
+                witness.unlink()
 
 
-def _upload(staged: Path, manifest: Json, url: Url, old: list[str]) -> None:
-    """There is no manifest from before the first file is touched until after the last is whole."""
-    new = [entry["file"] for entry in [*manifest["parts"], manifest["index"]]]
-    for name in [MANIFEST] * (MANIFEST in old) + [name for name in old if is_data_file(name) and name not in new]:
-        (url / name).unlink()
-    with ProgressLine("Uploading", "files") as progress:
-        for count, name in enumerate([*new, MANIFEST], 1):
-            (url / name).upload(staged / name)
-            progress.update(count, count / (len(new) + 1))
+# Workers
+
+
+class _Workers:
+    """Those of a `pool`. What one cannot do, as it does not see the files, is done here."""
+
+    def __init__(self, each: Map, warns: bool) -> None:
+        self._each, self._warns = each, warns
+
+    def seeing(self, files: list[tuple[Location, int]]) -> Map:
+        """For work that needs these files, which have these sizes."""
+        return map_here if self._each is map_here else partial(self._map, files)
+
+    def _map(self, files: list[tuple[Location, int]], work: Callable[[A], T], arguments: Iterable[A]) -> Iterator[T]:
+        arguments = list(arguments)
+        results = self._each(partial(_if_seen, files, os.getcwd(), work), arguments) if arguments else iter(())
+        for argument, result in zip(arguments, results, strict=True):
+            if isinstance(result, str) and self._warns:
+                self._warns = False
+                warnings.warn(
+                    f"A worker cannot reach {result}, so this process does its work, which is slower. Put the files "
+                    "and the folder where every node finds them, and give their credentials as storage_options.",
+                    stacklevel=2,
+                )
+            yield work(argument) if isinstance(result, str) else result[0]
+
+
+@contextmanager
+def _workers(found: Input, options: Options) -> Iterator[_Workers]:
+    is_worth = found.lies_in_files and found.size >= _LEAST_SHARED
+    try:
+        check_size(options if is_worth else None, _MOST_SENT)
+    except Exception:  # Pickling a user's tokenizer may raise anything.
+        is_worth = False
+    with pool("ray" if options.on_ray else "processes", None if options.on_ray or is_worth else 0) as each:
+        yield _Workers(each, options.on_ray)
+
+
+def _first_file(found: Input) -> list[tuple[Location, int]]:
+    return _files_of((path := found.files[0].path).parent, path.name) if isinstance(found, Files) else []
+
+
+def _files_of(folder: Location, name: str) -> list[tuple[Location, int]]:
+    """This one with its size, if it is there."""
+    path = folder / name if isinstance(folder, Path) else (folder / name).anew()
+    return [(path, path.stat().st_size)] if path.exists() else []
+
+
+def _if_seen(files: list[tuple[Location, int]], start: str, work: Callable[[A], T], argument: A) -> tuple[T] | str:
+    """Or else the name of a file that is not there. Paths are relative to the folder `start`."""
+    with chdir(start if os.path.isdir(start) else "."):
+        for path, size in files:
+            try:
+                if (path if isinstance(path, Path) else path.anew()).stat().st_size != size:
+                    return str(path)
+            except (OSError, ImportError):
+                return str(path)
+        return (work(argument),)

@@ -17,20 +17,21 @@ from infeed.readers.find import is_path, is_prepared
 from infeed.readers.formats import Tars, format_of
 from infeed.readers.input import Input
 from infeed.readers.records import choose_names
-from infeed.readers.reporting import Skipped
+from infeed.readers.reporting import Skipped, printable
 from infeed.readers.tars import Address, Archive
 from infeed.sources.convert import convert, origins
 from infeed.sources.options import Options, with_margin
 from infeed.sources.schema import Schema
 from infeed.sources.source import NO_IDS, Source
 from infeed.sources.stored import Stored, open_columns
+from infeed.sources.token_files import open_token_files, token_files_of
 from infeed.store.cache import MANIFEST, MARKER, is_cached
 from infeed.store.checksums import checksum
 from infeed.store.column import Column, Measured, Objects
 from infeed.store.dimensions import MEDIA, Dimensions, NothingToSize
 from infeed.store.errors import NotFound, StoreError, damaged
 from infeed.store.fingerprint import Digests, column_digest, derived, sampled
-from infeed.store.manifest import fields_from_json
+from infeed.store.manifest import Json, fields_from_json
 from infeed.store.prepared import Folder, IndexedBlocks, MeasuredBlocks, digests_of
 from infeed.store.ranges import File
 from infeed.store.table import Table
@@ -41,17 +42,18 @@ from infeed.text.records import TextInfo
 Through: TypeAlias = Callable[[dict[str, Measured]], dict[str, Measured]]  # from stored columns to the examples' own
 
 _BYTES = "bytes"  # the dimension of tar samples that have no other
+_FEW = 1 << 27, 1 << 20  # bytes of bare tokens, on a disk and in a store
 
 
 def find_prepared(data: Any, storage_options: Mapping[str, Any] | None) -> Folder | None:
     """The folder that `data` names, if it is prepared data. Only its manifest is read."""
     if not is_url(data):
         is_here = is_path(data) and is_prepared(path := Path(data).expanduser())
-        return open_any_version(path) if is_here else None
+        return open_any_version(path, None, storage_options) if is_here else None
     if has_magic(str(url := Url(data, storage_options))):
         return None
     try:
-        return open_any_version(url)
+        return open_any_version(url, None, storage_options)
     except StoreError as error:
         if format_of(url):  # Stores answer in many ways for a path below a file.
             return None
@@ -78,10 +80,19 @@ def open_prepared(folder: Folder, options: Options) -> Source:
 
 
 def open_converted(found: Input, options: Options) -> Source:
-    """An input through the cache. Tar files leave their members where they are, and only their index goes there."""
+    """An input through the cache. Tar files and bare tokens stay where they are, and only their index goes there."""
+    if files := token_files_of(found, options):
+        folder = open_token_files(found, files, options)
+        return _open(folder, replace(options, text=None), partial(_row_of_file, folder))
     if isinstance(found, Tars):
         return _open_tars(found, options)
     return _open_entry(convert(found, options), found, options)
+
+
+def _row_of_file(folder: Folder, index: int) -> str:
+    spot = folder.reader.spots[block := np.searchsorted(folder.reader.block_starts, index, side="right") - 1]
+    file = folder.parts[spot["file"]].file.location
+    return f"{printable(str(file))}, row {spot['first'] + index - folder.reader.block_starts[block]}"
 
 
 def _open_entry(folder: Folder, found: Input, options: Options, through: Through = dict) -> Source:
@@ -98,7 +109,10 @@ def _repeat_warnings(folder: Folder) -> None:
 def _open(folder: Folder, options: Options, place: Place = example_number, through: Through = dict) -> Source:
     manifest, planning, columns = folder.manifest, folder.planning, options.read.columns
     is_plain = options.dimensions == Dimensions() and options.sizes is None and not (columns or options.like)
-    reopen = partial(_open_again, folder.path, folder.files, manifest["key"], through, options=options)
+    reopen = partial(_open_again, folder.path, folder.files, manifest["key"] or manifest, through, options=options)
+    are_tokens = "tokens" in manifest["parts"][0]
+    # Few tokens are digested as any data is, so that they are the same data in whatever format.
+    is_digested = are_tokens and sum(part["size"] for part in manifest["parts"]) <= _FEW[folder.reader.is_remote]
     schema = Schema(
         options.dimensions,
         remote=folder.reader.is_remote,
@@ -114,7 +128,10 @@ def _open(folder: Folder, options: Options, place: Place = example_number, throu
             schema = replace(schema, dimensions=planning.alone(), exact=not manifest["declared"])
             # Making the columns would double the cost of opening a folder, and a mixture may have thousands.
             schema = schema.of_table(Table(blocks.dims, blocks.fields, {}, NO_IDS, place))
-            fingerprints = binding["fingerprint"], binding.get("sampled_fingerprint", binding["fingerprint"])
+            of_sample = (
+                None if manifest.get("is_merged") else binding.get("sampled_fingerprint", binding["fingerprint"])
+            )
+            fingerprints = (None if is_digested else binding["fingerprint"]), of_sample
             return _with_records(Stored(blocks, schema, fingerprints=fingerprints, reopen=reopen), folder)
     stored, declared = folder.measured()
     stored = through(stored)
@@ -126,7 +143,8 @@ def _open(folder: Folder, options: Options, place: Place = example_number, throu
     if options.sizes is None and declared is not None:
         sizes = dict(zip(planning.sized, declared.T, strict=True)) if planning.sized else declared
         options = replace(options, sizes=sizes)
-    known: dict[str, Any] = {"digests": partial(_digests, folder, names, through is not dict), "reopen": reopen}
+    digests = None if is_digested else partial(_digests, folder, names, through is not dict)
+    known: dict[str, Any] = {"digests": digests, "reopen": reopen}
     if not is_cached(folder.path):  # There the blocks follow the reading of the input, and a saved shuffle must not.
         known["blocks"] = partial(MeasuredBlocks, folder.reader, names)
     measured = {new: stored[old] for new, old in names.items()}
@@ -134,14 +152,14 @@ def _open(folder: Folder, options: Options, place: Place = example_number, throu
 
 
 def _with_records(source: Source, folder: Folder) -> Source:
-    source.records, source.meter = folder.records, folder.path.meter if isinstance(folder.path, Url) else None
+    source.records, source.meters = folder.records, folder.meters
     return source
 
 
-def _digests(folder: Folder, names: Mapping[str, str], is_index: bool, of_sample: bool) -> Digests:
+def _digests(folder: Folder, names: Mapping[str, str], is_index: bool, of_sample: bool) -> Digests | None:
     digests = digests_of(folder.manifest, names)
-    if not of_sample:
-        return digests
+    if not of_sample or folder.manifest.get("is_merged"):
+        return None if of_sample else digests
     addresses = _addresses(folder.measured()[0]) if is_index else {}
     for new, old in names.items():
         if old in addresses:
@@ -155,7 +173,10 @@ def _without_checksums(addresses: Callable[[Ints], Array], rows: Ints) -> Array:
     return np.fromiter((Address.place_in(packed) if packed else None for packed in addresses(rows)), object, len(rows))
 
 
-def _open_again(path: Location, files: dict[str, File], key: str, through: Through, options: Options) -> Source:
+def _open_again(path: Location, files: dict[str, File], key: str | Json, through: Through, options: Options) -> Source:
+    """In place of its `key`, a folder that is on no file has its manifest."""
+    if not isinstance(key, str):
+        return _open(Folder(path, key, files), options)
     if (folder := open_any_version(path, files)).manifest["key"] != key:
         raise ValueError(f"{path} was prepared anew from other data after it was loaded. Load it again.")
     return _open(folder, options, through=through)

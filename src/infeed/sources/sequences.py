@@ -215,7 +215,7 @@ def _computed(data: Any, options: Options, in_memory: bool) -> Any:
 def _tokenised(tokenising: Tokenising) -> tuple[pa.Table, Ints, Findings]:
     """The ids and their targets, which are all held in memory, and the record of each example."""
     tables, rows, findings, first = [], [], Findings(), 0
-    for made in tokenising.run(lambda made: made, "Tokenising"):
+    for made in tokenising.run("Tokenising"):
         if made.examples.rows:
             tables.append(pa.table({n: v for n, v in made.examples.columns.items() if not isinstance(v, list)}))
             rows.append(first + (np.arange(made.examples.rows) if made.rows is None else made.rows))

@@ -7,7 +7,7 @@ thousands is as good as one.
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Literal, TypeAlias, TypeVar, overload
@@ -52,7 +52,7 @@ class Source(ABC):
         self.schema, self._count, self._parents, self._maker = schema, count, parents, maker
         self.left_out = NOTHING  # the ids that `without` has taken. Only what users call knows of them.
         self.loaded_from: tuple[Any, Any] | None = None  # the data and options, if it was loaded in this process
-        self.meter: Meter | None = None  # of the store that it lies in
+        self.meters: Collection[Meter] = ()  # of the stores that it lies in
         # Of a source without parents: for each example, or None for all, the first example of the same record.
         self.records: Callable[[], Ints | None] | None = None
 
@@ -105,6 +105,10 @@ class Source(ABC):
         return True
 
     def _block_starts(self, parents: list[Ints]) -> Ints:
+        return self.even_blocks()
+
+    def even_blocks(self) -> Ints:
+        """The `block_starts` of data whose storage sets none."""
         mean = 1 + int(self.summary.totals.sum()) // max(1, len(self))
         length = min(_BLOCK_EXAMPLES, max(1, _BLOCK_CELLS >> mean.bit_length()))
         return np.append(np.arange(0, len(self), length), len(self))
@@ -512,7 +516,9 @@ class View(Source):
 
 def fetched_bytes(sources: Iterable[Source]) -> int:
     """What this process has fetched from stores for these sources."""
-    return sum(meter.total for meter in {one.meter for source in sources for one in source._lineage()} if meter)
+    return sum(
+        meter.total for meter in {meter for source in sources for one in source._lineage() for meter in one.meters}
+    )
 
 
 def _has_most(ids: Ints, source: Source) -> bool:

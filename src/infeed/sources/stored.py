@@ -27,6 +27,7 @@ from infeed.store.table import Summary, Table
 from infeed.text.records import TextInfo, text_info
 
 _FEW = 16  # examples that may be looked at before the data is opened whole
+_MOST_FETCHED = 1 << 27  # cells, to see whether remote data begins with other data that was digested in another way
 
 
 class Blocks(Protocol):
@@ -47,6 +48,9 @@ class Blocks(Protocol):
     def block_totals(self) -> Ints | None:
         """The sum of each block's sizes along the first dimension, if that is known without reading them."""
 
+    def fingerprint_of(self, count: int) -> str | None:
+        """That of the first `count` examples alone, if they are whole files whose own are known."""
+
     def sizes_of(self, ids: Ints | None) -> Ints:
         """int32 `[m, k]`: the sizes to plan with. No block is read for them, and the caller must not change them."""
 
@@ -66,8 +70,9 @@ class Stored(Source):
     Args:
         data: A table with the sizes to plan it with; or blocks of such, of which no more is opened than is asked for.
         schema: What the columns do not tell. If it is `complete` already, they are not asked.
-        fingerprints: The `fingerprint` and the `sampled_fingerprint` of the data, if they are known.
+        fingerprints: The `fingerprint` and the `sampled_fingerprint` of the data, or None for one that is not known.
         digests: Or else a call that gives the digests of the columns, if those are known; if told so, the sampled ones.
+        count: For so many first examples of the blocks, which are only to be compared with others.
         originals: The dataset or list that the columns were made from, if its examples are the same.
         reopen: A call that makes this source again, and is pickled in its place. For data that lies in files.
     """
@@ -77,8 +82,9 @@ class Stored(Source):
         data: tuple[Table, Ints] | Blocks,
         schema: Schema,
         *,
-        fingerprints: tuple[str, str] | None = None,
-        digests: Callable[[bool], Digests] | None = None,
+        fingerprints: tuple[str | None, str | None] = (None, None),
+        digests: Callable[[bool], Digests | None] | None = None,
+        count: int | None = None,
         originals: Any = None,
         reopen: Callable[[], Source] | None = None,
     ) -> None:
@@ -87,7 +93,7 @@ class Stored(Source):
         self._data, self._looked_at = data, 0
         self.watched = Watchlist()  # the files that the originals lie in
         self._blocks = None if isinstance(data, tuple) else data
-        count = len(data[0]) if isinstance(data, tuple) else int(data.block_starts[-1])
+        count = len(data[0]) if isinstance(data, tuple) else count or int(data.block_starts[-1])
         super().__init__(schema if schema.complete else schema.of_table(self._empty), count)
 
     @cached_property
@@ -127,7 +133,12 @@ class Stored(Source):
         return super()._block_totals(parents) if totals is None else totals
 
     def _heads(self, count: int) -> Iterator[Source]:
-        ids, in_place = np.arange(count), self._reopen is not None and not (self._digests or self._fingerprints)
+        if self._blocks and (known := self._blocks.fingerprint_of(count)):
+            schema = replace(self.schema, input_digest=known)
+            yield Stored(self._blocks, schema, fingerprints=(known, known), count=count)
+            if self.schema.remote and self.block_totals[self.block_starts[1:] <= count].sum() > _MOST_FETCHED:
+                return
+        ids, in_place = np.arange(count), self._reopen is not None and not (self._digests or self._fingerprints[0])
         table, sizes = self._blocks.fetch(ids) if self._blocks else (self.columns_of(ids), self.sizes_of(ids))
 
         def digests(of_sample: bool) -> Digests:
@@ -140,10 +151,10 @@ class Stored(Source):
         return super().fetch(ids) if self._blocks is None else Stored(self._blocks.fetch(ids), self.schema)
 
     def _digest(self, *parents: str, of_sample: bool = False) -> str:
-        if self._fingerprints:
-            return self._fingerprints[of_sample]
-        if self._digests:
-            return digest(self._whole[1], *self._digests(of_sample))
+        if known := self._fingerprints[of_sample]:
+            return known
+        if digests := self._digests and self._digests(of_sample):
+            return digest(self._whole[1], *digests)
         digests = table_digests(self._whole[0], in_place=self._reopen is not None)
         return digest(self._whole[1], *sampled(digests) if of_sample else digests)
 
@@ -166,7 +177,7 @@ def open_columns(
     place: Place,
     *,
     blocks: Callable[[Table, Ints], Blocks] | None = None,
-    digests: Callable[[bool], Digests] | None = None,
+    digests: Callable[[bool], Digests | None] | None = None,
     originals: Any = None,
     reopen: Callable[..., Source] | None = None,
 ) -> Stored:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Hashable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from functools import cached_property, partial
-from itertools import chain
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,58 +13,92 @@ import pyarrow as pa
 
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.store.checksums import checksum
 from infeed.store.errors import damaged, parsing
-from infeed.store.ranges import File, LocalFile, file_at, submit_request
+from infeed.store.planes import as_text, from_text
+from infeed.store.ranges import File, LocalFile, file_at, submit_request, whole_content
+from infeed.store.token_files import Lengths, Tokens
 from infeed.store.urls import Location
 
-_SPOT = np.dtype([("file", "i4"), ("rows", "i4"), ("start", "i8"), ("end", "i8"), ("checksum", "u8")])
+_SPOT = np.dtype([("file", "i4"), ("rows", "i4"), ("first", "i8"), ("start", "i8"), ("end", "i8"), ("checksum", "u8")])
 _MAGIC = b"ARROW1\0\0"  # before an Arrow file's first message
 _AHEAD, _MOST_HELD = 32, 256  # remote blocks, when nobody says which will be read
 
 
+def part_entry(name: str, rows: Sequence[int], ends: Sequence[int], content: pa.Buffer) -> dict[str, Any]:
+    """For the manifest, of an Arrow file whose blocks have these `rows` and `ends`."""
+    bounds = [0, *ends, content.size]
+    checksums = [int(checksum(content[start:end]), 16) for start, end in pairwise(bounds)]
+    entry = {"file": name, "size": content.size, "rows": as_text(rows), "bytes": as_text(np.diff(bounds))}
+    return entry | {"checksums": as_text(checksums)}
+
+
+def _hex(number: int) -> str | None:
+    return f"{number:016x}" if number else None
+
+
 class PartFile:
-    """An Arrow file in ranges: each block, the first with the schema before it, and last the footer."""
+    """A file in ranges, which are its blocks. In Arrow's, the first has the schema too, and the footer follows."""
 
     def __init__(self, folder: Location, entry: dict[str, Any], opened: dict[str, File] | None = None) -> None:
-        """`entry` is what the manifest says of the file."""
-        self.path = folder / os.path.basename(entry["file"])
-        self.rows, self.ends, self.checksums = entry["rows"], entry["ends"], entry["checksums"]
-        self.file = file_at(self.path, self.ends[-1], opened)
+        """`entry` is what the manifest says of the file. One of bare tokens must be among the `opened`."""
+        self.rows, self._size = from_text(entry["rows"]), entry["size"]
+        self.tokens: Tokens | None = None
+        self.bounds = starts_of(from_text(entry["bytes"]))
+        self.checksums = from_text(entry["checksums"], np.uint64)  # 0 where there is none
+        if (tokens := entry.get("tokens")) and opened:
+            self.file, index = opened[entry["file"]], tokens.get("index")
+            lengths = index and Lengths(opened[index["file"]], index["start"], int(self.rows.sum()), index["is_held"])
+            self.tokens, self.bounds = Tokens(tokens, lengths), self.bounds + tokens["start"]
+        else:
+            self.file = file_at(folder / os.path.basename(entry["file"]), self._size, opened)
 
     def _read(self, number: int) -> pa.Buffer:
-        return self.file.read(self.ends[number - 1] if number else 0, self.ends[number], self.checksums[number])
+        return self.file.read(int(self.bounds[number]), int(self.bounds[number + 1]), _hex(int(self.checksums[number])))
+
+    def content(self) -> pa.Buffer:
+        """All of it, checked."""
+        content = whole_content(self.file.location, self._size)
+        for (start, end), expected in zip(pairwise(self.bounds.tolist()), self.checksums.tolist(), strict=True):
+            if checksum(content[start:end]) != _hex(expected):
+                raise damaged(self.file.location)
+        return content
 
     def check(self) -> None:
-        for number in range(len(self.ends)):
+        """As `content`, of a local file that is in use."""
+        for number in range(len(self.checksums)):
             self._read(number)
 
     def schema(self) -> pa.Schema:
-        with parsing(self.path):
+        with parsing(self.file.location):
             return pa.ipc.open_file(_MAGIC + self._read(len(self.rows)).to_pybytes()).schema
 
     def batches(self) -> list[pa.RecordBatch]:
-        """Those of a local file. Their values are left unread, and so unchecked."""
-        assert isinstance(self.file, LocalFile)
-        self._read(len(self.rows))  # Arrow trusts the footer.
-        with parsing(self.path):
-            reader = pa.ipc.open_file(self.file.content())
+        """The values of a local file are left unread, and so unchecked."""
+        if isinstance(self.file, LocalFile):
+            self._read(len(self.rows))  # Arrow trusts the footer.
+        with parsing(self.file.location):
+            reader = pa.ipc.open_file(self.file.content() if isinstance(self.file, LocalFile) else self.content())
             batches = [reader.get_batch(i) for i in range(reader.num_record_batches)]
             for batch in batches:
                 batch.validate()
-        if [batch.num_rows for batch in batches] != self.rows:
-            raise damaged(self.path)
+        if [batch.num_rows for batch in batches] != self.rows.tolist():
+            raise damaged(self.file.location)
         return batches
 
 
 def spots_of(parts: Sequence[PartFile]) -> Array:
     """Where each block of these files lies."""
-    spots = np.empty(sum(len(part.rows) for part in parts), _SPOT)
-    spots["file"] = np.arange(len(parts)).repeat([len(part.rows) for part in parts])
-    spots["rows"] = list(chain.from_iterable(part.rows for part in parts))
-    spots["start"] = list(chain.from_iterable([0, *part.ends[:-2]] for part in parts))
-    spots["end"] = list(chain.from_iterable(part.ends[:-1] for part in parts))
-    checksums = "".join(chain.from_iterable(part.checksums[:-1] for part in parts))
-    spots["checksum"] = np.frombuffer(bytes.fromhex(checksums), ">u8")
+    spots, at = np.empty(sum(len(part.rows) for part in parts), _SPOT), 0
+    for number, part in enumerate(parts):
+        own, at = spots[at : at + (count := len(part.rows))], at + count
+        own["file"], own["rows"], own["first"], own["checksum"] = (
+            number,
+            part.rows,
+            starts_of(part.rows)[:-1],
+            part.checksums[:count],
+        )
+        own["start"], own["end"] = part.bounds[:count], part.bounds[1 : count + 1]
     return spots
 
 
@@ -72,7 +106,8 @@ class _Files(NamedTuple):
     """What the blocks of a folder share. It is small, since the pickle of every window has it."""
 
     files: Sequence[File]
-    heads: Sequence[tuple[int, str]]  # the end and checksum of each file's first block, which has the schema too
+    heads: Sequence[tuple[int, str | None]]  # the end and checksum of each one's first block, which has the schema too
+    tokens: Sequence[Tokens | None]  # for each that is no Arrow file
     schema: pa.Schema
     has_dictionaries: bool  # which only those first blocks hold
 
@@ -96,10 +131,13 @@ class _Block:
         return self._coming[1]
 
     def read(self) -> None:
-        (number, rows, start, end, expected), (files, heads, schema, has_dictionaries) = self._spot, self._files
-        content = files[number].read(start, end, f"{expected:016x}")
+        number, rows, first, start, end, expected = self._spot
+        files, heads, tokens, schema, has_dictionaries = self._files
+        content = files[number].read(start, end, _hex(expected))
         with parsing(files[number].location):
-            if start and not has_dictionaries:
+            if bare := tokens[number]:
+                batch = bare.batch(content, first, rows, schema)
+            elif start and not has_dictionaries:
                 batch = pa.ipc.read_record_batch(content, schema)
             else:
                 content = b"".join([files[number].read(0, *heads[number]), content]) if start else content
@@ -132,9 +170,12 @@ class BlockReader:
 
     @classmethod
     def of(cls, parts: Sequence[PartFile], schema: pa.Schema) -> Self:
-        heads = [(part.ends[0], part.checksums[0]) for part in parts]
+        heads = [(int(part.bounds[1]), _hex(int(part.checksums[0]))) for part in parts]
         has_dictionaries = any("dictionary<" in str(kind) for kind in schema.types)
-        return cls(_Files([part.file for part in parts], heads, schema, has_dictionaries), spots_of(parts))
+        return cls(
+            _Files([part.file for part in parts], heads, [part.tokens for part in parts], schema, has_dictionaries),
+            spots_of(parts),
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._files, self.spots)
@@ -200,7 +241,8 @@ class BlockReader:
             for number in dict.fromkeys(spots["file"].tolist()):
                 own, file = spots[spots["file"] == number], self._files.files[number]
                 assert isinstance(file, LocalFile)
-                file.request(own["start"], own["end"])
+                if own["checksum"].any() or isinstance(self, WindowReader):  # Else only a few examples may be wanted.
+                    file.request(own["start"], own["end"])
             for block in blocks:
                 if block.batch is None:
                     block.read()

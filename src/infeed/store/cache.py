@@ -28,9 +28,8 @@ T = TypeVar("T")
 MARKER = ".infeed"  # an empty file in every folder that we build
 MANIFEST = "infeed.json"  # if a folder has this file, it is the last to appear
 PARTIAL = ".partial"
-_LOCK = ".lock"
+LOCK = ".lock"
 _DATA = "data"  # the folder of the entries that are converted data
-UPLOADS = "uploads"  # and of those that are on their way to a URL
 _QUIET = 30.0  # seconds that a process waits for another before it says so
 _USES, _USERS = ".uses", "users"
 _UNUSED = 30 * 24 * 3600  # seconds after which an entry that nobody has opened is deleted
@@ -105,7 +104,7 @@ def cached(folder: Path, build: Callable[[Path], None], read: Callable[[Path], T
         return found[0]
     (private_folder(folder) if private else folder).mkdir(parents=True, exist_ok=True)
     (folder / MARKER).touch()
-    with taking_turns(folder / _LOCK, folder):
+    with taking_turns(folder / LOCK, folder):
         if found := read_if_sound():
             return found[0]
         partial = folder / PARTIAL
@@ -203,7 +202,7 @@ def _drop_older_versions(mark: Path) -> None:
 @cache
 def _drop_unused(root: Path) -> None:
     """Once in a process. The entries that earlier versions left open to all become private on the way."""
-    for entry in (one for one in entries() if one.parent.name in (_DATA, UPLOADS)):
+    for entry in (one for one in entries() if one.parent.name == _DATA):
         with suppress(OSError):
             used = max(path.stat().st_mtime for path in (entry, entry / _USES, entry / PARTIAL) if path.exists())
             entry.chmod(0o700)
@@ -220,7 +219,7 @@ def entries() -> list[Path]:
 def remove(entry: Path) -> bool:
     """Delete one of `entries`, unless it is being built."""
     try:
-        with FileLock(entry / _LOCK, timeout=0):
+        with FileLock(entry / LOCK, timeout=0):
             shutil.rmtree(entry)
     except TimeoutError:
         return False

@@ -59,7 +59,7 @@ class Mixed:
         addresses, counts, copies = np.zeros(len(rows), np.int64), np.zeros((len(rows), 1), np.int64), []
         for part in self.parts:
             found = part.locate(rows)
-            if part.dtype != self.dtype:
+            if part.dtype != self.dtype or found.narrow is not None:
                 found = Ragged.over(self._cast(*concatenate(found)), found.sizes)
             addresses = np.where(found.sizes[:, 0] >= counts[:, 0], found.addresses, addresses)
             counts = counts + found.sizes

@@ -22,6 +22,7 @@ from infeed.store.checksums import checksum
 KEY = "fetched-" + "0" * 16
 _VARIABLE = "INFEED_FETCH_CACHE"
 _POWERS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
+_CHECKSUM = len(checksum(b""))
 _POLL = 0.02  # seconds between tries at a lock
 _FETCH_WAIT, _LEDGER_WAIT = 5.0, 2.0  # seconds after which a process does without a lock
 _AFTER_EVICTING = 0.8  # of the bound
@@ -36,8 +37,11 @@ def cache_bound() -> int:
     return int(float(found[1]) * (1024 if found[3] else 1000) ** _POWERS[found[2]])
 
 
-def through_cache(key: str, expected: str, fetch: Callable[[], bytes], bound: int) -> pa.Buffer:
-    """The bytes with the `expected` checksum. Of those who ask together, one calls `fetch`, which checks its result."""
+def through_cache(key: str, expected: str | None, fetch: Callable[[], bytes], bound: int) -> pa.Buffer:
+    """The bytes with the `expected` checksum. Of those who ask together, one calls `fetch`, which checks its result.
+
+    If none is expected, the file ends with that of what was fetched.
+    """
     path = cache_root() / KEY / f"{key}.range"
     if (content := _held(path, expected)) is not None:
         return content
@@ -53,7 +57,7 @@ def through_cache(key: str, expected: str, fetch: Callable[[], bytes], bound: in
             return content
         fetched = fetch()
         with suppress(OSError):
-            return _store(path, fetched, bound)
+            return _store(path, fetched if expected else fetched + checksum(fetched).encode(), bound)[: len(fetched)]
         return pa.py_buffer(fetched)
 
 
@@ -62,9 +66,12 @@ def _delete(path: Path) -> None:
         path.unlink()
 
 
-def _held(path: Path, expected: str) -> pa.Buffer | None:
+def _held(path: Path, expected: str | None) -> pa.Buffer | None:
     with suppress(OSError):
-        if checksum(content := mapped(path)) == expected:
+        content = mapped(path)
+        if expected is None:
+            content, expected = content[:-_CHECKSUM], content[-_CHECKSUM:].to_pybytes().decode("latin-1")
+        if checksum(content) == expected:
             with suppress(OSError):
                 os.utime(path)
             return content

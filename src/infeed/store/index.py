@@ -4,12 +4,12 @@ It holds a few numbers for each example, such as its sizes and whether a value i
 The manifest refers to those numbers by their *position*. Numbers that are equal for all examples share a position, as
 the lengths of `input_ids` and `labels` do.
 
-A block's entry is 8 bytes of checksum and a raw deflate stream. That holds a byte with the width of the numbers, and
-then their lowest bytes, their next bytes, and so on. The numbers are, for all the block's examples: those at each
-position in turn; and with spans, how many each has, their starts, and how far before the example's end they end.
+A block's entry is 8 bytes of checksum, and numbers that are packed as `planes.py` says. They are, for all the block's
+examples: those at each position in turn; and with spans, how many each has, their starts, and how far before the
+example's end they end. An index file has the entries of neighbouring blocks, and may have positions of its own.
 """
 
-import zlib
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, pairwise
 from typing import Any, TypeAlias
@@ -19,9 +19,13 @@ import xxhash
 
 from infeed.arrays.runs import ranges, starts_of
 from infeed.arrays.types import Array, Ints
+from infeed.store.checksums import checksum
 from infeed.store.errors import damaged
 from infeed.store.manifest import Json
-from infeed.store.ranges import File
+from infeed.store.planes import from_text, packed, unpacked
+from infeed.store.ranges import File, whole_content
+from infeed.store.token_files import Lengths
+from infeed.store.urls import Location
 
 Runs: TypeAlias = tuple[Ints, Ints]  # start, end, start, end, ... of all spans, and where those of each example begin
 
@@ -61,40 +65,20 @@ class IndexBuilder:
                 every, starts = self._spans
                 cuts, counts = every[starts[first] : starts[end]], np.diff(starts[first : end + 1]) // 2
                 sections += [counts, cuts[::2], sections[self._lengths].repeat(counts) - cuts[1::2]]
-            packed = _pack([section.astype("<u4") for section in sections])
-            yield _seal(packed, seed) + packed
+            entry = packed([section.astype("<u4") for section in sections])
+            yield _seal(entry, seed) + entry
 
 
-def _pack(sections: list[Array]) -> bytes:
-    width = np.min_scalar_type(max((section.max(initial=0) for section in sections), default=0)).itemsize
-    packer = zlib.compressobj(wbits=-15, strategy=zlib.Z_RLE)
-    packed = packer.compress(bytes([width]))
-    for byte in range(width):
-        for section in sections:  # Each gets a Huffman code of its own.
-            packed += packer.compress(section.view(np.uint8)[byte::4].tobytes()) + packer.flush(zlib.Z_BLOCK)
-    return packed + packer.flush()
-
-
-def _unpack(packed: Any) -> Array:
-    body = zlib.decompress(packed, -15)
-    planes = np.frombuffer(body, np.uint8, offset=1).reshape(body[0], -1)
-    numbers: Array = planes[-1].astype(f"u{body[0]}")
-    for plane in planes[-2::-1]:
-        numbers <<= 8
-        numbers |= plane
-    return numbers
-
-
-def _seal(packed: Any, block_checksum: int) -> bytes:
+def _seal(entry: Any, block_checksum: int) -> bytes:
     """It depends on the block, so that an entry is never taken for that of another."""
-    return xxhash.xxh3_64_digest(packed, block_checksum)
+    return xxhash.xxh3_64_digest(entry, block_checksum)
 
 
 class Entries:
     """What the index says of some examples: these `rows`, or all, of blocks with so many examples each."""
 
-    def __init__(self, unpacked: list[Array], counts: list[int], rows: Ints | None, description: Json) -> None:
-        self._unpacked, self._counts, self._rows = unpacked, counts, rows
+    def __init__(self, numbers: list[Array], counts: list[int], rows: Ints | None, description: Json) -> None:
+        self._unpacked, self._counts, self._rows = numbers, counts, rows
         self._positions, self._lengths = description["positions"], description["spans"]
 
     def _of_blocks(self, position: int) -> Array:
@@ -151,18 +135,71 @@ class _Recent(dict[tuple[int, int], Array]):
 _RECENT = _Recent()
 
 
-class BlockIndex:
-    """Reads the entries of the blocks at `spots`. They end where the file does."""
+def check_index(folder: Location, entry: Json) -> None:
+    """Raise Damaged unless the file of this entry of `indexes` is as it was written."""
+    if checksum(whole_content(path := folder / os.path.basename(entry["file"]), entry["size"])) != entry["checksum"]:
+        raise damaged(path)
 
-    def __init__(self, file: File, description: Json, spots: Array) -> None:
-        self._file, self._description, self._spots, self._serial = file, description, spots, next(_SERIALS)
-        bounds = starts_of(np.array(description["entries"]))
-        self._bounds = bounds + description["ends"][-1] - bounds[-1]
+
+class IndexFile:
+    """Its entries end where it does."""
+
+    def __init__(self, file: File, entry: Json) -> None:
+        self.file, self._entry, bounds = file, entry, starts_of(from_text(entry["entries"]))
+        self._bounds = bounds + entry["size"] - bounds[-1]
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def _as_in_folder(self, numbers: Array, rows: int) -> Array:
+        own, positions = self._entry.get("own_positions"), self._entry.get("positions")
+        if own is None or positions == list(range(own)):
+            return numbers
+        each = np.vstack([numbers[: own * rows].reshape(own, rows), np.zeros(rows, numbers.dtype)])
+        return np.append(each[positions], numbers[own * rows :])
+
+    def read(self, blocks: Ints, spots: Array) -> Iterator[tuple[int, Array]]:
+        """The entries of these ascending blocks of its own, and of any that come along. Fetching starts at once."""
+        return self._unpacked(self.file.pieces(self._bounds[blocks], self._bounds[1:][blocks]), spots)
+
+    def _unpacked(self, pieces: Iterator[tuple[int, Any]], spots: Array) -> Iterator[tuple[int, Array]]:
+        for start, piece in pieces:
+            first, end = np.searchsorted(self._bounds, [start, start + len(piece)]).tolist()
+            view, own = memoryview(piece).cast("B"), spots[["rows", "checksum"]][first:end].tolist()
+            for block, (a, b) in enumerate(pairwise((self._bounds[first : end + 1] - start).tolist()), first):
+                rows, seed = own[block - first]
+                if view[a : a + 8] != _seal(view[a + 8 : b], seed):
+                    raise damaged(self.file.location)
+                yield block, self._as_in_folder(unpacked(view[a + 8 : b]), rows)
+
+
+class LengthsAsIndex:
+    """A Megatron dataset's own index, in place of an `IndexFile` for its `count` blocks."""
+
+    def __init__(self, lengths: Lengths, count: int) -> None:
+        self._lengths, self._count = lengths, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def read(self, blocks: Ints, spots: Array) -> Iterator[tuple[int, Array]]:
+        lengths, own = self._lengths.between(0, self._lengths.count), spots[["rows", "first"]][blocks].tolist()
+        return (
+            (block, lengths[first : first + rows]) for block, (rows, first) in zip(blocks.tolist(), own, strict=True)
+        )
+
+
+class BlockIndex:
+    """Reads the entries of the blocks at `spots`, which these files have in turn."""
+
+    def __init__(self, files: Sequence[IndexFile | LengthsAsIndex], description: Json, spots: Array) -> None:
+        self._files, self._description, self._spots, self._serial = files, description, spots, next(_SERIALS)
+        self._firsts = starts_of(np.array(list(map(len, files))))
 
     def whole(self) -> Entries:
         """Of all examples. Their owner holds the result, so the entries are not kept here."""
-        unpacked = self._read(list(range(len(self._spots))))
-        return Entries(list(unpacked.values()), self._spots["rows"].tolist(), None, self._description)
+        found = self._read(list(range(len(self._spots))))
+        return Entries(list(found.values()), self._spots["rows"].tolist(), None, self._description)
 
     def some(self, blocks: Ints, rows: Ints) -> Entries:
         """Of these `rows`, as counted in just these `blocks`."""
@@ -170,17 +207,19 @@ class BlockIndex:
         if missing := [block for block, numbers in found.items() if numbers is None]:
             _RECENT.keep(self._serial, read := self._read(missing))
             found |= read
-        unpacked = [numbers for block in blocks.tolist() if (numbers := found[block]) is not None]
-        return Entries(unpacked, self._spots["rows"][blocks].tolist(), rows, self._description)
+        each = [numbers for block in blocks.tolist() if (numbers := found[block]) is not None]
+        return Entries(each, self._spots["rows"][blocks].tolist(), rows, self._description)
 
     def _read(self, blocks: list[int]) -> dict[int, Array]:
         """The entries of these ascending blocks, and of any others that came with them."""
-        found = {}
-        for start, piece in self._file.pieces(self._bounds[blocks], self._bounds[1:][blocks]):
-            first, end = np.searchsorted(self._bounds, [start, start + len(piece)]).tolist()
-            view, seeds = memoryview(piece).cast("B"), self._spots["checksum"][first:end].tolist()
-            for block, (a, b) in enumerate(pairwise((self._bounds[first : end + 1] - start).tolist()), first):
-                if view[a : a + 8] != _seal(view[a + 8 : b], seeds[block - first]):
-                    raise damaged(self._file.location)
-                found[block] = _unpack(view[a + 8 : b])
-        return found
+        numbers, coming = np.array(blocks, np.int64), []
+        bounds = np.searchsorted(numbers, self._firsts)
+        for file in np.flatnonzero(np.diff(bounds)).tolist():
+            first, end = self._firsts[file : file + 2].tolist()
+            coming.append(
+                (
+                    first,
+                    self._files[file].read(numbers[bounds[file] : bounds[file + 1]] - first, self._spots[first:end]),
+                )
+            )
+        return {first + block: entry for first, entries in coming for block, entry in entries}

@@ -11,7 +11,7 @@ from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.errors import BadExample, example_number
 from infeed.store.column import Column, Faults, Mixed, Objects, Spans, Values, nothing
-from infeed.store.dimensions import TARGETS
+from infeed.store.dimensions import TARGETS, TOKENS
 from infeed.store.numbers import Chunk, Numbers, common_dtype, joined_numbers
 from infeed.store.table import Field, Table, Whole
 from infeed.store.targets import spans_of
@@ -154,6 +154,9 @@ def _values(name: str, parts: list[Any], firsts: Ints, dtype: np.dtype[Any]) -> 
         return Objects(int(firsts[-1]), partial(_take, takes, firsts), blanks.pop() if len(blanks) == 1 else None)
     if isinstance(parts[0], Spans):
         return Spans(joined_numbers([part.cuts for part in parts], dtype))
+    narrow = (np.dtype(np.uint16), dtype) if dtype in (np.int32, np.int64) and name == TOKENS else ()
+    if all(isinstance(part, Numbers) and part.dtype in narrow for part in parts):
+        return joined_numbers(parts, dtype)
     layers = [{one.dtype: one for one in (part.parts if isinstance(part, Mixed) else [part])} for part in parts]
     joined = []
     for kind in dict.fromkeys(kind for layer in layers for kind in layer):

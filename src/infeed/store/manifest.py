@@ -1,19 +1,24 @@
 """The manifest of prepared data, `infeed.json`, which describes the other files of its folder.
 
 The part files `shard-00000.arrow`, ... are plain Arrow files with one schema, and hold all the data. Their record
-batches are the blocks. `index.bin` has what planning must know of each example: see `index.py`. The manifest has:
+batches are the blocks. Or they are the user's files of bare tokens, which lie elsewhere. The index files have what
+planning must know of each example: see `index.py`. Small data has one, `index.bin`, and else each part has its own.
+The manifest has these keys, in which a number for each block is packed by `planes.as_text`:
 
     version, key     of the format, and of the input and options that the folder was made from
     examples, source, text, input_fingerprint, skipped, warnings    what was read, and what reading it showed
-    yields           how many examples each table of records gave
+    yields           in the cache: how many examples each table of records gave
     planning         what was said of the dimensions: see `Planning`
-    schema           of the part files, serialised by Arrow, in base 64
-    parts            for each file, the rows of its blocks, and the end and checksum of each block and of the footer
-    index            the size and checksum of that file, the bytes of each block's entry, and what the entries hold
+    schema           of the part files, serialised by Arrow, in base 64. Token ids may be narrower than their `dtype`.
+    parts            for each file: its size, the rows of its blocks, and the bytes and checksum of each and of the
+                     footer. For bare tokens: their dtype, where they start, and their separator or Megatron's index.
+    indexes          for each file: its size and checksum, and the bytes of each block's entry and the total of its
+                     sizes. If the parts were described apart: the fingerprint of its own, and its own positions.
+    positions, spans what the entries hold
     columns          for each, its dtype and shape, and where the index has the sizes that vary and a mask of faults
     declared         where the index has the declared sizes
     records          if some record gave several examples: where the index has how far each lies behind the first
-    digests          of each column, for the fingerprint
+    digests          of each column, for the fingerprint. With `is_merged`, they are made of each part's.
     binding          what opening the folder whole with no options would find, if that is just its columns
     checksum         of all the above
 """
@@ -31,7 +36,7 @@ from infeed.store.exact import dtype_named
 from infeed.store.table import Field
 from infeed.store.urls import Location
 
-VERSION = 1.3
+VERSION = 2
 DECLARED = "infeed_declared_sizes"  # the column of the part files that holds the sizes that the user declared
 RECORDS = "infeed_record"  # and the one with a number that the examples of one record share, if any do
 

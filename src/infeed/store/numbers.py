@@ -69,9 +69,14 @@ class _InMemory(NamedTuple):
     # For each chunk: first row, offsets, their width (or the values in a row), values, their count (or -1) and width.
     table: Ints
     chunks: dict[int, _Placed]
+    widths: set[int]  # of their values
+
+    def has_narrow(self, dtype: np.dtype[Any]) -> bool:
+        return dtype.itemsize > 2 and 2 in self.widths
 
     def put(self, placed: dict[int, _Placed]) -> None:
         if placed:
+            self.widths.update(line[-1] for _, line in placed.values())
             self.table[list(placed), 1:] = [self.chunks.setdefault(c, one)[1] for c, one in placed.items()]
 
 
@@ -112,7 +117,10 @@ def _read_offsets(chunks: Ints, addresses: Ints, counts: Ints) -> int:
 
 
 class Numbers:
-    """Rows of numbers in chunks, such as the record batches of memory-mapped Arrow files."""
+    """Rows of numbers in chunks, such as the record batches of memory-mapped Arrow files.
+
+    Those of int32 or int64 may have chunks of uint16, as token ids are stored.
+    """
 
     def __init__(self, chunks: Sequence[Chunk | Deferred], dtype: np.dtype[Any]) -> None:
         self.dtype = dtype
@@ -120,7 +128,7 @@ class Numbers:
         self.chunks = [chunk for chunk in chunks if chunk.rows]
         firsts = starts_of(np.array([chunk.rows for chunk in self.chunks], np.int64))
         self._firsts: list[int] = firsts.tolist()
-        self._memory = _InMemory(np.full((len(firsts), 6), -1, np.int64), {})
+        self._memory = _InMemory(np.full((len(firsts), 6), -1, np.int64), {}, set())
         self._memory.table[:, 0] = firsts
         self._memory.put({c: _placed(chunk) for c, chunk in enumerate(self.chunks) if isinstance(chunk, Chunk)})
         self._most_held, self._has_read = _FEWEST_HELD, False
@@ -183,9 +191,10 @@ class Numbers:
         self.watched.check(_FEW_FILES)
         if paged:
             request(np.sort(addresses[memory.table[counts, 1] != 0]), 16)
+        narrow = memory.table[:, 5].take(counts) < self.dtype.itemsize if memory.has_narrow(self.dtype) else None
         if (bad := _read_offsets(memory.table, addresses, counts)) >= 0:
             raise ValueError(f"Row {rows[bad]} points outside its data, which is damaged. Write it anew.")
-        return Ragged(addresses, counts[:, None], (), self.dtype, memory, paged)
+        return Ragged(addresses, counts[:, None], (), self.dtype, memory, paged, narrow)
 
     def row(self, row: int) -> Array:
         """A flat view of one row."""
@@ -196,18 +205,18 @@ class Numbers:
         if chunk.offsets is None:
             width = len(chunk.values) // chunk.rows
             return chunk.values[row * width : (row + 1) * width]
-        return chunk.values[chunk.offsets[row] : chunk.offsets[row + 1]]
+        return chunk.values[chunk.offsets[row] : chunk.offsets[row + 1]].astype(self.dtype, copy=False)
 
 
-_JOINED: WeakValueDictionary[tuple[int, ...], Numbers] = WeakValueDictionary()  # by the ids of their parts
+_JOINED: WeakValueDictionary[tuple[Any, ...], Numbers] = WeakValueDictionary()  # by the ids of their parts
 
 
 def joined_numbers(parts: Sequence[Numbers], dtype: np.dtype[Any]) -> Numbers:
-    """The rows of each of `parts`, which are all in `dtype`.
+    """The rows of each of `parts`, which are all in `dtype` or can be narrow chunks of that.
 
     Every window of a mixture joins the same parts. They get the same object, which knows where their blocks lie.
     """
-    if (joined := _JOINED.get(key := tuple(map(id, parts)))) is None:
+    if (joined := _JOINED.get(key := (dtype, *map(id, parts)))) is None:
         joined = Numbers([chunk for part in parts for chunk in part.chunks], dtype)
         joined.parts, _JOINED[key] = parts, joined
         joined.watched.add(file for part in parts for file in part.watched.files)

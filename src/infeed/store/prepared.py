@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,34 +21,67 @@ from infeed.store.cache import MANIFEST
 from infeed.store.column import Column, Faults, Measured, Objects, Spans
 from infeed.store.dimensions import TARGETS
 from infeed.store.exact import dtype_named, exact_values, is_exact
-from infeed.store.fingerprint import Digests
-from infeed.store.from_arrow import WIDE_TEXT, numbers_chunk, text_chunk, text_objects
-from infeed.store.index import BlockIndex, Entries, Runs
+from infeed.store.fingerprint import Digests, derived
+from infeed.store.from_arrow import WIDE_TEXT, number_type, numbers_chunk, text_chunk, text_objects
+from infeed.store.index import BlockIndex, Entries, IndexFile, LengthsAsIndex, Runs, check_index
 from infeed.store.manifest import Json, Planning, fields_from_json
+from infeed.store.meter import Meter
 from infeed.store.numbers import Chunk, Deferred, Numbers
+from infeed.store.planes import from_text
 from infeed.store.ranges import File, file_at
 from infeed.store.table import Field, Summary, Table
 from infeed.store.targets import SPANS, spans_of
-from infeed.store.urls import Location
+from infeed.store.token_files import token_file
+from infeed.store.urls import Location, Url, is_url
 
 
 class Folder:
     """Prepared data, opened but not yet bound to dimensions. Local files are mapped, and nothing is read."""
 
-    def __init__(self, path: Location, manifest: Json, files: dict[str, File] | None = None) -> None:
-        """With the `files` of an earlier opening, it is that data, whatever has become of the folder since."""
+    def __init__(
+        self,
+        path: Location,
+        manifest: Json,
+        files: dict[str, File] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """With the `files` of an earlier opening, it is that data, whatever has become of the folder since.
+
+        `storage_options` are for bare tokens that lie elsewhere.
+        """
         self.path, self.manifest, self.files = path.absolute(), manifest, files or {}
-        self.planning = Planning(**manifest["planning"])
+        self.planning, self.is_on_file = Planning(**manifest["planning"]), bool(manifest["key"])
+        for entry in (
+            one for part in manifest["parts"] if "tokens" in part for one in (part, part["tokens"].get("index"))
+        ):
+            if entry and entry["file"] not in self.files:
+                location = Url(entry["file"], storage_options) if is_url(entry["file"]) else Path(entry["file"])
+                self.files[entry["file"]] = token_file(location, entry["size"])
         self.parts = [PartFile(self.path, entry, self.files) for entry in manifest["parts"]]
-        if index := manifest["index"]:
-            self._index_file = file_at(self.path / os.path.basename(index["file"]), index["ends"][-1], self.files)
-        file_at(self.path / MANIFEST, None, self.files)
+        self._indexes = [self._index_file(number, entry) for number, entry in enumerate(manifest["indexes"])]
+        if self.is_on_file:
+            file_at(self.path / MANIFEST, None, self.files)
+
+    def _index_file(self, number: int, entry: Json) -> IndexFile | LengthsAsIndex:
+        if "file" in entry:
+            path = self.path / os.path.basename(entry["file"])
+            return IndexFile(self.files.get(entry["file"]) or file_at(path, entry["size"], self.files), entry)
+        tokens = (part := self.parts[number]).tokens
+        assert tokens is not None
+        assert tokens.lengths is not None
+        return LengthsAsIndex(tokens.lengths, len(part.rows))
 
     def check(self) -> None:
         """Read every byte, and raise Damaged unless all is as it was written."""
         for part in self.parts:
             part.check()
-        self._index_file.read(0, None, self.manifest["index"]["checksums"][0])
+        for entry in self.manifest["indexes"]:
+            check_index(self.path, entry)
+
+    @property
+    def meters(self) -> set[Meter]:
+        """Of the stores that its files lie in."""
+        return {file.location.meter for file in self.files.values() if isinstance(file.location, Url)}
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -59,7 +93,7 @@ class Folder:
 
     @cached_property
     def index(self) -> BlockIndex:
-        return BlockIndex(self._index_file, self.manifest["index"], self.reader.spots)
+        return BlockIndex(self._indexes, self.manifest, self.reader.spots)
 
     def measured(self) -> tuple[dict[str, Measured], Ints | None]:
         """The columns with all their sizes; and `[n, k]` declared sizes, if there are any."""
@@ -110,6 +144,9 @@ class _FolderBlocks(ABC):
 
     @property
     def block_totals(self) -> Ints | None:
+        return None
+
+    def fingerprint_of(self, count: int) -> str | None:
         return None
 
     @abstractmethod
@@ -163,6 +200,17 @@ class IndexedBlocks(_FolderBlocks):
     @property
     def summary(self) -> Summary:
         return Summary(*(np.array(self._binding[key], np.int64) for key in ("totals", "largest")))
+
+    @property
+    def block_totals(self) -> Ints | None:
+        indexes = self._folder.manifest["indexes"]
+        return np.concatenate([from_text(one["totals"]) for one in indexes]) if "totals" in indexes[0] else None
+
+    def fingerprint_of(self, count: int) -> str | None:
+        ends, indexes = np.cumsum([part.rows.sum() for part in self._folder.parts]), self._folder.manifest["indexes"]
+        if not self._folder.manifest.get("is_merged") or count not in ends:
+            return None
+        return derived([one["fingerprint"] for one in indexes[: np.searchsorted(ends, count) + 1]])
 
     def sizes_of(self, ids: Ints | None) -> Ints:
         index = self._folder.index
@@ -231,7 +279,8 @@ def deferred_column(
         numbers, held = _plain_numbers, partial(_take, reader, name)
     values: Numbers | Objects
     if not dtype.hasobject:
-        values = deferred(partial(numbers, name, dtype), dtype)
+        stored = number_type(kind) if numbers is _plain_numbers else None
+        values = deferred(partial(numbers, name, dtype if stored is None else stored), dtype)
     elif any(kind == text for text in WIDE_TEXT):
         values = texts(kind)
     else:

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -15,7 +16,7 @@ from infeed.arrays.paging import request
 from infeed.arrays.types import Ints
 from infeed.parallel.threads import Threads
 from infeed.store.checksums import checksum
-from infeed.store.errors import Damaged, StoreError, Unavailable, damaged, parsing
+from infeed.store.errors import Damaged, NotFound, StoreError, Unavailable, damaged, parsing
 from infeed.store.fetched import cache_bound, through_cache
 from infeed.store.mapped import MappedFile
 from infeed.store.urls import AT_ONCE, Location, Url
@@ -52,8 +53,11 @@ class LocalFile(MappedFile):
         with parsing(self.location):
             content = super().content()
         if self._size not in (None, content.size):
-            raise damaged(self.location)
+            raise self._damaged()
         return content
+
+    def _damaged(self) -> Damaged:
+        return damaged(self.location)
 
     def _checksum(self, content: pa.Buffer) -> str:
         return ""
@@ -70,44 +74,57 @@ class LocalFile(MappedFile):
         self.check()
         request(content.address + starts, ends - starts)
 
-    def read(self, start: int, end: int | None, expected: str) -> pa.Buffer:
+    def read(self, start: int, end: int | None, expected: str | None) -> pa.Buffer:
         content = self.content()
         part = pa.foreign_buffer(content.address + start, content[start:end].size, content)
-        if self._sound.get(start) != (end, expected):
+        if expected is None:
+            self.check()
+        elif self._sound.get(start) != (end, expected):
             self.check()
             if checksum(part) != expected:
-                raise damaged(self.location)
+                raise self._damaged()
             self._sound[start] = end, expected
         return part
 
-    def pieces(self, starts: Ints, ends: Ints) -> Iterator[tuple[int, Any]]:
-        """Unchecked bytes that cover these ascending ranges, each with its start."""
+    def pieces(self, starts: Ints, ends: Ints, gap: int = _GAP) -> Iterator[tuple[int, Any]]:
+        """Unchecked bytes that cover these ascending ranges, each with its start. A `gap` between two may be read."""
         content = self.content()
         self.request(starts, ends)
         return ((start, content[start:end]) for start, end in _joined(starts, ends, 0))
 
 
 class RemoteFile:
-    """As LocalFile, at a URL. Checked ranges pass through the cache."""
+    """As LocalFile, at a URL. Ranges pass through the cache if they have a checksum, or the file has a `stamp`."""
 
-    def __init__(self, location: Url) -> None:
-        self.location, self._bound = location, cache_bound()
+    def __init__(self, location: Url, stamp: str | None = None) -> None:
+        self.location, self._stamp, self._bound = location, stamp, cache_bound()
+
+    def _damaged(self) -> Damaged:
+        return damaged(self.location)
+
+    def _check(self) -> None:
+        """Raise if the file is known to have changed."""
 
     def _fetch(self, start: int, end: int | None, expected: str | None = None) -> bytes:
         try:
+            self._check()
             content = self.location.read_bytes() if end is None else self.location.read_range(start, end)
+        except Damaged:
+            raise
         except StoreError as error:
             raise Unavailable(f"{str(error).rstrip('.')}. Nothing was skipped: ask again to go on.") from None
         if end not in (None, start + len(content)) or (expected and checksum(content) != expected):
-            raise damaged(self.location)
+            raise self._damaged()
         return content
 
-    def read(self, start: int, end: int | None, expected: str) -> pa.Buffer:
-        key = checksum(str(self.location).encode()) + expected
+    def read(self, start: int, end: int | None, expected: str | None) -> pa.Buffer:
+        if start == end or not (expected or self._stamp):
+            return pa.py_buffer(b"" if start == end else self._fetch(start, end))
+        key = checksum(str(self.location).encode()) + (expected or checksum(f"{self._stamp}/{start}/{end}".encode()))
         return through_cache(key, expected, partial(self._fetch, start, end, expected), self._bound)
 
-    def pieces(self, starts: Ints, ends: Ints) -> Iterator[tuple[int, Any]]:
-        tasks = [(s, submit_request("sizes", partial(self._fetch, s, e))) for s, e in _joined(starts, ends, _GAP)]
+    def pieces(self, starts: Ints, ends: Ints, gap: int = _GAP) -> Iterator[tuple[int, Any]]:
+        tasks = [(s, submit_request("sizes", partial(self._fetch, s, e))) for s, e in _joined(starts, ends, gap)]
         return ((start, task.result()) for start, task in tasks)
 
 
@@ -121,6 +138,16 @@ def file_at(location: Location, size: int | None = None, opened: dict[str, File]
     if isinstance(file, LocalFile):
         file.content()
     return file
+
+
+def whole_content(location: Location, size: int) -> pa.Buffer:
+    """Unchecked, and past the cache. A request that fails is not taken for damage, but a missing file is."""
+    if isinstance(location, Path):
+        return LocalFile(location, size).content()
+    with suppress(NotFound):
+        if len(content := location.read_bytes()) == size:
+            return pa.py_buffer(content)
+    raise damaged(location)
 
 
 def _joined(starts: Ints, ends: Ints, gap: int) -> Iterator[tuple[int, int]]:

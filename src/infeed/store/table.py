@@ -191,7 +191,7 @@ class Table:
                 f"{self.place(int(odd.argmax()))} no longer has the size in {name!r} that it had "
                 "when the data was opened. Load it again, and leave its files unchanged while in use."
             )
-        return Ragged(flat.addresses, sizes, field.cell, field.dtype, flat.owner, flat.paged)
+        return Ragged(flat.addresses, sizes, field.cell, field.dtype, flat.owner, flat.paged, flat.narrow)
 
     def objects(self, name: str, for_batch: bool = False) -> tuple[Array, Any]:
         """The values of a field that is not numeric, and what stands for filler in it.

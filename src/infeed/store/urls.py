@@ -26,6 +26,7 @@ _READ_AHEAD = 8 << 20  # bytes that the file system fetches at a time for an ope
 _BUFFER = 1 << 18
 # What stores call the tag that changes with a file's content.
 _STAMPS = ("ETag", "etag", "md5Hash", "crc32c", "blob_id", "xet_hash")
+_TIMES = ("mtime", "created", "Last-Modified")
 # The Hugging Face Hub reads a range by opening the file, and would fetch megabytes beyond it.
 _RANGE_OPTIONS = {"hf": {"cache_type": "none"}}
 
@@ -203,6 +204,14 @@ class Url:
     def absolute(self) -> "Url":
         return self
 
+    def anew(self) -> "Url":
+        """The same path, of which nothing is known yet."""
+        with self._asking() as (files, path):
+            files.invalidate_cache(path)
+        other = self._at(path)
+        other._label = self._label
+        return other
+
     # What is there
 
     @cached_property
@@ -255,9 +264,18 @@ class Url:
             raise NotFound(f"{self} does not exist.")
         return SimpleNamespace(st_size=int(self._info["size"]))
 
+    @property
+    def has_stamp(self) -> bool:
+        return any(map(self._info.get, _STAMPS))
+
+    @property
+    def modified(self) -> str:
+        """When it was written, in the store's own words, if that says."""
+        return next((str(self._info[name]) for name in _TIMES if self._info.get(name)), "")
+
     def stamp(self) -> str | None:
         """The store's own tag of the content, if it has one. Only the first call may take it from a listing."""
-        if not any(map(self._info.get, _STAMPS)) or self._is_stamped:
+        if not self.has_stamp or self._is_stamped:
             with self._asking() as (files, path):
                 files.invalidate_cache(path)
             del self._info

@@ -1,5 +1,7 @@
 """Opening a folder of any version of the format. Nothing else knows of the earlier ones.
 
+Version 1.3 has one index, under `index`, and plain lists for the blocks of its files, with their ends for their bytes.
+
 Versions 1 to 1.2 have the same part files as the present one, listed under `shards`, and these beside them:
 
     sizes.npy        int32: for each example, the size of each axis that is None in the manifest's `shapes`
@@ -11,8 +13,10 @@ an `index`, whose entries follow the array in `sizes.npy`. They are packed as th
 sizes along the dimensions, then those to plan with if `planned` counts any, and then a mask for each `faulty` field.
 """
 
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +32,7 @@ from infeed.store.fingerprint import derived
 from infeed.store.from_arrow import measure, number_type, stored_targets
 from infeed.store.manifest import VERSION, Json, read_manifest
 from infeed.store.numbers import Numbers
+from infeed.store.planes import as_text
 from infeed.store.prepared import Folder, deferred_column
 from infeed.store.ranges import File, LocalFile, file_at
 from infeed.store.targets import SPANS, spans_of
@@ -37,17 +42,41 @@ _SIZES, _DECLARED, _SPANS, _SPAN_COUNTS = OLD_FILES = "sizes.npy", "declared.npy
 _LARGE = 1 << 25  # bytes
 
 
-def open_any_version(path: Location, files: dict[str, File] | None = None) -> Folder:
-    """`files` are those of a Folder that was opened there earlier."""
+def open_any_version(
+    path: Location, files: dict[str, File] | None = None, storage_options: Mapping[str, Any] | None = None
+) -> Folder:
+    """The arguments are those of a Folder."""
     content = None
     if isinstance(earlier := (files or {}).get(MANIFEST), LocalFile):
         content = earlier.copied(0, earlier.content().size)
     manifest = read_manifest(path / MANIFEST, content)
-    return (Folder if manifest["version"] == VERSION else _OldFolder)(path, manifest, files)
+    if manifest["version"] == VERSION:
+        return Folder(path, manifest, files, storage_options)
+    return Folder(path, _from_1_3(manifest), files) if manifest["version"] == 1.3 else _OldFolder(path, manifest, files)
+
+
+def file_names(manifest: Json) -> set[str]:
+    """Of the files that a manifest of any version lists."""
+    entries = [*manifest.get("parts", ()), *manifest.get("shards", ()), *manifest.get("indexes", ())]
+    return {entry["file"] for entry in entries} | set(["index.bin"] * (manifest["version"] == 1.3))
+
+
+def _from_1_3(old: Json) -> Json:
+    def part(entry: Json) -> Json:
+        blocks = {"rows": entry["rows"], "bytes": np.diff(entry["ends"], prepend=0)}
+        blocks["checksums"] = [int(one, 16) for one in entry["checksums"]]
+        return {"file": entry["file"], "size": entry["ends"][-1]} | {key: as_text(one) for key, one in blocks.items()}
+
+    manifest = old | {"parts": list(map(part, old["parts"])), "indexes": []}
+    if index := old["index"]:
+        entry = {"file": index["file"], "size": index["ends"][-1], "checksum": index["checksums"][0]}
+        manifest |= {"indexes": [entry | {"entries": as_text(index["entries"])}]}
+        manifest |= {key: index[key] for key in ("positions", "spans")}
+    return manifest
 
 
 def _upgraded(old: Json) -> Json:
-    """With the keys of the present version. Of `columns` it has just the names, and of `declared` whether any are."""
+    """With the keys of version 1.3. Of `columns` it has just the names, and of `declared` whether any are."""
     columns = dict.fromkeys([*old["shapes"], *old.get("irregular", ())])
     declared = [entry for entry in old.get("dims", ()) if "planning" in old or entry[0] in columns]
     # Digests of a large folder were of a sample. The checksums of its blocks stand for the rest.
@@ -90,7 +119,7 @@ def _upgraded(old: Json) -> Json:
 
 class _OldFolder(Folder):
     def __init__(self, path: Location, manifest: Json, files: dict[str, File] | None) -> None:
-        super().__init__(path, _upgraded(manifest), files)
+        super().__init__(path, _from_1_3(_upgraded(manifest)), files)
         self._arrays = {name: file_at(self.path / Path(name).name, None, self.files) for name in manifest["arrays"]}
 
     @cached_property

@@ -1,307 +1,328 @@
-"""Writing prepared data, in bounded memory and so that a killed run can continue."""
+"""Writing the part files of one task of `prepare` straight into their folder, so that a killed task can continue.
+
+The task's *journal* lies beside them, and says which of its files are finished. It stays when the folder is complete,
+so that a later run over more input has no work with this task's.
+"""
 
 import base64
 import os
 import re
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import asdict
-from functools import partial
-from itertools import pairwise
+import tempfile
+import uuid
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from itertools import count, pairwise
 from pathlib import Path
+from typing import NamedTuple, Self
 
-import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from infeed.arrays.paging import mapped
 from infeed.arrays.runs import even_split, starts_of
-from infeed.arrays.types import Array, Ints
-from infeed.errors import example_number
 from infeed.store.arrow_types import Unfit, merge_schemas, widen
-from infeed.store.blocks import PartFile, spots_of
-from infeed.store.cache import MANIFEST, is_cached
-from infeed.store.checksums import checksum
-from infeed.store.column import Column, Faults, Measured, Objects
-from infeed.store.dimensions import TARGETS, TOKENS
-from infeed.store.exact import OBJECTS, VALUES, exact_values
-from infeed.store.fingerprint import Digests, column_digest, digest, sampled
-from infeed.store.from_arrow import measure, stored_targets
-from infeed.store.from_python import measure_records
-from infeed.store.index import IndexBuilder
-from infeed.store.manifest import DECLARED, RECORDS, VERSION, Json, Planning, fields_as_json, read_manifest, sealed
-from infeed.store.numbers import Numbers
-from infeed.store.prepared import digests_of
-from infeed.store.table import Summary
-from infeed.store.targets import SPANS, span_runs, spans_of
-from infeed.store.unfolding import unfold_and_bind
-from infeed.store.versions import OLD_FILES
+from infeed.store.blocks import PartFile, part_entry, spots_of
+from infeed.store.cache import MANIFEST
+from infeed.store.describing import Described, describe
+from infeed.store.dimensions import TOKENS
+from infeed.store.errors import Damaged
+from infeed.store.fingerprint import derived
+from infeed.store.index import check_index
+from infeed.store.manifest import VERSION, Json, Planning, read_manifest, sealed
+from infeed.store.urls import Location
+from infeed.store.versions import OLD_FILES, file_names
 
-_INDEX = "index.bin"
-_JOURNAL = "journal.json"  # the part files finished so far, and how far into the input they reach
 # A kill loses the open file. Files start small and double, so that it never loses most of the work.
 _MOST_TABLES = 256
-# Blocks grow with the data, so that many ranks can share out even a small corpus by blocks.
-_LEAST_BLOCK, _MOST_BLOCK, _BLOCKS_BEFORE = 1 << 16, 1 << 20, 512  # bytes, bytes, and how many such came before
+_OURS = re.compile(r"shard-\d+(_\d+)?(-\d+)?\.(arrow|index)|index(-\d+)?\.bin|\.(task|cuts|draft|run)-.*")
+_JOURNAL = re.compile(r"\.task-(\d+)-(\w+)\.json")
 
 
 def is_data_file(name: str) -> bool:
-    """Whether a file of this name in a prepared folder, of any version, is one that its manifest would list."""
-    return bool(re.fullmatch(r"shard-\d+\.arrow", name)) or name in (_INDEX, *OLD_FILES)
+    """Whether a file of this name in a prepared folder, of any version, is one of ours other than its manifest."""
+    return bool(_OURS.fullmatch(name)) or name in OLD_FILES
 
 
-def _write_whole(path: Path, pieces: Iterable[bytes]) -> list[int]:
-    """The file appears whole or not at all. Returns the size of each piece."""
-    draft = path.with_suffix(".draft")
-    try:
-        with draft.open("wb") as file:
-            sizes = [file.write(piece) for piece in pieces]
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    return sizes
+def journal_name(number: int, key: str) -> str:
+    return f".task-{number:05}-{key}.json"
+
+
+def names_in(folder: Location) -> list[str]:
+    """As they are now."""
+    folder = folder if isinstance(folder, Path) else folder.anew()
+    return [entry.name for entry in folder.iterdir()] if folder.is_dir() else []
+
+
+def complete(folder: Location, manifest: Json, journals: Collection[str]) -> None:
+    """Write the manifest, and then delete our files that it does not list, but for these `journals`."""
+    write_whole(folder / MANIFEST, sealed(manifest))
+    kept = file_names(manifest).union(journals)
+    for name in names_in(folder):
+        if is_data_file(name) and name not in kept:
+            (folder / name).unlink()
+
+
+@contextmanager
+def _draft(path: Location) -> Iterator[Path]:
+    """A local file to write, which then appears at `path` whole, or else not at all."""
+    with nullcontext(path.parent) if isinstance(path, Path) else tempfile.TemporaryDirectory(prefix="infeed-") as at:
+        draft = Path(at, f".draft-{uuid.uuid4().hex}")
+        try:
+            yield draft
+            if isinstance(path, Path):
+                with draft.open("rb+") as file:
+                    os.fsync(file.fileno())
+                draft.replace(path)
+            else:
+                path.upload(draft)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def write_whole(path: Location, content: bytes) -> None:
+    with _draft(path) as draft:
+        draft.write_bytes(content)
+
+
+def read_journal(path: Location) -> Json:
+    """Empty if there is none, or it is damaged."""
+    with suppress(Damaged, FileNotFoundError):
+        return read_manifest(path)
+    return {}
+
+
+def write_journal(path: Location, journal: Json) -> None:
+    write_whole(path, sealed(journal | {"version": VERSION}))
+
+
+class Form(NamedTuple):
+    """The columns of a part file."""
+
+    schema: pa.Schema  # as they were read
+    is_narrow: bool  # whether the token ids are stored in two bytes instead
+
+    @classmethod
+    def of(cls, table: pa.Table, may_narrow: bool) -> Self:
+        kind = table.schema.field(TOKENS).type if TOKENS in table.column_names else None
+        is_ids = isinstance(kind, pa.ListType | pa.LargeListType) and kind.value_type in (pa.int32(), pa.int64())
+        if (
+            not (may_narrow and is_ids)
+            or table[TOKENS].null_count
+            or (ids := pc.list_flatten(table[TOKENS])).null_count
+        ):
+            return cls(table.schema, False)
+        low, high = pc.min_max(ids).as_py().values()
+        return cls(table.schema, low is None or (low >= 0 and high < 1 << 16))
+
+    def merged(self, later: "Form", where: str) -> "Form":
+        """`where` names the first example that has the `later`."""
+        return Form(merge_schemas(self.schema, later.schema, where), self.is_narrow and later.is_narrow)
+
+    def avoiding(self, error: Unfit) -> "Form":
+        return self._replace(schema=error.avoided(self.schema))
+
+    @property
+    def ids(self) -> str | None:
+        """The dtype of the token ids, if they are stored in another."""
+        return str(self.schema.field(TOKENS).type.value_type) if self.is_narrow else None
+
+    @property
+    def stored(self) -> pa.Schema:
+        if not self.is_narrow:
+            return self.schema.remove_metadata()
+        narrow = pa.field(TOKENS, pa.list_(pa.uint16()))
+        return self.schema.remove_metadata().set(self.schema.get_field_index(TOKENS), narrow)
+
+    def store(self, table: pa.Table, where: str) -> pa.Table:
+        """`table` with the `stored` schema. Raises Unfit if a value does not fit that."""
+        return _with_ids_of(self.stored, widen(table, self.schema.remove_metadata(), where))
+
+    def as_json(self) -> list[object]:
+        return [base64.b64encode(self.schema.serialize()).decode(), self.is_narrow]
+
+    @classmethod
+    def from_json(cls, saved: list[object]) -> Self:
+        return cls(pa.ipc.read_schema(pa.py_buffer(base64.b64decode(str(saved[0])))), bool(saved[1]))
+
+
+def _with_ids_of(schema: pa.Schema, table: pa.Table) -> pa.Table:
+    if (at := schema.get_field_index(TOKENS)) < 0 or table.field(at).type == schema.field(at).type:
+        return table
+    return table.set_column(at, schema.field(at), table[TOKENS].cast(schema.field(at).type))
 
 
 class _OpenFile:
-    """A part file that is being written. It gets its name once it is whole."""
+    """A part file that is being written."""
 
-    def __init__(self, path: Path, schema: pa.Schema) -> None:
-        self._path, self._draft = path, path.with_suffix(".draft")
+    def __init__(self, path: Location, form: Form) -> None:
+        self._name, self.form, self._drafting = path.name, form, _draft(path)
+        self._draft = self._drafting.__enter__()
         self._file = self._draft.open("wb")
-        self._writer = pa.ipc.new_file(self._file, schema)
-        self.rows: list[int] = []
+        self._writer = pa.ipc.new_file(self._file, form.stored)
+        self._rows: list[int] = []
         self._ends: list[int] = []
         self.tables = 0
 
-    @property
-    def size(self) -> int:
-        return self._file.tell()
-
-    def add(self, table: pa.Table, blocks: int = 1) -> None:
+    def add(self, table: pa.Table, block: int | None = None) -> None:
+        """`table` has the stored schema. It is cut into blocks of about so many bytes."""
         batch = pa.record_batch([column.combine_chunks() for column in table.columns], table.schema)
+        blocks = max(1, min(round(table.nbytes / block), table.num_rows)) if block else 1
         for first, end in pairwise(starts_of(even_split(table.num_rows, blocks)).tolist()):
             self._writer.write_batch(batch[first:end])
-            self.rows.append(end - first)
-            self._ends.append(self.size)
+            self._rows.append(end - first)
+            self._ends.append(self._file.tell())
         self.tables += 1
 
     def abandon(self) -> None:
         with suppress(OSError):
             self._file.close()
-        self._draft.unlink(missing_ok=True)
+        self._drafting.__exit__(GeneratorExit, GeneratorExit(), None)
 
     def close(self) -> Json:
         """Returns the file's entry in the manifest."""
         self._writer.close()
-        self._file.flush()
-        os.fsync(self._file.fileno())
         self._file.close()
-        self._draft.replace(self._path)
-        content = mapped(self._path)
-        ends = [*self._ends, content.size]
-        checksums = [checksum(content[start:end]) for start, end in zip([0, *ends], ends, strict=False)]
-        return {"file": self._path.name, "rows": self.rows, "ends": ends, "checksums": checksums}
+        entry = part_entry(self._name, self._rows, self._ends, mapped(self._draft))
+        self._drafting.__exit__(None, None, None)
+        return entry
+
+
+@dataclass(frozen=True)
+class Target:
+    """The folder that is written, and what holds for all its tasks."""
+
+    folder: Location
+    block: int | None  # bytes. None for an entry of the cache, which gets no narrow ids either.
+    in_use: frozenset[str] = frozenset()  # the files of other data, which stays whole until the new is complete
+    keeps_widened: bool = True  # whether files still count that were widened to suit other tasks
+
+    def with_tasks(self, contents: Iterable[str]) -> tuple[Self, list[tuple[int, str]]]:
+        """The number and key of a task for each of these digests. One keeps its number from an earlier run."""
+        keys, seen = [], Counter[str]()
+        for content in contents:
+            keys.append(derived(content, seen[content]))  # A file may be given twice.
+            seen[content] += 1
+        journals = {found[2]: int(found[1]) for name in names_in(self.folder) if (found := _JOURNAL.fullmatch(name))}
+        owners = {journals[key]: key for key in keys if key in journals}
+        numbers, free = {key: number for number, key in owners.items()}, (n for n in count() if n not in owners)
+        tasks = [(numbers[key] if key in numbers else next(free), key) for key in keys]
+        return replace(self, keeps_widened=journals.keys() <= numbers.keys()), tasks
+
+    def free(self, stem: str, suffix: str) -> Location:
+        names = (stem + f"-{n}" * (n > 1) + suffix for n in count(1))
+        return self.folder / next(name for name in names if name not in self.in_use)
 
 
 class Writer:
-    """Takes the data a table at a time, after the files that an earlier run with the same `key` finished.
+    """Takes a task's data a table at a time, after the files that an earlier run of it finished.
 
     Attributes:
-        examples: How many it holds.
-        progress: What the caller said at the `checkpoint` after the last of them. It is empty before the first.
+        shards: For each file, its `part` of the manifest, its `form`, `where` it starts, and perhaps its `described`.
+        progress: What the caller said at the `checkpoint` after the last table in them. It is empty before the first.
     """
 
-    def __init__(self, folder: Path, key: str) -> None:
-        self._folder, self._key, self._in_cache = folder, key, is_cached(folder.parent)
+    def __init__(self, target: Target, number: int, key: str, checks: bool = True) -> None:
+        """Unless it `checks`, the finished files are taken to be sound."""
+        self._target, self._number, self._journal = target, number, target.folder / journal_name(number, key)
         self._open: _OpenFile | None = None
-        self._schema: pa.Schema | None = None
-        self._entries: list[Json] = []
+        self._where, self._is_widened = "", False
+        self.shards: list[Json] = []
         self.progress: Json = {}
-        with suppress(ValueError):  # If anything is unsound, the work starts anew.
-            if (journal := read_manifest(folder / _JOURNAL))["key"] == key:
-                for entry in journal["parts"]:
-                    (part := PartFile(folder, entry)).check()
-                self._schema, self._entries, self.progress = part.schema(), journal["parts"], journal["progress"]
-        kept = {_JOURNAL, *(entry["file"] for entry in self._entries)}
-        for path in folder.iterdir():
-            if path.name not in kept:
-                path.unlink()
-        self.examples = sum(sum(entry["rows"]) for entry in self._entries)
+        journal = read_journal(self._journal)
+        with suppress(Damaged):  # If anything is unsound, the work starts anew.
+            if journal and (not checks or target.keeps_widened or not journal["is_widened"]):
+                for shard in journal["shards"] if checks else ():
+                    PartFile(target.folder, shard["part"]).content()
+                self.shards, self.progress, self._is_widened = (
+                    journal["shards"],
+                    journal["progress"],
+                    journal["is_widened"],
+                )
+        self._form = Form.from_json(self.shards[-1]["form"]) if self.shards else None
 
-    def __enter__(self) -> "Writer":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._open:
             self._open.abandon()
 
+    def _stem(self, shard: int) -> str:
+        return f"shard-{self._number:05}" + f"_{shard:04}" * bool(shard)
+
     def add(self, table: pa.Table, where: str) -> None:
         """`where` names the table's first example."""
-        schema = merge_schemas(self._schema, table.schema, where)
+        own = Form.of(table, self._target.block is not None)
+        form = self._form.merged(own, where) if self._form else own
+        form = form._replace(schema=form.schema.with_metadata(own.schema.metadata or {}))
         try:
-            table = widen(table, schema, where)
+            stored = form.store(table, where)
         except Unfit as error:
             self._close_file()
-            self._schema = error.avoided(schema)
+            self._form = form.avoiding(error)
             return self.add(table, where)
-        if self._open and schema != self._schema:
+        if self._open and form != self._open.form:
             self._close_file()
-        self._schema = schema
-        self._open = self._open or _OpenFile(self._folder / f"shard-{len(self._entries):05}.arrow", schema)
-        written = self._open.size + sum(entry["ends"][-1] for entry in self._entries)
-        blocks = round(table.nbytes / min(_MOST_BLOCK, max(_LEAST_BLOCK, written // _BLOCKS_BEFORE)))
-        self._open.add(table, 1 if self._in_cache else max(1, min(blocks, table.num_rows)))
-        self.examples += table.num_rows
+        if not self._open:
+            self._open, self._where = _OpenFile(self._target.free(self._stem(len(self.shards)), ".arrow"), form), where
+        self._form = form
+        self._open.add(stored, self._target.block)
 
-    def checkpoint(self, progress: Json) -> None:
-        """Call this after each table, with what a later run must know to go on from there."""
+    def checkpoint(self, progress: Json, is_last: bool = False) -> None:
+        """Call this after each table and at the end, with what a later run must know to go on from there."""
         self.progress = progress
-        if self._open and self._open.tables >= min(_MOST_TABLES, 2 << len(self._entries)):
+        if self._open and (is_last or self._open.tables >= min(_MOST_TABLES, 2 << len(self.shards))):
             self._close_file()
+        elif is_last:
+            self._save()
 
     def _close_file(self) -> None:
         if self._open:
-            self._entries.append(self._open.close())
+            self.shards.append({"part": self._open.close(), "form": self._open.form.as_json(), "where": self._where})
             self._open = None
-            journal = {"version": VERSION, "key": self._key, "parts": self._entries, "progress": self.progress}
-            _write_whole(self._folder / _JOURNAL, [sealed(journal)])
+            self._save()
 
-    def forget(self) -> None:
-        """Keep a later run from continuing this one."""
-        (self._folder / _JOURNAL).unlink(missing_ok=True)
+    def _save(self) -> None:
+        write_journal(self._journal, {"shards": self.shards, "progress": self.progress, "is_widened": self._is_widened})
 
-    def _widen_files(self, name: str) -> None:
-        """Give the files that were written before a column widened the final schema."""
-        for index, entry in enumerate(self._entries):
-            part = PartFile(self._folder, entry)
-            if (batches := part.batches())[0].schema != self._schema:
-                self._open = _OpenFile(self._folder / entry["file"], self._schema)
-                try:
-                    for batch in batches:
-                        self._open.add(widen(pa.table(batch), self._schema, name))
-                except Unfit as error:
-                    self._open.abandon()
-                    self._schema = error.avoided(self._schema)
-                    return self._widen_files(name)
-                self._entries[index], self._open = self._open.close(), None
+    def widen(self, form: Form, name: str) -> None:
+        """Give the files that have another form the final one. Raises Unfit if a value does not fit that."""
+        for number, shard in enumerate(self.shards):
+            if (own := Form.from_json(shard["form"])) != form:
+                batches = PartFile(self._target.folder, shard["part"]).batches()
+                self._open = _OpenFile(self._target.free(self._stem(number), ".arrow"), form)
+                for batch in batches:
+                    self._open.add(form.store(_with_ids_of(own.schema, pa.table(batch)), name))
+                self.shards[number] = {"part": self._open.close(), "form": form.as_json(), "where": shard["where"]}
+                self._open, self._is_widened = None, True
+                self._save()
 
-    def finish(self, description: Json, planning: Planning) -> None:
-        """Write the index and the manifest, and delete what an earlier preparation left in the final folder."""
-        self._close_file()
-        self._widen_files(description["source"])
-        parts = [PartFile(self._folder, entry) for entry in self._entries]
-        table = pa.Table.from_batches([batch for part in parts for batch in part.batches()])
-        index = IndexBuilder()
-        described = _describe(
-            table, bool(description["text"]), None if self._in_cache or planning.fields else planning, index
-        )
-        entries = _write_whole(self._folder / _INDEX, index.packed(spots_of(parts)))
-        listed = {"file": _INDEX, "ends": [sum(entries)], "checksums": [checksum(mapped(self._folder / _INDEX))]}
-        manifest = {
-            "version": VERSION,
-            "key": self._key,
-            "examples": self.examples,
-            **description,
-            "planning": asdict(planning),
-            "schema": base64.b64encode(table.schema.serialize()).decode(),
-            "parts": self._entries,
-            "index": {**listed, "entries": entries, **index.description()},
-            **described,
-        }
-        _write_whole(self._folder / MANIFEST, [sealed(manifest)])
-        final = self._folder.parent
-        for path in [final / MANIFEST, *(path for path in final.iterdir() if is_data_file(path.name))]:
-            path.unlink(missing_ok=True)
-        self.forget()
+    def describe(self, form: Form, is_text: bool, planning: Planning) -> None:
+        """Give each file an index of its own, unless it has a sound one."""
+        for shard in self.shards:
+            if not (shard.get("described") and is_sound(self._target.folder, shard["described"][1])):
+                path = self._target.folder / shard["part"]["file"].replace(".arrow", ".index")
+                shard["described"] = write_index(self._target.folder, [shard["part"]], path, form, is_text, planning)
+                self._save()
 
 
-def _describe(table: pa.Table, is_text: bool, planning: Planning | None, index: IndexBuilder) -> Json:
-    """Add the numbers of the examples to `index`, and return what the manifest says of the columns.
-
-    Without `planning` the data gets no binding. Entries of the cache, and data that unfolds, are always opened whole.
-    """
-    count, apart = table.num_rows, (DECLARED, RECORDS, SPANS) if is_text else (DECLARED, RECORDS)
-    measured = {name: _measured(name, table[name]) for name in table.column_names if name not in apart}
-    described: Json = {
-        "columns": {name: _column_entry(one, index) for name, one in measured.items()},
-        "digests": {name: column_digest(one[0], count, array=table[name]) for name, one in measured.items()},
-    }
-    if SPANS in table.column_names and (is_text or stored_targets(table, None, example_number)):
-        cuts, starts = span_runs(table[SPANS].combine_chunks())
-        cuts = cuts.astype(np.int32, copy=False)
-        shape = measured[TOKENS][1] if TOKENS in measured else []
-        index.add_spans((cuts, starts), np.broadcast_to(shape[0] if shape else 0, count))
-        measured[TARGETS] = Column(spans_of(cuts, starts)), []
-        if is_text:
-            described["digests"][SPANS] = column_digest(measured[TARGETS][0], count)
-    declared = None
-    if DECLARED in table.column_names:
-        declared = table[DECLARED].combine_chunks().flatten().to_numpy().reshape(count, -1)
-    described["declared"] = [] if declared is None else list(map(index.add, declared.T))
-    if RECORDS in table.column_names:
-        described["records"] = index.add(_since_first(table[RECORDS]))
-    digests = digests_of(described, {name: name for name in measured})
-    return described | {"binding": planning and _binding(measured, count, declared, planning, digests, index)}
+def write_index(
+    folder: Location, entries: list[Json], path: Location, form: Form, is_text: bool, planning: Planning | None
+) -> Described:
+    """Of the part files that have these entries in the manifest."""
+    parts = [PartFile(folder, entry) for entry in entries]
+    table = pa.Table.from_batches([batch for part in parts for batch in part.batches()])
+    (keys, entry), content = describe(table, spots_of(parts), is_text, planning, form.ids)
+    write_whole(path, content)
+    return Described(keys, {"file": path.name} | entry)
 
 
-def _since_first(records: pa.ChunkedArray) -> Ints:
-    """For each example, how far it lies behind the first of its record. One with a null is a record alone."""
-    numbers, examples = records.fill_null(-1).to_numpy(), np.arange(len(records))
-    _, firsts, owners = np.unique(numbers, return_index=True, return_inverse=True)
-    return np.where(numbers < 0, 0, examples - firsts[owners])
-
-
-def _measured(name: str, column: pa.ChunkedArray) -> Measured:
-    if column.type == VALUES:
-        return measure_records([{name: value} for value in exact_values(column.to_pylist())], example_number)[name]
-    if column.type != OBJECTS:
-        return measure(name, column, None, example_number)
-    take = partial(_take_objects, column)
-    faults = Faults.of(name, column.is_null().to_numpy(), take) if column.null_count else None
-    return Column(Objects(len(column), take, None), None, faults), []
-
-
-def _take_objects(column: pa.ChunkedArray, rows: Ints) -> Array:
-    return exact_values([column[row].as_py() for row in rows.tolist()])
-
-
-def _column_entry(measured: Measured, index: IndexBuilder) -> Json:
-    (values, _, faulty), shape = measured
-    return {
-        "dtype": values.dtype.name if isinstance(values, Numbers) else "object",
-        "shape": [size if isinstance(size, int) else {"at": index.add(size)} for size in shape],
-        "faults": index.add(faulty.mask) if faulty else None,
-    }
-
-
-def _binding(
-    measured: dict[str, Measured],
-    count: int,
-    declared: Ints | None,
-    planning: Planning,
-    digests: Digests,
-    index: IndexBuilder,
-) -> Json | None:
-    """None for data that binds only with options, or whose fields are not the columns on file."""
+def is_sound(folder: Location, entry: Json) -> bool:
+    """Whether a part file or an index file is as its entry in the manifest says. It is read whole."""
     try:
-        table, dimensions = unfold_and_bind(measured, count, planning.alone())
-    except ValueError:
-        return None
-    if table.wholes:
-        return None
-    dims = dimensions.planned(table.dims)
-    planned = table.sizes[:, : len(dims)]
-    if declared is not None:
-        planned = planned.copy()
-        planned[:, [dims.index(dim) for dim in dimensions.sized or dims]] = declared
-    return {
-        "dims": table.dims,
-        "fields": fields_as_json(table.fields),
-        "sizes": list(map(index.add, table.sizes.T)),
-        "planned": list(map(index.add, planned.T)),
-        "faults": {name: index.add(column.faulty.mask) for name, column in table.columns.items() if column.faulty},
-        "fingerprint": digest(planned, *digests),
-        **({} if sampled(digests) == digests else {"sampled_fingerprint": digest(planned, *sampled(digests))}),
-        **{name: numbers.tolist() for name, numbers in Summary.of(planned)._asdict().items()},
-    }
+        PartFile(folder, entry).content() if "rows" in entry else check_index(folder, entry)
+    except Damaged:
+        return False
+    return True

@@ -1,8 +1,9 @@
 """Finding what kind of record the data holds, and the one loop that tokenises it."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +19,7 @@ from infeed.text.chats import Chats, is_read
 from infeed.text.extras import is_filled, is_medium
 from infeed.text.pairs import Alpaca, Pairs
 from infeed.text.preferences import ChatPreferences, TextPreferences
-from infeed.text.records import RecordKind, TextOptions, Tokenised, first_of
+from infeed.text.records import RecordKind, TextInfo, TextOptions, Tokenised, first_of
 from infeed.text.texts import SeparateFields, Text, TokenIds
 from infeed.text.words import Words
 
@@ -151,6 +152,19 @@ def _tokenised(kind: RecordKind | None, skips: bool, records: Records) -> Tokeni
     return kind.tokenise(rendered, skips)
 
 
+@dataclass
+class Seen:
+    """What tokenising has shown of all the records so far, as JSON values."""
+
+    is_empty: dict[str, bool] = field(default_factory=dict)  # for each field of text: whether all its values are
+    were_ended: bool = True  # whether every text came with its end token
+    has_media: bool = False
+
+    def add(self, later: "Seen") -> None:
+        self.is_empty |= {name: is_empty and self.is_empty.get(name, True) for name, is_empty in later.is_empty.items()}
+        self.were_ended, self.has_media = self.were_ended and later.were_ended, self.has_media or later.has_media
+
+
 class Tokenising:
     """One pass over the records of the data called `name`. Without `options`, they pass as they are.
 
@@ -158,7 +172,7 @@ class Tokenising:
         first: The first part, which shows the kind of the records.
         parts: The parts of the data, as its reader cuts them, that have not been tokenised yet.
         alone: A function that tokenises any one part. It can be pickled.
-        consumed, separate, info: Those of the RecordKind. `info` is final only after `run`.
+        consumed, separate, info: Those of the RecordKind. `info` is final only after `conclude`.
     """
 
     def __init__(
@@ -169,9 +183,8 @@ class Tokenising:
         aligned: bool = False,
         skips: bool = False,
     ) -> None:
-        if options and options.tokenize:
-            parts = (records.with_paths(options.tokenize) for records in parts)
-        if (first := next(parts, None)) is None:
+        self._paths = options.tokenize if options else ()
+        if (first := next(parts := self.with_paths(parts), None)) is None:
             raise no_examples(name)
         self.first, self.parts = first, chain([first], parts)
         kind = _find_kind(first, options, aligned, skips) if options else None
@@ -186,49 +199,83 @@ class Tokenising:
         # One window of a stream may well have nothing but empty texts.
         self._filled = kind.filled if kind and options and not options.in_windows else ()
 
+    def with_paths(self, parts: Iterator[Records]) -> Iterator[Records]:
+        """A reader's parts, as `parts` has them."""
+        return (records.with_paths(self._paths) for records in parts) if self._paths else parts
+
     def dimensions(self, given: Dimensions) -> Dimensions:
         """With the fields that tokenising makes in their own dimensions, or in that of the tokens."""
         kin = [name for name in (self._kind.kin if self._kind else ()) if not given.mentions(name)]
         return given.apart(self.separate).declaring({(name, 0): given.of_tokens for name in kin})
 
-    def run(
-        self, finish: Callable[[Tokenised], T], task: str, skip: int = 0, on_ray: bool = False
-    ) -> Generator[T, None, None]:
-        """`finish` of each tokenised part but the first `skip`, in order, showing progress under the name `task`."""
-        is_empty: dict[str, bool] = {}
-        parts, tokenise = self._noting_empty_fields(is_empty), self.alone
-        examples = sum(records.rows for records in islice(parts, skip))
-        if on_ray:
-            parts = (records.compact() for records in parts)
-        elif self._kind:  # Rendering is a stage of its own, since threads cannot share it.
-            parts, tokenise = self._kind.rendered(parts), partial(self._kind.tokenise, skips=self._skips)
+    def key(self) -> str:
+        """What the first records have settled of how all are tokenised."""
+        return ascii(
+            [
+                type(self._kind).__name__,
+                [pair for pair in (vars(self._kind) if self._kind else {}).items() if _is_plain(pair)],
+            ]
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy tokenises other parts in the same way."""
+        return vars(self) | {"first": None, "parts": None}
+
+    def each(
+        self, parts: Iterator[Records], finish: Callable[[Tokenised], T], seen: Seen, skip: int = 0
+    ) -> Generator[tuple[T, int, float], None, None]:
+        """`finish` of each tokenised part but the first `skip`, with its records and the share of them that is read.
+
+        `seen` takes in each part before its result is given. A copy is in a worker, and starts no others.
+        """
+        tokenise, alone = self.alone, self.first is None
+        noted = parts = self._noting_empty_fields(parts, seen.is_empty)
+        deque(islice(parts, skip), 0)
+        if self._kind and not alone:  # Rendering is a stage of its own, since threads cannot share it.
+            noted, tokenise = self._kind.rendered(parts), partial(self._kind.tokenise, skips=self._skips)
 
         def work(records: Records) -> tuple[T, bool, bool, int, float]:
             made = tokenise(records)
             return finish(made), made.were_ended, any(made.examples.values(MEDIA_TOKENS)), records.rows, records.done
 
-        results = ordered_map(work, parts, "ray") if on_ray else ordered_map(work, parts, "threads", _THREADS)
-        were_ended, had_media = set(), skip > 0
-        with closing(parts), ProgressLine(task) as progress, closing(results):
-            for result, is_ended, has_media, rows, done in results:
-                yield result
-                were_ended.add(is_ended)
-                had_media |= has_media
-                progress.update(examples := examples + rows, done)
-        if self.info and were_ended == {True}:  # The end tokens are the user's own, so they stay for an encoder too.
+        with closing(noted), closing(ordered_map(work, noted, "threads", 0 if alone else _THREADS)) as results:
+            for result, were_ended, has_media, rows, done in results:
+                seen.add(Seen({}, bool(were_ended), has_media))
+                yield result, rows, done
+
+    def conclude(self, seen: Seen) -> None:
+        """Once all the data has been `seen`."""
+        if self.info and seen.were_ended:  # The end tokens are the user's own, so they stay for an encoder too.
             self.info = replace(self.info, appended=0)
-        if self.info and self._processor and had_media:
+        if self.info and self._processor and seen.has_media:
             self.info = replace(self.info, media=self._processor.description())
-        if empty := [name for name in is_empty if is_empty[name]]:
+        if empty := [name for name, is_empty in seen.is_empty.items() if is_empty]:
             raise ValueError(
                 f"{self._name} has nothing to tokenise in the field {min(empty)!r}, which is empty in every record. "
                 "Name the fields that hold the text, as in columns={'text': 'body'} (--column text=body)."
             )
 
-    def _noting_empty_fields(self, is_empty: dict[str, bool]) -> Generator[Records, None, None]:
-        """The parts. Meanwhile `is_empty` says of each field of text whether all its values so far are empty."""
-        for records in self.parts:
+    def run(self, task: str) -> Iterator[Tokenised]:
+        """All the parts, showing progress under the name `task`."""
+        examples, seen = 0, Seen()
+        with ProgressLine(task) as progress, closing(self.each(self.parts, lambda made: made, seen)) as results:
+            for made, rows, done in results:
+                yield made
+                progress.update(examples := examples + rows, done)
+        self.conclude(seen)
+
+    def _noting_empty_fields(
+        self, parts: Iterator[Records], is_empty: dict[str, bool]
+    ) -> Generator[Records, None, None]:
+        for records in parts:
             for name in self._filled:
                 if is_empty.get(name, True) and (values := [one for one in records.values(name) if one is not None]):
                     is_empty[name] = all(isinstance(value, str | list) and not value for value in values)
             yield records
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether its text is the same in every process."""
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    return isinstance(value, str | int | type | TextInfo | None)

@@ -139,7 +139,7 @@ class SourceCycle(Cycle):
         """The same source in the order of a saved run. Raises unless it is that data, or has gained or lost some."""
         head, order = saved.head_of(self.source, self.name), saved.order
         assert order is not None
-        if bookmark.mark and head.fingerprint != saved.fingerprint:
+        if bookmark.mark and head.schema.text.tokenizer and head.fingerprint != saved.fingerprint:
             how = "has other tokens for the same text, and the state counts its place in tokens"
             raise other_data(
                 self.name, how, "Prepare it with the versions of infeed and the tokenizer that the run had"

@@ -259,9 +259,10 @@ def _source_in_mixture(
         return SavedSource(saved["examples"], saved["source"], "", order), done
     earlier = _earlier(saved, source, same_data, name)
     starts = source.block_starts if order.group else np.array([0, len(source)])
-    if earlier is not None and derived(starts) != order.blocks and derived(earlier.block_starts) == order.blocks:
-        starts = earlier.block_starts  # The blocks of data in memory go by the sizes.
-        order = order._replace(starts=starts.tolist())
+    if derived(starts) != order.blocks:  # The blocks of data in memory go by the sizes, and so did those of Megatron's.
+        others = [] if earlier is None else [earlier.block_starts]
+        if found := [one for one in (*others, source.even_blocks()) if derived(one) == order.blocks]:
+            starts, order = found[0], order._replace(starts=found[0].tolist())
     ids = SourceOrder(starts, order.group or 1, order.key).locate(done[:, 0]).ids
     return SavedSource.of(source, order), _moved(done, ids, source, earlier)
 
