@@ -1,5 +1,7 @@
 """Sizes and examples for the tests, and ways to read batches back."""
 
+import struct
+
 import numpy as np
 import pyarrow as pa
 from hypothesis import strategies as st
@@ -74,3 +76,11 @@ class OnDemand:
 
     def __getitem__(self, index):
         return self.examples[index]
+
+
+def megatron(sequences, dtype="<u2", code=8):
+    """The content of the `.idx` file."""
+    lengths = np.array([len(ids) for ids in sequences], "<i4")
+    pointers = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(lengths) + 1)
+    return header + lengths.tobytes() + pointers.tobytes() + np.arange(len(lengths) + 1, dtype="<i8").tobytes()

@@ -1,11 +1,15 @@
-"""A file system for the URLs `watched://`, over local files, that counts, delays and fails."""
+"""A file system for the URLs `watched://`, over local files, that counts, delays and fails; and a tokenizer like it."""
 
+import os
 import re
+import signal
 import threading
 import time
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
+
+from infeed.text.tokenizer import Bytes
 
 
 class Watch:
@@ -45,3 +49,23 @@ def watching():
     fsspec.register_implementation("watched", Watched, clobber=True)
     Watched.watch = Watch()
     return Watched.watch
+
+
+class Noting(Bytes):
+    """Notes each text with its process. It kills a process at the `fatal` one, once."""
+
+    def __init__(self, log, fatal=None):
+        self.log, self.fatal = log, fatal
+
+    def encode(self, texts):
+        if self.fatal in texts and not self.log.with_suffix(".killed").exists():
+            self.log.with_suffix(".killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        with self.log.open("a", encoding="utf-8") as file:
+            file.write("".join(f"{os.getpid()} {text}\n" for text in texts))
+        return super().encode(texts)
+
+    def taken(self):
+        lines = self.log.read_text("utf-8").splitlines() if self.log.exists() else []
+        self.log.unlink(missing_ok=True)
+        return [line.split(" ", 1) for line in lines]

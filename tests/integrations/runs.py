@@ -110,6 +110,20 @@ def through_lightning(folder, processes, resume=None, loader=loader_of):
     return {"seen": seen, "weights": weights_of(module), "validated": module.validated}
 
 
+def uncounted(shards):
+    """The gradient of each step, added up over the processes, when none knows another's targets."""
+    model, gradients = model_of("llama"), []
+    for collate in (infeed.CausalLM(), infeed.CausalLM(count=False)):
+        loader = infeed.Loader(texts(), infeed.Pack(40), collate=collate, shards=shards, to="torch")
+        for step in loader.steps():
+            model.zero_grad()
+            for batch in step:
+                step_loss(model, batch).backward()
+            torch.distributed.all_reduce(gradient := model.lm_head.weight.grad)
+            gradients.append(gradient[:8].ravel().tolist())
+    return gradients
+
+
 def sampled(**options):
     sampler = BatchSampler(infeed.load(texts()), infeed.Fixed(3), **options)
     return DataLoader(range(len(texts())), batch_sampler=sampler, collate_fn=list)
@@ -172,6 +186,7 @@ def main(folder):
         "other seeds": error_of(lambda: attach(accelerator, loader_of(seed=accelerator.process_index))),
         "unsharded trainer": error_of(lambda: through_trainer(folder, loader=lambda: loader_of(everything))),
     }
+    found |= {f"uncounted {shards}": uncounted(shards) for shards in (2, 4)}
     found["lightning"] = through_lightning(folder / "lightning", 2)
     found["lightning by examples"] = through_lightning(folder / "lightning by examples", 2, loader=by_examples)
     found |= {"tensor parallelism by examples": divided(2), "FSDP2 by examples": divided(1)}

@@ -1,5 +1,6 @@
 """Each trainer on two real processes, against plain training on one example at a time."""
 
+import csv
 from collections import Counter
 from functools import partial
 from types import SimpleNamespace
@@ -24,6 +25,7 @@ from integrations.tiny import (
     weights_of,
 )
 from launch import launch
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 import infeed
@@ -204,6 +206,32 @@ def test_each_trainer_takes_a_mixture_whose_epochs_differ_in_length(tmp_path):
     for resume in (None, tmp_path / "checkpoint-2", tmp_path / f"checkpoint-{lengths[0] // 2 * 2 + 2}"):
         run = runs.through_trainer(tmp_path / "again", resume, loader, num_train_epochs=1.9)
         assert run["steps"] == lengths[0] + np.ceil(0.9 * lengths[1])
+
+
+@pytest.mark.parametrize("shards", [2, 4])
+def test_ranks_that_do_not_count_each_others_targets_get_the_same_gradient(ranks, shards):
+    counted, reduced = np.split(np.array(ranks[0][f"uncounted {shards}"]), 2)
+    assert np.abs(counted).max() > 1e-3
+    np.testing.assert_allclose(reduced, counted, atol=1e-6)
+
+
+def test_the_trainers_log_the_loaders_stats_with_each_sources_share(tmp_path):
+    def loader():
+        mixture = infeed.mix({"some": infeed.load(texts()[:9]), "others": infeed.load(texts()[9:])})
+        return infeed.Loader(mixture, infeed.Pack(40), collate=infeed.CausalLM(), shards=2)
+
+    trainer = Trainer(model_of("llama"), runs.arguments(tmp_path, num_train_epochs=1), train_dataset=loader())
+    trainer.train()
+    logs, logger = [log for log in trainer.state.log_history if "loss" in log], CSVLogger(tmp_path)
+    runs.lightning_trainer(1, logger=logger, log_every_n_steps=1, max_epochs=1).fit(runs.Module(), DataModule(loader))
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        rows = [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file)]
+    tokens = infeed.load(texts()).sizes
+    assert [row["step"] + 1 for row in rows] == [log["step"] for log in logs]
+    for last in (logs[-1], rows[-1]):
+        assert last["infeed/tokens"] == tokens.sum()
+        assert last["infeed/share/some"] == pytest.approx(tokens[:9].sum() / tokens.sum())
+        assert last.keys() >= {"infeed/fill", "infeed/seconds_waited", "infeed/bytes_fetched"}
 
 
 class RestoresLate(SingleDeviceStrategy):

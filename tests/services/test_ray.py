@@ -8,61 +8,66 @@ import sys
 
 import pyarrow as pa
 import pytest
+import s3fs
 import tokenizers
 
 import infeed
+from infeed.text.tokenizer import Bytes
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ADDRESS": "local"}
 QUIET |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "dummy-token"}  # or Ray would save one in the home folder
 TEXTS = [f"text {i} " + "a" * (i % 7) for i in range(300)]
 
-# Notes the process and the first text of each block. At the text given, it kills its worker or its driver, once.
+# Each node's workers note their texts. At one text they kill themselves or the driver, once.
 SCRIPT = """
-import os, signal, sys, warnings
-import infeed, infeed.readers.lines, infeed.readers.reporting
-from infeed.store.writer import Writer
+import os, signal, sys
+import infeed, infeed.readers.reporting
 from infeed.text.tokenizer import Bytes
-infeed.readers.lines.ROWS_AT_ONCE, infeed.readers.reporting._QUIET = 3, 0
+infeed.readers.reporting._QUIET = 0
 path, folder, log, victim = sys.argv[1:]
+driver = os.getpid()
 
 class Watched(Bytes):
     def encode(self, texts):
         with open(log, "a") as file:
             file.write(f"{os.getpid()} {texts[0]}\\n")
-        if victim == "worker" and texts[0].startswith("text 150 ") and not os.path.exists(log + ".killed"):
+        if victim != "nobody" and texts[0].startswith("text 240 ") and not os.path.exists(log + ".killed"):
             open(log + ".killed", "w").close()
-            os.kill(os.getpid(), signal.SIGKILL)
+            if victim == "driver":
+                os.kill(driver, signal.SIGKILL)
+            os._exit(1)
         return super().encode(texts)
 
-def add(writer, table, where, add=Writer.add):
-    if victim == "driver" and where.endswith("line 211"):
-        os.kill(os.getpid(), signal.SIGKILL)
-    add(writer, table, where)
-
-Writer.add = add
 infeed.prepare(path, folder, tokenizer=Watched(), engine="ray")
 print(os.getpid(), sys.modules["ray"].is_initialized())
 """
 
 
 @pytest.fixture(scope="module")
-def address():
+def address(s3_options):
+    """Of a cluster of two nodes with one core each. They start after the S3 server, to have its environment."""
     with pytest.MonkeyPatch.context() as patch:
         for name, value in QUIET.items():
             patch.setenv(name, value)
         import ray
+        from ray.cluster_utils import Cluster
 
         # Unless clusters are off, Ray replaces 127.0.0.1 by the address from which it would reach a public name server.
         # Its API server starts even without a dashboard, and asks the clouds' metadata services where it is.
         patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
         patch.setattr("ray._private.services.start_api_server", lambda *_, **__: ("", None))
-        resources = {"num_cpus": 2, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
-        ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1", **resources)
+        node = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
+        node |= {"node_ip_address": "127.0.0.1", "include_dashboard": False}
+        cluster = Cluster()
         try:
-            assert ray.nodes()[0]["NodeManagerAddress"] == "127.0.0.1"
-            yield ray.get_runtime_context().gcs_address
+            for _ in range(2):
+                cluster.add_node(**node)
+            ray.init(address=cluster.address, _node_ip_address="127.0.0.1")
+            assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"] * 2
+            yield cluster.address
         finally:
             ray.shutdown()
+            cluster.shutdown()
 
 
 def saved(path, records):
@@ -72,45 +77,84 @@ def saved(path, records):
 
 
 def drive(folder, victim, address):
-    """The finished driver, and for each block that it had tokenised the process and the first text."""
+    """The finished driver, and for each of the 30 files that it had tokenised the process and the first text."""
     log = folder / f"{victim}.log"
-    arguments = [saved(folder / "a.jsonl", TEXTS), folder / "out", log, victim]
+    for number in range(30):
+        saved(folder / "in" / f"{number:02}.jsonl", TEXTS[10 * number :][:10])
     environment = os.environ | QUIET | {"RAY_ADDRESS": address}
-    done = subprocess.run(
-        [sys.executable, "-c", SCRIPT, *arguments], env=environment, capture_output=True, text=True, timeout=300
-    )
+    command = [sys.executable, "-c", SCRIPT, "in", "out", log, victim]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == (-signal.SIGKILL if victim == "driver" else 0), done.stderr
     return done, [line.split(" ", 1) for line in log.read_text().splitlines()]
 
 
 def assert_whole(folder):
-    assert infeed.load(folder / "out").fingerprint == infeed.load(folder / "a.jsonl", tokenizer="bytes").fingerprint
+    assert infeed.load(folder / "out").fingerprint == infeed.load(folder / "in", tokenizer="bytes").fingerprint
 
 
 def test_without_a_cluster_local_processes_do_the_work_and_say_so(tmp_path):
-    done, blocks = drive(tmp_path, "nobody", "local")
+    done, files = drive(tmp_path, "nobody", "local")
     assert "No Ray is running" in done.stderr
     driver, is_left_running = done.stdout.split()[-2:]
     assert is_left_running == "False"
-    assert len(blocks) == 100
-    assert driver not in {process for process, _ in blocks}
+    assert len(files) == 30
+    assert driver not in {process for process, _ in files}
     assert "Preparing: " in done.stderr
     assert_whole(tmp_path)
 
 
-def test_one_file_is_split_among_the_workers_and_outlives_one_of_them(address, tmp_path):
-    _, blocks = drive(tmp_path, "worker", address)
-    assert len({process for process, text in blocks if text.startswith("text 150 ")}) == 2
+def test_a_worker_that_is_killed_loses_only_its_own_task(address, tmp_path):
+    _, files = drive(tmp_path, "worker", address)
+    assert len({process for process, text in files if text.startswith("text 240 ")}) == 2
+    assert len(files) == 31
     assert_whole(tmp_path)
 
 
 def test_a_run_continues_after_its_driver_was_killed(address, tmp_path):
-    drive(tmp_path, "driver", address)
+    _, before = drive(tmp_path, "driver", address)
     with pytest.raises(ValueError, match="damaged or missing"):
         infeed.load(tmp_path / "out")
-    _, blocks = drive(tmp_path, "nobody", address)
-    assert 30 <= len(blocks) < 50
+    _, files = drive(tmp_path, "nobody", address)
+    assert 31 <= len(before) + len(files) <= 33
     assert_whole(tmp_path)
+
+
+def test_both_nodes_read_a_bucket_and_write_to_it_and_no_token_passes_through_the_driver(
+    address, s3, tmp_path, monkeypatch
+):
+    (url, options), log = s3, tmp_path / "log"
+    store, lines = s3fs.S3FileSystem(**options), "".join(json.dumps(f"{i} " + "a" * 2000) + "\n" for i in range(5000))
+
+    class Watched(Bytes):
+        def encode(self, texts):
+            import ray
+
+            with log.open("a") as file:
+                file.write(f"{ray.get_runtime_context().get_node_id()} {len(texts)}\n")
+            return super().encode(texts)
+
+    def prepared():
+        infeed.prepare(f"{url}/raw", f"{url}/out", tokenizer=Watched(), engine="ray", storage_options=options)
+        nodes, counts = zip(*map(str.split, log.read_text().splitlines()), strict=True)
+        log.unlink()
+        return len(set(nodes)), sum(map(int, counts))
+
+    store.pipe_file(f"{url}/raw/0.jsonl", lines.encode())
+    with monkeypatch.context() as patch:
+        patch.setattr("infeed.store.writer.Writer.add", None)
+        patch.setattr("infeed.store.writer.describe", None)
+        assert prepared() == (2, 5000)
+        store.pipe_file(f"{url}/raw/1.jsonl", b'"one more"\n')
+        assert prepared() == (1, 1)
+    expected = infeed.load([*map(json.loads, lines.splitlines()), "one more"], tokenizer="bytes")
+    assert infeed.load(f"{url}/out", storage_options=options).fingerprint == expected.fingerprint
+
+
+def test_a_folder_that_the_workers_cannot_reach_is_written_by_the_driver(address, tmp_path):
+    path = saved(tmp_path / "a.jsonl", TEXTS)
+    with pytest.warns(UserWarning, match="where every node finds them"):
+        folder = infeed.prepare(path, f"memory://{tmp_path}/out", tokenizer="bytes", engine="ray")
+    assert len(infeed.load(folder)) == len(TEXTS)
 
 
 def words():
@@ -124,8 +168,7 @@ def words():
 @pytest.mark.filterwarnings("ignore:Skipped")
 @pytest.mark.parametrize("kind", ["small files", "chats", "table", "aligned"])
 def test_the_folder_is_that_of_a_local_run(kind, address, tmp_path, monkeypatch):
-    monkeypatch.setattr("infeed.readers.lines.ROWS_AT_ONCE", 16)
-    monkeypatch.setattr("infeed.readers.records.ROWS_AT_ONCE", 16)
+    monkeypatch.setattr("infeed.readers.input._LEAST_SPAN", 1024)
     if kind == "small files":
         for i in range(20):
             saved(tmp_path / "in" / f"{i:02}.jsonl", [{"text": f"<s> {text}", "n": i} for text in TEXTS[i::20]])

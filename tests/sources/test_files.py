@@ -7,7 +7,6 @@ import io
 import json
 import lzma
 import re
-import struct
 import tempfile
 import zipfile
 from pathlib import Path
@@ -18,6 +17,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
+from corpora import megatron
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -39,13 +39,6 @@ def delimited(records=RECORDS, **dialect):
     out = io.StringIO()
     csv.writer(out, **{"lineterminator": "\n", **dialect}).writerows([records[0], *(r.values() for r in records)])
     return out.getvalue()
-
-
-def megatron(sequences, dtype="<u2", code=8):
-    lengths = np.array([len(ids) for ids in sequences], "<i4")
-    pointers = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
-    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(lengths) + 1)
-    return header + lengths.tobytes() + pointers.tobytes() + np.arange(len(lengths) + 1, dtype="<i8").tobytes()
 
 
 def serialised(save, records=RECORDS, **options):

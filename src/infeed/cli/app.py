@@ -134,11 +134,38 @@ def show(
 
 @app.command()
 @_with_groups(reading=load_arguments)
+def step(
+    data: Data,
+    *,
+    state: Annotated[Path, Option(metavar="FILE", help="A loader's state as JSON, or a trainer's checkpoint.")],
+    step: Annotated[int | None, Option(min=0, metavar="N", help="Of the state's epoch. Default: its next.")] = None,
+    shard: Annotated[int | None, Option(metavar="N", help="Only this shard of the step.")] = None,
+    json: Json = False,
+    reading: dict[str, Any],
+) -> None:
+    """Print the documents of a step of a run, as text where there is a tokenizer.
+
+    For a mixture, DATA is its file, or NAME=DATA for each source. The state has the run's other settings.
+    """
+    from infeed.cli import inputs, mixtures
+    from infeed.cli.step import print_step, resumed, saved_state
+    from infeed.feed.state import read_state
+
+    saved = saved_state(state)
+    is_mixture = read_state(saved).kind == "mixture"
+    opened = mixtures.open_mixture(data, [], reading).mixture if is_mixture else None
+    found = opened or inputs.opened(inputs.paths(data), reading)
+    print_step(resumed(found, saved), step, shard, reading, json)
+
+
+@app.command()
+@_with_groups(reading=load_arguments)
 def prepare(
     data: Data,
     *,
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="A new, empty or prepared folder or URL.")],
     engine: Annotated[str | None, Option(metavar="NAME", help="ray spreads the work over a Ray cluster.")] = None,
+    no_copy: Annotated[bool, Option("--no-copy", help="Leave token files where they are, and index them.")] = False,
     reading: dict[str, Any],
 ) -> None:
     """Convert and tokenise data into Arrow files that open at once. A killed run continues."""
@@ -146,7 +173,7 @@ def prepare(
     from infeed.sources.prepare import prepare
 
     reading |= {"engine": engine} if engine else {}
-    folders.print_prepared(prepare(inputs.paths(data), output, **reading), reading)
+    folders.print_prepared(prepare(inputs.paths(data), output, copy=not no_copy, **reading), reading)
 
 
 @cache.callback(invoke_without_command=True)

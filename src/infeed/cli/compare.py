@@ -152,7 +152,14 @@ class Comparison:
             means = self._sizes.mean(axis=0) + 1e-9
             lengths = np.maximum(longest, budget * means // means.sum()).astype(np.int64).tolist()
         rows = (options.rows if options.pack else None) or max(1, budget // sum(lengths))
-        return Pack(for_policy(lengths), rows, options.max_segments, cost=self._cost, **options.for_cutting)
+        return Pack(
+            for_policy(lengths),
+            rows,
+            options.max_segments,
+            cost=self._cost,
+            multiple_of=options.multiple_of,
+            **options.for_cutting,
+        )
 
     def plan(self, policy: Policy) -> Plan | EpochPlan:
         """Of a mixture, that of its first window."""

@@ -141,9 +141,10 @@ def _safe(data: Any) -> Any:
 
 
 def _bare_sizes(path: Path, options: dict[str, Any]) -> Ints | None:
-    if path.suffix.lower() == ".npy":
+    if path.suffix.lower() == ".npy" and "separator" not in options:
         if options:
-            raise ValueError(f"{path} holds sizes only, so {', '.join(options)} cannot apply. Leave that out.")
+            remedy = "Leave that out, or if they are token ids, add --separator."
+            raise ValueError(f"{path} holds sizes only, so {', '.join(options)} cannot apply. {remedy}")
         return _saved_sizes(path)
     format = options.get("format") or format_of(path)
     if format in SHEETS and path.is_file() and options.keys() <= {"format"}:

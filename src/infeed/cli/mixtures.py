@@ -1,4 +1,4 @@
-"""A mixture for `infeed plan`: reading one from arguments or a file."""
+"""A mixture for a command: reading one from arguments or a file."""
 
 import json
 import math
@@ -29,6 +29,7 @@ _OPTIONS: dict[str, Any] = {
     **dict.fromkeys(["chat_template_kwargs", "dims", "storage_options"], dict),
     **dict.fromkeys(["tokenize", "fixed", "optional"], _TEXTS),
     **dict.fromkeys(["columns", "unplanned"], (*_TEXTS, dict)),
+    "separator": int,
     "classes": (list, dict),
     "margin": (int, str, dict),
     "sizes": (str, dict),

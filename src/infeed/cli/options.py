@@ -54,6 +54,9 @@ def load_arguments(
         list[str] | None, Option(metavar="FIELD", help="A field that examples may lack. Repeatable.")
     ] = None,
     format: Annotated[str | None, Option(metavar="NAME", help="The format, if the file names do not show it.")] = None,
+    separator: Annotated[
+        int | None, Option(metavar="ID", help="The token between the documents of flat token files.")
+    ] = None,
     split: Annotated[
         str | None, Option(metavar="NAME", help="Read only the files of this split, such as train.")
     ] = None,
@@ -82,7 +85,11 @@ def load_arguments(
         "on_error": on_error != "raise" and on_error,
         "storage_options": _object("--storage-options", storage_options, '{"anon": true}'),
     }
-    may_be_false = {"eos": eos, "margin": _margin(margin or [])}  # A margin of 0 takes away that of prepared data.
+    may_be_false = {
+        "eos": eos,
+        "separator": separator,
+        "margin": _margin(margin or []),
+    }  # A margin of 0 takes away that of prepared data.
     given = {name: value for name, value in options.items() if value}
     return given | {name: value for name, value in may_be_false.items() if value is not None}
 
@@ -179,6 +186,7 @@ class PlanOptions:
     keep: Keep = "start"
     max_length: Annotated[Any, length_option("Longer examples are oversize.")] = None
     max_segments: Annotated[int | None, _count("The most examples in a packed row.")] = None
+    multiple_of: Annotated[int, _count("Start each packed example at a multiple of this.")] = 1
     remainder: Annotated[str, Option(metavar="MODE", help="pad the last step, or drop it.")] = "pad"
     seed: Annotated[int, Option(metavar="N", help="Of the shuffle.")] = 0
 
@@ -195,8 +203,9 @@ class PlanOptions:
             raise ValueError(f"--remainder must be pad or drop; got {self.remainder!r}.")
         if self.pack and self.max_length:
             raise ValueError("With --pack, the length of a row is the limit. Leave out --max-length.")
-        if self.max_segments and (self.buckets or self.dynamic):
-            raise ValueError("--max-segments applies to packed rows. Leave it out, or use --pack.")
+        if (self.max_segments or self.multiple_of > 1) and (self.buckets or self.dynamic):
+            flag = "--max-segments" if self.max_segments else "--multiple-of"
+            raise ValueError(f"{flag} applies to packed rows. Leave it out, or use --pack.")
         if self.pack and self.budget and (cells := (self.rows or 1) * sum(self.pack)) > self.budget:
             raise ValueError(f"The packed rows take {cells} cells, more than --budget {self.budget}. Raise it.")
 

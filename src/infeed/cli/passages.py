@@ -32,6 +32,7 @@ class Row:
     number: int  # the examples' place along the first axis of `example_mask`
     field: str  # of the data
     passages: list[Passage]
+    shard: int | None = None  # if the rows are a step's
 
 
 class _Arrays:
@@ -112,9 +113,14 @@ def _segments(arrays: _Arrays, field: str, ids: Ints) -> Array:
         named = [key for key in arrays.keys if key.endswith(("_segment_ids", "_mask")) and key not in KIN]
         return np.ones_like(ids) if (given := arrays.first(named, ids)) is None else given
     segments = np.cumsum(positions == 0, axis=1) + (positions[:, :1] != 0)
-    if arrays.whole("cu_seq_lens_q") is None:  # Padding is one id, from a position 0 to the end of the row.
-        tail = np.logical_and.accumulate((ids == ids[:, -1:])[:, ::-1], axis=1)[:, ::-1]
-        segments[np.logical_or.accumulate(tail & (positions == 0), axis=1)] = 0
+    if (bounds := arrays.whole("cu_seq_lens_q")) is not None:
+        if bounds[-2] < bounds[-1]:  # Only packed rows have empty segments at the end, and padding.
+            return np.asarray(segments)
+        length = int(np.max(arrays.whole("max_length_q") or 0))
+        ids, positions = ids.reshape(-1, length), positions.reshape(-1, length)
+    # Padding is one id, from a position 0 to the end of the row.
+    tail = np.logical_and.accumulate((ids == ids[:, -1:])[:, ::-1], axis=1)[:, ::-1]
+    segments[np.logical_or.accumulate(tail & (positions == 0), axis=1).reshape(segments.shape)] = 0
     return np.asarray(segments)
 
 

@@ -108,7 +108,7 @@ def print_examples(data: Any, options: dict[str, Any], planning: PlanOptions, fi
     source = source[first : first + count]
     length, cutting = for_policy(planning.pack or planning.max_length), planning.for_cutting
     policy: Policy = Pack(length, **cutting) if planning.pack else Fixed(1, max_length=length, **cutting)
-    loader = Loader(source, policy, collate=_collate_for(source), shuffle=False, prefetch=0)
+    loader = Loader(source, policy, collate=collate_for(source), shuffle=False, prefetch=0)
     policy, rows = loader.plan.settings.policy, []  # as the collate has changed it
     for number, (ids, batch) in enumerate(loader.with_ids()):
         for row in rows_of(batch):
@@ -118,7 +118,7 @@ def print_examples(data: Any, options: dict[str, Any], planning: PlanOptions, fi
     Shown(rows, open_tokenizer(tokenizer)).print()
 
 
-def _collate_for(source: Source) -> Collate:
+def collate_for(source: Source) -> Collate:
     if source.dims == SIDE_IDS:
         return Preference()
     return CausalLM(segment_ids=True) if suits_causal_lm(source) else Arrays()
@@ -142,7 +142,8 @@ def _name(row: Row, ids: list[int], source: Source, first: int, policy: Policy) 
 def _row_runs(row: Row, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
     """Texts, each with its kind."""
     is_filler = not any(passage.segment for passage in row.passages)
-    yield printable(f"Row {row.number}" + f", {row.field}" * (row.field != TOKENS) + ": filler" * is_filler), "title"
+    title = f"Row {row.number}" if row.shard is None else f"Shard {row.shard}, row {row.number}"
+    yield printable(title + f", {row.field}" * (row.field != TOKENS) + ": filler" * is_filler), "title"
     yield "\n", ""
     for passage in row.passages:
         if not passage.segment:

@@ -22,6 +22,7 @@ from infeed.feed.position import Position
 from infeed.feed.progress import Consumed
 from infeed.feed.ranks import Shards, TorchJob
 from infeed.feed.reading import ExampleReader, FailedExample, Transform
+from infeed.feed.state import described
 from infeed.feed.stats import Stats
 from infeed.feed.supplier import WholeSupplier
 from infeed.feed.tokens import with_tokens_of
@@ -360,7 +361,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last whole step handed out, as JSON values. The same on every rank."""
-        return self._position.state()
+        return self._position.state(described(self.settings, self.source))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state`: bit for bit with the same plan, and else with a new plan for the examples not seen."""

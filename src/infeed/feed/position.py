@@ -263,10 +263,10 @@ class Position:
         # After `set_epoch`, drawing the first window is what moves the bookmarks.
         return self.window()[0].start if point.link.start.skip else point.link.start
 
-    def state(self) -> dict[str, Any]:
+    def state(self, settings: dict[str, Any]) -> dict[str, Any]:
         point = self.point
         supplier, window, step = point.epoch.supplier, point.link.window, self._step_in(point)
-        saved = supplier.saved(window.progress_at(step) if window else point.link.start)
+        saved = replace(supplier.saved(window.progress_at(step) if window else point.link.start), settings=settings)
         if window:
             origin = point.epoch.origin
             is_earlier = supplier.has_length and origin.count.steps < window.start.count.steps

@@ -31,7 +31,7 @@ import io
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -55,7 +55,9 @@ from infeed.feed.progress import (
     mask_before,
     positions_before,
 )
+from infeed.planning.plan import Settings
 from infeed.sources.load import load
+from infeed.sources.mixture import Mixture
 from infeed.sources.source import Source
 from infeed.sources.witnesses import Witnesses
 from infeed.store.checksums import fields_checksum
@@ -63,6 +65,7 @@ from infeed.store.fingerprint import derived, digest
 from infeed.store.manifest import fields_as_json, fields_from_json
 
 VERSION = 2
+STATE_FILE = "infeed_state.json"  # in a trainer's checkpoint
 _POINTS = "start", "origin"  # of a window
 
 DataKind: TypeAlias = Literal["source", "stream", "mixture"]
@@ -154,11 +157,28 @@ class SavedState:
     shapes_for: str = ""  # a digest of the policy and the sizes that the frozen shapes suit
     by: str = ""  # what a mixture's clock counts
     shares: Mapping[str, float] | None = None  # of a mixture's sources, at its clock
+    settings: Mapping[str, Any] | None = None  # of the run, to look up its steps by. Resuming takes no notice of them.
 
     @property
     def is_whole(self) -> bool:
         """Whether the epoch is planned as one window."""
         return self.kind == "source" and self.sources[""].order is None
+
+
+def described(settings: Settings, data: object) -> dict[str, Any]:
+    """As JSON values, without any function."""
+    given = ((field.name, getattr(settings.policy, field.name)) for field in fields(settings.policy) if field.repr)
+    policy = type(settings.policy).__name__, {name: value for name, value in given if _is_plain(value)}
+    if not isinstance(data, Mixture):
+        return vars(settings) | {"policy": policy}
+    weights = [float(data.weights[name]) for name in data.names] if isinstance(data.weights, Mapping) else None
+    return vars(settings) | {"policy": policy, "mix": {"weights": weights, "total": data.total, "by": data.by}}
+
+
+def _is_plain(value: Any) -> bool:
+    return (
+        all(map(_is_plain, value)) if isinstance(value, tuple | list) else isinstance(value, int | float | str | None)
+    )
 
 
 def write_state(saved: SavedState, step: int) -> dict[str, Any]:
@@ -213,6 +233,7 @@ def read_state(state: Mapping[str, Any]) -> SavedState:
         saved["shapes_for"],
         saved["by"],
         saved["shares"] and dict(saved["shares"]),
+        saved.get("settings"),
     )
 
 
@@ -233,6 +254,7 @@ def _state_to_json(saved: SavedState) -> dict[str, Any]:
         "shapes_for": saved.shapes_for,
         "by": saved.by,
         "shares": saved.shares and list(saved.shares.items()),
+        "settings": saved.settings,
     }
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from infeed.feed.loader import Loader
+from infeed.feed.state import STATE_FILE
 from infeed.integrations import trainers
 from infeed.integrations.hooks import wrap
 from infeed.integrations.hooks.accelerate import end_steps_when
@@ -56,11 +57,11 @@ def attach(accelerator: Any, loader: Loader) -> Loader:
         accelerator.step = 0  # It is saved too, and must start a step whatever the next run accumulates.
         each_node = accelerator.project_configuration.save_on_each_node
         if accelerator.is_local_main_process if each_node else accelerator.is_main_process:
-            trainers.save_state(loader, Path(folder, trainers.STATE_FILE))
+            trainers.save_state(loader, Path(folder, STATE_FILE))
 
     def load(models: Any, folder: str) -> None:
         remedy = "Call attach after load_state to start the data afresh."
-        trainers.load_state(loader, Path(folder, trainers.STATE_FILE), remedy)
+        trainers.load_state(loader, Path(folder, STATE_FILE), remedy)
 
     accelerator.register_save_state_pre_hook(save)
     accelerator.register_load_state_pre_hook(load)

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningDataModule
 from infeed.feed.device import TorchHost
 from infeed.feed.loader import Loader
 from infeed.integrations.hooks import lightning as hooks
-from infeed.integrations.trainers import accumulation_for, check_deepspeed, check_ranks, in_turns, restart
+from infeed.integrations.trainers import accumulation_for, check_deepspeed, check_ranks, in_turns, logged, restart
 
 __all__ = ["DataModule"]
 
@@ -128,10 +128,18 @@ class _Training:
         if loader.epoch != self._epoch:
             return
         if loader.settings.per_step is None:
-            yield from map(TorchHost().send, loader)
+            yield from map(self._sent, loader)
         else:
-            for step in map(TorchHost().send, loader.steps()):
+            for step in map(self._sent, loader.steps()):
                 yield from map(hooks.Turn, in_turns(step, self._turns))
+
+    def _sent(self, batches: Any) -> Any:
+        """The loader's stats are logged on the way, at the steps at which Lightning logs."""
+        trainer, every = self._trainer, self._trainer.log_every_n_steps
+        if every and not (trainer.global_step + 1) % every and self.loader.is_between_steps:
+            for logger in trainer.loggers:
+                logger.log_metrics(logged(self.loader), trainer.global_step)
+        return TorchHost().send(batches)
 
     @property
     def sampler(self) -> Self:

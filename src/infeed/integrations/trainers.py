@@ -8,8 +8,6 @@ from infeed.feed.loader import Loader
 
 T = TypeVar("T")
 
-STATE_FILE = "infeed_state.json"
-
 
 def in_turns(batches: list[T], turns: int) -> list[list[T]]:
     """Trainers count on equally many turns in every step, so a turn takes any number of batches. The last has some."""
@@ -57,6 +55,11 @@ def check_deepspeed(loader: Loader, configured: Any, name: str) -> None:
             f"{loader.accumulation} in each process, so the optimiser would step at the wrong times. Set {name} to "
             f"{loader.accumulation}."
         )
+
+
+def logged(loader: Loader) -> dict[str, float]:
+    """Its `stats`, by the names that they have among a trainer's."""
+    return {f"infeed/{name}": float(value) for name, value in loader.stats().items()}
 
 
 def restart(loader: Loader, epoch: int = 0) -> None:

@@ -11,9 +11,9 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from functools import lru_cache, partial
-from itertools import chain, islice
+from contextlib import ExitStack, chdir, closing, contextmanager
+from functools import cached_property, lru_cache, partial
+from itertools import chain, islice, repeat
 from operator import call
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
@@ -105,6 +105,53 @@ def pool(engine: Engine, workers: int | None = None) -> Iterator[Map]:
 def _map_on_processes(processes: Processes, work: Callable[[A], T], arguments: Iterable[A]) -> Iterator[T]:
     shared: Any = Shared(work)
     return in_order(processes.submit, (partial(call, shared, one) for one in arguments), 4 * processes.count)
+
+
+class WhereAble:
+    """Maps on the workers of a `pool`, which may lie on other machines. What they cannot do, this process does.
+
+    With a `remedy`, it warns of that once.
+    """
+
+    def __init__(self, each: Map, remedy: str | None) -> None:
+        self._each, self._remedy = each, remedy
+
+    def given(self, check: Callable[[], None]) -> Map:
+        """For work that a worker can do if it can unpickle that, and if `check` raises nothing there."""
+        return map_here if self._each is map_here else partial(self._map, check)
+
+    def _map(self, check: Callable[[], None], work: Callable[[A], T], arguments: Iterable[A]) -> Iterator[T]:
+        arguments = list(arguments)
+        try:
+            results = self._each(_Sent(check, work), arguments) if arguments else iter(())
+        except Exception as error:  # Pickling a user's object may raise anything.
+            results = repeat(repr(error))
+        for argument, result in zip(arguments, results, strict=False):
+            if isinstance(result, str) and self._remedy:
+                told = f"A worker cannot do its work, so this process does it, which is slower: {result} {self._remedy}"
+                warnings.warn(told, stacklevel=2)
+                self._remedy = None
+            yield work(argument) if isinstance(result, str) else result[0]
+
+
+class _Sent:
+    """Work that is done in the sender's folder. A call gives its result in a tuple, or else why it cannot begin."""
+
+    def __init__(self, check: Callable[[], None], work: Callable[[Any], Any]) -> None:
+        self._pickled, self._folder = cloudpickle.dumps((check, work)), os.getcwd()
+
+    @cached_property
+    def _unpickled(self) -> Any:
+        return pickle.loads(self._pickled)
+
+    def __call__(self, argument: Any) -> tuple[Any] | str:
+        with chdir(self._folder if os.path.isdir(self._folder) else "."):
+            try:
+                check, work = self._unpickled
+                check()
+            except Exception as error:
+                return f"{str(error).rstrip('.')}."
+            return (work(argument),)
 
 
 def ordered_map(

@@ -1,7 +1,7 @@
 """The table of formats, and several files as one input: one after another, or side by side."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate
@@ -20,7 +20,7 @@ from infeed.readers.input import (
     Input,
     Reading,
     ReadOptions,
-    Span,
+    SpansOf,
     TableInput,
     pick,
     span_size,
@@ -120,16 +120,13 @@ class Files(Input):
         given, self.digests = zip(*found, strict=True)
         return given[0] if len(given) == 1 else derived(given)
 
-    def pieces(self, spans_of: Callable[[list[tuple[File, str]]], Iterator[list[Span]]]) -> list[tuple[str, Input]]:
+    def pieces(self, spans_of: SpansOf) -> list[tuple[str, Input]]:
         """Each file, or span of a large one. Many small files are taken in runs, which end where their digests say."""
         if type(self) is not Files or any(FORMATS[file.format].is_surveyed for file in self.files):
             return []
-        each, sizes = (
-            list(zip(self.files, self.digests, strict=True)),
-            [file.path.stat().st_size for file in self.files],
-        )
-        large = [number for number, size in enumerate(sizes) if size > 2 * span_size(size)]
-        spans, pieces, run = dict(zip(large, spans_of([each[number] for number in large]), strict=True)), [], []
+        each, sizes = list(zip(self.files, self.digests, strict=True)), [one.path.stat().st_size for one in self.files]
+        large = {n: (*each[n], span) for n, size in enumerate(sizes) if size > 2 * (span := span_size(size, n))}
+        spans, pieces, run = dict(zip(large, spans_of(list(large.values())), strict=True)), [], []
         for number, (file, digest) in enumerate(each):
             run.append((file, digest))
             is_small = len(each) > _MANY and max(sizes[number : number + 2]) < BYTES_AT_ONCE

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import pyarrow as pa
 import xxhash
@@ -41,7 +41,7 @@ COMPRESSIONS = {
     ".zst": "zstd",
     ".zstd": "zstd",
 }
-_SPANS, _LEAST_SPAN, _MOST_SPAN = 16, 1 << 23, 1 << 28
+_FIRST_FILES, _SPANS, _LEAST_SPAN, _MOST_SPAN = 64, 16, 1 << 21, 1 << 28
 # The names, without an extension, of what people write about data.
 DOCUMENTS = frozenset(
     {"authors", "changelog", "citation", "copying", "licence", "license", "notice", "readme", "requirements"}
@@ -101,9 +101,9 @@ class Span(NamedTuple):
     before: int  # the lines or rows
 
 
-def span_size(size: int) -> int:
-    """In bytes, for data of this size."""
-    return min(max(size // _SPANS, _LEAST_SPAN), _MOST_SPAN)
+def span_size(size: int, number: int = 0) -> int:
+    """In bytes, for the file of this `size` and `number`. The first files give enough tasks for many workers."""
+    return min(max(size // _SPANS, _LEAST_SPAN), _MOST_SPAN) if number < _FIRST_FILES else _MOST_SPAN
 
 
 @dataclass(frozen=True)
@@ -159,6 +159,9 @@ class File:
     def __str__(self) -> str:
         """A name may hold line breaks, or bytes that are not UTF-8."""
         return printable(str(self.path))
+
+
+SpansOf: TypeAlias = Callable[[list[tuple[File, str, int]]], Iterator[list[Span]]]  # by its digest and `span_size`
 
 
 class Reading:
@@ -230,10 +233,10 @@ class Input(ABC):
     def size(self) -> int:
         """About how many bytes it has."""
 
-    def pieces(self, spans_of: Callable[[list[tuple[File, str]]], Iterator[list[Span]]]) -> list[tuple[str, "Input"]]:
+    def pieces(self, spans_of: SpansOf) -> list[tuple[str, "Input"]]:
         """The inputs that it is made of, which any process can read, each with a digest. None if it cannot be cut.
 
-        It follows a call of `digest`. `spans_of` cuts large files, each of which comes with its digest.
+        It follows a call of `digest`. `spans_of` cuts large files.
         """
         return []
 

@@ -22,6 +22,7 @@ _MEGATRON_DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 
 _LLM_C, _LLM_C_HEADER = {20240520: "<u2", 20240801: "<u4"}, 1024  # by the number that starts the header; its bytes
 _MOST_ID = 1 << 22  # No vocabulary comes near this, and nearly every pair of uint16s exceeds it.
 _HIGH_HALF, _ENOUGH = 16, 32  # Ids of uint32 have upper halves below that, which shows from so many halves on.
+_FEW_IDS = 1024
 _AT_ONCE = 1 << 22  # lengths
 # Blocks grow with the file, so that many ranks can share out even a small one. Saved positions rest on these.
 _BLOCKS, _LEAST_BLOCK, _MOST_BLOCK = 1024, 1 << 16, 1 << 20
@@ -230,7 +231,8 @@ def _flat(file: File, separator: int | None) -> TokenFile:
 def _check_no_other_separator(file: File, ids: Array, separator: int) -> None:
     """A shard may be cut anywhere. But an end token is mostly the last of its vocabulary, and so is known at an end."""
     others = np.flatnonzero(ids == ids[0])[1:-1]
-    if len(others) and ids[0] == ids.max() != ids[1] and (ids[others - 1] != separator).all():
+    beside = ids[others - 1] == separator  # as a start token is. In a small vocabulary, any token may be by chance.
+    if len(others) and ids[0] == ids.max() != ids[1] and not (beside.all() if ids[0] > _FEW_IDS else beside.any()):
         raise ValueError(
             f"{file} starts or ends with the token {ids[0]}, which seems to be its separator, "
             f"and not with {separator}. {_WRONG}"

@@ -17,7 +17,7 @@ import xxhash
 from infeed.errors import Place
 from infeed.parallel.ordered import Map, map_here
 from infeed.readers.formats import FORMATS
-from infeed.readers.input import File, Input, Span, span_size
+from infeed.readers.input import File, Input, Span
 from infeed.readers.json_records import RARE
 from infeed.readers.reporting import Findings, ProgressLine
 from infeed.sources.as_input import SourceInput
@@ -135,10 +135,10 @@ class Conversion:
         complete(self._target.folder, manifest, () if is_cached else self._kept)
         return manifest
 
-    def _spans(self, files: list[tuple[File, str]]) -> Iterator[list[Span]]:
-        paths = [self._target.folder / f".cuts-{digest}.json" for _, digest in files]
-        self._kept.update(path.name for path in paths)
-        return self._each(_spans_of, zip([file for file, _ in files], paths, strict=True))
+    def _spans(self, files: list[tuple[File, str, int]]) -> Iterator[list[Span]]:
+        cuts = [(file, size, self._target.folder / f".cuts-{digest}-{size}.json") for file, digest, size in files]
+        self._kept.update(journal.name for *_, journal in cuts)
+        return self._each(_spans_of, cuts)
 
     def _list(self, pieces: list[tuple[str, Input]]) -> list[Task]:
         settled = key_of(self._version.content.removeprefix(self._content) + self._converter.key, self._options)
@@ -237,11 +237,11 @@ class Conversion:
             form = form.avoiding(Unfit(*unfit))
 
 
-def _spans_of(file_and_journal: tuple[File, Location]) -> list[Span]:
+def _spans_of(cut: tuple[File, int, Location]) -> list[Span]:
     """Finding them may take reading all of the file, so they are kept."""
-    file, journal = file_and_journal
+    file, size, journal = cut
     if (spans := read_journal(journal).get("spans")) is None:
-        spans = FORMATS[file.format].spans(file, span_size(file.path.stat().st_size))
+        spans = FORMATS[file.format].spans(file, size)
         write_journal(journal, {"spans": spans})
     return [Span(*span) for span in spans]
 

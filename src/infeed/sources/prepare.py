@@ -3,14 +3,13 @@
 import os
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import chdir, contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-from infeed.parallel.ordered import Map, map_here, pool
-from infeed.parallel.transport import check_size
+from infeed.parallel.ordered import Map, WhereAble, pool
 from infeed.readers.find import is_prepared, open_input
 from infeed.readers.formats import Files
 from infeed.readers.input import File, Input
@@ -24,15 +23,12 @@ from infeed.store.cache import LOCK, MANIFEST, MARKER, cache_root, private_folde
 from infeed.store.checksums import checksum
 from infeed.store.errors import NotFound
 from infeed.store.manifest import Json
-from infeed.store.urls import Location, Url, is_url
+from infeed.store.urls import Location, Url, anew, is_url
 from infeed.store.versions import file_names
 from infeed.store.writer import Target, is_sound, read_journal, write_whole
 
-A = TypeVar("A")
-T = TypeVar("T")
-
-_LEAST_SHARED = 24 << 20  # bytes of input that are worth starting local processes for
-_MOST_SENT = 1 << 28  # bytes of options, such as a tokenizer, that each of those gets
+_LEAST_SHARED = 1 << 23  # bytes of input that are worth starting local processes for
+_SEE_THEM = "Put the files and the folder where every node finds them, and give their credentials as storage_options."
 # Blocks grow with the data, so that many ranks can share out even little of it.
 _BLOCKS, _LEAST_BLOCK, _MOST_BLOCK = 4096, 1 << 15, 1 << 20
 
@@ -110,17 +106,19 @@ def prepare(
 
 def _prepare(found: Input, options: Options, folder: Location, tokens: list[File] | None) -> Json:
     """Returns the manifest. Only an index is made of `tokens`."""
-    _check_is_ours(folder if isinstance(folder, Path) else folder.anew())
-    with _workers(found, options) as workers:
+    _check_is_ours(anew(folder))
+    is_worth = options.on_ray or (found.lies_in_files and found.size >= _LEAST_SHARED)
+    with pool("ray" if options.on_ray else "processes", None if is_worth else 0) as workers:
+        able = WhereAble(workers, _SEE_THEM if options.on_ray else None)
         # Of a folder that is complete nothing is written, so it may be read-only.
-        reading = workers.seeing([*_first_file(found), *_files_of(folder, MANIFEST)])
+        reading = able.given(partial(_are_seen, [*_first_file(found), *_sized(folder / MANIFEST)]))
         content = found.digest(reading)
         version = version_of(found, content, options)
         key = key_of(version.content + ascii([str(file.path.absolute()) for file in tokens] if tokens else ""), options)
         if manifest := _if_sound(folder, key, reading):
             return manifest
         with _turn(folder) as witness:
-            each = workers.seeing([*_first_file(found), (witness, 0)])
+            each = able.given(partial(_are_seen, [*_first_file(found), (witness, 0)]))
             if manifest := _if_sound(folder, key, each):
                 return manifest
             old = read_journal(folder / MANIFEST)
@@ -168,61 +166,18 @@ def _turn(folder: Location) -> Iterator[Location]:
                 witness.unlink()
 
 
-# Workers
-
-
-class _Workers:
-    """Those of a `pool`. What one cannot do, as it does not see the files, is done here."""
-
-    def __init__(self, each: Map, warns: bool) -> None:
-        self._each, self._warns = each, warns
-
-    def seeing(self, files: list[tuple[Location, int]]) -> Map:
-        """For work that needs these files, which have these sizes."""
-        return map_here if self._each is map_here else partial(self._map, files)
-
-    def _map(self, files: list[tuple[Location, int]], work: Callable[[A], T], arguments: Iterable[A]) -> Iterator[T]:
-        arguments = list(arguments)
-        results = self._each(partial(_if_seen, files, os.getcwd(), work), arguments) if arguments else iter(())
-        for argument, result in zip(arguments, results, strict=True):
-            if isinstance(result, str) and self._warns:
-                self._warns = False
-                warnings.warn(
-                    f"A worker cannot reach {result}, so this process does its work, which is slower. Put the files "
-                    "and the folder where every node finds them, and give their credentials as storage_options.",
-                    stacklevel=2,
-                )
-            yield work(argument) if isinstance(result, str) else result[0]
-
-
-@contextmanager
-def _workers(found: Input, options: Options) -> Iterator[_Workers]:
-    is_worth = found.lies_in_files and found.size >= _LEAST_SHARED
-    try:
-        check_size(options if is_worth else None, _MOST_SENT)
-    except Exception:  # Pickling a user's tokenizer may raise anything.
-        is_worth = False
-    with pool("ray" if options.on_ray else "processes", None if options.on_ray or is_worth else 0) as each:
-        yield _Workers(each, options.on_ray)
-
-
 def _first_file(found: Input) -> list[tuple[Location, int]]:
-    return _files_of((path := found.files[0].path).parent, path.name) if isinstance(found, Files) else []
+    return _sized(found.files[0].path) if isinstance(found, Files) else []
 
 
-def _files_of(folder: Location, name: str) -> list[tuple[Location, int]]:
-    """This one with its size, if it is there."""
-    path = folder / name if isinstance(folder, Path) else (folder / name).anew()
+def _sized(path: Location) -> list[tuple[Location, int]]:
+    """It with its size, if it is there."""
+    path = anew(path)
     return [(path, path.stat().st_size)] if path.exists() else []
 
 
-def _if_seen(files: list[tuple[Location, int]], start: str, work: Callable[[A], T], argument: A) -> tuple[T] | str:
-    """Or else the name of a file that is not there. Paths are relative to the folder `start`."""
-    with chdir(start if os.path.isdir(start) else "."):
-        for path, size in files:
-            try:
-                if (path if isinstance(path, Path) else path.anew()).stat().st_size != size:
-                    return str(path)
-            except (OSError, ImportError):
-                return str(path)
-        return (work(argument),)
+def _are_seen(files: list[tuple[Location, int]]) -> None:
+    """Raise unless this process sees these files, with these sizes."""
+    for path, size in files:
+        if anew(path).stat().st_size != size:
+            raise FileNotFoundError(f"{path} is another file there.")

@@ -330,6 +330,11 @@ class Url:
 Location: TypeAlias = Path | Url
 
 
+def anew(path: Location) -> Location:
+    """The same path, of which nothing is remembered."""
+    return path.anew() if isinstance(path, Url) else path
+
+
 class _Reader(io.RawIOBase):
     """Gives all of the `size` bytes that the store listed, or raises a StoreError."""
 

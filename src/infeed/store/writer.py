@@ -31,7 +31,7 @@ from infeed.store.errors import Damaged
 from infeed.store.fingerprint import derived
 from infeed.store.index import check_index
 from infeed.store.manifest import VERSION, Json, Planning, read_manifest, sealed
-from infeed.store.urls import Location
+from infeed.store.urls import Location, anew
 from infeed.store.versions import OLD_FILES, file_names
 
 # A kill loses the open file. Files start small and double, so that it never loses most of the work.
@@ -51,7 +51,7 @@ def journal_name(number: int, key: str) -> str:
 
 def names_in(folder: Location) -> list[str]:
     """As they are now."""
-    folder = folder if isinstance(folder, Path) else folder.anew()
+    folder = anew(folder)
     return [entry.name for entry in folder.iterdir()] if folder.is_dir() else []
 
 
@@ -150,7 +150,11 @@ class Form(NamedTuple):
 def _with_ids_of(schema: pa.Schema, table: pa.Table) -> pa.Table:
     if (at := schema.get_field_index(TOKENS)) < 0 or table.field(at).type == schema.field(at).type:
         return table
-    return table.set_column(at, schema.field(at), table[TOKENS].cast(schema.field(at).type))
+    kind, lists = schema.field(at).type, table[TOKENS].combine_chunks()
+    # A cast of the lists would take in the values around a slice.
+    ids, offsets = lists.flatten().cast(kind.value_type), lists.offsets.to_numpy()
+    made = pa.LargeListArray if pa.types.is_large_list(kind) else pa.ListArray
+    return table.set_column(at, schema.field(at), made.from_arrays(offsets - offsets[0], ids, kind))
 
 
 class _OpenFile:

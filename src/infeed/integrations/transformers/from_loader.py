@@ -18,6 +18,7 @@ from infeed.collate.encoder import Encoder
 from infeed.collate.marks import IGNORED
 from infeed.feed.device import TorchHost
 from infeed.feed.loader import Loader
+from infeed.feed.state import STATE_FILE
 from infeed.integrations import trainers
 from infeed.integrations.hooks import Method, setting, wrap
 from infeed.integrations.hooks import transformers as hooks
@@ -95,7 +96,7 @@ class FromLoader(Passes):
             run_epoch=self._run_epoch,
             save=self._save,
         )
-        wrap(trainer, set_initial_training_values=self._count_steps, evaluation_loop=evaluation_loop)
+        wrap(trainer, set_initial_training_values=self._count_steps, evaluation_loop=evaluation_loop, log=self._log)
         if embeds_sentences(trainer):  # Its trainer makes a DataLoader in a way of its own.
             wrap(trainer, get_train_dataloader=lambda _: self._steps(trainer.train_dataset))
 
@@ -136,7 +137,7 @@ class FromLoader(Passes):
                 trainers.restart(loader, done // per_epoch)
             else:
                 remedy = "Pass ignore_data_skip=True to start the epoch afresh."
-                trainers.load_state(loader, Path(self._checkpoint, trainers.STATE_FILE), remedy)
+                trainers.load_state(loader, Path(self._checkpoint, STATE_FILE), remedy)
         if args.max_steps <= 0:
             max_steps = done + _steps_left(loader, args.num_train_epochs)
         self._epochs = epochs
@@ -165,11 +166,16 @@ class FromLoader(Passes):
         with setting(gradients, plugin_kwargs=options), hooks.without_skipping(train_dataloader):
             run_epoch(train_dataloader=train_dataloader, **kwargs)
 
+    def _log(self, log: Method, logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if "loss" in logs and isinstance(loader := self.trainer.train_dataset, Loader):
+            logs.update(trainers.logged(loader))
+        return log(logs, *args, **kwargs)
+
     def _save(self, save: Method, model: Any, trial: Any) -> None:
         trainer = self.trainer
         if trainer.args.should_save and not trainer.args.save_only_model:
             folder = Path(hooks.output_folder(trainer, trial), f"checkpoint-{trainer.state.global_step}")
-            trainers.save_state(trainer.train_dataset, folder / trainers.STATE_FILE)
+            trainers.save_state(trainer.train_dataset, folder / STATE_FILE)
         save(model, trial)
 
     def weighed(self, batch: Any) -> Weighed:
