@@ -81,7 +81,7 @@ def drive(folder, victim, address):
     log = folder / f"{victim}.log"
     for number in range(30):
         saved(folder / "in" / f"{number:02}.jsonl", TEXTS[10 * number :][:10])
-    environment = os.environ | QUIET | {"RAY_ADDRESS": address}
+    environment = os.environ | QUIET | {"RAY_ADDRESS": address, "RAY_AUTH_MODE": os.getenv("RAY_AUTH_MODE", "token")}
     command = [sys.executable, "-c", SCRIPT, "in", "out", log, victim]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == (-signal.SIGKILL if victim == "driver" else 0), done.stderr

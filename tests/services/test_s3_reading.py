@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+import s3fs
+from corpora import megatron
 
 import infeed
 from infeed.store.urls import Url
@@ -58,3 +60,30 @@ def test_a_wrong_secret_is_refused_and_not_shown(s3, folder):
     with pytest.raises(PermissionError, match=url) as raised:
         infeed.load(url, storage_options=options)
     assert options["secret"] not in "".join(traceback.format_exception(raised.value))
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.parametrize("name", ["a.bin", "a.raw"], ids=["megatron", "flat"])
+def test_token_files_are_read_where_they_lie_and_a_change_is_named(s3, name, indexed, monkeypatch):
+    (url, options), documents = s3, [[300 + i] * (100 + i % 300) + [50256] for i in range(20_000)]
+    store, content = s3fs.S3FileSystem(**options), np.concatenate(documents).astype("<u2").tobytes()
+    store.pipe_file(data := f"{url}/{name}", content)
+    store.pipe_file(f"{url}/a.idx", megatron(documents))
+    given = {"format": "uint16", "separator": 50256} if name == "a.raw" else {}
+    if indexed:
+        data, given = infeed.prepare(data, f"{url}/index", copy=False, storage_options=options, **given), {}
+        assert options["secret"].encode() not in store.cat_file(f"{data}/infeed.json")
+    infeed.load(data, storage_options=options, **given)
+
+    def loader(rank):
+        source, shards = infeed.load(data, storage_options=options, **given), infeed.Shards(rank=rank, world_size=4)
+        return infeed.Loader(source, infeed.Pack(1024, 4), shards=shards)
+
+    for ids, batch in (first := loader(0)).with_ids():
+        assert batch["input_ids"][ids[:, 0] >= 0, 0].tolist() == (300 + ids[ids[:, 0] >= 0, 0]).tolist()
+    assert first.stats()["bytes_fetched"] < 1.3 * len(content) / 4
+    monkeypatch.setattr("infeed.store.token_files._BETWEEN_LOOKS", 0)
+    second = loader(1)
+    store.pipe_file(f"{url}/{name}", content[2:] + content[:2])
+    with pytest.raises(ValueError, match=f"{name} has changed"):
+        list(second)
