@@ -281,6 +281,22 @@ def test_version_1_3_of_the_format_opens(prefix, options):
     assert options or source.fingerprint == "108a71f35a1dcb272d4d17db2ddd19bc"
 
 
+@pytest.mark.parametrize("prefix", ["", "file://"])
+@pytest.mark.parametrize("options", [{}, {"fixed": ["url"]}], ids=["by the index", "whole"])
+@pytest.mark.parametrize(
+    ("name", "fingerprint"),
+    [("", "8dda49600921a56ccfcd33cb657d3157"), ("_in_parts", "eab0827f1ad0b58e1076d58bbb2d8ef1")],
+)
+def test_version_2_of_the_format_opens(name, fingerprint, prefix, options, examples):
+    source = infeed.load(f"{prefix}{FIXTURE.with_name('prepared_v2')}{name}", **options)
+    assert examples(source) == [
+        {"input_ids": list(b"1?a"), "url": "u", "target_turns": [0, 0, 1]},
+        {"input_ids": list(b"2?bc"), "url": "v", "target_turns": [0, 0, 1, 1]},
+        {"input_ids": list(b"33?d"), "url": None, "target_turns": [0, 0, 0, 1]},
+    ]
+    assert options or source.fingerprint == fingerprint
+
+
 def test_the_input_is_known_whatever_tokenising_makes_of_it(pairs, write, tmp_path, monkeypatch):
     def known(data=pairs, **options):
         return infeed.load(data, tokenizer="bytes", **options).input_fingerprint

@@ -6,7 +6,9 @@ import os
 import pickle
 from collections import Counter
 from itertools import islice
+from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 from corpora import megatron
@@ -17,6 +19,7 @@ from stores import watching
 import infeed
 
 END = 50256
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 SPLIT = infeed.Pack(512, 2, oversize="split")
 
 
@@ -253,3 +256,26 @@ def test_what_megatron_core_writes_is_read(tmp_path, dtype):
         builder.add_document(torch.tensor(sequence), [len(sequence)])
     builder.finalize(str(tmp_path / "a.idx"))
     assert read(infeed.load(tmp_path / "a")) == sequences
+
+
+def test_an_index_of_version_2_opens():
+    store, sequences = fsspec.filesystem("memory"), [[1, 2, 9], [3, 9], [4, 9], [5, 6, 9]]
+    store.pipe({"/fixture/a.bin": flat(sequences[:2]).tobytes(), "/fixture/a.idx": megatron(sequences[:2])})
+    store.pipe_file("/fixture/b.npy", npy(flat(sequences[2:], "<u4")))
+    source = infeed.load(FIXTURES / "prepared_v2_of_tokens")
+    assert read(source) == sequences
+    files = infeed.load(["memory://fixture/a.bin", "memory://fixture/b.npy"], separator=9)
+    assert source.input_fingerprint == files.input_fingerprint == "2d3acbd50c1df6a342107946f64ff852"
+
+
+@pytest.mark.parametrize("few", [0, 1 << 27], ids=["large", "small"])
+@pytest.mark.parametrize("name", ["whole", "blocks", "mixture"])
+def test_a_state_of_version_1_resumes_on_megatrons_files(name, few, write, monkeypatch):
+    monkeypatch.setattr("infeed.sources.prepared._FEW", (few, few))
+    stored = json.loads((FIXTURES / "megatron_states_v1.json").read_text())[name]
+    source = infeed.load(saved(write, "megatron", [[i] * (1 + i * 7 % 600) for i in range(3000)])[0])
+    data = infeed.mix({"a": source}) if name == "mixture" else source
+    loader = infeed.Loader(data, infeed.Pack(2048, 2), shuffle=name == "whole" or "blocks")
+    loader.load_state_dict(stored["state"])
+    rest = [id for ids, _ in loader.with_ids() for id in ids[ids >= 0].tolist()]
+    assert sorted(stored["seen"] + rest) == list(range(3000))
