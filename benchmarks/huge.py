@@ -65,24 +65,13 @@ def whole(folders):
     report(f"{WHOLE:,} examples, planned whole", lambda: infeed.concat(folders[: WHOLE // EXAMPLES]), infeed.Pack(512))
 
 
-def wide(folders):
-    title, rank = (
-        f"{len(folders)} folders of long documents, as one rank of 4,096",
-        infeed.Shards(rank=3, world_size=4096),
-    )
-    report(
-        title, lambda: infeed.concat(folders), infeed.Pack(8192, oversize="split"), 48, shards=rank, shuffle="blocks"
-    )
-
-
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         short = 1 + tiled(sizes_of("kyoto:1"), EXAMPLES) // 8
         large = linked(infeed.prepare(token_table(short), Path(scratch, "large")), FOLDERS)
         few = np.minimum(sizes_of("medquad:sum")[:500], 2048)
         small = linked(infeed.prepare(token_table(few), Path(scratch, "small")), SOURCES)
-        long = infeed.prepare(token_table(tiled(sizes_of("kyoto_articles"), 100_000)), Path(scratch, "long"))
-        for job, folders in ((billion, large), (mixture, small), (whole, large), (wide, linked(long, 200))):
+        for job, folders in ((billion, large), (mixture, small), (whole, large)):
             in_new_process(job, folders)
 
 

@@ -65,13 +65,13 @@ class Megatron:
         builder.add_document(tokens, sizes.tolist())
         builder.finalize(f"{folder}.idx")
 
-    def read(self, folders):
+    def read(self, folders, weights=WEIGHTS, tokens=STORED):
         tokenizer = SimpleNamespace(vocab_size=100_000, eod=END, pad=0, unique_identifiers={}, special_tokens_dict={})
         with tempfile.TemporaryDirectory() as cache:  # A run with a new blend has no indices yet.
             config = self.gpt.GPTDatasetConfig(
                 random_seed=0,
                 sequence_length=LENGTH,
-                blend=(folders, list(WEIGHTS.values())),
+                blend=(folders, weights and list(weights.values())),
                 split="1,0,0",
                 path_to_cache=cache,
                 tokenizer=tokenizer,
@@ -80,7 +80,7 @@ class Megatron:
                 eod_mask_loss=self.resets,
                 create_attention_mask=False,
             )
-            sizes = [STORED // LENGTH, 0, 0]
+            sizes = [(tokens - 1) // LENGTH, 0, 0]
             train = self.blend.BlendedMegatronDatasetBuilder(self.gpt.GPTDataset, sizes, lambda: True, config).build()[
                 0
             ]

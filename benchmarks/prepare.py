@@ -1,6 +1,6 @@
 """`prepare` beside `datasets.map` for pairs and for chats, at ten times the data, and reopened.
 
-    python benchmarks/prepare.py DATA_FOLDER [--repeats 3] [--only pairs|chats]
+    python benchmarks/prepare.py DATA_FOLDER [--repeats 3] [--only pairs|chats|workers]
 
 Each run is a new process, timed after its imports and with its tokenizer loaded. Private memory is sampled from
 /proc, so this needs Linux.
@@ -162,15 +162,41 @@ def pairs(options):
         print(f"  reopening the larger takes {ratio(large['reopening'], large['seconds']):.2%} of preparing it")
 
 
+def shared_out(files, name):
+    """Also the CPU time of the workers, and the bytes of the folder."""
+    tokenizer, prepare = open_tokenizer(name), infeed.prepare
+    with tempfile.TemporaryDirectory() as folder:
+        result = timed(lambda: prepare(files, folder, tokenizer=tokenizer))
+        stored = sum(path.stat().st_size for path in Path(folder).iterdir())
+        return result | {
+            "workers": sum(os.times()[2:4]),
+            "stored": stored / infeed.load(folder).sizes.sum(dtype="int64"),
+        }
+
+
+def workers(options):
+    content = gzip.decompress((options.data / "medquad.jsonl.gz").read_bytes())
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(10):
+            Path(folder, f"{number}.jsonl").write_bytes(content)
+        print(f"Ten files of medquad, {10 * len(content) / 1e6:.0f} MB, in local processes, once")
+        for name in (TOKENIZER, "bytes"):
+            run = in_new_process(shared_out, folder, name)
+            print(
+                f"  {name}: {run['seconds']:.1f} s, of whose CPU time the caller has "
+                f"{run['cpu'] / (run['cpu'] + run['workers']):.1%}; {run['stored']:.2f} bytes a token"
+            )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, help="the folder that holds medquad.jsonl.gz and oasst1.jsonl.gz")
-    parser.add_argument("--only", choices=["pairs", "chats"])
+    parser.add_argument("--only", choices=["pairs", "chats", "workers"])
     parser.add_argument("--copies", type=int, nargs="+", default=[1], help="of oasst1, a comparison for each")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--scale-tokenizer", default="bytes", help=f"for the tenfold run; {TOKENIZER} takes minutes")
     options = parser.parse_args()
-    for part in (pairs, chats):
+    for part in (pairs, chats, workers):
         if options.only in (None, part.__name__):
             part(options)
 

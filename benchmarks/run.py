@@ -9,7 +9,19 @@ from common import data_folder
 # And, only by name since it takes nearly all the memory, "capped".
 NAMES = [
     *("throughput", "views", "workers", "plans", "steps", "scale", "feeding", "mixtures", "shuffles", "huge", "remote"),
-    *("startup", "toolkit", "prepare", "embedding", "training", "sharing", "images", "speech", "graphs"),
+    *(
+        "ranks",
+        "token_files",
+        "startup",
+        "toolkit",
+        "prepare",
+        "embedding",
+        "training",
+        "sharing",
+        "images",
+        "speech",
+        "graphs",
+    ),
 ]
 
 

@@ -9,6 +9,7 @@ import torch
 from launch import finish, started
 
 import infeed
+from infeed.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -62,7 +63,7 @@ def test_the_quickstart_stops_on_one_process_and_resumes_on_two(tmp_path, monkey
             assert all(f"From step {step} of 5" in printed for printed in finish(running))
 
 
-def test_pretraining_resumes_on_two_processes_with_another_source(tmp_path, monkeypatch):
+def test_pretraining_resumes_on_two_processes_with_another_source(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     prepare, train, *_ = blocks_of(ROOT / "docs" / "pretraining.md")
     exec(prepare, {})
@@ -76,3 +77,7 @@ def test_pretraining_resumes_on_two_processes_with_another_source(tmp_path, monk
     gained = {name: count - tokens[0].get(name, 0) for name, count in tokens[1].items()}
     shares = [count / (20 * 2 * 512) for count in gained.values()]
     assert shares == pytest.approx([0.4, 0.2, 0.1, 0.3], abs=0.03)
+    (command,) = re.findall(r"^infeed (step .*)", (ROOT / "docs" / "pretraining.md").read_text(), re.MULTILINE)
+    with pytest.raises(SystemExit, match="0"):
+        main(command.split())
+    assert "Shard 1, row 1" in capsys.readouterr().out

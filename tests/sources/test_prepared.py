@@ -282,7 +282,7 @@ def test_version_1_3_of_the_format_opens(prefix, options):
 
 
 @pytest.mark.parametrize("prefix", ["", "file://"])
-@pytest.mark.parametrize("options", [{}, {"fixed": ["url"]}], ids=["by the index", "whole"])
+@pytest.mark.parametrize("options", [{}, {"dims": {"tokens": "input_ids"}}], ids=["by the index", "whole"])
 @pytest.mark.parametrize(
     ("name", "fingerprint"),
     [("", "8dda49600921a56ccfcd33cb657d3157"), ("_in_parts", "eab0827f1ad0b58e1076d58bbb2d8ef1")],

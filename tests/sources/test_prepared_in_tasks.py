@@ -62,6 +62,16 @@ def test_files_whose_fields_differ_give_what_one_reading_does(described, tmp_pat
     assert source.sizes.tolist() == expected.sizes.tolist()
 
 
+def test_small_tables_are_joined_into_the_blocks_of_a_large_corpus(write, tmp_path, examples, monkeypatch):
+    monkeypatch.setattr("infeed.readers.input._LEAST_SPAN", 1 << 30)
+    monkeypatch.setattr("infeed.readers.lines.BYTES_AT_ONCE", 1 << 13)
+    monkeypatch.setattr("infeed.sources.prepare._LEAST_BLOCK", 1 << 20)
+    path = write("a.jsonl", [text * 100 for text in TEXTS])
+    source = infeed.load(infeed.prepare(path, tmp_path / "out", tokenizer="bytes"))
+    assert examples(source) == examples(infeed.load(path, tokenizer="bytes"))
+    assert len(source.block_starts) - 1 == len(list((tmp_path / "out").glob("*.arrow"))) < 5
+
+
 def test_a_bad_record_of_a_later_span_is_named_by_its_line(write, tmp_path):
     path = write("a.jsonl", [{"text": 3 if i in (100, 250) else text} for i, text in enumerate(TEXTS)])
     with pytest.raises(ValueError, match=r"a\.jsonl, line 101: field 'text' is 3"):

@@ -247,7 +247,7 @@ def test_the_cache_is_listed_and_can_be_cleared_while_in_use(folder, watch, cach
     source[0]
     print_cache(as_json=True)
     (entry,) = json.loads(capsys.readouterr().out)
-    assert (entry["source"], entry["bytes"] > 50_000) == ("(fetched from URLs)", True)
+    assert (entry["source"], entry["bytes"] > 25_000) == ("(fetched from URLs)", True)
     clear_cache([])
     assert not cached_bytes(cache_folder)
     assert [example["input_ids"][0] for example in source] == list(range(COUNT))

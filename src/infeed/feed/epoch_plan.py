@@ -17,7 +17,7 @@ class EpochPlan(LazySequence[Step]):
 
     def __init__(self, position: Position) -> None:
         self._position, self._epoch = position, position.point.epoch
-        self._window, self._step = position.window()
+        self._window, self._first_step = position.window()
         self._near, self._has_length = self._window, position.supplier.has_length
 
     def __len__(self) -> int:
@@ -48,7 +48,7 @@ class EpochPlan(LazySequence[Step]):
 
     @cached_property
     def _around(self) -> Plan:
-        return self._window.plan_around(self._step)[1]
+        return self._window.plan_around(self._first_step)[1]
 
     @property
     def settings(self) -> Settings:

@@ -1,5 +1,6 @@
 """`prepare`: convert and tokenise data once, into a folder that opens at once, here or at a URL."""
 
+import math
 import os
 import uuid
 import warnings
@@ -29,8 +30,7 @@ from infeed.store.writer import Target, is_sound, read_journal, write_whole
 
 _LEAST_SHARED = 1 << 23  # bytes of input that are worth starting local processes for
 _SEE_THEM = "Put the files and the folder where every node finds them, and give their credentials as storage_options."
-# Blocks grow with the data, so that many ranks can share out even little of it.
-_BLOCKS, _LEAST_BLOCK, _MOST_BLOCK = 4096, 1 << 15, 1 << 20
+_LISTED, _LEAST_BLOCK, _MOST_BLOCK = 16, 1 << 15, 1 << 22  # bytes: of a block in the manifest, and of the block
 
 
 def prepare(
@@ -122,11 +122,17 @@ def _prepare(found: Input, options: Options, folder: Location, tokens: list[File
             if manifest := _if_sound(folder, key, each):
                 return manifest
             old = read_journal(folder / MANIFEST)
-            block = min(max(1 << (found.size // _BLOCKS).bit_length(), _LEAST_BLOCK), _MOST_BLOCK)
-            target = Target(folder, block, frozenset(file_names(old) if old and old["key"] != key else ()))
+            target = Target(
+                folder, block_size(found.size), frozenset(file_names(old) if old and old["key"] != key else ())
+            )
             if tokens:
                 return index_token_files(found, tokens, options, key, target, each)
             return Conversion(found, options, content, version, key, target, each).run()
+
+
+def block_size(size: int) -> int:
+    """For so many bytes. Beyond its share, a rank fetches the manifest and about a block, and this evens the two."""
+    return min(max(1 << math.isqrt(_LISTED * size).bit_length(), _LEAST_BLOCK), _MOST_BLOCK)
 
 
 def _check_is_ours(folder: Location) -> None:

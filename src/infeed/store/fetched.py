@@ -10,6 +10,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import pyarrow as pa
@@ -31,7 +32,11 @@ _PRIVATE: set[Path] = set()  # the folders that this process has made so
 
 def cache_bound() -> int:
     """In bytes."""
-    text = os.environ.get(_VARIABLE) or "8GB"
+    return _bytes_in(os.environ.get(_VARIABLE) or "8GB")
+
+
+@cache
+def _bytes_in(text: str) -> int:
     if not (found := re.fullmatch(r"(\d+\.?\d*) *([KMGT]?)(I?)B?", text.strip().upper())):
         raise ValueError(f"{_VARIABLE} is {text!r}, which is no size. Give one such as 500MB or 20GB.")
     return int(float(found[1]) * (1024 if found[3] else 1000) ** _POWERS[found[2]])

@@ -3,7 +3,7 @@
 The part files `shard-00000.arrow`, ... are plain Arrow files with one schema, and hold all the data. Their record
 batches are the blocks. Or they are the user's files of bare tokens, which lie elsewhere. The index files have what
 planning must know of each example: see `index.py`. Small data has one, `index.bin`, and else each part has its own.
-The manifest has these keys, in which a number for each block is packed by `planes.as_text`:
+The manifest has these keys:
 
     version, key     of the format, and of the input and options that the folder was made from
     examples, source, text, input_fingerprint, skipped, warnings    what was read, and what reading it showed
@@ -14,6 +14,8 @@ The manifest has these keys, in which a number for each block is packed by `plan
                      footer. For bare tokens: their dtype, where they start, and their separator or Megatron's index.
     indexes          for each file: its size and checksum, and the bytes of each block's entry and the total of its
                      sizes. If the parts were described apart: the fingerprint of its own, and its own positions.
+    blocks           the keys of those two that have a number for each block, which are stored here for all files
+                     together: how many each file has, and then the numbers, both packed by `planes.as_text`
     positions, spans what the entries hold
     columns          for each, its dtype and shape, and where the index has the sizes that vary and a mask of faults
     declared         where the index has the declared sizes
@@ -28,23 +30,34 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
+import numpy as np
+
 from infeed.store.cache import is_cached
 from infeed.store.checksums import fields_checksum
 from infeed.store.dimensions import INNER_MASK, Dimensions
 from infeed.store.errors import damaged, parsing
 from infeed.store.exact import dtype_named
+from infeed.store.planes import as_text, from_text
 from infeed.store.table import Field
 from infeed.store.urls import Location
 
 VERSION = 2
 DECLARED = "infeed_declared_sizes"  # the column of the part files that holds the sizes that the user declared
 RECORDS = "infeed_record"  # and the one with a number that the examples of one record share, if any do
+_OF_BLOCKS = {"parts": ("rows", "bytes", "checksums"), "indexes": ("entries", "totals")}
 
 Json: TypeAlias = dict[str, Any]
 
 
 def sealed(manifest: Json) -> bytes:
     """The content of a manifest's file."""
+    if manifest.get("version") == VERSION and "indexes" in manifest:
+        manifest = manifest | {"blocks": {}}
+        for files, keys in _OF_BLOCKS.items():
+            for key in (key for key in keys if key in manifest[files][0]):
+                each = [from_text(entry[key], np.uint64) for entry in manifest[files]]
+                manifest["blocks"][key] = [as_text(list(map(len, each))), as_text(np.concatenate(each))]
+            manifest[files] = [{key: entry[key] for key in entry if key not in keys} for entry in manifest[files]]
     return json.dumps({**manifest, "checksum": fields_checksum(manifest)}).encode()
 
 
@@ -60,6 +73,12 @@ def read_manifest(path: Location, content: bytes | None = None) -> Json:
         )
     if manifest.pop("checksum", None) != fields_checksum(manifest):
         raise damaged(path)
+    for key, (counts, numbers) in manifest.pop("blocks", {}).items():
+        entries = manifest[next(files for files, keys in _OF_BLOCKS.items() if key in keys)]
+        for entry, own in zip(
+            entries, np.split(from_text(numbers, np.uint64), from_text(counts).cumsum()), strict=False
+        ):
+            entry[key] = own
     return manifest
 
 

@@ -40,5 +40,6 @@ def as_text(numbers: Any) -> str:
     return base64.b64encode(packed([np.array(numbers, "<u8")])).decode()
 
 
-def from_text(text: str, dtype: Any = np.int64) -> Ints:
-    return unpacked(base64.b64decode(text)).astype(dtype)
+def from_text(text: str | Array, dtype: Any = np.int64) -> Ints:
+    """Those of a manifest that has been read are numbers already."""
+    return unpacked(base64.b64decode(text)).astype(dtype) if isinstance(text, str) else text.view(dtype)

@@ -112,10 +112,12 @@ class Url:
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None = None) -> None:
         self._store, self._label, self._is_stamped = _Store(url, storage_options or {}), hide_credentials(url), False
 
-    def _at(self, path: str, info: Info | None = None) -> "Url":
-        """Another path in the same store, with what a listing said of it."""
+    def _at(self, path: str, info: Info | None = None, shown: str = "") -> "Url":
+        """Another path in the same store, with what a listing said of it, and how it is `shown` if that is known."""
         other = object.__new__(Url)
         other._store, other._path, other._is_stamped = self._store, path, False
+        if shown:
+            other._shown = shown
         own = self._shown.rstrip("/")
         before, found, after = self._label.rpartition(own) if own else ("", "", "")
         if found:
@@ -174,7 +176,7 @@ class Url:
 
     @property
     def name(self) -> str:
-        return PurePosixPath(self._shown).name
+        return self._shown.rstrip("/").rpartition("/")[2]
 
     @property
     def stem(self) -> str:
@@ -195,7 +197,7 @@ class Url:
         path = f"{folder.rstrip('/')}/{name}{query}" if folder else name + query
         if vars(self).get("_info", {}).get("type") == "directory" and not self._store.is_web:
             return self._entries.get(name) or self._at(path, {})  # One listing answers for every name.
-        return self._at(path)
+        return self._at(path, None, f"{self._shown.rstrip('/')}/{name}" if folder else "")
 
     def with_suffix(self, suffix: str) -> "Url":
         path, query = self._split()

@@ -34,8 +34,9 @@ from infeed.store.manifest import VERSION, Json, Planning, read_manifest, sealed
 from infeed.store.urls import Location, anew
 from infeed.store.versions import OLD_FILES, file_names
 
-# A kill loses the open file. Files start small and double, so that it never loses most of the work.
-_MOST_TABLES = 256
+# A kill loses the open file. Files start with a few blocks and double, so that it never loses most of the work.
+_MOST_TABLES, _TABLE = 256, 1 << 19  # and the usual bytes of one
+_SMALL_BLOCK = 1 << 16  # bytes, up to which tables are not worth joining
 _OURS = re.compile(r"shard-\d+(_\d+)?(-\d+)?\.(arrow|index)|index(-\d+)?\.bin|\.(task|cuts|draft|run)-.*")
 _JOURNAL = re.compile(r"\.task-(\d+)-(\w+)\.json")
 
@@ -158,9 +159,10 @@ def _with_ids_of(schema: pa.Schema, table: pa.Table) -> pa.Table:
 
 
 class _OpenFile:
-    """A part file that is being written."""
+    """A part file that is being written. Tables are cut or joined into blocks of about so many bytes, if any."""
 
-    def __init__(self, path: Location, form: Form) -> None:
+    def __init__(self, path: Location, form: Form, block: int | None = None) -> None:
+        self._block, self._waiting = block, list[pa.Table]()
         self._name, self.form, self._drafting = path.name, form, _draft(path)
         self._draft = self._drafting.__enter__()
         self._file = self._draft.open("wb")
@@ -169,15 +171,21 @@ class _OpenFile:
         self._ends: list[int] = []
         self.tables = 0
 
-    def add(self, table: pa.Table, block: int | None = None) -> None:
-        """`table` has the stored schema. It is cut into blocks of about so many bytes."""
+    def add(self, table: pa.Table) -> None:
+        """`table` has the stored schema."""
+        self._waiting.append(table)
+        self.tables += 1
+        if (self._block or 0) <= _SMALL_BLOCK or 3 * sum(one.nbytes for one in self._waiting) >= 2 * (self._block or 0):
+            self._write()
+
+    def _write(self) -> None:
+        table, self._waiting = pa.concat_tables(self._waiting), []
         batch = pa.record_batch([column.combine_chunks() for column in table.columns], table.schema)
-        blocks = max(1, min(round(table.nbytes / block), table.num_rows)) if block else 1
+        blocks = max(1, min(round(table.nbytes / self._block), table.num_rows)) if self._block else 1
         for first, end in pairwise(starts_of(even_split(table.num_rows, blocks)).tolist()):
             self._writer.write_batch(batch[first:end])
             self._rows.append(end - first)
             self._ends.append(self._file.tell())
-        self.tables += 1
 
     def abandon(self) -> None:
         with suppress(OSError):
@@ -186,6 +194,8 @@ class _OpenFile:
 
     def close(self) -> Json:
         """Returns the file's entry in the manifest."""
+        if self._waiting:
+            self._write()
         self._writer.close()
         self._file.close()
         entry = part_entry(self._name, self._rows, self._ends, mapped(self._draft))
@@ -270,14 +280,16 @@ class Writer:
         if self._open and form != self._open.form:
             self._close_file()
         if not self._open:
-            self._open, self._where = _OpenFile(self._target.free(self._stem(len(self.shards)), ".arrow"), form), where
+            path, self._where = self._target.free(self._stem(len(self.shards)), ".arrow"), where
+            self._open = _OpenFile(path, form, self._target.block)
         self._form = form
-        self._open.add(stored, self._target.block)
+        self._open.add(stored)
 
     def checkpoint(self, progress: Json, is_last: bool = False) -> None:
         """Call this after each table and at the end, with what a later run must know to go on from there."""
         self.progress = progress
-        if self._open and (is_last or self._open.tables >= min(_MOST_TABLES, 2 << len(self.shards))):
+        first = max(2, 64 * (self._target.block or 0) // _TABLE)
+        if self._open and (is_last or self._open.tables >= min(_MOST_TABLES, first << len(self.shards))):
             self._close_file()
         elif is_last:
             self._save()
