@@ -69,7 +69,7 @@ def test_small_tables_are_joined_into_the_blocks_of_a_large_corpus(write, tmp_pa
     path = write("a.jsonl", [text * 100 for text in TEXTS])
     source = infeed.load(infeed.prepare(path, tmp_path / "out", tokenizer="bytes"))
     assert examples(source) == examples(infeed.load(path, tokenizer="bytes"))
-    assert len(source.block_starts) - 1 == len(list((tmp_path / "out").glob("*.arrow"))) < 5
+    assert len(source.block_starts) - 1 == 2
 
 
 def test_a_bad_record_of_a_later_span_is_named_by_its_line(write, tmp_path):

@@ -194,7 +194,7 @@ def test_a_flat_file_is_scanned_once_and_again_when_it_has_changed(prefix, write
 
 @pytest.mark.parametrize("indexed", [False, True])
 @pytest.mark.parametrize("kind", ["uint16", "megatron"])
-def test_a_rank_fetches_about_its_share_and_held_out_documents_their_blocks(kind, indexed, write, tmp_path):
+def test_a_rank_fetches_about_its_share(kind, indexed, write, tmp_path):
     watching()
     path, options = saved(write, kind, documents(20_000))
     data = f"watched://{path}"
@@ -205,12 +205,21 @@ def test_a_rank_fetches_about_its_share_and_held_out_documents_their_blocks(kind
     loader = loader_of(source, shards=infeed.Shards(rank=1, world_size=4))
     assert tokens_in(loader).total() == pytest.approx(source.block_totals.sum() / 4, rel=0.02)
     assert loader.stats()["bytes_fetched"] <= watch.bytes < 1.3 * path.stat().st_size / 4
-    watch, held_out = watching(), infeed.load(data, **options).split(300)[1]
-    evaluation = infeed.Loader(held_out, infeed.Buckets(4096), shuffle=False)
-    assert sum(int(batch["example_mask"].sum()) for batch in evaluation) == 300
-    fetched = watch.bytes
-    assert sum(1 for _ in evaluation) == len(evaluation)
-    assert watch.bytes == fetched
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize("held_out", [lambda data: data[:300], lambda data: data.split(12)[1]], ids=["first", "split"])
+def test_held_out_documents_cost_their_own_blocks_once(held_out, shuffle, write, tmp_path):
+    watching()
+    path, options = saved(write, "uint16", documents(20_000))
+    folder = infeed.prepare(f"watched://{path}", f"watched://{tmp_path}/out", copy=False, **options)
+    watch, source = watching(), held_out(infeed.load(folder))
+    loader = loader_of(source, shuffle=shuffle)
+    assert tokens_in(loader) == tokens_in(loader)
+    assert sum(name == "a.bin" and size > 1024 for name, _, size in watch.requests) == len(source.block_starts) - 1
+    if len(source) == 300:
+        sizes = sum(size for name, _, size in watch.requests if name.endswith(".index"))
+        assert sizes < (tmp_path / "out" / "shard-00000.index").stat().st_size / 10
 
 
 @pytest.mark.parametrize("few", [0, 1 << 27], ids=["large", "small"])

@@ -20,6 +20,7 @@ from infeed.sources.source import Source
 from infeed.sources.stream import Stream
 
 PolicyFor: TypeAlias = Callable[[Source], Policy]  # the policy to plan some data with, once the collate has had its say
+_FEW = 1 << 12  # remote examples, whose blocks are opened without the rest of their source
 
 
 class Supplier(ABC):
@@ -104,10 +105,15 @@ class _WholeWindow(SizedWindow):
 class WholeSupplier(Supplier):
     """An epoch is one window. After a resume under other settings, it has the examples that were not handed out."""
 
+    data: Source
     is_whole = True
 
     def __init__(self, source: Source, settings: Settings, policy_for: PolicyFor) -> None:
-        self.data, self._examples, self._settings, self._policy_for = source, WindowData(source), settings, policy_for
+        self.data, self._settings, self._policy_for = source, settings, policy_for
+        if source.schema.remote and len(source) <= _FEW and not source.left_out:  # as a held-out part of a corpus is
+            source = source.fetch(np.arange(len(source)))
+            source.fingerprint = self.data.fingerprint
+        self._examples = WindowData(source)
 
     @cached_property
     def _planner(self) -> Planner:
@@ -134,10 +140,10 @@ class WholeSupplier(Supplier):
         return self, Progress(epoch)
 
     def saved(self, progress: Progress) -> SavedState:
-        return SavedState("source", {"": SavedSource.of(self._examples.source)}, progress)
+        return SavedState("source", {"": SavedSource.of(self.data)}, progress)
 
     def restored(self, saved: SavedState) -> tuple[Supplier, SavedState]:
-        source, bookmark = self._examples.source, saved.progress.bookmark("")
+        source, bookmark = self.data, saved.progress.bookmark("")
         gained = len(source) - len(saved.sources[""].head_of(source))
         check_can_split(bookmark, policy := self._settings.policy)
         if gained and bookmark.next:

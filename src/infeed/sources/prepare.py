@@ -28,7 +28,7 @@ from infeed.store.urls import Location, Url, anew, is_url
 from infeed.store.versions import file_names
 from infeed.store.writer import Target, is_sound, read_journal, write_whole
 
-_LEAST_SHARED = 1 << 23  # bytes of input that are worth starting local processes for
+_LEAST_SHARED = 48 << 20  # bytes of input that are worth starting local processes for
 _SEE_THEM = "Put the files and the folder where every node finds them, and give their credentials as storage_options."
 _LISTED, _LEAST_BLOCK, _MOST_BLOCK = 16, 1 << 15, 1 << 22  # bytes: of a block in the manifest, and of the block
 

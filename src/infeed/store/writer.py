@@ -34,8 +34,9 @@ from infeed.store.manifest import VERSION, Json, Planning, read_manifest, sealed
 from infeed.store.urls import Location, anew
 from infeed.store.versions import OLD_FILES, file_names
 
-# A kill loses the open file. Files start with a few blocks and double, so that it never loses most of the work.
-_MOST_TABLES, _TABLE = 256, 1 << 19  # and the usual bytes of one
+# A kill loses the open file. Files start small and double, so that it never loses most of the work. A large corpus,
+# which has large blocks, starts with more tables in a file, to keep its manifest short.
+_MOST_TABLES, _FOR_A_TABLE = 256, 1 << 13
 _SMALL_BLOCK = 1 << 16  # bytes, up to which tables are not worth joining
 _OURS = re.compile(r"shard-\d+(_\d+)?(-\d+)?\.(arrow|index)|index(-\d+)?\.bin|\.(task|cuts|draft|run)-.*")
 _JOURNAL = re.compile(r"\.task-(\d+)-(\w+)\.json")
@@ -288,7 +289,7 @@ class Writer:
     def checkpoint(self, progress: Json, is_last: bool = False) -> None:
         """Call this after each table and at the end, with what a later run must know to go on from there."""
         self.progress = progress
-        first = max(2, 64 * (self._target.block or 0) // _TABLE)
+        first = block // _FOR_A_TABLE if (block := self._target.block or 0) > _SMALL_BLOCK else 2
         if self._open and (is_last or self._open.tables >= min(_MOST_TABLES, first << len(self.shards))):
             self._close_file()
         elif is_last:
