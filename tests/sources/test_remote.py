@@ -304,3 +304,11 @@ def test_an_upload_that_lacks_its_manifest_is_no_data(tmp_path, watch):
     (prepared(tmp_path / "data", 3) / "infeed.json").unlink()
     with pytest.raises(ValueError, match=r"watched://.*infeed\.json is damaged or missing"):
         infeed.load(f"watched://{tmp_path / 'data'}")
+
+
+def test_the_ranks_of_a_machine_share_the_sizes_that_they_fetch(folder, watch):
+    for rank in range(2):
+        watch.requests.clear()
+        shards = infeed.Shards(rank=rank, world_size=2)
+        assert list(infeed.Loader(infeed.load(f"watched://{folder}"), infeed.Pack(1024), shards=shards))
+        assert any(name == "index.bin" for name, *_ in watch.requests) == (rank == 0)

@@ -104,7 +104,7 @@ class Files(Input):
     def __init__(self, files: list[File], options: ReadOptions) -> None:
         more = f" and {len(files) - 1} more" if len(files) > 1 else ""
         super().__init__(f"{files[0]}{more}", options)
-        self.files = files
+        self.files, self.is_span = files, files[0].span is not None
         self.digests: tuple[str, ...] = ()  # of each file alone, after a call of `digest`
         self._leading = files  # those that are read in turn, each with any that are aligned with it
 

@@ -213,6 +213,7 @@ class Input(ABC):
 
     aligned = False  # whether each field comes from files of its own
     lies_in_files = False  # whether it is pickled as their paths
+    is_span = False  # whether it is a piece that was cut from a file or a table, and so is of a bounded size
     origin: str | None = None  # where it comes from, which is the same for all its versions
 
     def __init__(self, name: str, options: ReadOptions) -> None:
@@ -295,6 +296,8 @@ class TableInput(Input):
 
 class _Rows(TableInput):
     """Some of a table, from the row `first` of the `whole` on. A copy has only their values."""
+
+    is_span = True
 
     def __init__(self, table: pa.Table, rows: Ints | None, whole: TableInput, first: int) -> None:
         Input.__init__(self, whole.name, whole.options)

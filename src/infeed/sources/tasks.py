@@ -171,10 +171,9 @@ class Converter:
                 yields.append(len(table))
                 examples += len(table)
                 noted.add(stored.findings)
-                writer.checkpoint({"yields": yields, "findings": vars(noted), "seen": vars(seen)})
+                progress = {"yields": yields, "findings": vars(noted), "seen": vars(seen)}
+                writer.checkpoint(progress, may_close=not piece.is_span)
                 if self.progress:
                     self.progress.tell(examples, done)
         (findings := piece.findings).add(noted)
-        writer.checkpoint(
-            {"yields": yields, "findings": vars(findings), "seen": vars(seen), "starts": piece.starts}, True
-        )
+        writer.finish({"yields": yields, "findings": vars(findings), "seen": vars(seen), "starts": piece.starts})

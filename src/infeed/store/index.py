@@ -11,6 +11,7 @@ example's end they end. An index file has the entries of neighbouring blocks, an
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import count, pairwise
 from typing import Any, TypeAlias
 
@@ -160,17 +161,21 @@ class IndexFile:
 
     def read(self, blocks: Ints, spots: Array) -> Iterator[tuple[int, Array]]:
         """The entries of these ascending blocks of its own, and of any that come along. Fetching starts at once."""
-        return self._unpacked(self.file.pieces(self._bounds[blocks], self._bounds[1:][blocks]), spots)
+        checked = partial(self._checked, spots)
+        pieces = self.file.pieces(self._bounds[blocks], self._bounds[1:][blocks], check=checked)
+        entries = (one for start, piece in pieces for one in checked(start, piece))
+        return ((block, self._as_in_folder(unpacked(entry), rows)) for block, rows, entry in entries)
 
-    def _unpacked(self, pieces: Iterator[tuple[int, Any]], spots: Array) -> Iterator[tuple[int, Array]]:
-        for start, piece in pieces:
-            first, end = np.searchsorted(self._bounds, [start, start + len(piece)]).tolist()
-            view, own = memoryview(piece).cast("B"), spots[["rows", "checksum"]][first:end].tolist()
-            for block, (a, b) in enumerate(pairwise((self._bounds[first : end + 1] - start).tolist()), first):
-                rows, seed = own[block - first]
-                if view[a : a + 8] != _seal(view[a + 8 : b], seed):
-                    raise damaged(self.file.location)
-                yield block, self._as_in_folder(unpacked(view[a + 8 : b]), rows)
+    def _checked(self, spots: Array, start: int, piece: Any) -> list[tuple[int, int, memoryview]]:
+        """The number, the rows and the entry of each block in the `piece` that has this `start`."""
+        first, end = np.searchsorted(self._bounds, [start, start + len(piece)]).tolist()
+        view, own, found = memoryview(piece).cast("B"), spots[["rows", "checksum"]][first:end].tolist(), []
+        for block, (a, b) in enumerate(pairwise((self._bounds[first : end + 1] - start).tolist()), first):
+            rows, seed = own[block - first]
+            if view[a : a + 8] != _seal(view[a + 8 : b], seed):
+                raise damaged(self.file.location)
+            found.append((block, rows, view[a + 8 : b]))
+        return found
 
 
 class LengthsAsIndex:

@@ -28,6 +28,7 @@ The manifest has these keys:
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -75,10 +76,9 @@ def read_manifest(path: Location, content: bytes | None = None) -> Json:
         raise damaged(path)
     for key, (counts, numbers) in manifest.pop("blocks", {}).items():
         entries = manifest[next(files for files, keys in _OF_BLOCKS.items() if key in keys)]
-        for entry, own in zip(
-            entries, np.split(from_text(numbers, np.uint64), from_text(counts).cumsum()), strict=False
-        ):
-            entry[key] = own
+        numbers, counts = from_text(numbers, np.uint64), from_text(counts).tolist()
+        for entry, count, end in zip(entries, counts, accumulate(counts), strict=True):
+            entry[key] = numbers[end - count : end]
     return manifest
 
 

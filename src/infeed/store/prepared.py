@@ -65,7 +65,9 @@ class Folder:
     def _index_file(self, number: int, entry: Json) -> IndexFile | LengthsAsIndex:
         if "file" in entry:
             path = self.path / os.path.basename(entry["file"])
-            return IndexFile(self.files.get(entry["file"]) or file_at(path, entry["size"], self.files), entry)
+            return IndexFile(
+                self.files.get(entry["file"]) or file_at(path, entry["size"], self.files, entry["checksum"]), entry
+            )
         tokens = (part := self.parts[number]).tokens
         assert tokens is not None
         assert tokens.lengths is not None

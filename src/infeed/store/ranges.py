@@ -21,6 +21,8 @@ from infeed.store.fetched import cache_bound, through_cache
 from infeed.store.mapped import MappedFile
 from infeed.store.urls import AT_ONCE, Location, Url
 
+Check: TypeAlias = Callable[[int, Any], object]  # raises unless these are the right bytes from that start on
+
 _GAP = 1 << 14  # bytes between two ranges that are cheaper to fetch than to skip
 
 
@@ -86,8 +88,13 @@ class LocalFile(MappedFile):
             self._sound[start] = end, expected
         return part
 
-    def pieces(self, starts: Ints, ends: Ints, gap: int = _GAP) -> Iterator[tuple[int, Any]]:
-        """Unchecked bytes that cover these ascending ranges, each with its start. A `gap` between two may be read."""
+    def pieces(
+        self, starts: Ints, ends: Ints, gap: int = _GAP, check: Check | None = None
+    ) -> Iterator[tuple[int, Any]]:
+        """Unchecked bytes that cover these ascending ranges, each with its start. A `gap` between two may be read.
+
+        Of a remote file, those that pass a `check` go into the cache.
+        """
         content = self.content()
         self.request(starts, ends)
         return ((start, content[start:end]) for start, end in _joined(starts, ends, 0))
@@ -117,23 +124,34 @@ class RemoteFile:
             raise self._damaged()
         return content
 
-    def read(self, start: int, end: int | None, expected: str | None) -> pa.Buffer:
+    def read(self, start: int, end: int | None, expected: str | None, check: Check | None = None) -> pa.Buffer:
+        def fetch() -> bytes:
+            content = self._fetch(start, end, expected)
+            if check:
+                check(start, content)
+            return content
+
         if start == end or not (expected or self._stamp):
             return pa.py_buffer(b"" if start == end else self._fetch(start, end))
         key = checksum(str(self.location).encode()) + (expected or checksum(f"{self._stamp}/{start}/{end}".encode()))
-        return through_cache(key, expected, partial(self._fetch, start, end, expected), self._bound)
+        return through_cache(key, expected, fetch, self._bound)
 
-    def pieces(self, starts: Ints, ends: Ints, gap: int = _GAP) -> Iterator[tuple[int, Any]]:
-        tasks = [(s, submit_request("sizes", partial(self._fetch, s, e))) for s, e in _joined(starts, ends, gap)]
+    def pieces(
+        self, starts: Ints, ends: Ints, gap: int = _GAP, check: Check | None = None
+    ) -> Iterator[tuple[int, Any]]:
+        read = partial(self.read, expected=None, check=check) if check else self._fetch
+        tasks = [(s, submit_request("sizes", partial(read, s, e))) for s, e in _joined(starts, ends, gap)]
         return ((start, task.result()) for start, task in tasks)
 
 
 File: TypeAlias = LocalFile | RemoteFile
 
 
-def file_at(location: Location, size: int | None = None, opened: dict[str, File] | None = None) -> File:
+def file_at(
+    location: Location, size: int | None = None, opened: dict[str, File] | None = None, stamp: str | None = None
+) -> File:
     """A local file is mapped at once, and so known to be there in full. `opened` has its folder's files, by name."""
-    file = RemoteFile(location) if isinstance(location, Url) else LocalFile(location, size)
+    file = RemoteFile(location, stamp) if isinstance(location, Url) else LocalFile(location, size)
     file = file if opened is None else opened.setdefault(location.name, file)
     if isinstance(file, LocalFile):
         file.content()

@@ -286,14 +286,16 @@ class Writer:
         self._form = form
         self._open.add(stored)
 
-    def checkpoint(self, progress: Json, is_last: bool = False) -> None:
-        """Call this after each table and at the end, with what a later run must know to go on from there."""
+    def checkpoint(self, progress: Json, may_close: bool) -> None:
+        """Call this after each table, with what a later run must know to go on from there."""
         self.progress = progress
         first = block // _FOR_A_TABLE if (block := self._target.block or 0) > _SMALL_BLOCK else 2
-        if self._open and (is_last or self._open.tables >= min(_MOST_TABLES, first << len(self.shards))):
+        if may_close and self._open and self._open.tables >= min(_MOST_TABLES, first << len(self.shards)):
             self._close_file()
-        elif is_last:
-            self._save()
+
+    def finish(self, progress: Json) -> None:
+        self.progress = progress
+        self._close_file() if self._open else self._save()
 
     def _close_file(self) -> None:
         if self._open:
