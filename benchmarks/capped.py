@@ -15,7 +15,7 @@ from common import drain, in_new_process, memory_figure, private_megabytes, size
 
 import infeed
 
-POLICY, CAP, COPIES = infeed.Buckets(16_384), 2 << 30, 32
+POLICY, CAP, COPIES = infeed.Buckets(16_384), 2 << 30, 64
 
 
 def evict(files):

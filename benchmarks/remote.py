@@ -29,22 +29,23 @@ class Slow(LocalFileSystem):
         return content
 
 
-def loader(folder, ranks, prefix="slow://"):
+def loader(folder, ranks, prefix="slow://", count=True):
     """With an empty cache."""
     os.environ["INFEED_CACHE"] = tempfile.mkdtemp(dir=folder.parent)
     fsspec.register_implementation("slow", Slow, clobber=True)
     Slow.fetched.clear()
     shards = infeed.Shards(rank=ranks // 3, world_size=ranks)
     return infeed.Loader(
-        infeed.load(f"{prefix}{folder}"), POLICY, collate=infeed.CausalLM(), shards=shards, shuffle="blocks"
+        infeed.load(f"{prefix}{folder}"), POLICY, collate=infeed.CausalLM(count=count), shards=shards, shuffle="blocks"
     )
 
 
-def share(folder):
-    drain(loader(folder, 64))
+def share(folder, count):
+    drain(loader(folder, 64, count=count))
     own = sum(path.stat().st_size for path in folder.glob("*.arrow")) / 64
     print(
-        f"  one rank of 64, an epoch: {sum(Slow.fetched) / own:.3f} times its share, in {len(Slow.fetched):,} requests"
+        f"  one rank of 64, {count=}, an epoch: {sum(Slow.fetched) / own:.3f} times its share, in "
+        f"{len(Slow.fetched):,} requests"
     )
 
 
@@ -66,7 +67,8 @@ def waiting(folder, ranks, prefix):
 
 
 def measure(folder):
-    share(folder)  # This compiles, too.
+    for count in (True, False):  # This compiles, too.
+        share(folder, count)
     for ranks, prefix in ((1, ""), (1, "slow://"), (8, "slow://")):
         waiting(folder, ranks, prefix)
 

@@ -1,5 +1,6 @@
 """What a long run tells of itself, and its data gaining parts or losing examples."""
 
+import gc
 import json
 import logging
 import time
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from stores import watching
 
 import infeed
+from infeed.feed.window import Window
 
 
 def numbered(first, end):
@@ -91,3 +93,18 @@ def test_a_fetch_that_stalls_is_reported_with_its_url_and_waited_for(tmp_path, m
         assert len(list(infeed.Loader(source, infeed.Fixed(10)))) == 3
     assert f"Fetching watched://{folder}/shard-00000.arrow has stalled" in caplog.text
     assert "hunter2" not in caplog.text
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+@pytest.mark.parametrize("kind", ["stream", "mixture"])
+def test_the_windows_that_are_over_are_let_go_during_an_epoch(kind, prefetch, monkeypatch):
+    def windows():
+        gc.collect()
+        return sum(Window in type(one).__mro__ for one in gc.get_objects())
+
+    monkeypatch.setattr("infeed.feed.mixing.draws._MOST", 40)
+    before, source = windows(), numbered(0, 2000)
+    data = infeed.stream(list(source), window=40) if kind == "stream" else infeed.mix({"a": source})
+    batches = iter(infeed.Loader(data, infeed.Fixed(4), prefetch=prefetch))
+    assert sum(1 for _ in islice(batches, 400)) == 400
+    assert windows() - before < 8

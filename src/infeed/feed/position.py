@@ -112,11 +112,16 @@ class Position:
 
     def _windows(self, point: Point, check: Check) -> Iterator[tuple[Window, int]]:
         """Those that have the rest of the epoch, each with the first step of the stretch to go on in."""
-        link, step = point.link, point.batches.stretch.first_step if point.batches else 0
+        supplier, link, step = (
+            point.epoch.supplier,
+            point.link,
+            point.batches.stretch.first_step if point.batches else 0,
+        )
+        del point  # Its link leads to every later window.
         while True:
             if link.window:
                 yield link.window, step
-            following = self._after(point.epoch.supplier, link, check)
+            following = self._after(supplier, link, check)
             self._publish_losses(link)
             if following is None:
                 break
@@ -129,8 +134,9 @@ class Position:
         return self._onward(self.point, check)
 
     def _onward(self, point: Point, check: Check) -> Ranges:
-        in_hand = point.batches and point.batches._replace(first=point.batch)
-        for window, step in self._windows(point, check):
+        in_hand, windows = point.batches and point.batches._replace(first=point.batch), self._windows(point, check)
+        del point
+        for window, step in windows:
             while step < window.steps:
                 batches, in_hand = in_hand or self._from_step(window, step), None
                 step = batches.stretch.end_step
