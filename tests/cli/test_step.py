@@ -53,8 +53,12 @@ def test_the_state_has_the_settings_that_find_any_step(run, files, options):
         assert tuple([one["id"] for one in found if one["shard"] == shard] for shard in (0, 1)) == steps[step]
 
 
-def test_a_step_of_a_mixture_is_printed_as_text_with_its_sources_and_cuts(run, files):
-    steps, line = run_of(mixture()), "step books=books.jsonl web=web.jsonl --tokenizer bytes --state state.json"
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+def test_a_step_of_a_mixture_is_printed_as_text_with_its_sources_and_cuts(run, files, shuffle):
+    steps, line = (
+        run_of(mixture(), shuffle=shuffle),
+        "step books=books.jsonl web=web.jsonl --tokenizer bytes --state state.json",
+    )
     step = next(n for n, (_, ids) in enumerate(steps) if max(ids) >= 10**12)
     found = json.loads(run(f"{line} --step {step} --shard 1 --json")[1])
     assert [one["id"] + 10**12 * (one["source"] == "books") for one in found] == steps[step][1]

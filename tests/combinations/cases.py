@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
-from corpora import OnDemand
+from corpora import OnDemand, megatron
 
 import infeed
 
@@ -18,7 +18,7 @@ SPAN = 128  # more than the longest document
 PER_SOURCE = 10_000  # between the documents of two sources
 LONGEST = 100
 OWN = "token_type_ids"  # Any field would do that has an entry for each token.
-HOLDERS = ["list", "table", "file", "prepared", "remote", "on demand", "declared", "stream"]
+HOLDERS = ["list", "table", "file", "prepared", "remote", "tokens", "indexed tokens", "on demand", "declared", "stream"]
 VIEWS = ["none", "none", "select", "slice", "filter", "concat", "assign", "without"]
 
 
@@ -135,6 +135,13 @@ class Data:
         if holder in ("prepared", "remote"):
             folder = infeed.prepare(infeed.load(records), path)
             return infeed.load(folder if holder == "prepared" else f"local://{folder}")
+        if holder.endswith("tokens"):
+            ids = [record["input_ids"] for record in records]
+            np.concatenate(ids).astype("<i4").tofile(tokens := path.with_suffix(".bin"))
+            path.with_suffix(".idx").write_bytes(megatron(ids, "<i4", 4))
+            data = tokens if holder == "tokens" else infeed.prepare(f"local://{tokens}", path, copy=False)
+            others = [name for name in records[0] if name != "input_ids"]
+            return infeed.load(data).assign(**{name: [record[name] for record in records] for name in others})
         if holder == "declared":
             return infeed.load(OnDemand(records), sizes=[len(record["input_ids"]) for record in records])
         return infeed.load(OnDemand(records) if holder == "on demand" else records)

@@ -57,7 +57,7 @@ def _loader_of(data: Source | Mixture, saved: SavedState) -> Loader:
         data = mix({name: data.sources[name] for name in saved.shares}, weights, total=mixing["total"], by=mixing["by"])
     first = next(iter(data.sources.values())) if isinstance(data, Mixture) else data
     assert isinstance(first, Source)
-    if settings["shuffle"] and saved.kind == "source" and not saved.is_whole:
+    if all(one.order and one.order.group for one in map(saved.sources.__getitem__, saved.shares or [""])):
         settings["shuffle"] = "blocks"
     collate = collate_for(first) if filler else list
     return Loader(data, getattr(infeed, name)(**arguments), collate=collate, prefetch=0, **settings)
