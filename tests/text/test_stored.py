@@ -5,12 +5,12 @@ import re
 import shutil
 from collections import Counter
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from traceback import format_exception_only
 
 import pytest
-from text import released_runs
+from text import blank_runs, released_runs
 from text.released import POLICIES, ROWS, ids_from, loader, spaced_tokenizer
 
 import infeed
@@ -19,6 +19,7 @@ FIXTURE = Path(__file__).parents[1] / "fixtures" / "text_v1"
 STATES = json.loads((FIXTURE / "states.json").read_text())
 LATER_STATES = json.loads((FIXTURE.parent / "corrected_states_v1.json").read_text())  # saved by 0.1.0
 LAST_STATES = json.loads((FIXTURE.parent / "text_v2" / "states.json").read_text())  # likewise
+BLANK_STATES = json.loads((FIXTURE.parent / "blank_states_v1.json").read_text())  # likewise
 
 
 @pytest.mark.parametrize(("name", "text"), [("pairs", "<s> a b"), ("doubled", "<s><s>a"), ("texts", "<s> a")])
@@ -77,6 +78,54 @@ def test_a_state_of_the_last_release_is_refused_for_other_text_unless_the_user_v
     (resumed := released_runs.RUNS[name]()).load_state_dict(LAST_STATES[name]["state"])
     seen = {id for first, count in LAST_STATES[name]["seen"] for id in range(first, first + count)}
     assert seen | set(released_runs.words_in(resumed)) == set(released_runs.words_in(released_runs.RUNS[name]()))
+
+
+@pytest.mark.filterwarnings("ignore:.*[Ss]kipped")
+@pytest.mark.parametrize("name", [name for name in blank_runs.RUNS if name != "view"])
+def test_a_state_of_the_last_release_resumes_without_the_records_that_are_bad_now(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved, (resumed, again, fresh) = BLANK_STATES[name], (blank_runs.RUNS[name]() for _ in range(3))
+    resumed.load_state_dict(saved["state"])
+    seen = saved["seen"] + released_runs.words_in(islice(resumed, 2))
+    again.load_state_dict(resumed.state_dict())
+    counts, whole = Counter(seen + released_runs.words_in(again)), set(released_runs.words_in(fresh))
+    assert counts.keys() == whole
+    assert again.epoch == saved["state"]["epoch"] + 1
+    assert max(counts.values()) == (2 if name == "mixture" else 1)  # Its smaller source begins a second pass.
+
+
+@pytest.mark.filterwarnings("ignore:.*[Ss]kipped")
+def test_a_state_is_refused_for_a_view_whose_ids_have_moved_until_the_records_are_mended(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved = BLANK_STATES["view"]
+    with pytest.raises(ValueError, match=r"the ids have moved.*Mend those records"):
+        blank_runs.RUNS["view"]().load_state_dict(saved["state"])
+    mended = [row | {"response": row["response"] or "_"} for row in blank_runs.ROWS["pairs"][:-1]]
+    monkeypatch.setitem(blank_runs.ROWS, "pairs", mended)
+    with pytest.raises(ValueError, match="same_data") as raised:
+        blank_runs.RUNS["view"]().load_state_dict(saved["state"])
+    fingerprint = re.findall(r"same_data='(\w+)'", str(raised.value))[0]
+    monkeypatch.setattr(blank_runs, "Loader", partial(infeed.Loader, same_data=fingerprint))
+    (resumed := blank_runs.RUNS["view"]()).load_state_dict(saved["state"])
+    assert {*saved["seen"], *released_runs.words_in(resumed)} == set(released_runs.words_in(blank_runs.RUNS["view"]()))
+
+
+@pytest.mark.parametrize("name", ["texts", "blocks", "mixture"])
+def test_a_state_of_the_last_release_resumes_on_data_that_has_gained_and_lost_examples(name):
+    saved, first = LAST_STATES[name], released_runs.loaded("background" if name == "blocks" else "texts")
+    seen = [id for start, count in saved["seen"] for id in range(start, start + count)]
+    lost = [id for id in range(len(first)) if not set(released_runs.words_in([first[id]])) & set(seen)][:3]
+    data = infeed.concat([first, released_runs.loaded("pairs")]).without(lost)
+    if name == "mixture":
+        sources = {"a": data, "b": released_runs.loaded("background")}
+        data = infeed.mix(sources, {"a": 77, "b": 40}, total=150, by="examples")
+    shuffle = "blocks" if name == "blocks" else True
+    resumed = infeed.Loader(data, released_runs.SPLIT, collate=infeed.CausalLM(), shuffle=shuffle)
+    resumed.load_state_dict(saved["state"])
+    counts = Counter(seen + released_runs.words_in(resumed))
+    wanted = chain(*sources.values()) if name == "mixture" else data
+    assert counts.keys() == set(released_runs.words_in(wanted))
+    assert max(counts.values()) == (2 if name == "mixture" else 1)
 
 
 def test_a_released_folder_without_end_tokens_is_mixed_only_with_its_like(tmp_path, monkeypatch):

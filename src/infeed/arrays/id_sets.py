@@ -59,6 +59,10 @@ class IdSet:
         run, is_inside = np.divmod(np.searchsorted(self.edges, ids, side="right"), 2)
         return np.where(is_inside, self.edges.take(2 * run, mode="clip"), ids) - self._before[run]
 
+    def closed_over(self, gone: "IdSet") -> Self:
+        """Without those ids, and with each later one lower by as many."""
+        return self.of(*gone.others_before(self.edges).reshape(-1, 2).T) if gone else self
+
     def others_at(self, places: Ints) -> Ints:
         """The ids at these places among those that are no members."""
         if not self:

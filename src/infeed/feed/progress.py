@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from infeed.arrays.id_sets import IdSet
 from infeed.arrays.types import Array, Ints
 from infeed.planning.policy import FrozenShapes
 from infeed.planning.sizes import MAX_SIZE
@@ -29,6 +30,12 @@ def merged_ranges(ranges: Ints) -> Ints:
     ranges = ranges[np.lexsort((ranges[:, 1], ranges[:, 0]))]
     firsts = np.flatnonzero(np.append(True, (ranges[1:, 0] != ranges[:-1, 0]) | (ranges[1:, 1] > ranges[:-1, 2])))
     return np.column_stack([ranges[firsts, :2], np.maximum.reduceat(ranges[:, 2], firsts)])
+
+
+def ranges_without(ranges: Ints, gone: IdSet) -> Ints:
+    """Those of the other examples, whose ids close up."""
+    ranges = ranges[~gone.has(ranges[:, 0])]
+    return np.column_stack([gone.others_before(ranges[:, 0]), ranges[:, 1:]])
 
 
 def mask_before(end: int, positions: Ints) -> Array:

@@ -212,6 +212,12 @@ class Source(ABC):
         found = self._folded(numbers)
         return found if np.bincount(found).max(initial=0) > 1 else None
 
+    def traced(self, values: Callable[["Source"], Ints]) -> Ints:
+        """A value for each example, given the `values` of the examples of each source that was loaded."""
+        return self._folded(
+            lambda one, parents: one._of_parents(parents) if parents else values(one), lambda one: not one.loaded_from
+        )
+
     def _of_parents(self, values: list[Ints]) -> Ints:
         """A value for each example, given one for each example of each parent."""
         return np.concatenate(values)

@@ -43,6 +43,7 @@ class Conversation(NamedTuple):
     tools: list[Any] | None
     variables: dict[str, Any]
     learnt: list[int]  # the assistant's messages that are targets
+    is_strict: bool = True  # whether it is a fault if one of those is blank, or loses something in the template
 
 
 def messages_in(value: Any) -> list[Any]:

@@ -65,7 +65,7 @@ class Pairs(WithSpecialTokens):
 
     def _encode(self, records: Records) -> Encoded:
         tokenizer, prompts = self._tokenizer, self.with_background(records, self.prompts(records))
-        responses = responses_of(records, self.consumed[1])
+        responses = responses_of(records, self.consumed[1], self._options)
         if tokenizer.adds_space:  # On its own, the response would gain one.
             texts = [prompt + response for prompt, response in zip(prompts, responses, strict=True)]
             spans = [[(len(prompt), len(text))] for prompt, text in zip(prompts, texts, strict=True)]

@@ -74,7 +74,7 @@ class TextPreferences(Pairs):
     def _encode(self, records: Records) -> Encoded:
         names = {*QUESTIONS, "context"} if "prompt" in records.columns else records.columns
         columns = {name: records.values(name) for name in records.columns if name in names}
-        columns |= {side: responses_of(records, side) for side in SIDES}
+        columns |= {side: responses_of(records, side, self._options) for side in SIDES}
         if "prompt" in records.columns:
             columns["prompt"] = self.prompts(records)
         elif name := first_of(columns, *QUESTIONS):

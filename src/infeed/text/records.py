@@ -32,6 +32,7 @@ class TextOptions:
     classes: Mapping[str, int] = field(default_factory=dict)  # the number of each tag that is a name
     fetch_urls: bool = False
     kinds: tuple[type["RecordKind"], ...] = ()  # to look for in place of the usual ones
+    learns_blanks: bool = False  # whether those kinds take a blank response
     in_windows: bool = False  # whether the data is a stream, of which only one window is tokenised at a time
     told: set[str] = field(default_factory=set, compare=False)  # the warnings given, which a stream must not repeat
 
@@ -188,11 +189,11 @@ def texts_of(records: Records, name: str, optional: bool = False) -> list[str]:
     return texts
 
 
-def responses_of(records: Records, name: str) -> list[str]:
+def responses_of(records: Records, name: str, options: TextOptions) -> list[str]:
     """As `texts_of`, for texts that are learnt. A blank one would teach the model to say nothing."""
     texts = texts_of(records, name)
     for row, text in enumerate(texts):
-        if not text or text.isspace():
+        if (not text or text.isspace()) and not options.learns_blanks:
             raise bad_record(
                 records, row, f"{name} is blank", f"field {name!r} is blank", "Fill it in, or remove the example."
             )

@@ -206,7 +206,7 @@ class _Located(NamedTuple):
 
 def _check_losses(given: Conversation, found: _Located) -> None:
     for number, loss in found.losses:
-        if number in given.learnt and not (loss.is_reasoning and given.variables.get(_DROP)):
+        if given.is_strict and number in given.learnt and not (loss.is_reasoning and given.variables.get(_DROP)):
             raise bad_part(f"a message {loss.cause}", f"message {number} {loss.cause}", loss.remedy)
     if not found.has_tools:
         asking = [message for message in given.chat if message["role"] in ("system", "developer", "user")]

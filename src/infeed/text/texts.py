@@ -126,8 +126,12 @@ class SeparateFields(WithSpecialTokens):
 
     def _encode(self, records: Records) -> Encoded:
         made = Encoded({})
-        reads = (responses_of if self._translates and name in self._labels else texts_of for name in self.separate)
-        texts = [read(records, name) for read, name in zip(reads, self._fields, strict=True)]
+        texts = [
+            responses_of(records, field, self._options)
+            if self._translates and name in self._labels
+            else texts_of(records, field)
+            for name, field in zip(self.separate, self._fields, strict=True)
+        ]
         places = [name for name in records.columns if name in self._fields]  # in the data's order
         for place, name, own in zip(places, self.separate, texts, strict=True):
             if name in self._labels:

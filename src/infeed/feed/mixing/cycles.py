@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from infeed.arrays.id_sets import IdSet
+from infeed.arrays.id_sets import NOTHING, IdSet
 from infeed.arrays.types import Ints
 from infeed.feed.mixing.dealing import Dealer, out_before
 from infeed.feed.mixing.line import Line, Out
-from infeed.feed.progress import NO_RANGES, Bookmark, Consumed, merged_ranges
+from infeed.feed.progress import NO_RANGES, Bookmark, Consumed, merged_ranges, ranges_without
 from infeed.feed.state import SavedOrder, SavedSource, other_data
 from infeed.parallel.threads import Check
 from infeed.sources.order import Located, SourceOrder
@@ -175,9 +175,15 @@ class SourceCycle(Cycle):
             passes.append((order.before(bookmark.next, number) - left, ranges[order.passes(done[:, 0]) == number]))
         return first, passes
 
-    def rebased(self, bookmark: Bookmark, fresh: "SourceCycle") -> tuple["SourceCycle", Bookmark]:
-        """The same place as the start of a new order, which is that of `fresh` without what has been handed out."""
+    def rebased(
+        self, bookmark: Bookmark, fresh: "SourceCycle", gone: IdSet = NOTHING
+    ) -> tuple["SourceCycle", Bookmark]:
+        """The same place as the start of a new order, which is that of `fresh` without what has been handed out.
+
+        The ids of its source have closed up over the examples that are `gone`.
+        """
         first, passes = self._unfinished(bookmark)
+        passes = [(gaps.closed_over(gone), ranges_without(ranges, gone)) for gaps, ranges in passes]
         seen = tuple(gaps | fresh.order.out for gaps, _ in passes)
         order, done = replace(fresh.order, first_pass=self.order.first_pass + first, seen=seen), [NO_RANGES]
         for number, (gaps, (_, ranges)) in enumerate(zip(seen, passes, strict=True)):
@@ -187,4 +193,4 @@ class SourceCycle(Cycle):
         if bookmark.mark:  # The clock has counted its rows as if all were equally full.
             owed += bookmark.mark.counted - (consumed.tokens - bookmark.consumed.tokens)
         moved = Bookmark(done=merged_ranges(np.concatenate(done)), owed=owed, consumed=consumed)
-        return SourceCycle(self.name, self.source, order, fresh.by_blocks), moved
+        return SourceCycle(self.name, fresh.source, order, fresh.by_blocks), moved

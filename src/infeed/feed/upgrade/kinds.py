@@ -22,7 +22,7 @@ _LATER_ROLES = ("ai", "bard", "bing", "chatbot", "prompter")
 
 
 def _read(row: Mapping[str, Any], lists: list[str], in_arrow: bool, roles: Collection[str]) -> Conversation:
-    """The one switch was `weight`, and fewer roles were translated."""
+    """The one switch was `weight`, fewer roles were translated, and a turn was learnt whatever it had lost."""
     given = {name: list(map(parsed, parsed(plain(row[name])) or ())) for name in lists}
     messages = [message for part in given.values() for message in part if isinstance(message, dict)]
     for message in messages:
@@ -33,7 +33,7 @@ def _read(row: Mapping[str, Any], lists: list[str], in_arrow: bool, roles: Colle
         if (role := str(old.get("role") or old.get("from")).strip().lower()) in _LATER_ROLES:
             new["role"] = role
     learnt = [number for number in found.learnt if found.chat[number]["role"] == "assistant"]
-    return found._replace(learnt=learnt, variables=found.variables | {"drop_reasoning": True})
+    return found._replace(learnt=learnt, is_strict=False)
 
 
 class _Chats(Chats):
@@ -100,4 +100,4 @@ def released(options: TextOptions) -> TextOptions:
     if tokenizer.undeclared_ends:
         tokenizer.eos_id, tokenizer.undeclared_ends = None, ()
         tokenizer.named_tokens = {name: token for name, token in tokenizer.named_tokens.items() if name != "eos_token"}
-    return replace(options, tokenizer=tokenizer, eos=bool(options.eos), kinds=_KINDS)
+    return replace(options, tokenizer=tokenizer, eos=bool(options.eos), kinds=_KINDS, learns_blanks=True)

@@ -12,14 +12,17 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from difflib import SequenceMatcher
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from infeed.arrays.id_sets import NOTHING, IdSet
 from infeed.arrays.padding import concatenate
 from infeed.arrays.runs import starts_of
 from infeed.arrays.types import Array, Ints
 from infeed.errors import BadExample
+from infeed.feed.mixing.cycles import SourceCycle
 from infeed.feed.mixing.streams import StreamCycle
 from infeed.feed.mixing.supplier import MixtureSupplier
 from infeed.feed.progress import (
@@ -35,6 +38,7 @@ from infeed.feed.progress import (
     StreamProgress,
     mask_before,
     merged_ranges,
+    ranges_without,
 )
 from infeed.feed.state import (
     SavedOrder,
@@ -46,7 +50,7 @@ from infeed.feed.state import (
     unpacked_ints,
 )
 from infeed.feed.supplier import Supplier
-from infeed.feed.upgrade.tokens import as_released
+from infeed.feed.upgrade.tokens import as_released, newly_bad
 from infeed.parallel.threads import never_cancel
 from infeed.sources.mixture import Mixture
 from infeed.sources.order import SourceOrder
@@ -144,16 +148,37 @@ def _bookmark(end: int, positions: Ints, unseen: _Unseen) -> Bookmark:
 # Knowing the data
 
 
-def _earlier(old: Old, source: Source, same_data: Collection[str], name: str = "") -> Source | None:
-    """`source` as the state's release read it, or None if the user vouches for it. Raises for other data."""
-    count, fingerprint, remedy = old.get("examples", len(source)), old["source"], ""
-    if count == len(source):
-        if fingerprint == digest(np.ones((count, 1), np.int32)):  # It was not looked into, so no more is known.
-            return source
-        earlier = as_released(source, old.get("revision", 1), lambda one: one.sampled_fingerprint == fingerprint)
-        if earlier is not None or fingerprint in same_data:
-            return earlier
-        remedy = _VOUCH.format(fingerprint)
+class _Versions(NamedTuple):
+    """A source without the parts that it has gained since, and with what `without` has taken."""
+
+    now: Source
+    earlier: Source | None  # as the state's release read it. None if the user vouches for it.
+    gone: IdSet = NOTHING  # the examples of that whose records are bad now
+
+    @property
+    def aligned(self) -> Source:
+        """`now` by the earlier ids. A neighbour stands in for each example that is gone."""
+        ids = self.gone.others_before(np.arange(len(self.now) + len(self.gone))) if self.gone else None
+        return self.now if ids is None else self.now.select(ids.clip(max=len(self.now) - 1))
+
+
+def _versions(old: Old, source: Source, same_data: Collection[str], name: str = "") -> _Versions:
+    """Raises for other data."""
+    source, count, fingerprint = source.with_all, old.get("examples", len(source)), old["source"]
+    if count == len(source) and fingerprint == digest(np.ones((count, 1), np.int32)):
+        return _Versions(source, source)  # It was not looked into, so no more is known.
+    for now in chain(source.heads(count), [source] if source.skipped and count != len(source) else []):
+        earlier = as_released(now, old.get("revision", 1), lambda one: one.sampled_fingerprint == fingerprint)
+        if earlier is None:
+            continue
+        gone = newly_bad(now) if now.skipped and earlier is not now else NOTHING
+        if gone is None or len(earlier) != len(now) + len(gone):
+            how = "picks its examples by id, and the ids have moved, as records that were once read are now left out"
+            raise other_data(name, how, "Mend those records")
+        return _Versions(now, earlier, gone)
+    if count == len(source) and fingerprint in same_data:
+        return _Versions(source, None)
+    remedy = _VOUCH.format(fingerprint) if count == len(source) else ""
     if source.record_numbers() is not None:
         remedy += " (to split the examples of each_turn as that release did, pass by=range(len(data)) to split)"
     how = f"has changed from {count:,} examples, as an earlier release read them, to {len(source):,} others"
@@ -164,11 +189,12 @@ def _earlier(old: Old, source: Source, same_data: Collection[str], name: str = "
 
 
 def _of_source(old: Old, source: Source, same_data: Collection[str]) -> SavedState:
-    earlier = _earlier(old, source, same_data)
+    source, earlier, gone = versions = _versions(old, source, same_data)
     progress = Progress(old["epoch"])
     if old["seen"] is not None:
-        waiting, done = _unseen_of(old, source, earlier)
-        progress = Progress(old["epoch"], bookmarks={"": Bookmark(len(source), waiting, done=done)}, epoch_start=0.0)
+        waiting, done = _unseen_of(old, versions.aligned, earlier)
+        bookmark = Bookmark(len(source), np.delete(waiting, gone.ids()), done=ranges_without(done, gone))
+        progress = Progress(old["epoch"], bookmarks={"": bookmark}, epoch_start=0.0)
     return SavedState("source", {"": SavedSource.of(source)}, progress)
 
 
@@ -219,26 +245,26 @@ def _of_mixture(
     shares = dict(zip(names, window["shares"], strict=True)) if window else None
     total = sum(put_back.values()) if window else 0
 
-    bookmarks, sources, marks = {}, {}, {}
+    bookmarks, sources, marks, first_pass = {}, {}, {}, old["epoch"] if old["kind"] == "blocks" else 0
     for name, saved in old["sources"].items():
         mark, first, positions = saved["bookmark"], firsts.get(name, 0), held[name]
         done = unseen.done[(first <= unseen.done[:, 0]) & (unseen.done[:, 0] < first + len(positions))] - [first, 0, 0]
         waiting = positions[unseen.waiting[first : first + len(positions)]]
-        shift = old["epoch"] * saved["examples"] if old["kind"] == "blocks" else 0
+        shift = first_pass * saved.get("examples", 0)
         backlog = np.sort(np.append(_positions(mark["backlog"]), waiting)) - shift
         bookmark = Bookmark(
             mark["next"] - shift,
             mask_before(mark["next"] - shift, backlog),
-            done=np.column_stack([positions[done[:, 0]], done[:, 1:]]),
+            done=np.column_stack([positions[done[:, 0]] - shift, done[:, 1:]]),
             owed=mark["owed"] + (put_back[name] - shares[name] * total if shares and name in shares else 0),
             consumed=Consumed(*saved["consumed"]),
         )
         if "starts" in saved:
             marks[name], done = _stream_in_mixture(saved, bookmark, positions, streams.get(name), same_data)
+            bookmarks[name] = replace(bookmark, done=done)
         else:
             source = data.sources.get(name) if isinstance(data, Mixture) else data
-            sources[name], done = _source_in_mixture(saved, name, source, bookmark.done, same_data)
-        bookmarks[name] = replace(bookmark, done=done - [shift, 0, 0])
+            sources[name], bookmarks[name] = _source_in_mixture(saved, name, source, bookmark, first_pass, same_data)
     progress = Progress(
         old["epoch"],
         bookmarks=bookmarks,
@@ -251,20 +277,26 @@ def _of_mixture(
 
 
 def _source_in_mixture(
-    saved: Old, name: str, source: Source | Stream | None, done: Ints, same_data: Collection[str]
-) -> tuple[SavedSource, Ints]:
-    """`source` is what the loader has under its `name`. The `done` ranges are by position, and come back moved."""
+    saved: Old, name: str, source: Source | Stream | None, at: Bookmark, first_pass: int, same_data: Collection[str]
+) -> tuple[SavedSource, Bookmark]:
+    """`source` is what the loader has under its `name`."""
     order = SavedOrder(saved["key"], saved["group"], saved["blocks"])
     if not isinstance(source, Source):
-        return SavedSource(saved["examples"], saved["source"], "", order), done
-    earlier = _earlier(saved, source, same_data, name)
-    starts = source.block_starts if order.group else np.array([0, len(source)])
+        return SavedSource(saved["examples"], saved["source"], "", order), at
+    source, earlier, gone = versions = _versions(saved, source, same_data, name)
+    now = versions.aligned
+    starts = now.block_starts if order.group else np.array([0, len(now)])
     if derived(starts) != order.blocks:  # The blocks of data in memory go by the sizes, and so did those of Megatron's.
         others = [] if earlier is None else [earlier.block_starts]
-        if found := [one for one in (*others, source.even_blocks()) if derived(one) == order.blocks]:
+        if found := [one for one in (*others, now.even_blocks()) if derived(one) == order.blocks]:
             starts, order = found[0], order._replace(starts=found[0].tolist())
-    ids = SourceOrder(starts, order.group or 1, order.key).locate(done[:, 0]).ids
-    return SavedSource.of(source, order), _moved(done, ids, source, earlier)
+    ids = SourceOrder(starts, order.group or 1, order.key, first_pass).locate(at.done[:, 0]).ids
+    at = replace(at, done=_moved(at.done, ids, now, earlier))
+    if not gone:
+        return SavedSource.of(source, order), at
+    cycle = SourceCycle.of(name, now, order.key, order.group).restored(SavedSource.of(now, order), at, first_pass)
+    cycle, at = cycle.rebased(at, SourceCycle.of(name, source, order.key, order.group), gone)
+    return cycle.saved, at
 
 
 def _stream_in_mixture(

@@ -5,6 +5,7 @@ undone, and a state resumes on its own data and is refused for any other. A stat
 its release had. Those that would take the old readers or the old search for a chat's turns cannot be undone.
 """
 
+import itertools
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -16,6 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from infeed.arrays.id_sets import IdSet
 from infeed.arrays.padding import Ragged
 from infeed.arrays.types import Ints
 from infeed.errors import example_number
@@ -44,6 +46,7 @@ Made: TypeAlias = tuple[list[str], dict[str, pa.Array]]  # the fields that token
 
 _CANNOT_UNDO = "The first revision tokenised this in a way that is not kept."
 _MARK = "\U0010fffd"  # a private character, put around replies to see where a template writes them
+_NUMBER = "record_number_in_upgrade"  # a field that no data has
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
@@ -57,6 +60,32 @@ def as_released(source: Source, revision: int, is_it: Callable[[Source], bool]) 
             if is_it(earlier := source.reloaded(load)):
                 return earlier
     return None
+
+
+def newly_bad(source: Source) -> IdSet | None:
+    """The examples that 0.1.0 had and `on_error="skip"` now leaves out, by their ids then.
+
+    None if the others are not those of `source`, as when a view picks its examples by their ids.
+    """
+
+    def numbers(load: Callable[[Any, Options], Source]) -> Ints:
+        unused = itertools.count()
+
+        def numbered(data: Any, options: Options) -> Source:
+            if not (options.text and options.read.skips):
+                return load(data, options)
+            records = [{**record, _NUMBER: next(unused)} for record in _records(data, options)]
+            read = replace(options.read, columns=None, format=None, split=None)
+            return load(records, replace(options, read=read, sizes=None, margin=None))
+
+        return source.reloaded(numbered).traced(
+            lambda one: one.column(_NUMBER) if _NUMBER in one.schema.fields else np.full(len(one), -1)
+        )
+
+    with warnings.catch_warnings(action="ignore"):
+        before, now = numbers(_reloaded), numbers(open_source)
+    is_kept = np.isin(before, now)
+    return IdSet.of(np.flatnonzero(~is_kept)) if np.array_equal(before[is_kept], now) else None
 
 
 def _reloaded(data: Any, options: Options, unended: bool = False) -> Source:
