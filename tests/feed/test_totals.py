@@ -250,6 +250,17 @@ def test_new_shares_hold_over_any_300_rows_from_the_first(shards, rows, by_total
         assert weights["c"] or not running[-1, 2]
 
 
+@pytest.mark.parametrize(("book", "snippets", "total"), [(30_000, 30, 10**6), (3000, 10, 10**6), (9000, 3000, 90_000)])
+def test_shares_hold_in_a_short_run_with_documents_of_many_rows(book, snippets, total, monkeypatch):
+    monkeypatch.setattr("infeed.feed.mixing.supplier._SIZED", 10**9)
+    sizes = {"a": lengths(0, 8000, 50), "b": lengths(1, 12, book, 0.3), "c": lengths(2, snippets, 40)}
+    sources = {name: infeed.load(table(number, some)) for number, (name, some) in enumerate(sizes.items())}
+    rows = [batch["input_ids"] for batch in itertools.islice(Loader(mixed(WEIGHTS, total, sources), split(64)), 3000)]
+    running = np.cumsum([[0] * 3, *(np.bincount(row[row > 0] // SOURCE, minlength=3) for row in rows)], axis=0)
+    spans = running[300:] - running[:-300]
+    assert np.abs(spans / spans.sum(axis=1, keepdims=True) - list(WEIGHTS.values())).max() < 0.03
+
+
 @pytest.mark.parametrize(("length", "median"), [(2048, 200), (2048, 700), (512, 30), (512, 900)])
 @pytest.mark.parametrize("shards", [1, 64])
 def test_rows_are_full_and_hardly_an_example_that_fits_is_cut(shards, length, median, monkeypatch):

@@ -23,6 +23,7 @@ from infeed.planning.plan import Settings
 _LEAST, _MOST, _FOR_A_SOURCE, _FOR_A_LANE = 1 << 16, 1 << 19, 256, 4096
 _FEWEST_STEPS, _ENOUGH_STEPS = 4, 64
 _LAG = 0.0005  # of a window: how far a source may fall behind, rather than end the window with its pass
+_SWAY = 0.05  # of a window: the size of an example that may put it a few points off its shares
 _ROUNDING = 0.25  # of a token: more than floats lose
 _PATIENCE = 1 << 22  # examples of a stream that count for nothing, after which it is given up
 
@@ -85,6 +86,16 @@ class Drawer:
         fewest = _FEWEST_STEPS * max(step, settings.shards)
         window = max(fewest, min(self._most, max(self._wanted, _ENOUGH_STEPS * step)))
         return step / rates.sum(), window / rates.sum()
+
+    def sways(self, stretch: int) -> bool:
+        """Whether one example could put the shares of so many tokens noticeably off, as a window takes it whole."""
+        weights = self._weights
+        shares = weights.shares(0, weights.total)
+        if (used := shares > 0).sum() < 2 or np.allclose(shares * weights.total, weights.amounts):  # It is one pass.
+            return False
+        window = min(self.lengths(shares)[1], weights.total, (weights.amounts[used] / shares[used]).min())
+        largest = np.array([cycle.summary[1].largest.max() for cycle in self._cycles])[used].max()
+        return bool(largest > _SWAY * max(window / 4, stretch))  # The last may be so much shorter.
 
     def draw(self, progress: Progress, check: Check) -> Draw:
         weights, clock = self._weights, progress.clock

@@ -45,6 +45,7 @@ _PATIENCE = 16
 _GROWTHS = 8
 # Examples in an epoch, above which it goes by totals if it can: with lanes, and without. That cuts a few more of them.
 _SIZED_IN_LANES, _SIZED = 1 << 16, 1 << 21
+_STEADY_ROWS = 300  # over which a mixture's shares must hold. If whole examples would sway them, it goes by totals too.
 
 
 def goes_by_blocks(source: Source | Stream, shuffle: object) -> bool:
@@ -134,7 +135,8 @@ class MixtureSupplier(Supplier):
         if (self._names and not weights.by_tokens) or len(weights.counted) > 1 or not has_tokens:
             return None
         examples = weights.total * (weights.shares(0, weights.total) / weights.means).sum()
-        return weights.policy.given_rows if examples > (_SIZED_IN_LANES if self._lanes > 1 else _SIZED) else None
+        rows, is_long = weights.policy.given_rows, examples > (_SIZED_IN_LANES if self._lanes > 1 else _SIZED)
+        return rows if rows and (is_long or self._drawer.sways(_STEADY_ROWS * rows.length)) else None
 
     @cached_property
     def _by_totals(self) -> TotalsDrawer | None:
