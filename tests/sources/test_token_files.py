@@ -128,6 +128,9 @@ def test_files_of_several_types_are_one_source_and_mix_like_any(write, tmp_path)
     [
         (flat(documents(50), "<u4"), {"format": "uint16"}, 'Pass format="uint32"'),
         (flat([np.tile(flat(documents(50)), 2)]), {"format": "uint32"}, "which is no id"),
+        (np.tile(flat(documents(50)) % 30_000, 2), {"format": "uint32", "separator": END % 30_000}, "be of uint16"),
+        (np.tile(flat([[*range(100, 131), 0, 0, 0, 0]] * 50), 2), {"format": "uint32", "separator": 0}, "be of uint16"),
+        (np.tile(flat(documents(50)) % 30_000, 2), {"format": "uint32", "separator": 128_001}, "be of uint16"),
         (flat(documents(50)), {"format": "uint16", "separator": 299}, "50256, which seems to be its separator"),
         (flat(documents(50)), {"format": "uint16", "separator": 3}, "50256, which seems to be its separator"),
         (flat(documents(50))[:-3], {"format": "uint16", "separator": 299}, "has no token 299"),
@@ -148,6 +151,15 @@ def test_a_wrong_type_or_separator_is_refused(write, tmp_path, content, options,
         infeed.load(path, **options)
     with pytest.raises(ValueError, match=rf"a\.bin.*{message}"):
         infeed.prepare(path, tmp_path / "out", copy=False, **options)
+
+
+@pytest.mark.parametrize("separator", [0, 200, END])
+@pytest.mark.parametrize("saved", [bytes, npy, llm_c])
+def test_ids_may_be_far_beyond_a_vocabulary_of_text(write, saved, separator):
+    """As those of the items in a catalogue are."""
+    sequences = [[*range(10**7 + 500 * i, 10**7 + 500 * i + 1 + i % 499), separator] for i in range(2000)]
+    path = write("a.bin", saved(flat(sequences, "<u4")))
+    assert read(infeed.load(path, format="uint32", separator=separator)) == sequences
 
 
 def test_what_cannot_stay_in_place_is_refused_and_so_is_a_copy_of_a_file(write, tmp_path):

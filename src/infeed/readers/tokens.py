@@ -20,7 +20,8 @@ from infeed.store.urls import Location, Url
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, and the number of document bounds
 _MEGATRON_DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
 _LLM_C, _LLM_C_HEADER = {20240520: "<u2", 20240801: "<u4"}, 1024  # by the number that starts the header; its bytes
-_MOST_ID = 1 << 22  # No vocabulary comes near this, and nearly every pair of uint16s exceeds it.
+_MOST_ID = (1 << 31) - 1
+_LARGE_ID = 1 << 22  # No vocabulary of text comes near this, and nearly every pair of uint16s exceeds it.
 _HIGH_HALF, _ENOUGH = 16, 32  # Ids of uint32 have upper halves below that, which shows from so many halves on.
 _FEW_IDS = 1024
 _AT_ONCE = 1 << 22  # lengths
@@ -113,20 +114,11 @@ class TokenFile:
             yield held, np.diff(document_starts(held, self.separator, self.opens), prepend=0, append=len(held))
 
     def check_ids(self, ids: Array, at: int) -> None:
-        """Refuse ids that are of another type, which start at the token `at`."""
+        """Refuse what cannot be ids. They start at the token `at`."""
         if int(ids.min(initial=0)) < 0 or int(ids.max(initial=0)) > _MOST_ID:
             odd = (ids < 0) | (ids.astype(float) > _MOST_ID)
             found = f"has {ids[odd.argmax()]:,} as token {at + odd.argmax():,}, which is no id"
             raise ValueError(f"{self.path}, read as {self.dtype.name}, {found}. It may be of another type. {_WRONG}")
-        low, high, is_told = (
-            ids[::2],
-            ids[1::2],
-            self.dtype.itemsize == 2 and not (self.start or at) and len(ids) >= _ENOUGH,
-        )
-        if is_told and high.min() == 0 and (not high.any() or high.max() < _HIGH_HALF <= low.max()):
-            raise ValueError(
-                f'{self.path} seems to be of uint32: every other number is 0 or near it. Pass format="uint32".'
-            )
 
 
 def _fault(index: object, cause: str) -> ValueError:
@@ -223,9 +215,26 @@ def _flat(file: File, separator: int | None) -> TokenFile:
         last = np.frombuffer(stored.read(), dtype)
     found = TokenFile(file.path, dtype, start, separator, separator in first[:1])
     found.check_ids(first, 0)
+    if not header:
+        _check_type(file, first, separator)
     for ids in (first, last[::-1]) if len(first) and separator not in (first[0], last[-1]) else ():
         _check_no_other_separator(file, ids, separator)
     return found
+
+
+def _check_type(file: File, ids: Array, separator: int) -> None:
+    """Refuse a file whose first `ids` are of the other type."""
+    if ids.itemsize == 2:
+        low, high = ids[::2], ids[1::2]
+        if len(ids) >= _ENOUGH and high.min() == 0 and (not high.any() or high.max() < _HIGH_HALF <= low.max()):
+            raise ValueError(f'{file} seems to be of uint32: every other number is 0 or near it. Pass format="uint32".')
+    elif len(large := ids[ids > _LARGE_ID]):  # Among pairs, half the separators are a lower half, and few are whole.
+        halves, is_whole = np.count_nonzero(large.astype(np.uint16) == separator & 0xFFFF), ids == separator
+        if 4 * halves >= np.count_nonzero(np.diff(is_whole, prepend=False) & is_whole):
+            raise ValueError(
+                f"{file}, read as uint32, has numbers such as {large[0]:,}, and hardly the token {separator}. It seems "
+                f"to be of uint16. {_WRONG}"
+            )
 
 
 def _check_no_other_separator(file: File, ids: Array, separator: int) -> None:
