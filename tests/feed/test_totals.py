@@ -169,6 +169,18 @@ def test_any_step_is_found_by_its_number(data, by_totals, tiny, monkeypatch):
     assert_same_items(list(loader), list(other))
 
 
+@pytest.mark.parametrize("multiple", [1, 4])
+@pytest.mark.parametrize("steps", [3, 20, 45])
+def test_the_default_total_is_still_one_pass_after_other_settings_and_new_parts(steps, multiple, tiny):
+    first = Loader(infeed.mix({"a": SOURCES["a"]}), split(32, multiple_of=2), shards=2, shuffle="blocks")
+    before = tokens_by_step(itertools.islice(first.steps(), steps))
+    grown = infeed.concat([SOURCES["a"], SOURCES["c"]])
+    policy = split(96, multiple_of=multiple)
+    second = resumed(Loader(infeed.mix({"a": grown}), policy, shards=3, shuffle="blocks"), first)
+    assert goes_by_totals(second)
+    assert sorted(np.concatenate(before + tokens_by_step(second.steps()))) == sorted(tokens_of(grown))
+
+
 def test_a_schedule_is_followed(tiny):
     loader = Loader(infeed.mix(SOURCES, ramp, total=9000), split())
     numbers = np.concatenate(tokens_by_step(loader.steps())) // SOURCE

@@ -116,6 +116,23 @@ class Line:
     def tokens_in_a_cell(self) -> float:
         return self._sums[-1][0] / self._sums[-1][1]
 
+    def _converted(self, amount: float, to: int) -> float:
+        """From the start of the line, cells as tokens (`to` 0) or the reverse. That is exact at the end of a pass."""
+        converted, (*short, whole) = 0, self._sums
+        for sums in short:
+            if amount < sums[1 - to]:
+                return converted + amount * sums[to] / sums[1 - to]
+            converted, amount = converted + sums[to], amount - sums[1 - to]
+        return converted + amount * whole[to] / whole[1 - to]
+
+    def tokens_between(self, start: int, end: int) -> float:
+        """About how many these cells have."""
+        return self._converted(end, 0) - self._converted(start, 0)
+
+    def cell_past(self, start: int, tokens: float) -> int:
+        """The inverse of that."""
+        return round(self._converted(self._converted(start, 0) + tokens, 1))
+
     def passes_from(self, cell: int) -> Iterator[tuple[int, int, int, bool]]:
         """The rest of the pass that has this cell, and each later one, up to the whole pass that repeats for ever.
 

@@ -107,7 +107,7 @@ class TotalsDrawer:
         left, step = max(0, began + weights.total - clock), self.settings.shards * self.rows.rows
         if not self.names:
             ((line, mark),) = lines
-            left = (line.start_of(1) - mark.cell) * line.tokens_in_a_cell
+            left = line.tokens_between(mark.cell, line.start_of(1))
         in_a_row = np.array(
             [one.density * line.tokens_in_a_cell for one, (line, _) in zip(self._packings, lines, strict=True)]
         )
@@ -144,14 +144,12 @@ class TotalsDrawer:
         return TotalsWindow(progress, self, dealers, shares, began, is_final)
 
     def _ends(self, lines: list[tuple[Line, Mark]], tokens: Array) -> list[int]:
-        return [
-            mark.cell + round(n / line.tokens_in_a_cell) for (line, mark), n in zip(lines, tokens.tolist(), strict=True)
-        ]
+        return [line.cell_past(mark.cell, n) for (line, mark), n in zip(lines, tokens.tolist(), strict=True)]
 
     def moved(self, progress: Progress, ends: Sequence[int], shares: Array, clock: float | None = None) -> Progress:
         """With each source at its cell of `ends`. The clock goes on by their tokens, or else to this time."""
         lines = self._lines(progress)
-        tokens = [(end - mark.cell) * line.tokens_in_a_cell for (line, mark), end in zip(lines, ends, strict=True)]
+        tokens = [line.tokens_between(mark.cell, end) for (line, mark), end in zip(lines, ends, strict=True)]
         clock, bookmarks = progress.clock + sum(tokens) if clock is None else clock, dict(progress.bookmarks)
         for cycle, (_, mark), end, own, share in zip(self.cycles, lines, ends, tokens, shares.tolist(), strict=True):
             old, mark = progress.bookmark(cycle.name), mark._replace(cell=end, counted=mark.counted + own)
