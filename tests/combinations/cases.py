@@ -207,6 +207,7 @@ class Run:
     multiple_of: int
     count: bool
     by_totals: bool  # whether it goes by totals where it can, as one with much data does
+    keep_fields: tuple[str, ...] = (OWN,)
 
     @classmethod
     def drawn(cls, rng):
@@ -268,8 +269,8 @@ class Run:
     def loader(self, data, rank):
         collates = {
             "Arrays": infeed.Arrays(),
-            "CausalLM": infeed.CausalLM(segment_ids=True, keep=OWN, count=self.count),
-            "flat": infeed.CausalLM(flat=True, keep=OWN, count=self.count),
+            "CausalLM": infeed.CausalLM(segment_ids=True, keep=self.keep_fields, count=self.count),
+            "flat": infeed.CausalLM(flat=True, keep=self.keep_fields, count=self.count),
             "function": as_lists,
         }
         passed_on = ("per_step", "shuffle", "remainder", "seed", "workers", "processes", "prefetch")
