@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pyarrow as pa
 import pytest
@@ -131,6 +132,11 @@ def test_both_nodes_read_a_bucket_and_write_to_it_and_no_token_passes_through_th
 
             with log.open("a") as file:
                 file.write(f"{ray.get_runtime_context().get_node_id()} {len(texts)}\n")
+            # A worker that is ready could do all five tasks while the other node still starts its own.
+            deadline = time.monotonic() + 60
+            while texts[0] != "one more" and len(set(log.read_text().split()[::2])) < 2:
+                assert time.monotonic() < deadline, "The other node got no task."
+                time.sleep(0.05)
             return super().encode(texts)
 
     def prepared():
